@@ -1,0 +1,1 @@
+"""Tasks, worlds, tools and episodes. Imports only the standard library and pydantic."""

@@ -1,0 +1,71 @@
+"""Whose doing a failure is: the model's (scored), the world's (unscored), or the set-up's (training stops)."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+class ToolError(Exception):
+    """The model's mistake. It sees the message, plays on, and is scored."""
+
+
+class SetupError(ValueError):
+    """A set-up that cannot work. It is never retried, and it stops training."""
+
+
+class TooManyFaultsError(RuntimeError):
+    """So many episodes faulted that going on would waste the run."""
+
+
+class LateReplyError(RuntimeError):
+    """A reply came for a turn that was already answered, or after its deadline."""
+
+
+class WorldError(Exception):
+    """A fault that names its own cause, such as `connection_lost`. It is never the model's mistake."""
+
+    def __init__(self, message: str, cause: str = "world_error") -> None:
+        super().__init__(message)
+        self.cause = cause
+
+
+class DeadlineError(TimeoutError):
+    """A world's method did not return in time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """Why an episode went unscored. `cause` is a short label, such as `tool_error` or `reset_timeout`."""
+
+    cause: str
+    message: str
+    tool: str | None = None
+    traceback: str = field(default="", repr=False)
+
+    @property
+    def fatal(self) -> bool:
+        return self.cause == "setup"
+
+    def __str__(self) -> str:
+        where = f" in {self.tool}" if self.tool else ""
+        return f"{self.cause}{where}: {self.message}"
+
+
+def classify(error: BaseException, phase: str, tool: str | None = None) -> Fault:
+    """Turn an exception into data, so that nothing keeps its frames, and the world in them, alive."""
+    trace = "".join(traceback.format_exception(error))
+    match error:
+        case SetupError():
+            return Fault("setup", str(error), tool, trace)
+        case WorldError():
+            return Fault(error.cause, str(error), tool, trace)
+        case DeadlineError():
+            return Fault(f"{phase}_timeout", str(error), tool)
+    return Fault(f"{phase}_error", traceback.format_exception_only(error)[-1].strip(), tool, trace)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest of `known`."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

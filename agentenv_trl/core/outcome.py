@@ -1,0 +1,88 @@
+"""How an episode ended, and what it earned."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from agentenv_trl.core.errors import Fault, WorldError
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.world import Call, Score
+
+_FLOAT32_MAX = 3.4e38  # TRL keeps rewards in float32
+
+
+class Ending(StrEnum):
+    FINISHED = "finished"  # the world called finish()
+    DONE = "done"  # the model wrote <done>
+    REPLY = "reply"
+    MAX_CALLS = "max_calls"
+    TOKEN_BUDGET = "token_budget"
+    MALFORMED = "malformed"
+    STOPPED = "stopped"  # the caller asked for the score of an open episode
+    FAULT = "fault"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """With a `fault`, the episode is unscored: `reward` is the environment's `fault_reward`, and `solved` is `None`."""
+
+    task: Task = field(repr=False)
+    ending: Ending
+    reward: float | None
+    solved: bool | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    fault: Fault | None = None
+    reply: str = ""
+    turns_left_open: int = 0
+    observation: str = field(default="", repr=False)
+    calls: tuple[Call, ...] = field(default=(), repr=False)
+    seconds: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
+    """Time in `queue` (for a teardown or a reset slot), `reset`, `tools` and `score`."""
+
+    @property
+    def prompt(self) -> list[dict[str, Any]]:
+        return opening_messages(self.task, self.observation)
+
+    @property
+    def completion(self) -> list[dict[str, Any]]:
+        """The play as chat messages, one call to a turn, as far as the episode saw it."""
+        messages: list[dict[str, Any]] = []
+        for call in self.calls:
+            request = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            messages.append({"role": "assistant", "content": "", "tool_calls": [request]})
+            messages.append({"role": "tool", "name": call.name, "content": call.result})
+        answered_by_tool = bool(self.calls) and self.calls[-1].arguments == {"response": self.reply}
+        if self.reply and not answered_by_tool:
+            messages.append({"role": "assistant", "content": self.reply})
+        return messages
+
+
+def prompt_suffix(task: Task, observation: str) -> str:
+    """What an observation adds to the last message. TRL appends it with no separator of its own."""
+    return f"\n\n{observation}" if observation and task.messages[-1]["content"] else observation
+
+
+def opening_messages(task: Task, observation: str) -> list[dict[str, Any]]:
+    messages = task.messages
+    messages[-1]["content"] += prompt_suffix(task, observation)
+    return messages
+
+
+def checked_score(value: object) -> Score:
+    """What `World.score` returned, as plain numbers with `solved` filled in."""
+    score = value if isinstance(value, Score) else Score(_number(value, "score"))
+    reward = _number(score.reward, "score")
+    if not abs(reward) < _FLOAT32_MAX:
+        raise WorldError(f"the score is {reward}; it must be a finite number", "invalid_score")
+    metrics = {str(name): _number(number, f"metric {name!r}") for name, number in score.metrics.items()}
+    solved = reward >= 1 if score.solved is None else bool(score.solved)
+    # A NaN metric means "does not apply to this episode".
+    return Score(reward, solved, {name: number for name, number in metrics.items() if math.isfinite(number)})
+
+
+def _number(value: Any, what: str) -> float:
+    if not hasattr(value, "__float__") or isinstance(value, str):
+        raise WorldError(f"the {what} is {value!r:.80}; it must be a number", "invalid_score")
+    return float(value)

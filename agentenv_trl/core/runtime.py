@@ -1,0 +1,82 @@
+"""One event loop on one background thread runs all episodes, so a caller's own loop (Jupyter's) is no problem."""
+
+import asyncio
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from agentenv_trl.core.threads import ElasticExecutor
+
+T = TypeVar("T")
+
+
+class _Runtime:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        # asyncio's own pool has a few threads, which would queue the `to_thread` calls of a large batch.
+        self.loop.set_default_executor(ElasticExecutor())
+        self.inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self.wake_pending = False
+        self.thread = threading.Thread(target=self.loop.run_forever, name="agentenv-loop", daemon=True)
+        self.thread.start()
+
+    def drain(self) -> None:
+        self.wake_pending = False
+        while self.inbox:
+            callback, args = self.inbox.popleft()
+            self.loop.call_soon(callback, *args)
+
+
+_runtime: _Runtime | None = None
+_starting = threading.Lock()
+
+
+def _get() -> _Runtime:
+    global _runtime
+    if _runtime is None:
+        with _starting:
+            _runtime = _runtime or _Runtime()
+    return _runtime
+
+
+def _forget_after_fork() -> None:
+    global _runtime, _starting
+    _runtime, _starting = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def post(callback: Callable[..., object], *args: Any) -> None:
+    """Call back on the loop, in order, from any thread. A burst of posts wakes the loop once."""
+    runtime = _get()
+    runtime.inbox.append((callback, args))
+    if not runtime.wake_pending:
+        try:
+            runtime.wake_pending = True
+            runtime.loop.call_soon_threadsafe(runtime.drain)
+        except BaseException:  # a Ctrl-C between the two lines must not leave the loop asleep for good
+            runtime.wake_pending = False
+            raise
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the loop and wait for it."""
+    return wait(asyncio.run_coroutine_threadsafe(coroutine, _get().loop))
+
+
+def wait(future: "Future[T]") -> T:
+    if _runtime is not None and threading.current_thread() is _runtime.thread and not future.done():
+        raise RuntimeError("An `async def` method of a world cannot wait for another episode. Make it a plain `def`.")
+    return future.result()
+
+
+def promise() -> "Future[Any]":
+    """A future that a waiter who gives up cannot cancel for everyone else."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future

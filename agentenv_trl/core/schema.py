@@ -1,0 +1,109 @@
+"""One pydantic model per tool gives both the schema that the model is shown and the check of its arguments."""
+
+import inspect
+import math
+import re
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from agentenv_trl.core.errors import ToolError
+
+_SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):[ \t]*$", re.MULTILINE)
+_ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs")
+_LITERALS = ("default", "const", "enum", "examples")
+_MAX_PROBLEMS = 3
+
+
+def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The description, and the text for each argument under a Google-style `Args:`."""
+    description, *rest = _SECTION.split(inspect.getdoc(function) or "")
+    sections = dict(zip(rest[::2], rest[1::2], strict=True))
+    arguments = _ARGUMENT.findall(sections.get("Args") or sections.get("Arguments", ""))
+    return description.strip(), {name: " ".join(text.split()) for _, name, text in arguments}
+
+
+def arguments_model(method: Callable[..., Any]) -> type[BaseModel]:
+    hints = typing.get_type_hints(method, include_extras=True)
+    fields: dict[str, Any] = {}
+    for index, parameter in enumerate(list(inspect.signature(method).parameters.values())[1:]):
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"{parameter.name!r} cannot be passed by name; list each argument on its own")
+        if parameter.name not in hints:
+            raise TypeError(f"{parameter.name!r} has no type hint; add one, such as `{parameter.name}: str`")
+        default = ... if parameter.default is parameter.empty else parameter.default
+        # Aliases let an argument be called `json`, `schema` or `_id`, which pydantic keeps for itself.
+        fields[f"field_{index}"] = (Annotated[hints[parameter.name], Field(alias=parameter.name)], default)
+    return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+
+
+def json_schema(model: type[BaseModel], descriptions: dict[str, str]) -> dict[str, Any]:
+    schema = model.model_json_schema()
+    schema.pop("additionalProperties")
+    tidy = tidy_schema(schema)
+    for name, parameter in tidy["properties"].items():
+        if name in descriptions:
+            parameter["description"] = descriptions[name]
+    return {"type": "object", **tidy}
+
+
+def tidy_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """Drop titles, which only cost tokens, and inline references, which response parsers do not follow."""
+    definitions = schema.get("$defs", {})
+    recursive: dict[str, Any] = {}
+
+    def visit(node: Any, inside: tuple[str, ...]) -> Any:
+        if isinstance(node, list):
+            return [visit(item, inside) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if name := node.get("$ref", "").rpartition("/")[2]:
+            if name not in inside:
+                return visit({**definitions[name], **_without(node, "$ref")}, (*inside, name))
+            if name not in recursive:
+                recursive[name] = {}
+                recursive[name] = visit(definitions[name], (name,))
+        return {key: child(key, value, inside) for key, value in _without(node, "title", "discriminator").items()}
+
+    def child(key: str, value: Any, inside: tuple[str, ...]) -> Any:
+        if key in _SCHEMA_MAPS:
+            return {name: visit(item, inside) for name, item in value.items()}
+        return value if key in _LITERALS else visit(value, inside)
+
+    tidy: dict[str, Any] = visit(_without(schema, "$defs"), ())
+    return {**tidy, "$defs": recursive} if recursive else tidy
+
+
+def _without(node: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key not in keys}
+
+
+def parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Keyword arguments for the tool, or a `ToolError` that the model can act on."""
+    try:
+        parsed = model.model_validate(arguments)
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:_MAX_PROBLEMS]]
+        raise ToolError(f"Invalid arguments. {'; '.join(problems)}.") from None
+    values = {field.alias or name: getattr(parsed, name) for name, field in model.model_fields.items()}
+    # A NaN that reached the score would let the model choose to go unscored.
+    if not _is_finite(values):
+        raise ToolError("Invalid arguments. Numbers must be finite.")
+    return values
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, str | int):
+        return True
+    if isinstance(value, float):
+        return math.isfinite(value)
+    if isinstance(value, dict):
+        return all(map(_is_finite, value.values()))
+    if isinstance(value, list | tuple | set | frozenset):
+        return all(map(_is_finite, value))
+    if isinstance(value, BaseModel) or hasattr(value, "__dataclass_fields__"):
+        return _is_finite(getattr(value, "__dict__", None))
+    return True

@@ -1,0 +1,41 @@
+"""The keywords that every kind of `AgentEnv` shares."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from agentenv_trl.core.errors import SetupError, did_you_mean
+
+_Seconds = Annotated[float, Field(gt=0)] | None
+_Count = Annotated[int, Field(ge=1)] | None
+
+
+class Settings(BaseModel):
+    """`None` turns a deadline or a limit off."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    split: str = "train"
+    tool_timeout: _Seconds = 60
+    reset_timeout: _Seconds = 600
+    score_timeout: _Seconds = 600
+    close_timeout: _Seconds = 120
+    reply_timeout: _Seconds = None
+    reset_retries: Annotated[int, Field(ge=0)] = 2
+    max_concurrent_resets: _Count = None
+    max_result_chars: _Count = 16_000
+    max_fault_rate: Annotated[float, Field(ge=0, le=1)] | None = 0.5
+    fault_reward: float | None = None
+    trace_dir: Path | None = None
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> "Settings":
+        for name in keywords:
+            if name not in cls.model_fields:
+                raise TypeError(f"AgentEnv has no option {name!r}.{did_you_mean(name, cls.model_fields)}")
+        try:
+            return cls(**keywords)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise SetupError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None

@@ -1,0 +1,83 @@
+"""One world's life: built, reset, used, torn down. An episode makes a new stage for each try at a reset."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.lane import Lane
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.text import as_text, defuse
+from agentenv_trl.core.world import Context, World, overrides
+
+GRACE_SECONDS = 2.0
+"""How long a method that was given up on may run on before its world is closed under it."""
+
+
+class Stage:
+    __slots__ = ("_backend", "_opened", "_world", "context", "lane")
+
+    def __init__(self, backend: Backend, task: Task) -> None:
+        self._backend = backend
+        self._world: World | None = None
+        self._opened = False
+        self.context = Context(task)
+        self.lane = Lane(pinned=backend.blocking)
+
+    @property
+    def world(self) -> World:
+        assert self._world is not None
+        return self._world
+
+    async def open(self, timeout: float | None) -> str:
+        """Build and reset the world within `timeout` in all, and return its observation."""
+        loop = asyncio.get_running_loop()
+        started = loop.time()
+
+        async def step(function: Callable[..., Any]) -> Any:
+            spent = round(loop.time() - started, 1)
+            return await self.lane.run(function, None if timeout is None else max(timeout - spent, 0.001))
+
+        task = self.context.task
+        if task.config:  # a world that changes its config must not change the next rollout's
+            task = self.context.task = task.model_copy(update={"config": copy.deepcopy(task.config)})
+        await step(self._build_async if inspect.iscoroutinefunction(self._backend.make) else self._build)
+        if self._backend.stages_files and (task.files or self.world.baseline is not None):
+            await step(partial(self.context.workspace.prepare, self.world.baseline, task.files))
+        if overrides(type(self.world), "reset"):
+            await step(partial(self.world.reset, task))
+        observation = await step(self.world.observe) if self._backend.observes(task) else None
+        self._opened = True
+        return "" if observation is None else defuse(as_text(observation))
+
+    def _build(self) -> None:
+        self._adopt(self._backend.make())
+
+    async def _build_async(self) -> None:
+        making = self._backend.make()
+        self._adopt(await making if inspect.isawaitable(making) else making)
+
+    def _adopt(self, world: Any) -> None:
+        world._context = self.context
+        self._world = world
+
+    async def close(self, timeout: float | None, close_again: Callable[[], object]) -> None:
+        """Tear down. A reset that outlasts its grace may still take things, so `close_again` runs when it returns."""
+        self.context.on_finish = None
+        if not self._opened and (late_reset := self.lane.straggler) is not None:
+            await asyncio.wait([late_reset], timeout=GRACE_SECONDS)
+            if not late_reset.done():
+                late_reset.add_done_callback(lambda _: close_again())
+        self._opened = True
+        try:
+            if self._world is not None and overrides(type(self._world), "close"):
+                await self.lane.run(self._world.close, timeout)
+        finally:
+            try:
+                if self.context.workspace.exists:
+                    await self.lane.run(self.context.workspace.remove, timeout)
+            finally:
+                self.lane.release()

@@ -1,0 +1,82 @@
+"""A task is one problem in a world. Every rollout of a GRPO group plays the same one."""
+
+import hashlib
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator, with_config
+from typing_extensions import TypedDict
+
+
+def _one_or_many(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
+
+
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, PurePath) else value
+
+
+_Name = Annotated[str, Field(min_length=1)]
+_Path = Annotated[str, BeforeValidator(_path_as_text)]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+@with_config(extra="forbid")
+class Message(TypedDict):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class AccessRule(_Frozen):
+    """Enables or disables tools for a role. `*` stands for every role, or every tool."""
+
+    role: _Name
+    action: Literal["enable", "disable"]
+    tools: Annotated[tuple[_Name, ...], BeforeValidator(_one_or_many)]
+
+
+class TaskFile(_Frozen):
+    """A file to copy into the episode's workspace. Without `dest`, it keeps its name."""
+
+    src: Annotated[_Path, Field(min_length=1)]
+    dest: _Path = ""
+    checksum: Annotated[str, Field(pattern=r"^sha256:[0-9a-fA-F]{64}$")] | None = None
+
+
+class Task(_Frozen):
+    """Frozen, validated data. `config` may hold answers: only the world sees it."""
+
+    id: _Name
+    prompt: str | Annotated[list[Message], Field(min_length=1)]
+    turns: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = ()
+    split: _Name = "train"
+    seed: int = 0
+    config: dict[str, Any] = Field(default_factory=dict)
+    role: _Name | None = None
+    access: tuple[AccessRule, ...] = ()
+    files: tuple[TaskFile, ...] = ()
+    max_calls: Annotated[int, Field(ge=1)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _seed_from_id(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("seed") is None:
+            digest = hashlib.sha256(str(data.get("id")).encode(errors="replace")).digest()
+            # 31 bits suit every generator, and every server's integer type.
+            return {**data, "seed": int.from_bytes(digest[:4]) >> 1}
+        return data
+
+    @field_validator("id", mode="before")
+    @classmethod
+    def _number_as_id(cls, value: Any) -> Any:
+        return str(value) if type(value) is int else value
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The prompt as a fresh list of chat messages."""
+        if isinstance(self.prompt, str):
+            return [{"role": "user", "content": self.prompt}]
+        return [dict(message) for message in self.prompt]

@@ -1,0 +1,1 @@
+"""Everything that knows about TRL. Importing this package loads neither TRL nor torch."""
