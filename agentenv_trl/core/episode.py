@@ -167,7 +167,8 @@ class Episode:
             except Exception as error:
                 fault = classify(error, "reset")
             if fault.fatal or attempt == self._settings.reset_retries:
-                return self._end(Ending.FAULT, fault)
+                self._end(Ending.FAULT, fault)
+                return
             self.source.log.failure("reset_retries", fault, self.task)
             self._teardowns.append(self.source.tear_down(self._stage))
             self._stage = Stage(self.source.backend, self.task)

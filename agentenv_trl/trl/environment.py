@@ -10,6 +10,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -21,6 +22,9 @@ from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import prompt_suffix
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, Toolset
+
+driven: ContextVar[bool] = ContextVar("driven", default=False)
+"""Set while `AgentGRPOTrainer` resets a batch. It waits for observations, and watches faults, for all at once."""
 
 
 class Ledger:
@@ -87,8 +91,6 @@ class Rollout:
     _spec: ClassVar[ClassSpec]
     _toolset: ClassVar[Toolset]
     _episode: Episode | None = None
-    _driven = False
-    """Set by `AgentGRPOTrainer`, which waits for observations and watches faults for the whole batch at once."""
     _unreported = False
 
     def __init__(self) -> None:
@@ -101,7 +103,7 @@ class Rollout:
         member = self._spec.member
         task = self._task_for(row)
         self._episode = episode = member.source.start(task, after=self._leave())
-        if self._driven:
+        if driven.get():
             return None
         if not self._unreported:
             self._unreported = True
@@ -116,14 +118,14 @@ class Rollout:
     def _task_for(self, row: dict[str, Any]) -> Task:
         if "task_id" not in row:
             raise SetupError(
-                "A dataset row has no `task_id`. Pass `train_dataset=env.dataset`, and keep `remove_unused_columns=False`."
+                "A row has no `task_id`. Pass `train_dataset=env.dataset`, and keep `remove_unused_columns=False`."
             )
         member = self._spec.member
         task = member.task(row["task_id"])
         toolset = member.source.toolset(task)
         if toolset.key != self._toolset.key:
             raise SetupError(
-                f"Task {row['task_id']!r} offers other tools than the class {self._spec.name}, which the model is shown "
+                f"Task {row['task_id']!r} offers other tools than the model is shown by {self._spec.name} "
                 f"({toolset.difference(self._toolset)}). Keep the `environment` column of `env.dataset` as it is."
             )
         return task

@@ -1,0 +1,52 @@
+"""Reads the text of one model turn: what is reasoning, what is a call, and what is said to the user."""
+
+import re
+from dataclasses import dataclass
+
+STOP = "</tool_call>"
+_TAG = re.compile(r"</?think>|</?tool_call>")
+_DONE = re.compile(r"<done>", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    said: str
+    """The text outside reasoning and calls."""
+    closed_calls: int
+    """How often `</tool_call>` stands outside reasoning."""
+    inside: str | None
+    """`think` or `tool_call`, if the text ends inside one."""
+
+    @property
+    def done(self) -> bool:
+        return _DONE.search(self.said) is not None
+
+    @property
+    def reply(self) -> str:
+        return _DONE.sub("", self.said).strip()
+
+    @property
+    def tried_a_call(self) -> bool:
+        return self.closed_calls > 0 or self.inside == "tool_call"
+
+
+def read_turn(text: str, thinking: bool = False) -> Reading:
+    """With `thinking`, the prompt has already opened `<think>`. Tags inside a call or reasoning are data."""
+    inside = "think" if thinking else None
+    said, position, closed_calls = [], 0, 0
+    for match in _TAG.finditer(text):
+        tag = match[0]
+        if inside is None:
+            said.append(text[position : match.start()])
+        position = match.end()
+        if inside == "think":
+            inside = None if tag == "</think>" else inside
+        elif tag == STOP:
+            inside, closed_calls = None, closed_calls + 1
+        elif inside is None and tag == "</think>":  # a model may reason without the opening tag
+            said.clear()
+        elif inside is None:
+            inside = tag.strip("<>")
+    if inside is None:
+        said.append(text[position:])
+    return Reading("".join(said), closed_calls, inside)
