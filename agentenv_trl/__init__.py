@@ -7,16 +7,21 @@ from agentenv_trl.core.errors import Fault, LateReplyError, SetupError, ToolErro
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import tool
+from agentenv_trl.core.workspace import Artifact, Workspace
 from agentenv_trl.core.world import Call, Move, Score, World
 from agentenv_trl.env import AgentEnv
 
 if TYPE_CHECKING:
+    from agentenv_trl.backends.fleet import Fleet, FleetWorld, Simulator
     from agentenv_trl.trl.templates import ensure_tool_template
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
     from agentenv_trl.trl.warm_start import expert_dataset
 
 # These load torch, TRL or NumPy, which take seconds, so they load on first use.
 _LAZY = {
+    "Fleet": "backends.fleet",
+    "FleetWorld": "backends.fleet",
+    "Simulator": "backends.fleet",
     "AgentGRPOTrainer": "trl.trainer",
     "ensure_tool_template": "trl.templates",
     "expert_dataset": "trl.warm_start",
@@ -25,17 +30,22 @@ _LAZY = {
 __all__ = [
     "AgentEnv",
     "AgentGRPOTrainer",
+    "Artifact",
     "Call",
     "Ending",
     "Fault",
+    "Fleet",
+    "FleetWorld",
     "LateReplyError",
     "Move",
     "Outcome",
     "Score",
     "SetupError",
+    "Simulator",
     "Task",
     "TooManyFaultsError",
     "ToolError",
+    "Workspace",
     "World",
     "WorldError",
     "ensure_tool_template",

@@ -160,10 +160,10 @@ class Episode:
     async def _reset(self) -> None:
         for attempt in range(self._settings.reset_retries + 1):
             if self.over:
-                return None
+                return
             try:
                 self._observation = await self._stage.open(self._settings.reset_timeout)
-                return None
+                return
             except Exception as error:
                 fault = classify(error, "reset")
             if fault.fatal or attempt == self._settings.reset_retries:
@@ -293,6 +293,7 @@ class Episode:
             self._enqueue(self._requests.popleft())
 
     def _publish(self, score: Score | None) -> None:
+        self._stage.context.end()
         self._refuse_requests()
         self._restart_reply_timer()
         if not self.opened.done():

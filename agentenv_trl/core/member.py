@@ -1,6 +1,6 @@
 """A source as one `AgentEnv` sees it: alone, or under a name in a mix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ class Played:
     completion: list[dict[str, Any]] | None = None
     waited: float | None = None
     """Seconds that the player spent waiting for worlds, as this episode's share of its batch."""
+    tools: Sequence[dict[str, Any]] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,4 +56,5 @@ class Member:
 
     def record(self, outcome: Outcome, **context: Any) -> None:
         if self.recorder is not None:
-            self.recorder(Played(outcome, self.name, self.task_id(outcome.task), **context))
+            tools = self.source.toolset(outcome.task).schemas
+            self.recorder(Played(outcome, self.name, self.task_id(outcome.task), tools=tools, **context))

@@ -67,6 +67,7 @@ class Stage:
     async def close(self, timeout: float | None, close_again: Callable[[], object]) -> None:
         """Tear down. A reset that outlasts its grace may still take things, so `close_again` runs when it returns."""
         self.context.on_finish = None
+        self.context.end()
         if not self._opened and (late_reset := self.lane.straggler) is not None:
             await asyncio.wait([late_reset], timeout=GRACE_SECONDS)
             if not late_reset.done():

@@ -1,7 +1,7 @@
 """A task is one problem in a world. Every rollout of a GRPO group plays the same one."""
 
 import hashlib
-from pathlib import PurePath
+from pathlib import PurePath, PureWindowsPath
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator, with_config
@@ -44,6 +44,14 @@ class TaskFile(_Frozen):
     src: Annotated[_Path, Field(min_length=1)]
     dest: _Path = ""
     checksum: Annotated[str, Field(pattern=r"^sha256:[0-9a-fA-F]{64}$")] | None = None
+
+    @field_validator("dest")
+    @classmethod
+    def _stays_inside(cls, dest: str) -> str:
+        path = PureWindowsPath(dest)  # knows both kinds of separator
+        if path.anchor or ".." in path.parts or "\0" in dest:
+            raise ValueError(f"dest {dest!r} leads out of the workspace; give a relative path without '..'")
+        return dest
 
 
 class Task(_Frozen):

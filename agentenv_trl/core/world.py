@@ -45,6 +45,12 @@ class Context:
     workspace: Workspace = field(default_factory=Workspace)
     finished: bool = False
     on_finish: Callable[[], None] | None = None
+    on_end: list[Callable[[], object]] = field(default_factory=list)
+    """Quick callbacks for when the episode has no more use for the world, before anyone learns its outcome."""
+
+    def end(self) -> None:
+        while self.on_end:
+            self.on_end.pop()()
 
 
 class World:

@@ -1,6 +1,5 @@
 """The episodes of one generation batch, moved along together: each turn waits for its slowest call alone."""
 
-import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,13 +13,11 @@ from agentenv_trl.core.errors import ToolError
 from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Ending, Outcome, prompt_suffix
 from agentenv_trl.trl.environment import Rollout
-from agentenv_trl.trl.reading import Reading, read_turn
+from agentenv_trl.trl.reading import Reading, ending_of, read_turn
 from agentenv_trl.trl.turns import Turn, TurnFormat
 
 T = TypeVar("T")
 Messages = list[dict[str, Any]]
-
-_BARE_CALL = re.compile(r'\s*\{\s*"name"\s*:.*"(?:parameters|arguments)"', re.DOTALL)
 
 
 @dataclass
@@ -129,9 +126,15 @@ class Batch:
         # A parser also returns a call that the token budget cut short.
         whole = min(reading.closed_calls, len(calls)) if self._format.has_call_tags else len(calls)
         seat.called |= whole > 0
-        if not calls or not run_calls:
-            seat.end(*self._ending(turn, reading, bool(calls)))
-            return
+        if not calls:
+            complete = self._format.is_ended(turn)
+            seat.end(*ending_of(reading, complete=complete, has_call_tags=self._format.has_call_tags))
+        elif not run_calls:
+            seat.end(Ending.MAX_CALLS)  # TRL's `max_tool_calling_iterations`
+        else:
+            self._start(seat, calls, whole, reading)
+
+    def _start(self, seat: Seat, calls: list[dict[str, Any]], whole: int, reading: Reading) -> None:
         for index, call in enumerate(calls):
             if index == whole:
                 seat.end(Ending.TOKEN_BUDGET)
@@ -140,16 +143,6 @@ class Batch:
                 seat.results.append((result, isinstance(call["arguments"], dict)))
         if reading.done:
             seat.end(Ending.DONE, reading.reply)
-
-    def _ending(self, turn: Turn, reading: Reading, has_calls: bool) -> tuple[Ending, str]:
-        if has_calls:
-            return Ending.MAX_CALLS, ""  # `max_tool_calling_iterations`
-        tried = reading.tried_a_call or (not self._format.has_call_tags and bool(_BARE_CALL.match(reading.said)))
-        if not self._format.is_ended(turn):
-            return Ending.TOKEN_BUDGET, "" if tried else reading.reply
-        if tried:
-            return Ending.MALFORMED, ""
-        return Ending.DONE if reading.done else Ending.REPLY, reading.reply
 
     def next_result(self, seat: Seat) -> Callable[..., str]:
         """The first to ask starts the calls of the whole batch."""
@@ -170,6 +163,16 @@ class Batch:
 
     def outcomes(self) -> list[Outcome | None]:
         return [seat.episode and self._wait("score", seat.episode.end()) for seat in self.seats]
+
+    def record(
+        self, outcomes: Sequence[Outcome | None], prompts: Sequence[Messages], groups: Sequence[str], **context: Any
+    ) -> None:
+        waited = sum(self.waited.values()) / len(self.seats)
+        for seat, outcome, prompt, group in zip(self.seats, outcomes, prompts, groups, strict=True):
+            if seat.member is not None and outcome is not None:
+                seat.member.record(
+                    outcome, prompt=prompt, completion=seat.messages, group=group, waited=waited, **context
+                )
 
     def _wait(self, phase: str, future: "Future[T]") -> T:
         started = time.perf_counter()

@@ -3,9 +3,12 @@
 import re
 from dataclasses import dataclass
 
+from agentenv_trl.core.outcome import Ending
+
 STOP = "</tool_call>"
 _TAG = re.compile(r"</?think>|</?tool_call>")
 _DONE = re.compile(r"<done>", re.IGNORECASE)
+_BARE_CALL = re.compile(r'\s*\{\s*"name"\s*:.*"(?:parameters|arguments)"', re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +53,13 @@ def read_turn(text: str, thinking: bool = False) -> Reading:
     if inside is None:
         said.append(text[position:])
     return Reading("".join(said), closed_calls, inside)
+
+
+def ending_of(reading: Reading, *, complete: bool, has_call_tags: bool = True) -> tuple[Ending, str]:
+    """How a turn with no call to run ends its episode, and the reply. It is not `complete` if the budget cut it."""
+    tried = reading.tried_a_call or (not has_call_tags and bool(_BARE_CALL.match(reading.said)))
+    if not complete:
+        return Ending.TOKEN_BUDGET, "" if tried else reading.reply
+    if tried:
+        return Ending.MALFORMED, ""
+    return Ending.DONE if reading.done else Ending.REPLY, reading.reply

@@ -4,7 +4,7 @@ This is the only module that uses TRL's private names. Each override calls the m
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import lru_cache
 from typing import Any
 
@@ -59,6 +59,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         stop_at_tool_call: Stop each turn at its first call. Turn this off to allow several calls in a turn.
     """
 
+    writes_traces = True
+    """Whether episodes go to the environment's `trace_dir`, if it has one."""
+
     def __init__(self, *args: Any, stop_at_tool_call: bool = True, **kwargs: Any) -> None:
         check_trl()
         given = inspect.signature(GRPOTrainer).bind(*args, **kwargs).arguments
@@ -84,6 +87,15 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
     @property
     def _uses_server(self) -> bool:
         return bool(self.use_vllm and self.vllm_mode == "server")
+
+    def get_train_dataloader(self) -> Any:
+        prompts = self.args.generation_batch_size // self.num_generations
+        if isinstance(self.train_dataset, Sized) and len(self.train_dataset) < prompts:
+            raise SetupError(
+                f"A step takes {prompts} tasks, and the dataset has {len(self.train_dataset)}, so TRL would train on "
+                f"none. Add tasks, lower the batch size, or pass `env.dataset.repeat({prompts})`."
+            )
+        return super().get_train_dataloader()
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         was_driven = driven.set(True)
@@ -186,34 +198,25 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return result
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
-        summaries = self._score_batch(prompts, completions)
+        summaries = self._score_batch(prompts)
         rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         # TRL leaves a rollout out of its group only if every reward function does.
         rewards[[index for index, summary in enumerate(summaries) if summary and summary.unscored]] = float("nan")
         return rewards
 
-    def _score_batch(self, prompts: list[Messages], completions: list[Messages]) -> list[metrics.Summary | None]:
+    def _score_batch(self, prompts: list[Messages]) -> list[metrics.Summary | None]:
         """Wait for this rank's scores, and share them, so that all ranks log the same and stop together."""
         assert self._batch is not None
         batch, mode = self._batch, "train" if self.model.training else "eval"
         outcomes = batch.outcomes()
-        mine: list[metrics.Summary | None] = [None] * len(outcomes)
-        for index, (seat, outcome) in enumerate(zip(batch.seats, outcomes, strict=True)):
-            if seat.member is not None and outcome is not None:
-                mine[index] = metrics.summarize(seat, seat.member, outcome)
-                step, group = (
-                    self.state.global_step,
-                    (self.accelerator.process_index * len(mine) + index) // self._group_size,
-                )
-                seat.member.record(
-                    outcome,
-                    phase=mode,
-                    step=step,
-                    group=f"{step}-{self._batches}-{group}",
-                    prompt=prompts[index],
-                    completion=completions[index],
-                    waited=sum(batch.waited.values()) / len(mine),
-                )
+        mine = [
+            seat.member and outcome and metrics.summarize(seat, seat.member, outcome)
+            for seat, outcome in zip(batch.seats, outcomes, strict=True)
+        ]
+        if self.writes_traces:
+            step, first = self.state.global_step, self.accelerator.process_index * len(mine)
+            groups = [f"{step}-{self._batches}-{(first + index) // self._group_size}" for index in range(len(mine))]
+            batch.record(outcomes, prompts, groups, phase=mode, step=step)
         ranks = gather_object([(mine, batch.waited, sum(seat.out_of_tokens for seat in batch.seats))])
         summaries = [summary for rank in ranks for summary in rank[0]]
         metrics.add_to(self._metrics[mode], list(filter(None, summaries)), [rank[1] for rank in ranks])

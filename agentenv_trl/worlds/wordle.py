@@ -12,6 +12,10 @@ from agentenv_trl import Move, Score, SetupError, Task, ToolError, World, tool
 GUESSES = 6
 MAX_INVALID = 6
 """An invalid guess costs no turn, but this many end the game."""
+FEW_WORDS = (
+    *("about", "brave", "chair", "dream", "earth", "flame", "ghost", "house"),
+    *("lemon", "money", "night", "plant", "river", "stone", "tiger", "water"),
+)
 _EVAL_EVERY = 4
 _FEEDBACK = re.compile(r"[GYX](?: [GYX]){4}")
 
@@ -52,7 +56,7 @@ def rules(guesses: int = GUESSES) -> str:
     )
 
 
-def reduced_tasks(words: Sequence[str], guesses: int, repeats: int = 1) -> list[Task]:
+def reduced_tasks(words: Sequence[str] = FEW_WORDS, guesses: int = 3) -> list[Task]:
     """A small game, in which only `words` are allowed. It holds no secret back: both splits play all of them."""
     prompt = f"{rules(guesses)} The words are: {' '.join(words)}."
     return [
@@ -63,7 +67,7 @@ def reduced_tasks(words: Sequence[str], guesses: int, repeats: int = 1) -> list[
             config={"secret": secret, "words": tuple(words), "guesses": guesses},
         )
         for split in ("train", "eval")
-        for index, secret in enumerate(list(words) * repeats)
+        for index, secret in enumerate(words)
     ]
 
 
@@ -144,7 +148,12 @@ def _is_five_letters(word: str) -> bool:
 
 
 def _matching(words: Iterable[str], guess: str, marks: str) -> list[str]:
-    return [word for word in words if feedback(guess, word) == marks]
+    # Most words fail this quick test, which spares working out their feedback.
+    present = {letter for letter, mark in zip(guess, marks.split(), strict=True) if mark != "X"}
+    absent = set(guess) - present
+    return [
+        word for word in words if absent.isdisjoint(word) and present.issubset(word) and feedback(guess, word) == marks
+    ]
 
 
 def _informative(candidates: list[str], rng: random.Random) -> str:

@@ -1,0 +1,64 @@
+"""Loading the model that a run trains, and its supervised warm start."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from trl import SFTConfig, SFTTrainer
+
+from agentenv_trl.recipe.options import Options
+from agentenv_trl.recipe.progress import quieten
+from agentenv_trl.trl.templates import ensure_tool_template
+
+
+def load_policy(path: str | Path, options: Options, config: Any) -> tuple[Any, Any]:
+    """A model and its tokenizer. An adapter is trained on; a whole model gets a new one if `use_peft` is set."""
+    set_seed(config.seed)
+    trust = {"trust_remote_code": config.trust_remote_code}
+    tokenizer = AutoTokenizer.from_pretrained(path, padding_side="left", **trust)
+    ensure_tool_template(tokenizer)
+    is_adapter = Path(path, "adapter_config.json").exists()
+    # Weights that are trained stay in float32: small updates vanish in 16 bits.
+    half = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else None
+    keywords = {"dtype": (half if options.use_peft or is_adapter else None) or torch.float32, **trust}
+    base = PeftConfig.from_pretrained(path).base_model_name_or_path if is_adapter else str(path)
+    model = AutoModelForCausalLM.from_pretrained(base, **keywords | (config.model_init_kwargs or {}))
+    if is_adapter:
+        return PeftModel.from_pretrained(model, path, is_trainable=True), tokenizer
+    if options.use_peft:
+        lora = LoraConfig(
+            r=options.lora_r, lora_alpha=options.lora_r, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        model = get_peft_model(model, lora)
+    return model, tokenizer
+
+
+def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config: Any, save_to: Path) -> float:
+    """Train on `dataset`, save to `save_to`, and return the last loss."""
+    with tempfile.TemporaryDirectory() as unused:
+        shared = ("seed", "use_cpu", "bf16", "fp16", "activation_checkpointing", "disable_tqdm")
+        arguments = SFTConfig(
+            output_dir=unused,
+            max_steps=options.warm_start_steps,
+            per_device_train_batch_size=options.warm_start_batch_size,
+            learning_rate=options.warm_start_learning_rate,
+            warmup_steps=options.warm_start_steps // 20,
+            logging_steps=max(1, options.warm_start_steps // 8),
+            max_length=None,
+            pad_to_multiple_of=config.pad_to_multiple_of,
+            save_strategy="no",
+            **{name: getattr(config, name) for name in shared},
+        )
+        trainer = SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+        quieten(trainer)
+        trainer.train()
+    # The folder appears whole or not at all, since a later run takes it for a finished warm start.
+    draft = save_to.with_name(f"{save_to.name}.tmp")
+    trainer.save_model(str(draft))
+    if trainer.args.should_save:
+        draft.replace(save_to)
+    trainer.accelerator.wait_for_everyone()
+    return float([entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1])

@@ -1,0 +1,56 @@
+"""What a run shows of itself: a progress bar, a short line for each log, and the reward plot."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from tqdm.auto import tqdm
+from transformers import PrinterCallback, ProgressCallback
+
+_SHOWN = ("reward", "solve_rate", "unscored_rate", "malformed_call_rate", "loss", "grad_norm", "world_wait_seconds")
+
+
+class _ShortLogs:
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if state.is_world_process_zero and "loss" in logs:
+            shown = "  ".join(f"{name} {logs[name]:.3f}" for name in _SHOWN if logs.get(name) is not None)
+            tqdm.write(f"  step {state.global_step:>4}/{state.max_steps}  {shown}")
+
+
+class _Bar(_ShortLogs, ProgressCallback):  # type: ignore[misc]
+    pass
+
+
+class _Lines(_ShortLogs, PrinterCallback):  # type: ignore[misc]
+    pass
+
+
+def quieten(trainer: Any) -> None:
+    """Print a line of the main metrics in place of all of them, which still reach `report_to` and the checkpoints."""
+    for callback in list(trainer.callback_handler.callbacks):
+        if type(callback).__name__ in ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback"):
+            trainer.remove_callback(callback)
+    trainer.add_callback(_Lines() if trainer.args.disable_tqdm else _Bar())
+
+
+def plot_rewards(history: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.6), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    for name, label in (("reward", "reward (training)"), ("solve_rate", "solve rate (training)")):
+        points = [(entry["step"], entry[name]) for entry in history if entry.get(name) is not None]
+        if points:
+            axes.plot(*zip(*points, strict=True), marker=".", label=label)
+    ends = [(step, summary[key]["solve_rate"]) for step, key in ((0, "before"), (summary["steps"], "after"))]
+    ends = [(step, rate) for step, rate in ends if rate is not None]
+    if ends:
+        label = f"solve rate (evaluation, {summary['after']['games']} games)"
+        axes.scatter(*zip(*ends, strict=True), color="black", zorder=3, label=label)
+    for step, rate in ends:
+        axes.annotate(f"{rate:.2f}", (step, rate), xytext=(0, -14), textcoords="offset points", ha="center")
+    axes.set_xlabel("GRPO step")
+    axes.margins(y=0.15)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)

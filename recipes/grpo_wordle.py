@@ -1,0 +1,42 @@
+"""Teach a model Wordle: evaluate, warm start, GRPO, evaluate.
+
+    accelerate launch recipes/grpo_wordle.py [--model NAME] [--config FILE] [any flag of GRPOConfig]
+
+With a GPU: the full game, Qwen3-1.7B, LoRA and colocated vLLM (`--vllm_mode server` uses a vLLM server).
+Without one: a demonstration, in which a tiny policy learns a reduced game from scratch.
+"""
+
+from dataclasses import dataclass, field
+
+from agentenv_trl import AgentEnv
+from agentenv_trl.recipe import Options, Run, parse_command_line
+from agentenv_trl.worlds.wordle import reduced_tasks
+
+
+@dataclass
+class WordleOptions(Options):
+    env_url: str | None = field(default=None, metadata={"help": "Play on this server: ours, or TextArena's."})
+
+
+def main() -> None:
+    options, config = parse_command_line("wordle", WordleOptions)
+    settings = {"trace_dir": f"{config.output_dir}/traces"}
+    if options.from_scratch:
+        # 16 words and 3 guesses. This teacher often ignores the feedback, which leaves GRPO something to learn.
+        env = AgentEnv.local("wordle", reduced_tasks(), world_kwargs={"expert_lapses": 0.5}, **settings)
+    else:
+        env = AgentEnv.local("wordle", **settings)
+
+    with env:
+        run = Run(env, options, config)
+        run.check()
+        run.evaluate_base()
+        run.warm_start()
+        run.evaluate("before")
+        run.train()
+        run.evaluate("after")
+        run.report()
+
+
+if __name__ == "__main__":
+    main()
