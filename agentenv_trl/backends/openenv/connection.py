@@ -1,0 +1,167 @@
+"""One WebSocket, which is one session on the server.
+
+OpenEnv's messages have no ids. So one request is in flight at a time, and a connection on which anything went wrong
+is never used again: a late answer would be taken for the next one's. Nothing here reconnects or sends twice.
+"""
+
+import asyncio
+import contextlib
+import json
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed
+
+from agentenv_trl.backends.openenv.address import Address
+from agentenv_trl.core.errors import WorldError
+
+MAX_FRAME_BYTES = 64 * 2**20
+CLOSE_SECONDS = 5.0
+_OPEN_SECONDS = 30.0
+_PING_TIMEOUT = 120.0
+_SURVIVED = ("INVALID_JSON", "UNKNOWN_TYPE", "VALIDATION_ERROR", "EXECUTION_ERROR")
+
+# At DEBUG, websockets logs the handshake's headers, token and all. No setting reaches a logger outside the tree.
+_SILENT = logging.Logger("agentenv_trl.websockets", logging.CRITICAL)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A server's answer to a reset or an action."""
+
+    observation: dict[str, Any]
+    reward: float | None
+    done: bool
+    metadata: dict[str, Any]
+
+
+class ServerError(WorldError):
+    """A message of the type `error`."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.data, self.code, self.text = data, str(data.get("code")), str(data.get("message"))
+        super().__init__(f"the server answered {self.code:.40}: {self.text:.1000}", "server_error")
+
+
+def garbled(what: str) -> WorldError:
+    return WorldError(f"the server sent {what}", "bad_reply")
+
+
+def encode(value: Any) -> str:
+    return json.dumps(value, default=to_jsonable_python)
+
+
+class _ConnectWithoutRedirects(connect):
+    def process_redirect(self, exc: Exception) -> Exception | str:
+        return exc
+
+
+class Connection:
+    def __init__(self, socket: ClientConnection) -> None:
+        self.opened_at = time.monotonic()
+        self._socket = socket
+        self._failure: tuple[str, str] | None = None
+        self._answer: asyncio.Future[str | bytes | None] | None = None
+        self._reader = asyncio.create_task(self._read())
+
+    @classmethod
+    async def open(cls, address: Address, peer: tuple[str, int] | None) -> "Connection":
+        """Connect to `peer`, one of the host's own addresses, or without one through the environment's proxy."""
+        route: dict[str, Any] = {} if peer is None else {"host": peer[0], "port": peer[1], "proxy": None}
+        socket = await _ConnectWithoutRedirects(
+            address.socket_url,
+            additional_headers=address.headers,
+            ssl=address.tls,
+            compression=None,  # its buffers would cost more than the rest of a game
+            open_timeout=_OPEN_SECONDS,
+            ping_timeout=_PING_TIMEOUT,
+            max_size=MAX_FRAME_BYTES,
+            logger=_SILENT,
+            **route,
+        )
+        return cls(socket)
+
+    @property
+    def healthy(self) -> bool:
+        return self._failure is None
+
+    async def play(self, kind: str, data: dict[str, Any]) -> Step:
+        """Send a `reset` or a `step`."""
+        answer = await self.request({"type": kind, "data": data}, "observation")
+        observation, reward, done = answer.get("observation"), answer.get("reward"), answer.get("done", False)
+        if not (isinstance(observation, dict) and isinstance(reward, int | float | None) and isinstance(done, bool)):
+            raise self.drop(garbled(f"a malformed observation: {answer!r:.200}"))
+        inner = observation.pop("metadata", None)
+        metadata = answer.get("metadata") or inner
+        return Step(observation, reward, done, metadata if isinstance(metadata, dict) else {})
+
+    async def request(self, message: dict[str, Any], expected: str) -> dict[str, Any]:
+        match reply := self._parse(await self._exchange(encode(message))):
+            case {"type": "error", "data": dict(data)}:
+                error = ServerError(data)
+                raise error if error.code in _SURVIVED else self.drop(error)
+            case {"type": kind, "data": dict(data)} if kind == expected:
+                return data
+        raise self.drop(garbled(f"{reply!r:.200} where {expected!r} was due"))
+
+    def drop(self, error: WorldError) -> WorldError:
+        """Cut the connection, so that every later request fails as this one did."""
+        self._failure = self._failure or (str(error), error.cause)
+        self._socket.transport.abort()
+        return error
+
+    async def close(self) -> None:
+        """The server hangs up once it has freed the session, so waiting for that leaves room for the next game."""
+        try:
+            if self.healthy:
+                with contextlib.suppress(ConnectionClosed, TimeoutError):
+                    async with asyncio.timeout(CLOSE_SECONDS):
+                        await self._socket.send('{"type": "close"}')
+                        await self._socket.wait_closed()
+        finally:
+            self.drop(WorldError("the connection is closed", "connection_lost"))
+        await asyncio.wait([self._reader])
+
+    async def _exchange(self, text: str) -> str | bytes:
+        if self._answer is not None:
+            raise self.drop(WorldError("two requests at once: await each step before the next", "overlapping_steps"))
+        if self._failure is not None:
+            raise WorldError(*self._failure)
+        answer: asyncio.Future[str | bytes | None] = asyncio.get_running_loop().create_future()
+        self._answer = answer
+        try:
+            with contextlib.suppress(ConnectionClosed):  # the reader tells why
+                await self._socket.send(text)
+            frame = await answer
+        except BaseException:
+            self.drop(WorldError("an earlier request was given up on", "connection_lost"))
+            raise
+        finally:
+            self._answer = None
+        if frame is None:
+            assert self._failure is not None
+            raise WorldError(*self._failure)
+        return frame
+
+    def _parse(self, frame: str | bytes) -> Any:
+        try:
+            return json.loads(frame)
+        except (ValueError, RecursionError):
+            raise self.drop(garbled(f"something that is not JSON: {frame[:80]!r}")) from None
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                frame = await self._socket.recv()
+                if self._answer is None or self._answer.done():
+                    self.drop(garbled(f"a message that nothing asked for: {frame[:200]!r}"))
+                    return
+                self._answer.set_result(frame)
+        except ConnectionClosed as closed:
+            self.drop(WorldError(f"the connection was lost: {closed}", "connection_lost"))
+            if self._answer is not None and not self._answer.done():
+                self._answer.set_result(None)

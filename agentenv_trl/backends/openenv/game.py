@@ -1,0 +1,252 @@
+"""One game on any OpenEnv server: what is sent, whose doing each error is, and what the game earned."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, garbled
+from agentenv_trl.backends.openenv.seeds import SeedWatch
+from agentenv_trl.backends.openenv.sessions import Sessions
+from agentenv_trl.backends.openenv.tools import Offer, check_sendable, invalid
+from agentenv_trl.core.episode import OVER
+from agentenv_trl.core.errors import ToolError, WorldError
+from agentenv_trl.core.text import as_text
+from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.core.world import Context, Score
+
+LIST_TOOLS = {"type": "list_tools"}
+_MAX_OPEN_TURNS = 100
+_BROKEN = ("timeout", "transport_error")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to play one task."""
+
+    offer: Offer
+    selector: dict[str, Any]
+    """The reset arguments that name the task on the server."""
+    observes: bool = False
+    needs_reply: bool = False
+
+
+@dataclass(frozen=True)
+class Link:
+    """What all games on one server share."""
+
+    sessions: Sessions
+    seeds: SeedWatch
+    tool_timeout: float | None
+
+
+class Game:
+    def __init__(self, link: Link, plan: Plan, context: Context) -> None:
+        self.plan = plan
+        self.rewards: list[float] = []
+        self.done = False
+        self.link, self._context = link, context
+        self._options = link.sessions.options
+        self._connection: Connection | None = None
+        self._opening: list[Any] | None = None
+        self._replies_sent = 0
+        self._scored = False
+
+    def reset_arguments(self) -> dict[str, Any]:
+        task = self._context.task
+        return {"seed": task.seed, **self.plan.selector, **task.config}
+
+    async def open(self, arguments: dict[str, Any]) -> Step:
+        self.link.sessions.games.add(self)
+        self._connection, step = await self.link.sessions.start(arguments)
+        await self._check_opening(step)
+        self._opening = [arguments]
+        self.link.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
+        return step
+
+    async def _check_opening(self, step: Step) -> None:
+        check_opened(step)
+        if not self.plan.offer.takes_actions:
+            listing = await self._send(LIST_TOOLS)
+            self.plan.offer.check_same(listed_tools(listing), self._context.task.id)
+
+    def opening_text(self, step: Step) -> str:
+        # Environments with tools have no fields of their own, and put their opening in the metadata.
+        if step.observation or not step.metadata:
+            return observation_text(step)
+        return as_text(step.metadata.get("prompt") or step.metadata.get("message") or step.metadata)
+
+    async def step(self, action: dict[str, Any]) -> Step:
+        """Take an action, and end the episode if the server says that it is done."""
+        try:
+            return await self._act(action)
+        finally:
+            if self.done:
+                self._context.finished = True
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Step:
+        return self._checked(await self.step(call_action(name, arguments)))
+
+    def text(self, step: Step) -> str:
+        is_result = "tool_name" in step.observation and not self.plan.offer.takes_actions
+        return result_text(step.observation.get("result")) if is_result else observation_text(step)
+
+    async def reply(self, text: str) -> str | None:
+        self._replies_sent = len(self._context.replies)
+        step = self._checked(await self._act(call_action(END_TURN, {"response": _sendable_text(text)})))
+        if step.done:
+            return None
+        result = step.observation.get("result")
+        return as_text(result["prompt"]) if isinstance(result, dict) and "prompt" in result else result_text(result)
+
+    async def score(self, reply: str) -> Score:
+        if self.plan.offer.takes_reply:
+            await self._end_open_turns(reply if self._has_final_reply() else "")
+        elif not self.done:
+            await self._check_alive()
+        if self.done and not self.rewards:
+            raise WorldError("the game ended, and the server never gave a reward", "no_reward")
+        self._settle()
+        return Score(sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1])
+
+    async def close(self) -> None:
+        self.link.sessions.games.discard(self)
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            await self.link.sessions.release(connection, reusable=self._scored or self.done)
+
+    def _has_final_reply(self) -> bool:
+        return len(self._context.replies) > self._replies_sent
+
+    def _settle(self) -> None:
+        self._scored = self.link.sessions.has_scored = True
+
+    @property
+    def _wire(self) -> Connection:
+        if self._connection is None:
+            raise WorldError("the game was not reset. An own `reset` must `await super().reset(task)`", "not_reset")
+        return self._connection
+
+    async def _send(self, action: dict[str, Any]) -> Step:
+        return await self._wire.play("step", action)
+
+    async def _act(self, action: dict[str, Any]) -> Step:
+        if self.done:  # some servers would take the step, and repeat their reward
+            raise ToolError(OVER)
+        check_sendable(action, strict=True)
+        opening, self._opening = self._opening, None
+        try:
+            step = await self._send(action)
+        except ServerError as error:
+            raise self._blame(error, action) from None
+        if action.get("type") == "call_tool" and not self.plan.offer.takes_actions:
+            self._check_answers(step, action)
+        if step.done and step.reward is None and step.metadata.get("status") == "error":
+            raise self._wire.drop(WorldError(f"the server gave up: {step.metadata.get('error')}", "server_error"))
+        if step.reward is not None:
+            self.rewards.append(float(step.reward))
+        self.done = step.done
+        if opening is not None:
+            self.link.seeds.see(self._context.task.id, [*opening, action], step.observation)
+        return step
+
+    def _check_answers(self, step: Step, action: dict[str, Any]) -> None:
+        if (answered := step.observation.get("tool_name", action["tool_name"])) != action["tool_name"]:
+            raise self._wire.drop(garbled(f"the result of {answered!r:.80} for a call of {action['tool_name']!r}"))
+
+    def _blame(self, error: ServerError, action: dict[str, Any]) -> Exception:
+        if error.code == "VALIDATION_ERROR" and (problems := self._problems(error, action)):
+            return invalid(problems)
+        if error.code == "SESSION_ERROR" and "serialize unknown type" in error.text and "Error'>" in error.text:
+            # OpenEnv cannot report what an action's own validator raised, and ends the session. Were that a fault,
+            # the model could choose to go unscored.
+            self.done, self.rewards = True, self.rewards or [0.0]
+            return ToolError(f"The action is invalid. {OVER}")
+        if error.code == "EXECUTION_ERROR" and self._options.mistakes and self._options.mistakes.search(error.text):
+            return ToolError(error.text)
+        if error.code == "EXECUTION_ERROR":
+            error.args = (f"{error} (if the model can cause this, match it with the option `mistakes`)",)
+        return self._wire.drop(error)
+
+    def _problems(self, error: ServerError, action: dict[str, Any]) -> list[tuple[Any, Any]]:
+        """What is wrong with the action. Nothing, if the server failed to build an object of its own."""
+        fields = set(action)
+        if self.plan.offer.takes_actions:
+            fields |= set(self.plan.offer.remote_tools[0].schema["properties"])
+        errors = error.data.get("errors")
+        problems = [(e.get("loc") or (), e.get("msg")) for e in errors or () if isinstance(e, dict)]
+        if not problems:
+            return [((), error.text)]
+        return problems if all(not path or path[0] in fields for path, _ in problems) else []
+
+    def _checked(self, step: Step) -> Step:
+        """Raise what a tool's error stands for. As in MCP, it is meant for the model, unless the plumbing broke."""
+        error, result = step.observation.get("error"), step.observation.get("result")
+        if isinstance(error, dict):
+            kind, message = error.get("error_type"), str(error.get("message"))
+        elif isinstance(result, dict) and (result.get("is_error") or result.get("isError")):
+            kind, message = None, result_text(result)
+        else:
+            return step
+        mistakes, faults = self._options.mistakes, self._options.faults
+        if (kind in _BROKEN and not (mistakes and mistakes.search(message))) or (faults and faults.search(message)):
+            raise self._wire.drop(WorldError(f"the tool failed on the server: {message:.1000}", "server_error"))
+        raise ToolError(message)
+
+    async def _end_open_turns(self, reply: str) -> None:
+        """Such a server scores only once every turn has its reply."""
+        for _ in range(_MAX_OPEN_TURNS):
+            if self.done:
+                return
+            await self.reply(reply)
+            reply = ""
+        raise WorldError(f"the server wants more replies after {_MAX_OPEN_TURNS} empty ones", "no_reward")
+
+    async def _check_alive(self) -> None:
+        """An open game's last reward only counts if the server still has the game."""
+        try:
+            async with asyncio.timeout(self.link.tool_timeout):
+                await self._wire.request({"type": "state"}, "state")
+        except TimeoutError:
+            raise WorldError("the server no longer answers", "connection_lost") from None
+        except ServerError:
+            if not self._wire.healthy:  # else it merely has no state to show
+                raise
+
+
+def call_action(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "call_tool", "tool_name": name, "arguments": arguments}
+
+
+def check_opened(step: Step) -> None:
+    if step.done:
+        reason = step.metadata.get("error", "the game is over before its first move")
+        raise WorldError(f"the server's reset failed: {reason!s:.1000}", "reset_error")
+
+
+def listed_tools(step: Step) -> Any:
+    if not step.observation.get("tools") and "error" in step.metadata:
+        raise WorldError(f"the server could not list its tools: {step.metadata['error']!s:.1000}", "server_error")
+    return step.observation.get("tools")
+
+
+def observation_text(step: Step) -> str:
+    """A lone text field as it is, and anything else as JSON."""
+    values = list(step.observation.values())
+    if len(values) == 1 and isinstance(values[0], str):
+        return values[0]
+    return as_text(step.observation) if values else ""
+
+
+def result_text(result: Any) -> str:
+    """The text of an MCP result, or else its data."""
+    if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
+        return "" if result is None else as_text(result)
+    blocks = [block for block in result["content"] if isinstance(block, dict)]
+    if not blocks:
+        return "" if result.get("data") is None else as_text(result["data"])
+    return "\n".join(as_text(block.get("text", f"[{block.get('type')} left out]")) for block in blocks)
+
+
+def _sendable_text(text: str) -> str:
+    """A final reply cannot be refused, so what would break the server's JSON is replaced."""
+    return text.encode(errors="replace").decode()

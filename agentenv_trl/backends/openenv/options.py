@@ -1,0 +1,42 @@
+"""The keywords that `AgentEnv(url, ...)` takes beside the shared ones."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, FilePath, ValidationError
+
+from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.settings import Settings
+
+
+class Options(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+
+    reward: Literal["last", "sum"] = "last"
+    observe: bool | None = None
+    """Whether the reset's observation joins the prompt. By default, where a task has no prompt of its own."""
+    token: str | Literal[False] | None = Field(default=None, repr=False)
+    """A bearer token. A Hugging Face host gets your own by default, and none with `False`."""
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+    ca_file: FilePath | None = None
+    wake_timeout: Annotated[float, Field(ge=0)] | None = None
+    """How long a server may take to start or to come back: by default 300 s for a Space, and 30 s for others."""
+    full_timeout: Annotated[float, Field(ge=0)] = 120
+    max_connection_age: Annotated[float, Field(gt=0)] | None = None
+    """Keep a connection for later games until it is this old. By default, every game has a new one."""
+    probe_each_task: bool = False
+    mistakes: re.Pattern[str] | None = None
+    """Exceptions on the server whose message matches are the model's doing."""
+    faults: re.Pattern[str] | None = None
+    """A tool's errors whose message matches are not the model's doing."""
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> "Options":
+        for name in keywords.keys() - cls.model_fields.keys():
+            known = [*cls.model_fields, *Settings.model_fields, "world", "world_kwargs"]
+            raise TypeError(f"AgentEnv has no option {name!r} for a server.{did_you_mean(name, known)}")
+        try:
+            return cls(**keywords)
+        except ValidationError as error:
+            problem = error.errors()[0]  # its value may be a secret
+            raise SetupError(f"The option `{problem['loc'][0]}` is wrong: {problem['msg']}.") from None

@@ -1,0 +1,125 @@
+"""A game on a world that this package serves. The server's episode decides, and the client's mirrors it."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from agentenv_trl.backends.openenv.connection import ServerError, Step, garbled
+from agentenv_trl.backends.openenv.extension import KEY, Report, Request
+from agentenv_trl.backends.openenv.game import Game, call_action
+from agentenv_trl.backends.openenv.tools import check_sendable
+from agentenv_trl.core.episode import OVER
+from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.outcome import Ending
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.text import ZERO_WIDTH_SPACE, defuse
+from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.core.world import Call, Score
+
+
+class ServedGame(Game):
+    _requests = 0
+    _calls_told = 0
+
+    def reset_arguments(self) -> dict[str, Any]:
+        # The server keeps its tasks' seeds to itself, so only a seed that the caller chose is sent.
+        task = self._context.task
+        chosen = {} if task.seed == Task(id=task.id, prompt="").seed else {"seed": task.seed}
+        return {**self.plan.selector, **chosen}
+
+    async def _check_opening(self, step: Step) -> None:
+        report = self._report(step)
+        self.plan.offer.check_same(report.tools, self._context.task.id)
+        self._follow(report)
+
+    def opening_text(self, step: Step) -> str:
+        return self.text(step)
+
+    def text(self, step: Step) -> str:
+        return _as_written(self._report(step).text)
+
+    async def step(self, action: dict[str, Any]) -> Step:
+        if action.get("type") != "call_tool":
+            raise SetupError("This server has tools. Use `await self.call(name, **arguments)` in place of `step`.")
+        return await self.call(action["tool_name"], action.get("arguments", {}))
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Step:
+        if self.done:
+            raise ToolError(OVER)
+        check_sendable(arguments)
+        step, report = await self._request(call_action(name, arguments), "call")
+        self._follow(report)
+        if report.mistake:
+            raise ToolError(_as_written(report.text).removeprefix("Error: "))
+        return step
+
+    async def reply(self, text: str) -> str | None:
+        self._replies_sent = len(self._context.replies)
+        if self._context.calling == END_TURN and self.plan.needs_reply:
+            step = await self.call(END_TURN, {"response": text})
+            report = self._report(step)
+        else:
+            step, report = await self._request(call_action(END_TURN, {"response": text}), "reply")
+            self._follow(report)
+        return None if report.ending == Ending.REPLY else self.text(step)
+
+    async def score(self, reply: str) -> Score:
+        action = call_action(END_TURN, {"response": reply})
+        step, report = await self._request(action, "score", final_reply=self._has_final_reply())
+        if step.reward is None:
+            raise self._wire.drop(garbled("no reward for a finished episode"))
+        self.rewards.append(step.reward)
+        self._settle()
+        return Score(step.reward, report.solved, report.metrics)
+
+    async def _request(self, action: dict[str, Any], kind: Any, final_reply: bool = False) -> tuple[Step, Report]:
+        self._requests += 1
+        refused = [self._as_refused(call) for call in self._context.calls[self._calls_told :] if call.mistake]
+        self._calls_told = len(self._context.calls) + (self._context.calling is not None)
+        request = Request(number=self._requests, kind=kind, refused=refused, final_reply=final_reply)
+        try:
+            step = await self._send({**action, "metadata": {KEY: dict(request)}})
+        except ServerError as error:
+            raise self._wire.drop(error) from None
+        report = self._report(step)
+        if report.number != request.number:
+            raise self._wire.drop(garbled(f"the answer to request {report.number} for request {request.number}"))
+        if self._requests == 1 and self._opening is not None:
+            self.link.seeds.see(self._context.task.id, [*self._opening, refused, kind, action], report.text)
+        return step, report
+
+    def _as_refused(self, call: Call) -> tuple[str, Any]:
+        """The call in a form that the server refuses too: one that only this side forbids must not run there."""
+        name = defuse(str(call.name))[:200]
+        offered = any(tool.name == name for tool in self.plan.offer.remote_tools)
+        try:
+            check_sendable(call.arguments)
+        except ToolError:
+            return name, None
+        return name, None if offered and isinstance(call.arguments, dict) else call.arguments
+
+    def _follow(self, report: Report) -> None:
+        """End the episode here if it ended there, leaving the endings that this side finds by itself to it."""
+        self.done = report.ending is not None
+        limit = self._context.task.max_calls
+        at_limit = report.ending == Ending.MAX_CALLS and limit is not None and self._calls_told >= limit
+        if self.done and not at_limit:
+            self._context.finished = True
+
+    def _report(self, step: Step) -> Report:
+        try:
+            report = Report.model_validate(step.metadata.get(KEY))
+        except ValidationError:
+            raise self._wire.drop(garbled("an answer that is not a served world's")) from None
+        if report.fault is None:
+            return report
+        message = f"{self.link.sessions.address.url}: {step.metadata.get('error')}"
+        if report.fault in ("setup", "unknown_task"):
+            raise SetupError(message)
+        raise WorldError(message, "server_stopped" if report.fault == "aborted" else report.fault[:80])
+
+
+def _as_written(text: str) -> str:
+    """Undo the server's `defuse`. This side does it again, after it has measured the text as a local episode would."""
+    plain = text.replace(f"<{ZERO_WIDTH_SPACE}", "<").replace(f"[{ZERO_WIDTH_SPACE}", "[")
+    return plain if plain != text and defuse(plain) == text else text

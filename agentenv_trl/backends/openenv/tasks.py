@@ -1,0 +1,128 @@
+"""Turns what the Task API lists, or what the caller gave, into tasks that each name one of the server's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from agentenv_trl.backends.openenv.connection import encode
+from agentenv_trl.backends.openenv.extension import KEY, VERSION, TaskFacts
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.task import Task
+
+_HELD_OUT = ("test", "eval", "validation", "valid", "val", "dev")
+
+
+@dataclass(frozen=True)
+class Entry:
+    task: Task
+    selector: dict[str, Any]
+    """The reset arguments that name the task on the server."""
+    listed: Mapping[str, Any]
+    """What the Task API says of it."""
+    facts: TaskFacts | None = None
+
+
+def listed_entries(splits: Mapping[str, list[Any]]) -> list[Entry]:
+    rows = [
+        (split, index, row if isinstance(row, dict) else {"prompt": row} if isinstance(row, str) else {})
+        for split, tasks in splits.items()
+        for index, row in enumerate(tasks)
+    ]
+    entries = []
+    for task_id, (split, index, row) in zip(_ids(rows), rows, strict=True):
+        try:
+            entries.append(_served(task_id, split, index, row) if KEY in row else _plain(task_id, split, index, row))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = ".".join(map(str, problem["loc"]))
+            raise SetupError(f"The server's task {task_id!r} cannot be used: {where}: {problem['msg']}.") from None
+    return entries
+
+
+def with_a_split_to_train_on(entries: list[Entry], settings: Settings) -> list[Entry]:
+    """A server's only split, such as `all`, is its training split, unless its name says that it is held out."""
+    splits = {entry.task.split for entry in entries}
+    if len(splits) > 1 or entries[0].facts or "split" in settings.model_fields_set or splits.pop() in _HELD_OUT:
+        return entries
+    return [replace(entry, task=entry.task.model_copy(update={"split": settings.split})) for entry in entries]
+
+
+def given_entries(tasks: list[Task], listed: list[Entry]) -> list[Entry]:
+    """The caller's tasks. Each is joined to the server's task that its `config` or its id names, if any."""
+    by_id = {entry.task.id: entry for entry in listed}
+    by_split: dict[str, list[Entry]] = {}
+    for entry in listed:
+        by_split.setdefault(entry.task.split, []).append(entry)
+    entries = []
+    for task in tasks:
+        _check_playable(task)
+        match = _named(task, by_id, by_split)
+        if match is None and listed and listed[0].facts:
+            match = _picked_by_seed(task, by_split)
+        entries.append(Entry(task, {}, {}) if match is None else replace(match, task=_joined(task, match)))
+    return entries
+
+
+def _ids(rows: list[tuple[str, int, dict[str, Any]]]) -> list[str]:
+    """The server's own ids where they are unique, else with the split before them, else positions."""
+    if all(isinstance(row.get("id"), str | int) and row["id"] != "" for *_, row in rows):
+        for ids in ([str(row["id"]) for *_, row in rows], [f"{split}/{row['id']}" for split, _, row in rows]):
+            if len(set(ids)) == len(ids):
+                return ids
+    return [f"{split}/{index}" for split, index, _ in rows]
+
+
+def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> Entry:
+    prompt = row.get("prompt") or ""
+    if row.get("system_prompt") and isinstance(prompt, str):
+        prompt = [{"role": "system", "content": row["system_prompt"]}, {"role": "user", "content": prompt}]
+    seed = {"seed": row["seed"]} if isinstance(row.get("seed"), int) else {}
+    return Entry(Task(id=task_id, split=split, prompt=prompt, **seed), {"split": split, "index": index}, row)
+
+
+def _served(task_id: str, split: str, index: int, row: dict[str, Any]) -> Entry:
+    if not isinstance(row[KEY], dict) or row[KEY].get("version") != VERSION:
+        raise SetupError("The server runs another version of agentenv-trl. Install the same one on both sides.")
+    facts = TaskFacts.model_validate(row[KEY])
+    task = Task(id=task_id, split=split, prompt=facts.prompt, turns=facts.turns, max_calls=facts.max_calls)
+    return Entry(task, {"task_id": task_id}, row, facts)
+
+
+def _check_playable(task: Task) -> None:
+    if task.files:
+        raise SetupError(f"Task {task.id!r} has `files`, which cannot be sent to a server. Serve them with the world.")
+    try:
+        encode(task.config)
+    except (TypeError, ValueError) as error:
+        raise SetupError(f"Task {task.id!r}: its config goes to the server's reset, so must be JSON: {error}") from None
+
+
+def _named(task: Task, by_id: dict[str, Entry], by_split: dict[str, list[Entry]]) -> Entry | None:
+    split, index = str(task.config.get("split", task.split)), task.config.get("index")
+    if isinstance(index, int):
+        return by_split[split][index] if 0 <= index < len(by_split.get(split, ())) else None
+    return by_id.get(str(task.config.get("task_id", task.id)))
+
+
+def _picked_by_seed(task: Task, by_split: dict[str, list[Entry]]) -> Entry:
+    if task.config or task.split not in by_split:
+        example = next(iter(by_split.values()))[0].task.id
+        raise SetupError(
+            f"Task {task.id!r} names none of the server's tasks, and a served world takes no `config` from a client. "
+            f"Use one of its ids, such as {example!r}, in one of its splits ({', '.join(by_split)}), or pass no tasks."
+        )
+    entries = by_split[task.split]
+    entry = entries[task.seed % len(entries)]
+    return replace(entry, selector={**entry.selector, "seed": task.seed})
+
+
+def _joined(task: Task, match: Entry) -> Task:
+    update: dict[str, Any] = {} if task.prompt else {"prompt": match.task.prompt}
+    if match.facts is not None:
+        if task.turns and task.turns != match.task.turns:
+            raise SetupError(f"Task {task.id!r} has `turns` of its own, but a served world plays the server's.")
+        update |= {"turns": match.task.turns, "max_calls": task.max_calls or match.task.max_calls}
+    return task.model_copy(update=update)

@@ -1,0 +1,186 @@
+"""A server's tools, as data. Their names, descriptions and schemas are only ever text."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+from jsonschema import Draft202012Validator, validators
+from referencing import Registry
+
+from agentenv_trl.backends.openenv.connection import encode, garbled
+from agentenv_trl.core.errors import SetupError, ToolError
+from agentenv_trl.core.schema import tidy_schema
+from agentenv_trl.core.text import defuse
+from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
+
+STEP = "step"
+MAX_ARGUMENT_CHARS = 4_000_000
+"""A server cuts the connection at a frame past its own limit, which would let the model go unscored."""
+MAX_ARGUMENT_DEPTH = 64
+_MAX_PROBLEMS = 3
+_NETWORK_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class RemoteTool:
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """What a server offers for a task."""
+
+    remote_tools: tuple[RemoteTool, ...]
+    takes_reply: bool = False
+    """Whether it has `end_turn(response)`, which is not among `remote_tools`."""
+    takes_actions: bool = False
+    """Whether it lists no tools, so that `step` stands for its action."""
+    served: bool = False
+    """Whether this package serves it. Such a server checks arguments itself, in the words of a local world."""
+    timeouts: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def listed(cls, listing: Any, **facts: Any) -> "Offer":
+        tools = _parse_listing(listing)
+        # A board game's own `end_turn()` takes no reply, and is a tool like any other.
+        reply = [t for t in tools if t.name == END_TURN and "response" in (t.schema.get("properties") or ())]
+        return cls(tuple(tool for tool in tools if tool not in reply), bool(reply), **facts)
+
+    @classmethod
+    def of_action(cls, schema: dict[str, Any]) -> "Offer":
+        description = schema.get("description") or "Take one action, and see what follows."
+        return cls((RemoteTool(STEP, str(description), _action_fields(schema)),), takes_actions=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tools"}
+
+    @cached_property
+    def tools(self) -> tuple[Tool, ...]:
+        """As the model is shown them."""
+        aliases = _aliases([tool.name for tool in self.remote_tools])
+        return tuple(self._shown(tool, aliases[tool.name]) for tool in self.remote_tools)
+
+    def _shown(self, remote: RemoteTool, alias: str) -> Tool:
+        run = partial(_forward, remote.name)
+        if self.served:
+            timeout = self.timeouts.get(remote.name)
+            return Tool(alias, remote.description, remote.schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
+        schema = json.loads(defuse(json.dumps(remote.schema, ensure_ascii=False)))
+        return Tool(alias, defuse(remote.description), schema, run, partial(_validated, _validator(remote.schema)))
+
+    def check_same(self, listing: Any, task_id: str) -> None:
+        """Stop the run if an episode is offered other tools than the model is shown."""
+        now = Offer.listed(listing, served=self.served)
+        if now.takes_reply == self.takes_reply and _by_name(now.remote_tools) == _by_name(self.remote_tools):
+            return
+        difference = Toolset(now.tools).difference(Toolset(self.tools)) or f"changed: {END_TURN}"
+        fix = "" if self.served else " If its tasks differ in their tools, pass `probe_each_task=True`."
+        raise SetupError(
+            f"For task {task_id!r} the server offers other tools than the model is shown ({difference}).{fix} "
+            "If the server has changed, start the run again."
+        )
+
+
+async def _forward(name: str, world: Any, /, **arguments: Any) -> str:
+    result: str = await world._forward(name, arguments)
+    return result
+
+
+def _by_name(tools: Iterable[RemoteTool]) -> dict[str, RemoteTool]:
+    return {tool.name: tool for tool in tools}
+
+
+def _parse_listing(listing: Any) -> list[RemoteTool]:
+    if not isinstance(listing, list):
+        raise garbled(f"{listing!r:.80} for its list of tools")
+    tools = []
+    for entry in listing:
+        if not (isinstance(entry, dict) and isinstance(entry.get("name"), str)):
+            raise garbled(f"a tool without a name: {entry!r:.80}")
+        schema = entry.get("input_schema") or entry.get("inputSchema") or {"type": "object", "properties": {}}
+        if not (isinstance(schema, dict) and isinstance(schema.get("properties", {}), dict)):
+            raise garbled(f"a malformed schema for the tool {entry['name']!r:.80}")
+        tools.append(RemoteTool(entry["name"], str(entry.get("description") or ""), schema))
+    return list(_by_name(tools).values())
+
+
+def _aliases(names: list[str]) -> dict[str, str]:
+    """A name that TRL reserves, or that a model could not write in a call, gets one like `remote_reset`."""
+    aliases = {name: name for name in names if _is_usable(name)}
+    for name in sorted(set(names) - set(aliases)):
+        alias = "remote_" + re.sub(r"[^\w.-]+", "_", name).strip("_")[:100]
+        while alias in aliases.values():
+            alias += "_"
+        aliases[name] = alias
+    return aliases
+
+
+def _is_usable(name: str) -> bool:
+    return not is_reserved(name) and name != END_TURN and re.fullmatch(r"[\w.:/-]{1,128}", name) is not None
+
+
+def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in schema.items() if key not in ("title", "description")}
+    properties = dict(fields.get("properties") or {})
+    metadata = properties.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("type") == "object" and "metadata" not in schema.get("required", ()):
+        del properties["metadata"]
+    fields |= {"type": "object", "properties": properties}
+    try:
+        return tidy_schema(fields)
+    except (LookupError, AttributeError, RecursionError):  # references of a kind that pydantic does not write
+        return fields
+
+
+def _validator(schema: dict[str, Any]) -> Any:
+    # Patterns are left to the server: one that backtracks would stop every game. The empty registry fetches no `$ref`.
+    kind = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]
+    return kind(_without_dialect(schema), registry=Registry())
+
+
+def _without_dialect(schema: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in schema.items() if key != "$schema"}
+
+
+def _validated(validator: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    check_sendable(arguments, strict=True)
+    try:
+        errors = list(validator.iter_errors(arguments))
+    except Exception:  # a schema that cannot be checked here is the server's to enforce
+        return arguments
+    if errors:
+        raise invalid((error.absolute_path, error.message) for error in errors)
+    return arguments
+
+
+def invalid(problems: Iterable[tuple[Iterable[Any], Any]]) -> ToolError:
+    """The model's mistake, from where each problem is and what it is."""
+    lines = [": ".join(filter(None, (".".join(map(str, path)), f"{text!s:.200}"))) for path, text in problems]
+    return ToolError(f"Invalid arguments. {'; '.join(lines[:_MAX_PROBLEMS])}.")
+
+
+def check_sendable(arguments: Any, strict: bool = False) -> None:
+    """Refuse what would break the connection, or, if `strict`, the server's own JSON."""
+    level = [arguments]
+    for _ in range(MAX_ARGUMENT_DEPTH):
+        if strict and not all(map(_is_plain_json, level)):
+            raise ToolError("Invalid arguments. Numbers must be finite, and text valid Unicode.")
+        level = [child for value in level for child in _children(value)]
+    if level or len(encode(arguments)) > MAX_ARGUMENT_CHARS:
+        raise ToolError("Invalid arguments. They are too long or too deeply nested.")
+
+
+def _children(value: Any) -> Iterable[Any]:
+    return [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+
+
+def _is_plain_json(value: Any) -> bool:
+    if isinstance(value, str):
+        return value.isascii() or not re.search("[\ud800-\udfff]", value)
+    return not isinstance(value, float) or math.isfinite(value)

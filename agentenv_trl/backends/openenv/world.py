@@ -1,0 +1,72 @@
+"""The world of a game on a server."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from agentenv_trl.backends.openenv.connection import Step
+from agentenv_trl.backends.openenv.game import Game
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.world import Context, Score, World
+
+
+class RemoteWorld(World):
+    """Subclass this to give a server friendlier tools, and pass the class as `AgentEnv(url, world=...)`.
+
+    Tools are `async def`, and play with `await self.step(action)` or `await self.call(name, **arguments)`.
+    A subclass without tools keeps the server's. The episode ends when the server says that it is done.
+    """
+
+    opening: Step
+    """The server's answer to the reset."""
+
+    _new_game: Callable[[Context], Game]
+
+    def reset_arguments(self, task: Task) -> dict[str, Any]:
+        """What the server's `reset` gets: by default the seed, what names the task there, and the task's `config`."""
+        return self._game.reset_arguments()
+
+    async def reset(self, task: Task) -> None:
+        self.opening = await self._game.open(self.reset_arguments(task))
+
+    async def observe(self) -> str:
+        return self._game.opening_text(self.opening)
+
+    def render(self, step: Step) -> str:
+        """What the model sees of a step, where the server's own tools are offered, and what `call` returns."""
+        return self._game.text(step)
+
+    async def step(self, action: dict[str, Any]) -> Step:
+        """Send one action. One that the server finds invalid raises `ToolError`."""
+        return await self._game.step(action)
+
+    async def call(self, name: str, /, **arguments: Any) -> str:
+        """Call one of the server's tools by its own name. Its error raises `ToolError`."""
+        return self.render(await self._game.call(name, arguments))
+
+    @property
+    def rewards(self) -> list[float]:
+        """The rewards that the server has given so far."""
+        return list(self._game.rewards)
+
+    async def on_reply(self, reply: str) -> str | None:
+        if self._game.plan.offer.takes_reply:
+            return await self._game.reply(reply)
+        prompt: Any = super().on_reply(reply)
+        return None if prompt is None else str(prompt)
+
+    async def score(self, reply: str) -> Score:
+        """The last reward, or the sum. An own `score` should await this one, which finds a lost connection."""
+        return await self._game.score(reply)
+
+    async def close(self) -> None:
+        await self._game.close()
+
+    async def _forward(self, name: str, arguments: dict[str, Any]) -> str:
+        if self._game.plan.offer.takes_actions:
+            return self.render(await self.step(arguments))
+        return await self.call(name, **arguments)
+
+    @cached_property
+    def _game(self) -> Game:
+        return self._new_game(self._context)

@@ -1,0 +1,39 @@
+"""Who may use a server: whoever has its token, or, without one, any program but another site's page in a browser."""
+
+import hmac
+import re
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from agentenv_trl.core.errors import SetupError
+
+
+def check_token(token: str | None) -> None:
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
+        raise SetupError("A token must be printable ASCII without spaces, and not empty. Leave it out to need none.")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app, self._token = app, token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A container's health check has no token, and learns nothing.
+        if scope["type"] == "lifespan" or scope["path"] == "/health" or self._admits(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+        elif scope["type"] == "websocket":
+            await send({"type": "websocket.close", "code": 1008})
+        elif self._token is None:
+            await JSONResponse({"detail": "Pages of other sites may not use this server."}, 403)(scope, receive, send)
+        else:
+            detail = {"detail": "This server needs its bearer token."}
+            await JSONResponse(detail, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+    def _admits(self, headers: Headers) -> bool:
+        if self._token is None:
+            return "origin" not in headers or urlsplit(headers["origin"]).netloc == headers.get("host")
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), self._token.encode())

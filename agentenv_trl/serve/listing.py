@@ -1,0 +1,98 @@
+"""The tasks that a server offers, and all that it tells about them."""
+
+import random
+import re
+from typing import Any
+
+from agentenv_trl.backends.openenv.extension import KEY, TaskFacts
+from agentenv_trl.core.errors import DeadlineError
+from agentenv_trl.core.member import Member
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.env import AgentEnv
+
+Entry = tuple[Member, Task]
+
+_END_TURN = {
+    "name": END_TURN,
+    "description": "Give your reply and end your turn. Returns the next prompt, or ends the episode with its score.",
+    "input_schema": {"type": "object", "properties": {"response": {"type": "string"}}},
+}
+
+
+class UnknownTaskError(IndexError):
+    """OpenEnv answers an `IndexError` with status 400."""
+
+
+class Listing:
+    def __init__(self, env: AgentEnv) -> None:
+        self.name = re.sub(r"[^\w+-]", "_", "+".join(member.name for member in env._members))
+        self.splits: dict[str, list[Entry]] = {}
+        self._by_id: dict[str, Entry] = {}
+        for member in env._members:
+            for task in member.source.tasks.values():
+                self.splits.setdefault(task.split, []).append((member, task))
+                self._by_id[member.task_id(task)] = member, task
+        preferred = env._members[0].source.settings.split
+        self.default_split = preferred if preferred in self.splits else next(iter(self.splits))
+
+    def split(self, name: str) -> list[Entry]:
+        if name not in self.splits:
+            raise UnknownTaskError(f"There is no split {name!r:.80}. The splits are: {', '.join(self.splits)}.")
+        return self.splits[name]
+
+    def choose(self, task_id: str | None, split: str | None, index: int | None, seed: int | None) -> Entry:
+        """The task that is named, else the one of the split that the seed picks, else any of the split."""
+        if task_id is not None:
+            if task_id not in self._by_id:
+                raise UnknownTaskError(f"There is no task {task_id!r:.80}.")
+            return self._by_id[task_id]
+        entries = self.split(self.default_split if split is None else split)
+        if index is None:
+            return random.choice(entries) if seed is None else entries[seed % len(entries)]
+        if not 0 <= index < len(entries):
+            raise UnknownTaskError(f"That split has {len(entries)} tasks, so it has no index {index}.")
+        return entries[index]
+
+    def describe(self, split: str, index: int) -> dict[str, Any]:
+        member, task = self.choose(None, split, index, None)
+        return {
+            "id": member.task_id(task),
+            "split": split,
+            "index": index,
+            **prompt_fields(task.messages),
+            "tools": tool_list(member, task),
+            KEY: _facts(member, task).model_dump(mode="json"),
+        }
+
+
+def prompt_fields(messages: list[dict[str, Any]]) -> dict[str, Any]:
+    """A prompt as other OpenEnv servers give theirs."""
+    system = [message["content"] for message in messages if message["role"] == "system"]
+    return {"prompt": messages[-1]["content"], "system_prompt": "\n\n".join(system) or None}
+
+
+def tool_list(member: Member, task: Task) -> list[dict[str, Any]]:
+    """The task's toolset. `end_turn` is always there: it is how another client gets the score of an open episode."""
+    toolset = member.source.toolset(task)
+    tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in toolset.values()]
+    return tools if END_TURN in toolset else [*tools, _END_TURN]
+
+
+def _facts(member: Member, task: Task) -> TaskFacts:
+    source = member.source
+    toolset = source.toolset(task)
+    timeouts = {
+        name: timeout
+        for name, tool in toolset.items()
+        if (tool.timeout or issubclass(DeadlineError, tool.mistakes))
+        and (timeout := tool.timeout or source.settings.tool_timeout)
+    }
+    return TaskFacts(
+        prompt=task.prompt,
+        turns=task.turns,
+        max_calls=task.max_calls,
+        observes=source.backend.observes(task),
+        needs_reply=END_TURN in toolset,
+        timeouts=timeouts,
+    )

@@ -1,0 +1,70 @@
+"""Runs an app under uvicorn, in the foreground or on a thread."""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import uvicorn
+
+from agentenv_trl.core.errors import SetupError
+
+# A busy trainer can be slow to answer a ping, and uvicorn's own 20 s would cut its games.
+_PING_TIMEOUT = 120
+
+
+class Runner(uvicorn.Server):
+    def __init__(self, app: Any, host: str, port: int, on_stop: Callable[[], object] = lambda: None, **config: Any):
+        """The port is taken at once, so that `url` is known, also for port 0. `config` goes to uvicorn."""
+        config = {"log_config": None, "log_level": "warning", "ws_ping_timeout": _PING_TIMEOUT, **config}
+        super().__init__(uvicorn.Config(app, **config))
+        self._socket = _listen(host, port, self.config.backlog)
+        self._on_stop = on_stop
+        self._up: Future[None] = Future()
+        name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        scheme = "https" if self.config.is_ssl else "http"
+        self.url = f"{scheme}://{f'[{name}]' if ':' in name else name}:{self._socket.getsockname()[1]}"
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._up.set_result(None)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._on_stop()  # or uvicorn would wait for each call that hangs
+        await super().shutdown(sockets)
+
+    def run_here(self) -> None:
+        with self._socket:
+            self.run([self._socket])
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[str]:
+        thread = threading.Thread(target=self._run_and_report, name="agentenv-server", daemon=True)
+        thread.start()
+        try:
+            self._up.result()
+            yield self.url
+        finally:
+            self.should_exit = True
+            thread.join()
+
+    def _run_and_report(self) -> None:
+        try:
+            self.run_here()
+        except BaseException as error:
+            if self._up.done():
+                raise
+            self._up.set_exception(SetupError(f"The server did not start: {error!r}"))
+
+
+def _listen(host: str, port: int, backlog: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=backlog)
+    except (OSError, OverflowError) as error:
+        raise SetupError(f"Cannot listen on {host}, port {port}: {error}. Choose another host or port.") from None
+    # Connections inherit this. asyncio would not set it on them, and each reply could then wait 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,191 @@
+"""An OpenEnv environment that plays this package's episodes. The server makes one for each session."""
+
+import asyncio
+import uuid
+from concurrent.futures import Future
+from typing import Any
+
+from openenv.core.env_server.interfaces import Environment
+from openenv.core.env_server.mcp_types import CallToolObservation, ListToolsAction, ListToolsObservation
+from openenv.core.env_server.types import EnvironmentMetadata, Observation, State
+from pydantic import StrictInt, StrictStr, validate_call
+
+from agentenv_trl.backends.openenv.extension import KEY, Report, Request
+from agentenv_trl.core.episode import OVER, Episode
+from agentenv_trl.core.member import Member
+from agentenv_trl.core.outcome import Ending, opening_messages
+from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.serve.listing import Listing, UnknownTaskError, prompt_fields, tool_list
+
+_NO_EPISODE = "There is no episode. Call reset first."
+
+
+class Episodes:
+    """The episodes that one server has started and that are not torn down yet."""
+
+    def __init__(self) -> None:
+        self._open: set[Episode] = set()
+
+    def add(self, episode: Episode) -> None:
+        self._open.add(episode)
+        episode.closed.add_done_callback(lambda _: self._open.discard(episode))
+
+    def abort(self) -> "list[Future[None]]":
+        return [episode.abort() for episode in self._open.copy()]
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(asyncio.wrap_future, self.abort()))
+
+
+class Session(Environment):  # type: ignore[misc]
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    def __init__(self, listing: Listing, episodes: Episodes) -> None:
+        super().__init__()
+        self._listing, self._episodes = listing, episodes
+        self._playing: tuple[Member, Episode] | None = None
+        self._recorded = False
+        self._state = State()
+        self._turns = asyncio.Lock()  # OpenEnv's HTTP route for tools can call a session beside its socket
+
+    def list_splits(self) -> list[str]:
+        return list(self._listing.splits)
+
+    def num_tasks(self, split: str) -> int:
+        return len(self._listing.split(split))
+
+    def get_task(self, split: str, index: int) -> dict[str, Any]:
+        return self._listing.describe(split, index)
+
+    def get_task_range(self, split: str, start: int | None = None, stop: int | None = None) -> list[dict[str, Any]]:
+        return [self.get_task(split, index) for index in range(self.num_tasks(split))[start:stop]]
+
+    def list_tasks(self, split: str) -> list[dict[str, Any]]:
+        return self.get_task_range(split)
+
+    def get_metadata(self) -> Any:
+        return EnvironmentMetadata(name=self._listing.name, description="A world served by agentenv-trl.")
+
+    @property
+    def state(self) -> Any:
+        return self._state
+
+    def reset(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("The server calls reset_async.")
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("The server calls step_async.")
+
+    @validate_call
+    async def reset_async(
+        self,
+        seed: StrictInt | None = None,
+        episode_id: StrictStr | None = None,
+        task_id: StrictStr | None = None,
+        split: StrictStr | None = None,
+        index: StrictInt | None = None,
+    ) -> Any:
+        async with self._turns:
+            last = self._leave()
+            try:
+                member, task = self._listing.choose(task_id, split, index, seed)
+            except UnknownTaskError as error:
+                return Observation(**_failure(str(error), Report(fault="unknown_task")))
+            episode = member.source.start(task if seed is None else task.model_copy(update={"seed": seed}), last)
+            self._episodes.add(episode)
+            self._playing, self._recorded = (member, episode), False
+            self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=member.task_id(task))
+            observation = await asyncio.wrap_future(episode.opened)
+            fields = await self._standing(Report(text=observation, tools=tool_list(member, task)), scored=False)
+            fields["metadata"] |= prompt_fields(opening_messages(task, observation))
+            return Observation(**fields)
+
+    async def step_async(self, action: Any, timeout_s: float | None = None) -> Any:
+        async with self._turns:
+            if isinstance(action, ListToolsAction):
+                return ListToolsObservation(tools=self._tools())
+            if self._playing is None:
+                error = {"error_type": "execution_error", "message": _NO_EPISODE}
+                return CallToolObservation(tool_name=action.tool_name, error=error, **_failure(_NO_EPISODE, Report()))
+            self._state.step_count += 1
+            episode = self._playing[1]
+            request = Request.model_validate(action.metadata[KEY]) if KEY in action.metadata else None
+            report = await _play(episode, action.tool_name, action.arguments, request)
+            fields = await self._standing(report, scored=request is None or request.kind == "score")
+            return CallToolObservation(**_result(episode, action.tool_name, report), **fields)
+
+    def _tools(self) -> list[dict[str, Any]]:
+        if self._playing is None:
+            return tool_list(*self._listing.choose(None, None, 0, None))
+        return tool_list(self._playing[0], self._playing[1].task)
+
+    async def _standing(self, report: Report, scored: bool) -> dict[str, Any]:
+        """How the episode stands. With `scored`, one that is over is waited for up to its score, not its teardown."""
+        assert self._playing is not None
+        member, episode = self._playing
+        ending = episode.ending
+        report.ending = ending
+        if ending is None or not (scored or ending is Ending.FAULT):
+            return {"done": ending is not None, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
+        outcome = await asyncio.wrap_future(episode.outcome)
+        if not self._recorded:
+            self._recorded = True
+            member.record(outcome)
+        if outcome.fault is not None:
+            report.fault = outcome.fault.cause
+            return _failure(f"The world failed ({outcome.fault.cause}). The server's log says why.", report)
+        report.solved, report.metrics = outcome.solved, dict(outcome.metrics)
+        return {"done": True, "reward": outcome.reward, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
+
+    def _leave(self) -> "Future[None] | None":
+        playing, self._playing, self._state = self._playing, None, State()
+        return None if playing is None else playing[1].abort()
+
+    def close(self) -> None:
+        teardown = self._leave()
+        # A socket's session is closed on a thread of its own, an HTTP request's on the server's loop.
+        if teardown is not None and not _on_a_loop():
+            teardown.result()
+
+
+async def _play(episode: Episode, name: str, arguments: dict[str, Any], request: Request | None) -> Report:
+    report = Report(number=request.number if request else 0, text=OVER)
+    for refused in request.refused if request else ():
+        await asyncio.wrap_future(episode.call(*refused))
+    kind = request.kind if request else "score" if name == END_TURN and name not in episode.tools else "call"
+    reply = str(arguments.get("response") or "")
+    if kind == "score":
+        final_reply = request is None or request.final_reply
+        await asyncio.wrap_future(episode.end(Ending.REPLY, reply) if final_reply else episode.end())
+    elif kind == "reply":
+        prompt = await asyncio.wrap_future(episode.reply(reply))
+        report.text = OVER if prompt is None else prompt
+    else:
+        made = len(episode._calls)
+        report.text = await asyncio.wrap_future(episode.call(name, arguments))
+        report.mistake = any(call.mistake for call in episode._calls[made:])
+    return report
+
+
+def _result(episode: Episode, name: str, report: Report) -> dict[str, Any]:
+    """A call's result in the shape of OpenEnv's own tool environments."""
+    if report.mistake:
+        kind = "invalid_args" if name in episode.tools else "tool_not_found"
+        return {"tool_name": name, "error": {"error_type": kind, "message": report.text.removeprefix("Error: ")}}
+    result = {"content": [{"type": "text", "text": report.text}], "data": report.text, "is_error": False}
+    if name == END_TURN and not episode.over:
+        result["prompt"] = report.text
+    return {"tool_name": name, "result": result}
+
+
+def _failure(message: str, report: Report) -> dict[str, Any]:
+    metadata = {"status": "error", "error": message, KEY: report.model_dump(exclude_defaults=True)}
+    return {"done": True, "reward": None, "metadata": metadata}
+
+
+def _on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
