@@ -1,19 +1,21 @@
 """Makes checked tasks from rows, and says where a bad one stands."""
 
+import gc
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import PurePath, PureWindowsPath
+from pathlib import PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from agentenv_trl.core.access import allowed_tools
+from agentenv_trl.core.access import DEFAULT_ROLE, allowed_tools
 from agentenv_trl.core.errors import SetupError, did_you_mean
 from agentenv_trl.core.task import AccessRule, Task, TaskFile
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.loading.arrow_rows import without_nones
 from agentenv_trl.loading.csv_cells import structured
-from agentenv_trl.loading.rows import MAX_TASKS, Place, Row, field_name
+from agentenv_trl.loading.rows import MAX_TASKS, Place, Row, field_name, split_name
 from agentenv_trl.loading.shared import Shared
 from agentenv_trl.loading.sources import Sources
 
@@ -31,6 +33,16 @@ class Builder:
         self._good_rules: set[AccessRule] = set()
 
     def add(self, rows: Iterable[Row], split: str | None = None, sources: Sources | None = None) -> None:
+        # Collections find nothing among so many new objects, and would double the time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._add(rows, split, sources)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _add(self, rows: Iterable[Row], split: str | None, sources: Sources | None) -> None:
         for place, data, listed_under in rows:
             if isinstance(data, Task) and self._shared is None and split is None:
                 task = data
@@ -66,6 +78,7 @@ class Builder:
         except ValidationError as error:
             raise explain(error, lambda _: place, Task, len(self._shared.access) if self._shared else 0) from None
         _check_prompt(task, place)
+        _check_role(task, place)
         return task
 
     def _keep(self, task: Task, place: Place) -> None:
@@ -100,6 +113,8 @@ def _fields(data: Any, place: Place) -> dict[str, Any]:
 
 
 def _tidied(name: str, value: Any, place: Place) -> Any:
+    if name == "split" and isinstance(value, str):
+        return split_name(value)
     if name in ("config", "access", "files"):
         if isinstance(value, str) and (name != "files" or value.startswith(("[", "{"))):
             value = structured(value, place, name)
@@ -120,14 +135,16 @@ def _with_key(config: Any, keys: list[str], value: Any, place: Place, field: str
 def resolved_files(files: Iterable[Any], sources: Sources, place: Place) -> list[Any]:
     resolved = []
     for index, file in enumerate(files):
-        if isinstance(file, Mapping) and isinstance(src := file.get("src"), str) and src:
+        if isinstance(file, Mapping) and isinstance(src := file.get("src"), str | bytes) and src:
+            src = os.fsdecode(src)  # Parquet may hold bytes, which pydantic would take as a path
             try:
                 file = {**file, "src": sources.resolve(src)}
             except ValueError as error:
                 raise place.error(str(error), f"files[{index}].src") from None
-            name = PureWindowsPath(src).name
-            if name not in ("", "..", PurePath(file["src"]).name):  # a link keeps its own name, not its target's
-                file["dest"] = file.get("dest") or name
+            name, dest = PureWindowsPath(src).name, str(file.get("dest", ""))
+            # A link keeps its own name, not its target's.
+            if name not in ("", "..", PurePath(file["src"]).name) and (dest in ("", ".") or dest.endswith("/")):
+                file["dest"] = str(PurePosixPath(dest, name))
         resolved.append(file)
     return resolved
 
@@ -137,6 +154,14 @@ def _check_prompt(task: Task, place: Place) -> None:
     texts = [task.prompt] if isinstance(task.prompt, str) else [message["content"] for message in task.prompt]
     if any(not text.isascii() and _SURROGATE.search(text) for text in texts):
         raise place.error("It holds half of a character (a lone surrogate). Remove it.", "prompt")
+
+
+def _check_role(task: Task, place: Place) -> None:
+    """A role that misses its rules by a capital letter would get every tool."""
+    role, ruled = task.role or DEFAULT_ROLE, {rule.role for rule in task.access}
+    for other in ruled - {role}:
+        if other.strip().lower() == role.strip().lower():
+            raise place.error(f"The task plays as {role!r}, and a rule names {other!r}. Spell them alike.", "role")
 
 
 def explain(

@@ -2,8 +2,8 @@
 
 import ast
 import re
+import unicodedata
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 from agentenv_trl.loading.json_rows import STRICT, RepeatedKeyError
@@ -14,20 +14,19 @@ Cell = tuple[Place, str]
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,999})")
 _FLOAT = re.compile(r"[-+]?(?:(?:0|[1-9][0-9]*)?\.[0-9]+|(?:0|[1-9][0-9]*)(?=[eE]))(?:[eE][-+]?[0-9]{1,3})?")
 _DECIMAL_COMMA = re.compile(r"[-+]?(?:0|[1-9][0-9]*),[0-9]+(?:[eE][-+]?[0-9]{1,3})?")
-_COMMA_OR_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2}[,.][0-9]{3}")
 # A number as a spreadsheet shows it, or what people and spreadsheets write in place of one.
 _FORMATTED = re.compile(
     r"(?i)[-+\u2212(']?[$€£]? ?[-\u2212]?[0-9]+(?:[,.'\u2019\s][0-9]{3})*(?:[,.][0-9]+)?\s?[$€£%]?[-)]?"
-    r"|n/?a|nan|null|none|[-\u2013\u2014?]|#[a-z/0]+[!?]?|#+"
+    r"|n/?a|nan|-?inf|null|none|[-\u2013\u2014?]|#[a-z/0]+[!?]?|#+"
 )
-_CODE = re.compile(r"[0-9]+")
 _BOOLEANS = {"true": True, "false": False}
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
 _TEXTS = re.compile(r"""\[\s*["'\]]""")
 _MAX_PYTHON_CHARS = 100_000
 
 
-def read_column(header: str, cells: list[Cell], decimal_comma: bool) -> tuple[str, list[Any]]:
+def read_column(header: str, cells: list[Cell], separator: str) -> tuple[str, list[Any]]:
     """The field that a column fills, and a value for each cell."""
     name, _, kind = (part.strip() for part in header.partition(":"))
     if kind.lower() == "text":
@@ -37,7 +36,7 @@ def read_column(header: str, cells: list[Cell], decimal_comma: bool) -> tuple[st
     if kind and cells:
         raise cells[0][0].error("A column's type is `:text` or `:json`.", header)
     if name.startswith("config."):
-        return name, _inferred(name, cells, decimal_comma)
+        return name, _inferred(name, cells, separator)
     listed = {"prompt": _MESSAGES, "turns": _TEXTS}.get(name)
     return name, [structured(text, place, name) if listed and listed.match(text) else text for place, text in cells]
 
@@ -71,33 +70,44 @@ def _literal(text: str) -> Any:
         return value
 
 
-def _inferred(name: str, cells: list[Cell], decimal_comma: bool) -> list[Any]:
+def _inferred(name: str, cells: list[Cell], separator: str) -> list[Any]:
     texts = [text for _, text in cells]
-    numbers = [_number(text) for text in texts]
-    if None not in numbers:
-        return numbers
     if all(text.lower() in _BOOLEANS for text in texts):
         return [_BOOLEANS[text.lower()] for text in texts]
     if all(text.startswith(("[", "{")) for text in texts) and any(map(_is_literal, texts)):
         return [structured(text, place, name) for place, text in cells]
-    if decimal_comma and _has_decimal_commas(texts):
+    if separator != "," and _has_decimal_commas(texts):
         return [_number(text.replace(",", ".")) for text in texts]
-    odd = [cell for cell, number in zip(cells, numbers, strict=True) if number is None]
-    if _all(_FORMATTED.fullmatch, odd) and not _all(_CODE.fullmatch, odd) and re.search("[0-9]", "".join(texts)):
-        place, text = next(cell for cell in odd if not _CODE.fullmatch(cell[1]))
+    numbers = [_number(text) for text in texts]
+    if None in numbers:
+        _check_text(name, cells, [cell for cell, number in zip(cells, numbers, strict=True) if number is None])
+        return texts
+    fractions = [cell for cell, number in zip(cells, numbers, strict=True) if isinstance(number, float)]
+    # Spreadsheets that separate with semicolons write a thousand as 1.000.
+    if separator == ";" and fractions and all(_MAYBE_THOUSANDS.fullmatch(text) for _, text in fractions):
+        place, text = fractions[0]
         raise place.error(
-            f"{text!r:.40} may be a number or text. Write numbers like -1234.5 and leave missing ones empty, "
-            f"or name the column `{name}:text`.",
-            name,
+            f"In {text!r}, the point may mark thousands. Drop it, or name the column `{name}:json`.", name
         )
-    return texts
+    return numbers
 
 
-def _all(test: Callable[[str], object], cells: list[Cell]) -> bool:
-    return all(test(text) for _, text in cells)
+def _check_text(name: str, cells: list[Cell], not_numbers: list[Cell]) -> None:
+    """Stop, or warn, if a column that is about to be text looks meant as numbers."""
+    odd = [(place, text) for place, text in not_numbers if not text.isdigit()]  # 007 is text on purpose
+    if not odd:
+        return
+    place, text = next((cell for cell in odd if not _DECIMAL_COMMA.fullmatch(cell[1])), odd[0])
+    fix = f"Write numbers like -1234.5 and leave missing ones empty, or name the column `{name}:text`."
+    if all(_FORMATTED.fullmatch(text) for _, text in odd) and any(re.search("[0-9]", text) for _, text in cells):
+        raise place.error(f"{text!r:.40} may be a number or text. {fix}", name)
+    if 2 * len(not_numbers) <= len(cells):
+        warnings.warn(str(place.error(f"{text!r:.40} makes the whole column text. {fix}", name)), stacklevel=2)
 
 
 def _number(text: str) -> int | float | None:
+    if not text.isascii() and not re.search(r"[^\u2212\uff0b-\uff19 -~]", text):  # a true minus, or wide digits
+        text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if _FLOAT.fullmatch(text) else None
@@ -114,4 +124,4 @@ def _is_literal(text: str) -> bool:
 def _has_decimal_commas(texts: list[str]) -> bool:
     """Whether all are numbers like 1,5, and at least one comma cannot be marking thousands."""
     fractions = [text for text in texts if not _INTEGER.fullmatch(text)]
-    return all(map(_DECIMAL_COMMA.fullmatch, fractions)) and not all(map(_COMMA_OR_THOUSANDS.fullmatch, fractions))
+    return all(map(_DECIMAL_COMMA.fullmatch, fractions)) and not all(map(_MAYBE_THOUSANDS.fullmatch, fractions))

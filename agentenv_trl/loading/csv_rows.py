@@ -29,7 +29,7 @@ def read_csv(path: Path) -> Iterator[Row]:
     records = [(place, cells) for place, cells in records if cells != header]  # as in files that were joined
     rows = {place: Row(place, {}) for place, _ in records}
     for written, cells in _columns(names, records).items():
-        name, values = read_column(written, cells, decimal_comma=separator != ",")
+        name, values = read_column(written, cells, separator)
         for (place, _), value in zip(cells, values, strict=True):
             rows[place].data[name] = value
     yield from rows.values()

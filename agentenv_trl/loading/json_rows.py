@@ -54,10 +54,12 @@ class _Reader:
 
     def _splits(self) -> Iterator[Row]:
         self._at += 1
+        seen = set()
         while self._skip(_PUNCTUATION) != "}":
             place, key = self._place(), self._take()
-            if self._skip(_PUNCTUATION) != "[":
+            if self._skip(_PUNCTUATION) != "[" or key in seen:
                 raise place.error("It is given twice. Remove one.", key)
+            seen.add(key)
             yield from self._items(split_named(key))
         self._at += 1
 

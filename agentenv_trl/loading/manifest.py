@@ -11,15 +11,15 @@ from pydantic import Field, ValidationError
 
 from agentenv_trl.loading.builder import explain, resolved_files
 from agentenv_trl.loading.readers import READERS, by_split, read_file
-from agentenv_trl.loading.rows import Place, Row
+from agentenv_trl.loading.rows import COMMON_SPLITS, Place, Row
 from agentenv_trl.loading.shared import Shared
 from agentenv_trl.loading.sources import Sources
 from agentenv_trl.loading.text import read_text
 
 NAME = "bundle.toml"
 VERSION = 1
-_BESIDE = ("tasks", "train", "eval", "test", "validation", "valid", "val", "dev")
-_SHARD = re.compile(r"(?:[-_.]\d+(?:-of-\d+.*)?)$")
+_BESIDE = ("tasks", *COMMON_SPLITS)
+_SHARD = re.compile(rf"-\d+-of-\d+.*|(?:{'|'.join(f'(?<=^{name})' for name in _BESIDE)})[-_.]?\d+$", re.IGNORECASE)
 
 
 class Content(Shared):
@@ -87,7 +87,7 @@ class Manifest:
 
     def _found_by_name(self) -> Iterator[tuple[str | None, Path]]:
         for path in [*sorted(self.folder.glob("*")), *sorted(self.folder.glob("tasks/*"))]:
-            split = _SHARD.sub("", path.stem.lower())
+            split = _SHARD.sub("", path.stem).lower()
             hidden = path.name.startswith((".", "~", "_"))  # as are the lock files of editors, and macOS's `._x`
             if path.suffix.lower() in READERS and not hidden and (split in _BESIDE or path.parent != self.folder):
-                yield None if split == "tasks" else split if split in _BESIDE else path.stem, path
+                yield None if split == "tasks" else split, path

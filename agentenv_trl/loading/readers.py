@@ -9,7 +9,7 @@ from agentenv_trl.core.errors import SetupError, did_you_mean
 from agentenv_trl.loading.arrow_rows import is_dataset, read_dataset, read_parquet
 from agentenv_trl.loading.csv_rows import read_csv
 from agentenv_trl.loading.json_rows import read_json
-from agentenv_trl.loading.rows import Place, Row
+from agentenv_trl.loading.rows import Place, Row, split_name
 from agentenv_trl.loading.yaml_rows import read_yaml
 
 READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
@@ -30,7 +30,7 @@ def by_split(tasks: Any) -> list[tuple[str | None, Any]]:
         return [(None, tasks)]
     if "id" in tasks or "prompt" in tasks:
         raise SetupError("`tasks` is a single dict of fields. Pass a list with one dict for each task.")
-    return [(str(split), part) for split, part in tasks.items()]
+    return [(split_name(str(split)), part) for split, part in tasks.items()]
 
 
 def read_objects(tasks: Any) -> Iterator[Row]:

@@ -1,6 +1,7 @@
 """What every reader gives: a task's raw fields, and where they stood, so that an error can point there."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from agentenv_trl.core.errors import SetupError
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TASKS = 1_000_000
 MAX_DEPTH = 64
+COMMON_SPLITS = ("train", "eval", "test", "validation", "valid", "val", "dev")
 
 
 class Place(NamedTuple):
@@ -51,4 +53,11 @@ def lists_splits(document: Any) -> bool:
 
 
 def split_named(key: str) -> str | None:
-    return None if key.lower() in ("tasks", "data") else key
+    return None if key.lower() in ("tasks", "data") else split_name(key)
+
+
+@lru_cache(maxsize=1024)
+def split_name(written: str) -> str:
+    """`Train` is `train`. As a split of its own, it would silently stay out of training."""
+    plain = unicodedata.normalize("NFKC", written).lower().strip(" .")
+    return plain if plain in COMMON_SPLITS else written

@@ -1,6 +1,7 @@
 """What a bundle gives to each of its tasks."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from agentenv_trl.core.text import as_text
 from agentenv_trl.loading.rows import Place
 
 _PLACEHOLDER = re.compile(r"\{(config(?:\.[^\s.{}]+)+)\}")
+_BARE_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _DEFAULTS = ("turns", "role", "max_calls")
 
 
@@ -54,6 +56,10 @@ class Shared(BaseModel):
 def _filled(value: Any, fields: Mapping[str, Any], place: Place) -> Any:
     """`value` with each `{config.x}` replaced. Other braces, as in a JSON example, stay."""
     if isinstance(value, str):
+        for key in fields["config"].keys() & _BARE_PLACEHOLDER.findall(value):
+            warnings.warn(
+                f"A bundle's prompt has {{{key}}}, which stays as it is. Did you mean {{config.{key}}}?", stacklevel=2
+            )
         return _PLACEHOLDER.sub(lambda match: _look_up(match[1], fields, place), value)
     if isinstance(value, dict):
         return {key: _filled(item, fields, place) for key, item in value.items()}

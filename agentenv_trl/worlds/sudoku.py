@@ -93,35 +93,24 @@ def _full_board(size: int, rng: random.Random) -> Board:
     return board
 
 
-def _dig(board: Board, blanks: int, hard: bool, rng: random.Random) -> Board:
+def _dig(board: Board, blanks: int, rng: random.Random) -> Board:
     """Blank only cells that follow from what is left. Played backwards, that proves the solution to be the only one."""
     for cell in rng.sample(range(len(board)), len(board)):
         digit, board[cell] = board[cell], 0
-        if _options(board, cell) != [digit] and not (hard and _has_one_place(board, cell, digit)):
+        if _options(board, cell) != [digit] and not _has_one_place(board, cell, digit):
             board[cell] = digit
         if board.count(0) == blanks:
             break
     return board
 
 
-def _falls_to_elimination(board: Board) -> bool:
-    """Whether there is always a blank in which only one digit fits."""
-    board, blanks = list(board), -1
-    while blanks != (blanks := board.count(0)):
-        for cell in range(len(board)):
-            if not board[cell] and len(digits := _options(board, cell)) == 1:
-                board[cell] = digits[0]
-    return not blanks
-
-
 @functools.lru_cache(maxsize=4096)
 def generate(size: int, blanks: int, seed: int, held_out: bool = False) -> str:
     """A puzzle as text. Its checksum decides whether it is `held_out`, so no seed gives training an eval puzzle."""
-    rng, hard = random.Random(seed), blanks > BLANKS[size]["medium"]
+    rng = random.Random(seed)
     while True:
-        board = _dig(_full_board(size, rng), blanks, hard, rng)
-        too_easy = size > 4 and blanks == BLANKS[size]["hard"] and _falls_to_elimination(board)
-        if board.count(0) == blanks and not too_easy:
+        board = _dig(_full_board(size, rng), blanks, rng)
+        if board.count(0) == blanks:
             # Swapping digits changes no deduction, and costs less than a new puzzle.
             for _ in range(16):
                 names = [".", *rng.sample("123456789"[:size], size)]
