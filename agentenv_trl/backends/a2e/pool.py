@@ -1,0 +1,84 @@
+"""Sessions are used again and again, since the reference host never frees one."""
+
+import asyncio
+import uuid
+
+from agentenv_trl.backends.a2e.options import Address
+from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.core.errors import WorldError
+
+_MAX_WAITING = 64
+"""How many sessions are kept open in the hope of a late reply."""
+
+
+class Pool:
+    """Gives each episode a session to itself or, with `shared`, all of them the same one."""
+
+    def __init__(self, address: Address, shared: bool = False) -> None:
+        self.shared = shared
+        self._address = address
+        self._open: set[Session] = set()
+        self._idle: list[Session] = []
+        self._common: Session | None = None
+        self._opening_common = asyncio.Lock()
+        self._folders: list[str] = []
+
+    async def acquire(self) -> Session:
+        if not self.shared:
+            return await self._take()
+        async with self._opening_common:
+            if (common := self._common) is None or common.failure is not None:
+                self._common = None
+                if common is not None:
+                    await self._drop(common)
+                common = self._common = await self._take()
+            return common
+
+    async def release(self, session: Session) -> None:
+        if session is self._common or session not in self._open:
+            return
+        self._idle.append(session)
+        # A host ignores episode ids, so a step that it still owes an answer to could land in the next episode.
+        waiting = [idle for idle in self._idle if idle.busy]
+        hopeless = [idle for index, idle in enumerate(reversed(waiting)) if idle.failure or index >= _MAX_WAITING]
+        await asyncio.gather(*map(self._drop, hopeless))
+
+    def take_folder(self) -> str:
+        """A name for a data root. These too are used again, since no message deletes one."""
+        return self._folders.pop() if self._folders else uuid.uuid4().hex
+
+    def return_folder(self, folder: str) -> None:
+        self._folders.append(folder)
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self._drop, list(self._open)))
+
+    async def _take(self) -> Session:
+        while session := next((idle for idle in reversed(self._idle) if not idle.busy), None):
+            self._idle.remove(session)
+            if session.failure is None or await self._revived(session):
+                return session
+        session = Session(self._address)
+        self._open.add(session)
+        try:
+            await session.open()
+        except BaseException:
+            await self._drop(session)
+            raise
+        return session
+
+    async def _revived(self, session: Session) -> bool:
+        try:
+            await session.revive()
+        except BaseException as error:
+            await self._drop(session)
+            if not isinstance(error, WorldError | TimeoutError):
+                raise
+            return False
+        return True
+
+    async def _drop(self, session: Session) -> None:
+        if session in self._idle:
+            self._idle.remove(session)
+        await session.close()
+        self._open.discard(session)

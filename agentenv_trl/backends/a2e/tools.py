@@ -1,0 +1,153 @@
+"""The model's tools: actions that the user declares, and the tools that the host lists."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from agentenv_trl.backends.a2e.messages import Message
+from agentenv_trl.backends.a2e.options import Options
+from agentenv_trl.backends.a2e.world import HostWorld
+from agentenv_trl.core.errors import SetupError, ToolError, did_you_mean
+from agentenv_trl.core.tools import END_TURN, Tool, describe, is_reserved
+
+MAX_DEPTH = 32
+_JSON_TYPES = {name: name for name in ("string", "integer", "number", "boolean", "object", "array")}
+_JSON_TYPES |= {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
+
+
+class Parameter(BaseModel):
+    name: str = ""
+    type: str = ""
+    description: str | None = None
+    required: bool = False
+    enum: list[Any] | None = None
+    properties: "dict[str, Parameter] | None" = None
+
+
+class Definition(BaseModel):
+    name: str
+    description: str | None = None
+    input_parameters: list[Parameter] = []
+
+
+class Listing(BaseModel):
+    tools: list[Definition]
+
+
+def chosen(listed: Sequence[Definition], wanted: bool | Sequence[str]) -> list[Definition]:
+    if isinstance(wanted, bool):
+        return list(listed) if wanted else []
+    by_name = {definition.name: definition for definition in listed}
+    for name in wanted:
+        if name not in by_name:
+            raise SetupError(f"`host_tools` names {name!r}, which the host does not list.{did_you_mean(name, by_name)}")
+    return [by_name[name] for name in dict.fromkeys(wanted)]
+
+
+def build_tools(options: Options, definitions: Sequence[Definition]) -> tuple[Tool, ...]:
+    tools = [*map(_action_tool, options.actions), *map(_host_tool, definitions)]
+    names = [tool.name for tool in tools]
+    for name in names:
+        if is_reserved(name) or name in (END_TURN, "") or names.count(name) > 1:
+            raise SetupError(
+                f"The tool name {name!r} is reserved or used twice. Rename the action, or leave the host's tool out "
+                "with `host_tools=[...]`."
+            )
+    if not tools:
+        raise SetupError("The model would have no tools: none come from the host. Declare some with `actions=[...]`.")
+    return tuple(replace(tool, mistakes=(TimeoutError,) if "timeout" in options.mistakes else ()) for tool in tools)
+
+
+def _action_tool(declared: Callable[..., Any]) -> Tool:
+    name = getattr(declared, "__name__", "")
+    if not name.isidentifier() or not inspect.isroutine(declared):
+        raise SetupError(f"An action is a named function with type hints and a docstring, not {declared!r}.")
+
+    async def act(world: HostWorld, /, **arguments: Any) -> str:
+        if inspect.isawaitable(action := declared(**arguments)):
+            action = await action
+        if action is None:
+            action = {"action_type": name, "payload": arguments}
+        if not isinstance(action := _as_json(action), dict):
+            raise SetupError(f"The action {name} must return a dict to send, or None; it returned {action!r:.80}.")
+        return await world.act(_sendable(action))
+
+    @functools.wraps(declared)
+    def method() -> None:
+        """Stands for `declared` as a method, which is what `describe` reads."""
+
+    world = inspect.Parameter("_world", inspect.Parameter.POSITIONAL_ONLY)
+    method.__dict__["__signature__"] = inspect.Signature([world, *inspect.signature(declared).parameters.values()])
+    described = describe(method, name)
+    return replace(described, function=act, parse=lambda arguments: described.parse(_sendable(arguments)))
+
+
+def _as_json(value: Any) -> Any:
+    try:
+        return to_jsonable_python(value)
+    except ValueError as error:
+        raise SetupError(f"An action must return what JSON can hold: {error}") from None
+
+
+def _host_tool(definition: Definition) -> Tool:
+    schema = _object_schema({parameter.name: parameter for parameter in definition.input_parameters})
+    validator = Draft202012Validator({**schema, "additionalProperties": False})
+
+    def parse(arguments: Message) -> Message:
+        if problem := best_match(validator.iter_errors(_sendable(arguments))):
+            where = ".".join(map(str, problem.absolute_path))
+            raise ToolError(f"Invalid arguments. {where}{': ' if where else ''}{problem.message}.")
+        return arguments
+
+    async def use(world: HostWorld, /, **arguments: Any) -> str:
+        return await world.use(definition.name, arguments)
+
+    return Tool(definition.name, definition.description or "", schema, use, parse)
+
+
+def _object_schema(parameters: dict[str, Parameter]) -> Message:
+    required = [name for name, parameter in parameters.items() if parameter.required]
+    properties = {name: _schema(parameter) for name, parameter in parameters.items()}
+    return {"type": "object", "properties": properties, **({"required": required} if required else {})}
+
+
+def _schema(parameter: Parameter) -> Message:
+    kind = _JSON_TYPES.get(parameter.type)
+    nested = parameter.properties if kind == "object" else None
+    schema: Message = _object_schema(nested) if nested else {"type": kind}
+    # The protocol lists choices as strings, whatever the type.
+    choices = parameter.enum and [choice if kind in ("string", None) else _typed(choice) for choice in parameter.enum]
+    if kind == "array" and choices:
+        schema["items"], choices = {"enum": parameter.enum}, None
+    extras = {"description": parameter.description, "enum": choices}
+    return {key: value for key, value in (schema | extras).items() if value}
+
+
+def _typed(choice: Any) -> Any:
+    try:
+        return json.loads(choice)
+    except (TypeError, ValueError):
+        return choice
+
+
+def _sendable(arguments: Message) -> Message:
+    """A host that cannot write these back never answers, which would let the model choose to go unscored."""
+    level: list[Any] = [arguments]
+    for _ in range(MAX_DEPTH):
+        nested = (value.values() if isinstance(value, dict) else value for value in level)
+        level = [child for children in nested for child in children if isinstance(child, dict | list)]
+    if level:
+        raise ToolError(f"Invalid arguments. They may be nested at most {MAX_DEPTH} deep.")
+    try:
+        json.dumps(arguments, ensure_ascii=False, allow_nan=False, default=str).encode()
+    except ValueError:
+        raise ToolError("Invalid arguments. Numbers must be finite, and text must be valid Unicode.") from None
+    return arguments

@@ -1,0 +1,252 @@
+"""One episode on an A2E host."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from agentenv_trl.backends.a2e.data import DataPlane
+from agentenv_trl.backends.a2e.messages import (
+    HostError,
+    Message,
+    Observation,
+    Playthrough,
+    Push,
+    ToolResult,
+    checked,
+    protocol_error,
+)
+from agentenv_trl.backends.a2e.options import Options
+from agentenv_trl.backends.a2e.pool import Pool
+from agentenv_trl.backends.a2e.pushes import Inbox, call_back
+from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.a2e.stepping import Stepper
+from agentenv_trl.core.episode import OVER
+from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.text import as_text
+from agentenv_trl.core.workspace import Artifact
+from agentenv_trl.core.world import Score, World
+
+MISTAKES = frozenset({"tool_error", "tool_denied", "unknown_tool", "unknown_action", "schema_violation"})
+"""The error codes that are always the model's doing."""
+_MAX_MISTAKE_CHARS = 900
+_BREAKDOWNS = frozenset({"sandbox_crash", "out_of_memory", "timeout", "unauthorized", "version_mismatch"})
+
+
+@dataclass(frozen=True)
+class Link:
+    """What all of a process's episodes on one host share."""
+
+    options: Options
+    pool: Pool
+    stepper: Stepper
+    data_root: str | None
+    reset_timeout: float
+    tool_timeout: float
+
+
+def reset_request(options: Options, task: Task) -> Message:
+    try:
+        config = to_jsonable_python(task.config, inf_nan_mode="null")
+    except ValueError as error:
+        raise SetupError(f"Task {task.id!r}: `config` goes to the host as JSON, so it must be JSON. {error}") from None
+    return {"env_name": options.env_name, "seed": task.seed, "options": config}
+
+
+class HostWorld(World):
+    _session: Session
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._options = link, link.options
+        self._connected = False
+        self._settled = True  # no request of ours is without an answer
+        self._episode_id: str | None = None
+        self._early_pushes: list[Message] = []
+        self._data: DataPlane | None = None
+        self._folder = ""
+        self._state: Any = None
+        self._ahead: Message = {}  # pushed after a step whose reply is still on its way here
+        self._step_rewards: list[float] = []
+        self._push_reward = 0.0
+        self._done = self._truncated = False
+        self._bad_push: WorldError | None = None
+
+    async def reset(self, task: Task) -> None:
+        link, on_push = self._link, self._options.on_push
+        self._inbox = Inbox(None if on_push is None else partial(on_push, task))
+        self._session, self._connected = await link.pool.acquire(), True
+        request = reset_request(self._options, task)
+        if link.data_root is not None:
+            self._folder = link.pool.take_folder()
+            self._data = DataPlane(self._request, f"{link.data_root.rstrip('/')}/{self._folder}", link.reset_timeout)
+            await self._data.restore()
+            await self._data.stage(task.files)
+            request["options"]["data_root"] = self._data.root
+        self._session.listeners.add(self._take_push)
+        reply = await self._request("env/reset/req", link.reset_timeout, **request)
+        observation = checked(Observation, reply.get("obs"))
+        self._episode_id = observation.episode_id
+        self._take(observation)
+        while self._early_pushes:
+            self._take_push(self._early_pushes.pop(0))
+
+    async def observe(self) -> str:
+        return self._view(self._state)
+
+    async def act(self, action: Message) -> str:
+        if self._over:
+            return self._with_updates(OVER)
+        assert self._episode_id is not None
+        try:
+            with self._in_flight():
+                reply = await self._link.stepper.step(self._session, self._episode_id, action)
+        except HostError as error:
+            return self._refused(error)
+        observation = checked(Observation, reply.get("obs"))
+        if observation.episode_id != self._episode_id:
+            raise protocol_error(f"a step of the episode {observation.episode_id!r:.80}, not of {self._episode_id!r}")
+        self._step_rewards.append(observation.reward or 0.0)
+        self._take(observation)
+        return self._with_updates(self._view(observation.state))
+
+    async def use(self, name: str, arguments: Message) -> str:
+        if self._over:
+            return self._with_updates(OVER)
+        timeout = self._link.tool_timeout
+        try:
+            reply = await self._request(
+                "tool/call/req", timeout, tool_name=name, arguments=arguments, timeout=math.ceil(timeout)
+            )
+        except HostError as error:
+            return self._refused(error)
+        result = checked(ToolResult, reply.get("data"))
+        if result.success:
+            return self._with_updates(as_text(result.summary if result.summary and not result.data else result.data))
+        why = as_text(result.error or result.data or "The tool failed.")
+        if result.error_code in _BREAKDOWNS - self._options.mistakes:
+            raise WorldError(f"the host's tool failed with {result.error_code}: {why:.1000}", "host_error")
+        raise self._mistake(why)
+
+    async def score(self, reply: str) -> Score | float:
+        self._session.listeners.discard(self._take_push)
+        if self._bad_push is not None:
+            raise self._bad_push
+        if not self._over:
+            self._session.raise_if_failed()  # a push with a reward may have been lost with the stream
+        reward = math.fsum(self._step_rewards) + self._push_reward
+        if self._options.score is None:
+            return Score(reward, metrics={"steps": len(self._step_rewards), "truncated": self._truncated})
+        rewards, ends = tuple(self._step_rewards), (self._done, self._truncated)
+        played = Playthrough(self.task, reply, reward, rewards, self._state, *ends, tuple(await self._artifacts()))
+        score: Score | float = await call_back(self._options.score, played)
+        return score
+
+    async def close(self) -> None:
+        if not self._connected:
+            return
+        self._connected = False
+        self._session.listeners.discard(self._take_push)
+        try:
+            await self._close_episode()
+            if self._data is not None and self._settled and self._session.failure is None:
+                await self._data.restore()  # or the files would lie on the host until the root's next use
+                self._link.pool.return_folder(self._folder)
+        finally:
+            await self._link.pool.release(self._session)
+            await self._inbox.delivered()
+
+    @property
+    def _over(self) -> bool:
+        return self._done or self._truncated or not self._settled
+
+    async def _request(self, kind: str, deadline: float | None = None, /, **fields: Any) -> Message:
+        with self._in_flight():
+            return await self._session.request(kind, deadline, **fields)
+
+    @contextlib.contextmanager
+    def _in_flight(self) -> Iterator[None]:
+        settled, self._settled = self._settled, False
+        try:
+            yield
+        except HostError:
+            self._settled = settled
+            raise
+        except (TimeoutError, asyncio.CancelledError):
+            self.finish()  # the host may yet act on it, so even where this is a mistake, the game cannot go on
+            raise
+        self._settled = settled
+
+    async def _close_episode(self) -> None:
+        # A session of its own takes one request at a time. Its next reset closes the episode in any case.
+        free = self._session.failure is None and (self._link.pool.shared or not self._session.busy)
+        if free and (episode_id := self._episode_id) is not None:
+            self._episode_id = None
+            await self._request("env/close/req", episode_id=episode_id)
+
+    async def _artifacts(self) -> list[Artifact]:
+        options = self._options
+        if self._data is None or options.collect is None:
+            return []
+        await self._close_episode()  # which is when an environment flushes its files
+        return await self._data.collect(options.collect, options.collect_bytes > 0, options.collect_bytes)
+
+    def _take(self, observation: Observation) -> None:
+        self._state, ahead, self._ahead = observation.state, self._ahead, {}
+        self._merge(ahead)
+        self._done |= observation.done
+        self._truncated |= observation.truncated
+        if self._over:
+            self.finish()
+
+    def _take_push(self, message: Message) -> None:
+        if self._episode_id is None:  # a push can overtake the code that waits for the reset's reply
+            self._early_pushes.append(message)
+        elif message.get("episode_id") == self._episode_id:
+            try:
+                self._apply(checked(Push, message))
+            except WorldError as error:
+                self._bad_push = error
+                self.finish()
+
+    def _apply(self, push: Push) -> None:
+        self._inbox.add(push)
+        self._merge(push.delta)
+        if (push.step_id or 0) > len(self._step_rewards):
+            self._ahead |= push.delta
+        if self._options.push_rewards:
+            self._push_reward += push.reward or 0.0
+        if push.terminal:
+            self._done = True
+            self.finish()
+
+    def _merge(self, delta: Message) -> None:
+        if isinstance(self._state, dict):
+            self._state = self._state | delta
+
+    def _refused(self, error: HostError) -> str:
+        if self._done:  # a terminal push crossed with the request
+            return self._with_updates(OVER)
+        if error.code in MISTAKES | self._options.mistakes:
+            raise self._mistake(error.text or error.code)
+        raise error
+
+    def _mistake(self, text: str) -> ToolError:
+        updates = self._inbox.peek()
+        if len(message := "\n".join([text, *updates])) > _MAX_MISTAKE_CHARS:
+            return ToolError(text)  # the updates would be cut, so they wait for the next result
+        self._inbox.read()
+        return ToolError(message)
+
+    def _with_updates(self, text: str) -> str:
+        # First, since they came first, and so that a long result is cut before they are.
+        return "\n".join([*self._inbox.read(), text])
+
+    def _view(self, state: Any) -> str:
+        render = self._options.render
+        return as_text(state if render is None else render(state))
