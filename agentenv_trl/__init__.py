@@ -13,12 +13,18 @@ from agentenv_trl.env import AgentEnv
 
 if TYPE_CHECKING:
     from agentenv_trl.backends.fleet import Fleet, FleetWorld, Simulator
+    from agentenv_trl.backends.openenv import RemoteWorld
+    from agentenv_trl.backends.wrap import skip_faults
+    from agentenv_trl.serve import serving
     from agentenv_trl.trl.templates import ensure_tool_template
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
     from agentenv_trl.trl.warm_start import expert_dataset
 
 # These load torch, TRL or NumPy, which take seconds, so they load on first use.
 _LAZY = {
+    "RemoteWorld": "backends.openenv",
+    "serving": "serve",
+    "skip_faults": "backends.wrap",
     "Fleet": "backends.fleet",
     "FleetWorld": "backends.fleet",
     "Simulator": "backends.fleet",
@@ -39,6 +45,7 @@ __all__ = [
     "LateReplyError",
     "Move",
     "Outcome",
+    "RemoteWorld",
     "Score",
     "SetupError",
     "Simulator",
@@ -50,6 +57,8 @@ __all__ = [
     "WorldError",
     "ensure_tool_template",
     "expert_dataset",
+    "serving",
+    "skip_faults",
     "tool",
 ]
 

@@ -6,8 +6,11 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
+from agentenv_trl.core.text import shorten
 from agentenv_trl.core.tools import END_TURN, Tool, is_reserved, marked_tools
 from agentenv_trl.core.world import World, overrides
+
+_MAX_MISTAKE_CHARS = 1000
 
 
 class Backend:
@@ -19,6 +22,8 @@ class Backend:
     """Whether its worlds have `def` methods, and so keep one thread for a whole episode."""
     stages_files = False
     """Whether episodes should stage a task's files here. Otherwise that is the job of the world's `reset`."""
+    keeps_deadlines = False
+    """Whether its worlds time their own methods, since a call may first wait in a queue that must not count."""
     environment_base: Any = None
     """A base for the classes that TRL is handed, where the usual one will not do."""
 
@@ -41,6 +46,10 @@ class Backend:
     def needs_reply(self, task: Task) -> bool:
         """Whether to offer `end_turn`, which hands replies to the world's `on_reply`."""
         return bool(task.turns)
+
+    def word_mistake(self, error: Exception) -> str:
+        """What the model reads after a mistake."""
+        return shorten(f"Error: {str(error) or type(error).__name__}", _MAX_MISTAKE_CHARS)
 
     async def close(self) -> None:
         """Free what outlives episodes. This runs once, after the last teardown."""

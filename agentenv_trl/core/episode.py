@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError, classify
-from agentenv_trl.core.outcome import Ending, Outcome, checked_score
+from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score
 from agentenv_trl.core.stage import GRACE_SECONDS, Stage
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.text import as_text, defuse, shorten
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from agentenv_trl.core.source import Source
 
 OVER = "The episode is over."
-_MAX_MISTAKE_CHARS = 1000
 _RETRY_SECONDS = 0.1
 _ABORTED = Fault("aborted", "the episode was closed before it ended")
 
@@ -47,6 +46,7 @@ class Episode:
         self.turn_prompt = ""
         """The prompt of the open turn, from the second turn on."""
         self._settings = source.settings
+        self._takes_replies = source.backend.needs_reply(task)
         self._stage = Stage(source.backend, task)
         self._calls: list[Call] = []
         self._reply = self._observation = ""
@@ -198,15 +198,17 @@ class Episode:
         started = time.perf_counter()
         tool = self.tools.get(name)
         mistake = False
+        self._stage.context.calling = name
         try:
             result = await self._run_tool(name, tool, arguments)
         except Exception as error:
             mistake = _is_mistake(error, tool)
             if mistake:
-                result = shorten(f"Error: {str(error) or type(error).__name__}", _MAX_MISTAKE_CHARS)
+                result = self.source.backend.word_mistake(error)
             else:
                 self._fail(error, "tool", name)
                 result = OVER
+        self._stage.context.calling = None
         seconds = time.perf_counter() - started
         self._seconds["tools"] += seconds
         call = Call(name, arguments, defuse(result), mistake, seconds)
@@ -220,7 +222,7 @@ class Episode:
         if not isinstance(arguments, dict):
             raise ToolError("Invalid arguments. They must be a JSON object.")
         parsed = tool.parse(arguments)
-        if name == END_TURN:
+        if name == END_TURN and self._takes_replies:
             prompt = await self._take_reply(parsed["response"])
             return OVER if prompt is None else prompt
         function = partial(tool.function, self._stage.world, **parsed)
@@ -281,7 +283,8 @@ class Episode:
         started = time.perf_counter()
         try:
             function = partial(self._stage.world.score, self._reply)
-            return checked_score(await self._stage.lane.run(function, self._settings.score_timeout))
+            value = await self._stage.lane.run(function, self._settings.score_timeout)
+            return None if value is NO_SCORE else checked_score(value)
         except Exception as error:
             self._fail(error, "score")
             return None
@@ -301,7 +304,7 @@ class Episode:
         outcome = Outcome(
             self.task,
             self.ending or Ending.FAULT,
-            self._settings.fault_reward if score is None else score.reward,
+            score.reward if score else self._settings.fault_reward if self._fault else None,
             None if score is None else score.solved,
             {} if score is None else score.metrics,
             self._fault,
@@ -315,7 +318,7 @@ class Episode:
         self.outcome.set_result(outcome)
 
     def _turns_left_open(self) -> int:
-        if END_TURN not in self.tools or self.ending in (Ending.FAULT, Ending.FINISHED):
+        if not self._takes_replies or self.ending in (Ending.FAULT, Ending.FINISHED):
             return 0
         return max(0, 1 + len(self.task.turns) - self.turn)
 

@@ -32,7 +32,7 @@ async def play_expert(episode: Episode, rng: random.Random) -> Outcome:
     def next_move(world: World) -> Any:
         nonlocal script
         script = script or world.expert(rng)
-        return _advance_async(script, result) if inspect.isasyncgen(script) else _advance(script, result)
+        return advance(script, result)
 
     for _ in range(_MAX_MOVES):
         move = None if episode.over else await asyncio.wrap_future(episode.with_world(next_move))
@@ -44,6 +44,11 @@ async def play_expert(episode: Episode, rng: random.Random) -> Outcome:
         name, arguments = (END_TURN, {"response": move}) if isinstance(move, str) else move
         result = await asyncio.wrap_future(episode.call(name, arguments))
     return await asyncio.wrap_future(episode.end())
+
+
+def advance(script: Any, result: str | None) -> Any:
+    """The expert's next move, or `None` at its end. For an async expert, a coroutine that gives that."""
+    return _advance_async(script, result) if inspect.isasyncgen(script) else _advance(script, result)
 
 
 def _advance(script: Any, result: str | None) -> Move | None:

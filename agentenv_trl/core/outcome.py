@@ -12,6 +12,9 @@ from agentenv_trl.core.world import Call, Score
 
 _FLOAT32_MAX = 3.4e38  # TRL keeps rewards in float32
 
+NO_SCORE: Any = object()
+"""What a backend's world scores when the reward is left to the trainer's reward functions. It is no fault."""
+
 
 class Ending(StrEnum):
     FINISHED = "finished"  # the world called finish()
@@ -61,7 +64,7 @@ class Outcome:
 
 def prompt_suffix(task: Task, observation: str) -> str:
     """What an observation adds to the last message. TRL appends it with no separator of its own."""
-    return f"\n\n{observation}" if observation and task.messages[-1]["content"] else observation
+    return task.separator + observation if observation and task.messages[-1]["content"] else observation
 
 
 def opening_messages(task: Task, observation: str) -> list[dict[str, Any]]:

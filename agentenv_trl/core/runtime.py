@@ -64,9 +64,13 @@ def post(callback: Callable[..., object], *args: Any) -> None:
             raise
 
 
+def submit(coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+    return asyncio.run_coroutine_threadsafe(coroutine, _get().loop)
+
+
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine on the loop and wait for it."""
-    return wait(asyncio.run_coroutine_threadsafe(coroutine, _get().loop))
+    return wait(submit(coroutine))
 
 
 def wait(future: "Future[T]") -> T:

@@ -38,6 +38,10 @@ def close(resources: Iterable[Closeable]) -> None:
     _restore_sigterm()
 
 
+def close_all() -> None:
+    close(list(_open))
+
+
 async def _close_together(resources: list[Closeable]) -> None:
     await asyncio.gather(*(resource.close() for resource in resources))
 
@@ -60,6 +64,6 @@ def _forget_after_fork() -> None:
     _restore_sigterm()
 
 
-atexit.register(lambda: close(list(_open)))
+atexit.register(close_all)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_after_fork)

@@ -25,7 +25,7 @@ class Stage:
         self._world: World | None = None
         self._opened = False
         self.context = Context(task)
-        self.lane = Lane(pinned=backend.blocking)
+        self.lane = Lane(pinned=backend.blocking, timed=not backend.keeps_deadlines)
 
     @property
     def world(self) -> World:

@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import PurePath, PureWindowsPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator, with_config
 from typing_extensions import TypedDict
@@ -67,6 +67,9 @@ class Task(_Frozen):
     access: tuple[AccessRule, ...] = ()
     files: tuple[TaskFile, ...] = ()
     max_calls: Annotated[int, Field(ge=1)] | None = None
+
+    separator: ClassVar[str] = "\n\n"
+    """What stands between the prompt and a world's opening view."""
 
     @model_validator(mode="before")
     @classmethod

@@ -12,6 +12,7 @@ _CONTROL_TOKEN = re.compile(
     r"|/?(?:s|think|tool_call|tool_response|arg_key|arg_value|bos|eos|pad|unk|(?:start|end)_of_\w{1,16})>)"
     r"|\[(?=/?(?:INST|TOOL_CALLS|TOOL_RESULTS|TOOL_CONTENT|AVAILABLE_TOOLS|SYSTEM_PROMPT|THINK|ARGS|CALL_ID|gMASK)\])"
 )
+_CUT = re.compile(r"\n\[cut: (\d{1,12}) more characters\]\Z")
 ZERO_WIDTH_SPACE = "\u200b"
 
 
@@ -34,4 +35,7 @@ def _as_json(value: Any) -> Any:
 def shorten(text: str, limit: int | None) -> str:
     if limit is None or len(text) <= limit:
         return text
-    return f"{text[:limit]}\n[cut: {len(text) - limit} more characters]"
+    # A served world's text may have been cut once already.
+    earlier = _CUT.search(text, max(0, len(text) - 40))
+    body, missing = (text[: earlier.start()], int(earlier[1])) if earlier else (text, 0)
+    return text if len(body) <= limit else f"{body[:limit]}\n[cut: {len(body) - limit + missing} more characters]"

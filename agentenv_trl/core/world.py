@@ -43,6 +43,8 @@ class Context:
     calls: list[Call] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
     workspace: Workspace = field(default_factory=Workspace)
+    calling: str | None = None
+    """The tool that is running, if any."""
     finished: bool = False
     on_finish: Callable[[], None] | None = None
     on_end: list[Callable[[], object]] = field(default_factory=list)

@@ -14,18 +14,10 @@ from agentenv_trl.core.errors import SetupError
 SUMMARY_VERSION = 1
 
 # A run that differs from the folder's in any of these is another run. It may grow longer, or log more often.
-_DEFINING = [
-    "seed",
-    "learning_rate",
-    "beta",
-    "loss_type",
-    "temperature",
-    "num_generations",
-    "per_device_train_batch_size",
-    "gradient_accumulation_steps",
-    "max_completion_length",
-    "chat_template_kwargs",
-]
+_DEFINING = (
+    *("seed", "learning_rate", "beta", "loss_type", "temperature", "num_generations", "max_completion_length"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "chat_template_kwargs"),
+)
 _NOT_DEFINING = ("base_games", "vllm_fallback")
 
 

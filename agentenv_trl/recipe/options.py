@@ -60,16 +60,16 @@ _EVERYWHERE = {
 _CPU = {"use_cpu": True, "bf16": False, "activation_checkpointing": False}
 _SCRATCH = {
     "use_peft": False,
-    "warm_start_steps": 800,
+    "warm_start_steps": 500,
     "warm_start_batch_size": 32,
-    "warm_start_games": 12_000,
+    "warm_start_games": 8_000,
     "warm_start_learning_rate": 2e-3,
     "eval_games": 1024,
     "per_device_train_batch_size": 64,
     "per_device_eval_batch_size": 128,
     "max_completion_length": 128,
     "learning_rate": 3e-4,
-    "max_steps": 150,
+    "max_steps": 100,
     "logging_steps": 10,
     "save_steps": 50,
 }

@@ -56,7 +56,9 @@ class Catalog:
         return [self._row(member, task) for _, member, task in sorted(places, key=lambda place: place[0])]
 
     def _row(self, member: Member, task: Task) -> dict[str, Any]:
-        row = {**member.source.backend.row(task), "task_id": member.task_id(task)}
+        row = dict(member.source.backend.row(task))
+        if member.prefix or "task_id" not in row:  # a wrapped dataset may have a column of that name
+            row["task_id"] = member.task_id(task)
         if len(self.classes) > 1:
             row["environment"] = self._names[member, member.source.toolset(task).key]
         return row

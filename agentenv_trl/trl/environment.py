@@ -19,7 +19,7 @@ from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.health import FaultMonitor, Health, raise_if_fatal
 from agentenv_trl.core.member import Member
-from agentenv_trl.core.outcome import prompt_suffix
+from agentenv_trl.core.outcome import Outcome, prompt_suffix
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, Toolset
 
@@ -115,6 +115,11 @@ class Rollout:
             raise_if_fatal([runtime.wait(episode.outcome).fault])
         return prompt_suffix(task, observation) or None
 
+    @classmethod
+    def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
+        """`AgentGRPOTrainer`'s reward functions, for a class whose rollouts they must be shielded from."""
+        return functions
+
     def _task_for(self, row: dict[str, Any]) -> Task:
         if "task_id" not in row:
             raise SetupError(
@@ -141,10 +146,8 @@ class Rollout:
             raise SetupError("No episode has begun. Call `reset(**row)` with a row of `env.dataset` first.")
         return self._episode
 
-
-class Environment(Rollout):
-    def get_reward(self) -> float | None:
-        """The score, or `fault_reward` if the world broke. This never waits for the teardown."""
+    def _report(self) -> Outcome:
+        """End the episode and wait for its score. Under TRL's own trainers, this is where faults are watched."""
         outcome = runtime.wait(self._playing().end())
         if self._unreported:
             self._unreported = False
@@ -152,7 +155,13 @@ class Environment(Rollout):
             member.record(outcome, phase="train", step=ledger.batches)
             ledger.came_back(member.health(outcome))
             raise_if_fatal([outcome.fault])
-        return outcome.reward
+        return outcome
+
+
+class Environment(Rollout):
+    def get_reward(self) -> float | None:
+        """The score, or `fault_reward` if the world broke. This never waits for the teardown."""
+        return self._report().reward
 
 
 class _EnvironmentType(type):

@@ -17,7 +17,7 @@ from agentenv_trl.core.health import FaultMonitor, logger
 from agentenv_trl.trl import metrics
 from agentenv_trl.trl.batch import Batch, Messages, ToolRouter
 from agentenv_trl.trl.engines import configure_stops, context_length, limited, select_rows
-from agentenv_trl.trl.environment import BoundTool, driven
+from agentenv_trl.trl.environment import BoundTool, Rollout, driven
 from agentenv_trl.trl.prompts import add_observations, share_group_prompts
 from agentenv_trl.trl.templates import control_token_defuser, tokenizer_with_tools
 from agentenv_trl.trl.turns import Sampled, TurnFormat, sample_turns
@@ -79,6 +79,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._batch: Batch | None = None
         self._batches = 0
         configure_stops(self, self._turn_format)
+        for factory in (self.environment_factories or {}).values():
+            if isinstance(factory, type) and issubclass(factory, Rollout):
+                self.reward_funcs: list[Any] = factory._guard_rewards(self.reward_funcs)
 
     @property
     def _group_size(self) -> int:
@@ -101,14 +104,12 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         was_driven = driven.set(True)
         try:
             return super()._generate_and_score_completions(inputs)
-        except BaseException:  # in a notebook, nothing else would end the episodes of an interrupted step
-            for environment in self.environments or ():
-                if leave := getattr(environment, "_leave", None):
-                    leave()
-            raise
         finally:
             driven.reset(was_driven)
             self._batch = None
+            for environment in self.environments or ():
+                if isinstance(environment, Rollout):
+                    environment._leave()  # in a notebook, nothing else would end an interrupted step's episodes
 
     def _generate(self, prompts: list[Messages]) -> Any:
         driven.set(False)

@@ -1,0 +1,1 @@
+"""Speed, memory and endurance. Run them all with `python -m benchmarks`."""

@@ -1,0 +1,37 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [*launch, f"--master_port={port}", "-m", "tests.training.two_ranks", folder]
+    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], env=os.environ | loopback, timeout=280)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("case", ["ours", "trl", "server"])
+def test_faults_on_one_rank_neither_hang_nor_diverge(ranks, case):
+    healthy, broken = (rank[case] for rank in ranks)
+    assert healthy["weights"] == broken["weights"]
+    assert None not in healthy["rewards"]
+    assert set(broken["rewards"]) == {None}
+    if case != "server":
+        assert healthy["log"]["grad_norm"] == broken["log"]["grad_norm"] > 0
+    if case != "trl":
+        assert healthy["log"]["unscored_rate/tool_error"] == broken["log"]["unscored_rate/tool_error"] == 0.5
+
+
+@pytest.mark.parametrize("case", ["lasting", "setup"])
+def test_every_rank_stops_with_the_cause(ranks, case):
+    assert all("only on rank 1" in rank[case]["stopped"] for rank in ranks)

@@ -1,0 +1,57 @@
+"""Run by `test_two_ranks.py` on each of two processes. Only rank 1's worlds break."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from agentenv_trl import SetupError, TooManyFaultsError
+from tests.support.training import call, make_trainer
+from tests.support.vllm_server import use_scripted_server
+from tests.support.worlds import Probe, probe_env
+
+RANK = int(os.environ["RANK"])
+
+
+class Lopsided(Probe):
+    def echo(self, text: str) -> str:
+        if RANK == 1:
+            raise OSError("only on rank 1")
+        return super().echo(text)
+
+
+class Unlicensed(Probe):
+    def reset(self, task):
+        if RANK == 1:
+            raise SetupError("only on rank 1")
+        super().reset(task)
+
+
+def uneven(view):
+    return call("echo", text="a") if view.turn <= view.row % 2 else "Bye."
+
+
+def run(world, trainer="ours", server=False, steps=2, **settings):
+    with probe_env(world=world, **settings) as env:
+        made = make_trainer(
+            env, None if server else uneven, trainer, rollouts=8, num_generations=16, steps=steps, learning_rate=0.01
+        )
+        if server:
+            use_scripted_server(made, lambda view: call("echo", text="a") if view.turn < 3 else "Bye.")
+        try:
+            made.train()
+        except (TooManyFaultsError, SetupError) as error:
+            return {"stopped": str(error)}
+    weights = [parameter.sum().item() for parameter in made.model.parameters()]
+    return {"weights": weights, "log": made.run.log, "rewards": made.run.rewards}
+
+
+if __name__ == "__main__":
+    results = {
+        "ours": run(Lopsided),
+        "trl": run(Lopsided, "trl", max_fault_rate=None),
+        "server": run(Lopsided, server=True),
+        "lasting": run(Lopsided, steps=5, max_fault_rate=0.3),
+        "setup": run(Unlicensed),
+    }
+    Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results))
