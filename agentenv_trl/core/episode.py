@@ -1,19 +1,18 @@
 """One play of one task, and the one place where the table of outcomes is decided.
 
 An episode is a single task on the background loop that serves requests in order. Its public methods may be called
-from any thread, and return futures that never fail: a failure becomes a `Fault` in the outcome.
+from any thread, and return promises, which never fail: a failure becomes a `Fault` in the outcome.
 """
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError, classify
+from agentenv_trl.core.handoff import Promise, wake
 from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score
 from agentenv_trl.core.stage import GRACE_SECONDS, Stage
 from agentenv_trl.core.task import Task
@@ -28,18 +27,18 @@ OVER = "The episode is over."
 _RETRY_SECONDS = 0.1
 _ABORTED = Fault("aborted", "the episode was closed before it ended")
 
-_Request = tuple[Callable[[], Awaitable[Any]], "Future[Any]", Any]  # the work, its future, and the answer if too late
+_Request = tuple[Callable[[], Awaitable[Any]], Promise[Any], Any]  # the work, its future, and the answer if too late
 
 
 class Episode:
-    def __init__(self, source: "Source", task: Task, after: "Future[None] | None" = None) -> None:
+    def __init__(self, source: "Source", task: Task, after: Promise[None] | None = None) -> None:
         """Start playing `task`, once the teardown `after` is through."""
         self.source, self.task = source, task
         self.tools = source.toolset(task)
-        self.opened: Future[str] = runtime.promise()
+        self.opened: Promise[str] = Promise()
         """The observation, when the reset has ended either way."""
-        self.outcome: Future[Outcome] = runtime.promise()
-        self.closed: Future[None] = runtime.promise()
+        self.outcome: Promise[Outcome] = Promise()
+        self.closed: Promise[None] = Promise()
         self.ending: Ending | None = None
         self.turn = 0
         """How many turns have been answered."""
@@ -52,7 +51,7 @@ class Episode:
         self._reply = self._observation = ""
         self._fault: Fault | None = None
         self._seconds = dict.fromkeys(("queue", "reset", "tools", "score"), 0.0)
-        self._requests: deque[_Request] = deque()
+        self._requests: list[_Request] = []
         self._wakeup: asyncio.Future[None] | None = None
         self._reply_timer: asyncio.TimerHandle | None = None
         self._teardowns: list[asyncio.Task[None]] = []
@@ -63,37 +62,37 @@ class Episode:
     def over(self) -> bool:
         return self.ending is not None
 
-    def call(self, name: str, arguments: Any) -> "Future[str]":
+    def call(self, name: str, arguments: Any) -> Promise[str]:
         """Run a tool, and give what the model sees."""
         return self._request(partial(self._call, name, arguments), OVER)
 
-    def reply(self, text: str) -> "Future[str | None]":
+    def reply(self, text: str) -> Promise[str | None]:
         """Answer the open turn, and give the next prompt, if there is one."""
         return self._request(partial(self._plain_reply, text), None)
 
-    def end(self, ending: Ending = Ending.STOPPED, reply: str = "") -> "Future[Outcome]":
+    def end(self, ending: Ending = Ending.STOPPED, reply: str = "") -> Promise[Outcome]:
         """End after the calls already made, and score. On an episode that is over, this changes nothing."""
         if not self.over:
             self._request(partial(self._end_with_reply, ending, reply), None)
         return self.outcome
 
-    def with_world(self, function: Callable[[World], Any]) -> "Future[Any]":
+    def with_world(self, function: Callable[[World], Any]) -> Promise[Any]:
         """Run `function(world)` between calls, as a method of the world. Gives `None` if the episode is over."""
         return self._request(partial(self._with_world, function), None)
 
-    def abort(self) -> "Future[None]":
+    def abort(self) -> Promise[None]:
         """Tear down without a score. What is running gets a short grace."""
         runtime.post(self._abort)
         return self.closed
 
-    def _request(self, work: Callable[[], Awaitable[Any]], too_late: Any) -> "Future[Any]":
-        future = runtime.promise()
+    def _request(self, work: Callable[[], Awaitable[Any]], too_late: Any) -> Promise[Any]:
+        future: Promise[Any] = Promise()
         runtime.post(self._enqueue, (work, future, too_late))
         return future
 
     # Everything below runs on the loop.
 
-    def _begin(self, after: "Future[None] | None") -> None:
+    def _begin(self, after: Promise[None] | None) -> None:
         self._life = asyncio.create_task(self._live(after))
         self.source.admit(self)
 
@@ -105,8 +104,7 @@ class Episode:
             self._wake()
 
     def _wake(self) -> None:
-        if self._wakeup is not None and not self._wakeup.done():
-            self._wakeup.set_result(None)
+        wake(self._wakeup)
 
     def _end(self, ending: Ending, fault: Fault | None = None) -> None:
         if not self.over or (fault is not None and self._fault is None):
@@ -126,7 +124,7 @@ class Episode:
         if self._life is not None and not self.outcome.done():
             self._life.cancel()
 
-    async def _live(self, after: "Future[None] | None") -> None:
+    async def _live(self, after: Promise[None] | None) -> None:
         score = None
         try:
             await self._open(after)
@@ -144,10 +142,10 @@ class Episode:
         self.source.dismiss(self)
         self.closed.set_result(None)
 
-    async def _open(self, after: "Future[None] | None") -> None:
+    async def _open(self, after: Promise[None] | None) -> None:
         queued = time.perf_counter()
-        if after is not None and not after.done():
-            await asyncio.wrap_future(after)
+        if after is not None:
+            await after
         async with self.source.reset_slots:
             started = time.perf_counter()
             await self._reset()
@@ -177,12 +175,13 @@ class Episode:
     async def _serve(self) -> None:
         while not self.over:
             if self._requests:
-                work, future, answer = self._requests.popleft()
+                work, future, answer = self._requests.pop(0)
                 try:
                     answer = await work()
                     self._check_limits()
                 finally:
                     future.set_result(answer)
+                del work, future, answer
             else:
                 self._wakeup = asyncio.get_running_loop().create_future()
                 await self._wakeup
@@ -293,7 +292,7 @@ class Episode:
 
     def _refuse_requests(self) -> None:
         while self._requests:
-            self._enqueue(self._requests.popleft())
+            self._enqueue(self._requests.pop(0))
 
     def _publish(self, score: Score | None) -> None:
         self._stage.context.end()

@@ -1,6 +1,5 @@
 """Playing an episode with the world's own scripted expert."""
 
-import asyncio
 import inspect
 import random
 from collections.abc import AsyncGenerator, Generator
@@ -35,15 +34,15 @@ async def play_expert(episode: Episode, rng: random.Random) -> Outcome:
         return advance(script, result)
 
     for _ in range(_MAX_MOVES):
-        move = None if episode.over else await asyncio.wrap_future(episode.with_world(next_move))
+        move = None if episode.over else await episode.with_world(next_move)
         if move is None:
             break
         if isinstance(move, str) and END_TURN not in episode.tools:
             episode.end(Ending.REPLY, move)
             break
         name, arguments = (END_TURN, {"response": move}) if isinstance(move, str) else move
-        result = await asyncio.wrap_future(episode.call(name, arguments))
-    return await asyncio.wrap_future(episode.end())
+        result = await episode.call(name, arguments)
+    return await episode.end()
 
 
 def advance(script: Any, result: str | None) -> Any:

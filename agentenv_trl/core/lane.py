@@ -4,10 +4,12 @@ import asyncio
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import DeadlineError
+from agentenv_trl.core.handoff import wake
 from agentenv_trl.core.threads import Worker
 
 MAX_PINNED_THREADS = 2048
@@ -91,13 +93,8 @@ class Lane:
         self._running = running
         loop = asyncio.get_running_loop()
         woken = loop.create_future()
-
-        def wake(_: object = None) -> None:
-            if not woken.done():
-                woken.set_result(None)
-
-        running.add_done_callback(wake)
-        timer = None if timeout is None else loop.call_later(timeout, wake)
+        running.add_done_callback(partial(wake, woken))
+        timer = None if timeout is None else loop.call_later(timeout, wake, woken)
         try:
             await woken
         finally:

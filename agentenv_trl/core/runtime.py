@@ -3,11 +3,11 @@
 import asyncio
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from agentenv_trl.core.handoff import Inbox
 from agentenv_trl.core.threads import ElasticExecutor
 
 T = TypeVar("T")
@@ -18,16 +18,9 @@ class _Runtime:
         self.loop = asyncio.new_event_loop()
         # asyncio's own pool has a few threads, which would queue the `to_thread` calls of a large batch.
         self.loop.set_default_executor(ElasticExecutor())
-        self.inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self.wake_pending = False
+        self.inbox = Inbox(self.loop)
         self.thread = threading.Thread(target=self.loop.run_forever, name="agentenv-loop", daemon=True)
         self.thread.start()
-
-    def drain(self) -> None:
-        self.wake_pending = False
-        while self.inbox:
-            callback, args = self.inbox.popleft()
-            self.loop.call_soon(callback, *args)
 
 
 _runtime: _Runtime | None = None
@@ -52,16 +45,8 @@ if hasattr(os, "register_at_fork"):
 
 
 def post(callback: Callable[..., object], *args: Any) -> None:
-    """Call back on the loop, in order, from any thread. A burst of posts wakes the loop once."""
-    runtime = _get()
-    runtime.inbox.append((callback, args))
-    if not runtime.wake_pending:
-        try:
-            runtime.wake_pending = True
-            runtime.loop.call_soon_threadsafe(runtime.drain)
-        except BaseException:  # a Ctrl-C between the two lines must not leave the loop asleep for good
-            runtime.wake_pending = False
-            raise
+    """Call back on the loop, in order, from any thread."""
+    _get().inbox.post(callback, *args)
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
@@ -80,7 +65,7 @@ def wait(future: "Future[T]") -> T:
 
 
 def promise() -> "Future[Any]":
-    """A future that a waiter who gives up cannot cancel for everyone else."""
+    """A full future, which may also fail, that a waiter who gives up cannot cancel for everyone else."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future

@@ -5,7 +5,6 @@ import contextlib
 import uuid
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from agentenv_trl.core.access import allowed_tools
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError, classify
+from agentenv_trl.core.handoff import Promise
 from agentenv_trl.core.health import FailureLog, logger
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.stage import Stage
@@ -81,7 +81,7 @@ class Source:
             self._toolsets[key, task.role, task.access] = toolset
         return toolset
 
-    def start(self, task: Task, after: "Future[None] | None" = None) -> Episode:
+    def start(self, task: Task, after: Promise[None] | None = None) -> Episode:
         """Begin an episode without waiting for it."""
         if self._closing is not None:
             raise SetupError("This AgentEnv is closed. Train inside its `with` block, or make a new one.")

@@ -3,13 +3,11 @@
 TRL offers the model every public function of the class, so all that is not a tool starts with an underscore.
 """
 
-import asyncio
 import copyreg
 import threading
 import uuid
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -17,6 +15,7 @@ from typing import Any, ClassVar
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.handoff import Promise
 from agentenv_trl.core.health import FaultMonitor, Health, raise_if_fatal
 from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Outcome, prompt_suffix
@@ -77,7 +76,7 @@ class BoundTool(dict[str, Any]):
         self.__name__ = tool.name
 
     async def __call__(self, /, **arguments: Any) -> str:
-        return await asyncio.wrap_future(self._rollout._playing().call(self.__name__, arguments))
+        return await self._rollout._playing().call(self.__name__, arguments)
 
     # With these, `inspect.iscoroutinefunction` says yes, and TRL runs the calls of a whole batch together.
     __code__ = __call__.__code__
@@ -135,7 +134,7 @@ class Rollout:
             )
         return task
 
-    def _leave(self) -> "Future[None] | None":
+    def _leave(self) -> Promise[None] | None:
         """Give up the last episode, and return its teardown."""
         if self._episode is None:
             return None
