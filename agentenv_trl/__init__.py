@@ -15,6 +15,12 @@ if TYPE_CHECKING:
     from agentenv_trl.backends.fleet import Fleet, FleetWorld, Simulator
     from agentenv_trl.backends.openenv import RemoteWorld
     from agentenv_trl.backends.wrap import skip_faults
+    from agentenv_trl.inspect.checks import check
+    from agentenv_trl.inspect.evaluation import evaluate
+    from agentenv_trl.inspect.playing import play
+    from agentenv_trl.inspect.records import read_traces
+    from agentenv_trl.inspect.reports import report
+    from agentenv_trl.inspect.reuse import filter_by_pass_rate, sft_from_traces
     from agentenv_trl.serve import serving
     from agentenv_trl.trl.templates import ensure_tool_template
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
@@ -22,6 +28,13 @@ if TYPE_CHECKING:
 
 # These load torch, TRL or NumPy, which take seconds, so they load on first use.
 _LAZY = {
+    "check": "inspect.checks",
+    "evaluate": "inspect.evaluation",
+    "filter_by_pass_rate": "inspect.reuse",
+    "play": "inspect.playing",
+    "read_traces": "inspect.records",
+    "report": "inspect.reports",
+    "sft_from_traces": "inspect.reuse",
     "RemoteWorld": "backends.openenv",
     "serving": "serve",
     "skip_faults": "backends.wrap",
@@ -55,9 +68,16 @@ __all__ = [
     "Workspace",
     "World",
     "WorldError",
+    "check",
     "ensure_tool_template",
+    "evaluate",
     "expert_dataset",
+    "filter_by_pass_rate",
+    "play",
+    "read_traces",
+    "report",
     "serving",
+    "sft_from_traces",
     "skip_faults",
     "tool",
 ]

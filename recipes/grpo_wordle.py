@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from agentenv_trl import AgentEnv
 from agentenv_trl.recipe import Options, Run, parse_command_line
+from agentenv_trl.textarena import connect_wordle
 from agentenv_trl.worlds.wordle import reduced_tasks
 
 
@@ -21,14 +22,15 @@ class WordleOptions(Options):
 def main() -> None:
     options, config = parse_command_line("wordle", WordleOptions)
     settings = {"trace_dir": f"{config.output_dir}/traces"}
-    if options.from_scratch:
+    if options.from_scratch and not options.env_url:
         # 16 words and 3 guesses. This teacher often ignores the feedback, which leaves GRPO something to learn.
-        env = AgentEnv.local("wordle", reduced_tasks(), world_kwargs={"expert_lapses": 0.5}, **settings)
+        local = AgentEnv.local("wordle", reduced_tasks(), world_kwargs={"expert_lapses": 0.5}, **settings)
     else:
-        env = AgentEnv.local("wordle", **settings)
+        local = AgentEnv.local("wordle", **settings)
+    env = connect_wordle(options.env_url, **settings) if options.env_url else local
 
-    with env:
-        run = Run(env, options, config)
+    with local, env:
+        run = Run(env, options, config, teacher=local)  # a server has no expert
         run.check()
         run.evaluate_base()
         run.warm_start()

@@ -38,6 +38,7 @@ class Options:
     warm_start_learning_rate: float = _option(2e-4, "The warm start's learning rate.")
     eval_games: int = _option(512, "Games in the evaluations before and after GRPO.")
     base_games: int = _option(64, "Games in the evaluation before the warm start; 0 for none.")
+    check: bool = _option(True, "Run the quick checks of the world before any model loads.")
     vllm_fallback: bool = _option(True, "Use transformers' generation, with a notice, if colocated vLLM cannot start.")
 
     @property
@@ -66,8 +67,8 @@ _SCRATCH = {
     "warm_start_learning_rate": 2e-3,
     "eval_games": 1024,
     "per_device_train_batch_size": 64,
-    "per_device_eval_batch_size": 128,
-    "max_completion_length": 128,
+    "per_device_eval_batch_size": 64,
+    "max_completion_length": 256,
     "learning_rate": 3e-4,
     "max_steps": 100,
     "logging_steps": 10,

@@ -3,6 +3,7 @@
 import copy
 import gc
 import importlib.util
+import itertools
 import math
 import os
 import random
@@ -11,16 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate import PartialState
 from transformers import set_seed
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.inspect.checks import check
+from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
 from agentenv_trl.recipe.options import Options
 from agentenv_trl.recipe.policy import load_policy, supervise
 from agentenv_trl.recipe.progress import plot_rewards, quieten
-from agentenv_trl.recipe.scratch import scratch_model, scratch_tokenizer
+from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
 from agentenv_trl.trl.trainer import AgentGRPOTrainer
 from agentenv_trl.trl.warm_start import Conversation, expert_games, sft_dataset
 
@@ -33,6 +37,8 @@ class Run:
         self.folder = Path(config.output_dir)
         self._teacher = teacher or env
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+        if options.from_scratch:
+            transformers.logging.disable_progress_bar()  # loading and saving take no time
         self._ranks = PartialState(cpu=config.use_cpu)
         self._checkpoint = folder.checkpoint_to_resume(config)
         self._warm_start = self.folder / "warm_start"
@@ -55,17 +61,28 @@ class Run:
     def say(self, text: str) -> None:
         self._ranks.print(text, flush=True)
 
+    def all_steps(self) -> None:
+        self.check()
+        self.evaluate_base()
+        self.warm_start()
+        self.evaluate("before")
+        self.train()
+        self.evaluate("after")
+        self.report()
+
     def check(self) -> None:
         """The quick checks of the world, before any model loads."""
+        if self.options.check:
+            check(self.env, quick=True).raise_if_failed()
 
     def evaluate_base(self) -> None:
         """Play a few games with the model as it comes. This never starts vLLM, whose memory the warm start needs."""
-        if self.options.base_games and self.options.warm_start_steps and not self._warm_start.exists():
+        if self.options.base_games and self._needs_warm_start:
             config = copy.copy(self.config)
             config.use_vllm, config.report_to, config.push_to_hub, config.beta = False, [], False, 0.0
             config.generation_kwargs = None if self.config.use_vllm else config.generation_kwargs
             trainer = self._make_trainer(*self._base_policy(), config)
-            trainer.writes_traces = False
+            trainer.off_the_record = True
             self._evaluate(trainer, "base", self.options.base_games)
             del trainer
             _free_memory()
@@ -74,7 +91,7 @@ class Run:
         """Supervised training on the expert's games, so that the model wins often enough for GRPO to see it."""
         if self._warm_start.exists():
             self.say(f"Warm start: using {self._warm_start}")
-        elif self.options.warm_start_steps and self._games:
+        elif self._needs_warm_start:
             self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self._games)} games")
             model, tokenizer = self._base_policy()
             dataset = sft_dataset(self._games, tokenizer, self.config.chat_template_kwargs)
@@ -83,6 +100,10 @@ class Run:
             self._save_summary()
             del model
             _free_memory()
+
+    @property
+    def _needs_warm_start(self) -> bool:
+        return bool(self.options.warm_start_steps and not self._warm_start.exists() and self._games)
 
     def evaluate(self, name: str) -> dict[str, Any]:
         """Play `eval_games` games, sampled as in training, and keep the figures under `name` in the summary."""
@@ -102,13 +123,18 @@ class Run:
         self.summary["steps"] = self.trainer.state.global_step
         self._save_summary()
 
-    def report(self) -> Path:
+    def report(self) -> Path | None:
         """Write the reward plot and the report, and print where they are."""
         self._ranks.wait_for_everyone()
-        path = self.folder / "report.html"
-        if self._ranks.is_main_process:
-            plot_rewards(self.trainer.state.log_history, self.summary, self.folder / "reward.png")
-            self.say(f"Model, summary.json and reward.png: {self.folder}")
+        if not self._ranks.is_main_process:
+            return None
+        plot_rewards(self.trainer.state.log_history, self.summary, self.folder / "reward.png")
+        self.say(f"Model, summary.json and reward.png: {self.folder}")
+        if not any(member.recorder for member in self.env._members):
+            self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
+            return None
+        path = report(self.folder)
+        self.say(f"Report: {path}")
         return path
 
     @cached_property
@@ -156,7 +182,14 @@ class Run:
         options = self.options
         used = options.warm_start_steps * options.warm_start_batch_size * self._ranks.num_processes
         count = min(options.warm_start_games, max(used, 200 * options.from_scratch))
-        return expert_games(self._teacher, count, seed=self.config.seed)
+        backends = {member.name: member.source.backend for member in self._teacher._members}
+        if lacking := [name for name, backend in backends.items() if not backend.has_expert]:
+            instead = "learns random calls, for their format" if options.from_scratch else "is skipped"
+            self.say(f"{', '.join(lacking)}: no expert, so the warm start there {instead}.")
+        if len(lacking) == len(backends) and not options.from_scratch:
+            return []
+        stand_in = play_at_random if options.from_scratch else None
+        return expert_games(self._teacher, count, seed=self.config.seed, stand_in=stand_in)
 
     def _make_trainer(self, model: Any, tokenizer: Any, config: Any) -> AgentGRPOTrainer:
         config = copy.copy(config)
@@ -165,9 +198,7 @@ class Run:
         trainer = AgentGRPOTrainer(
             model=model,
             args=config,
-            train_dataset=_repeated(
-                self.env.dataset, len(self.env.dataset) * math.ceil(prompts / len(self.env.dataset))
-            ),
+            train_dataset=self.env.dataset.repeat(math.ceil(prompts / len(self.env.dataset))),
             eval_dataset=self._eval_rows(self.options.eval_games),
             processing_class=tokenizer,
             environment_factory=self.env.factory,
@@ -183,10 +214,15 @@ class Run:
             self.say("There is no eval split, so the evaluations play the training tasks.")
         self.summary["eval_split"] = name or "train"
         rows = self.env.dataset if name is None else self.env.dataset_for(name)
-        return rows.select(random.Random(0).sample(range(len(rows)), len(rows)))
+        return rows
 
     def _eval_rows(self, games: int) -> Any:
-        return _repeated(self._eval_split, games)
+        """The same games each time, shared equally among the worlds of a mix."""
+        worlds: dict[str, list[int]] = {}
+        for index, task_id in enumerate(self._eval_split["task_id"]):
+            worlds.setdefault(self.env._find(task_id)[0].name, []).append(index)
+        cycles = [itertools.cycle(random.Random(0).sample(rows, len(rows))) for rows in worlds.values()]
+        return self._eval_split.select([next(cycles[game % len(cycles)]) for game in range(games)])
 
     def _evaluate(self, trainer: AgentGRPOTrainer, name: str, games: int) -> None:
         set_seed(self.config.seed + self._ranks.process_index)
@@ -211,10 +247,6 @@ class Run:
 
 _TITLES = {"base": "Before the warm start", "before": "Before GRPO", "after": "After GRPO"}
 _KEPT = ("solve_rate", "reward", "unscored_rate", "malformed_call_rate", "no_call_rate", "out_of_tokens_rate", "world/")
-
-
-def _repeated(dataset: Any, rows: int) -> Any:
-    return dataset.select([index % len(dataset) for index in range(rows)])
 
 
 def _cores() -> int:

@@ -1,5 +1,6 @@
 """A policy small enough to learn on two CPU cores, with a tokenizer made for the games at hand."""
 
+import random
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
+from agentenv_trl.core.episode import Episode
+from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
+from agentenv_trl.inspect.guessing import Guesser
 from agentenv_trl.trl.templates import set_tool_template
 from agentenv_trl.trl.warm_start import Conversation
 
@@ -15,6 +19,16 @@ _TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 _SAMPLE_GAMES = 1000
 _COMMON = 0.04
 """Text that stands in this share of the games becomes one token, so a prompt that never changes costs only a few."""
+
+
+async def play_at_random(episode: Episode, rng: random.Random) -> Outcome:
+    """Where a world has no expert, a few random calls at least teach a new policy to write one."""
+    guesser = Guesser(episode.tools, rng)
+    guesser.read(str(opening_messages(episode.task, await episode.opened)[-1]["content"]))
+    for _ in range(rng.randint(1, 4) if episode.tools else 0):
+        if not episode.over:
+            await episode.call(*guesser.call())
+    return await episode.end(Ending.REPLY, guesser.reply())
 
 
 def scratch_tokenizer(games: Sequence[Conversation]) -> Any:

@@ -59,8 +59,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         stop_at_tool_call: Stop each turn at its first call. Turn this off to allow several calls in a turn.
     """
 
-    writes_traces = True
-    """Whether episodes go to the environment's `trace_dir`, if it has one."""
+    off_the_record = False
+    """Set it to try out a model that is not the one in training: no traces are written, and no advice is given."""
 
     def __init__(self, *args: Any, stop_at_tool_call: bool = True, **kwargs: Any) -> None:
         check_trl()
@@ -214,7 +214,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             seat.member and outcome and metrics.summarize(seat, seat.member, outcome)
             for seat, outcome in zip(batch.seats, outcomes, strict=True)
         ]
-        if self.writes_traces:
+        if not self.off_the_record:
             step, first = self.state.global_step, self.accelerator.process_index * len(mine)
             groups = [f"{step}-{self._batches}-{(first + index) // self._group_size}" for index in range(len(mine))]
             batch.record(outcomes, prompts, groups, phase=mode, step=step)
@@ -222,7 +222,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         summaries = [summary for rank in ranks for summary in rank[0]]
         metrics.add_to(self._metrics[mode], list(filter(None, summaries)), [rank[1] for rank in ranks])
         self._monitor.check([summary.health for summary in summaries if summary])
-        if self._batches == 0:
+        if self._batches == 0 and not self.off_the_record:
             self._warn_of_budget(sum(rank[2] for rank in ranks), len(summaries))
         self._batches += 1
         return summaries

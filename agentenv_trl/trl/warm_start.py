@@ -7,7 +7,7 @@ import asyncio
 import json
 import os
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -15,6 +15,7 @@ from datasets import Dataset, Features, Json, List, Value
 from tqdm.auto import tqdm
 
 from agentenv_trl.core import runtime
+from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.expert import play_expert, require_expert
 from agentenv_trl.core.health import FaultMonitor
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from agentenv_trl.env import AgentEnv
 
 NO_LOSS = -100
+_GAMES_AT_ONCE = 16
+
+Player = Callable[[Episode, random.Random], Awaitable[Outcome]]
 
 
 class Conversation(TypedDict):
@@ -46,19 +50,25 @@ def expert_dataset(
     return sft_dataset(expert_games(env, games, seed=seed), tokenizer, chat_template_kwargs)
 
 
-def expert_games(env: "AgentEnv", games: int | None = None, *, seed: int = 0, at_once: int = 16) -> list[Conversation]:
-    """`games` games, or one for each row of `env.dataset`. Games in which the world broke are logged and left out."""
-    seats = [env._find(task_id) for task_id in env.dataset["task_id"]]
-    for member in {member for member, _ in seats}:
-        require_expert(member.source)
+def expert_games(
+    env: "AgentEnv", games: int | None = None, *, seed: int = 0, stand_in: Player | None = None
+) -> list[Conversation]:
+    """`games` games, or one for each row of `env.dataset`. Games in which the world broke are logged and left out.
+
+    The worlds of a mix that have no expert are played by `stand_in`, or else left out.
+    """
+    every_seat = [env._find(task_id) for task_id in env.dataset["task_id"]]
+    seats = [(member, task) for member, task in every_seat if stand_in or member.source.backend.has_expert]
+    if not seats:
+        require_expert(every_seat[0][0].source)
     random.Random(seed).shuffle(seats)
     seats = [seats[index % len(seats)] for index in range(len(seats) if games is None else games)]
     conversations: list[Conversation] = []
     monitor = FaultMonitor()
     with tqdm(total=len(seats), desc="Expert games", disable=None, leave=False) as progress:
-        for start in range(0, len(seats), at_once):
-            chunk = seats[start : start + at_once]
-            outcomes = runtime.run(_play(chunk, f"{seed}-{start}"))
+        for start in range(0, len(seats), _GAMES_AT_ONCE):
+            chunk = seats[start : start + _GAMES_AT_ONCE]
+            outcomes = runtime.run(_play(chunk, f"{seed}-{start}", stand_in or play_expert))
             monitor.check([member.health(outcome) for (member, _), outcome in zip(chunk, outcomes, strict=True)])
             for (member, task), outcome in zip(chunk, outcomes, strict=True):
                 if outcome.fault is None and (completion := outcome.completion):
@@ -68,11 +78,14 @@ def expert_games(env: "AgentEnv", games: int | None = None, *, seed: int = 0, at
     return conversations
 
 
-async def _play(seats: Sequence[tuple[Member, Task]], seed: str) -> list[Outcome]:
+async def _play(seats: Sequence[tuple[Member, Task]], seed: str, stand_in: Player) -> list[Outcome]:
     episodes = [member.source.start(task) for member, task in seats]
-    plays = (play_expert(episode, random.Random(f"{seed}-{index}")) for index, episode in enumerate(episodes))
+    plays = (
+        (play_expert if episode.source.backend.has_expert else stand_in)(episode, random.Random(f"{seed}-{index}"))
+        for index, episode in enumerate(episodes)
+    )
     outcomes = await asyncio.gather(*plays)
-    await asyncio.wait([asyncio.wrap_future(episode.closed) for episode in episodes])
+    await asyncio.gather(*(episode.closed for episode in episodes))
     return outcomes
 
 

@@ -1,0 +1,48 @@
+"""Train one model on several worlds at once: Wordle, Sudoku, the grid's three toolsets, and Catch.
+
+    accelerate launch recipes/grpo_multi_env.py [--env_url URL ...] [--model NAME] [any flag of GRPOConfig]
+
+The worlds' tools differ, so `env.factory` is a dict of classes, and each row's `environment` names its own.
+Without a GPU, a tiny policy learns small versions of the games from scratch, as a demonstration.
+"""
+
+from dataclasses import dataclass, field
+
+from agentenv_trl import AgentEnv
+from agentenv_trl.recipe import Options, Run, parse_command_line
+from agentenv_trl.worlds.grid import grid_tasks
+from agentenv_trl.worlds.sudoku import sudoku_tasks
+from agentenv_trl.worlds.wordle import reduced_tasks
+
+
+@dataclass
+class MixOptions(Options):
+    env_url: list[str] | None = field(default=None, metadata={"help": "OpenEnv servers to add to the mix."})
+
+
+def built_in_worlds(small: bool) -> dict[str, AgentEnv]:
+    lapses = {"expert_lapses": 0.5 if small else 0}  # an imperfect teacher leaves GRPO something to learn
+    return {
+        "wordle": AgentEnv.local("wordle", reduced_tasks() if small else None, world_kwargs=lapses),
+        "sudoku": AgentEnv.local("sudoku", sudoku_tasks(4, blanks=1) if small else sudoku_tasks(6, train=1000)),
+        "grid": AgentEnv.local("grid", grid_tasks(4, capacity=1, power=1, fee=0) if small else grid_tasks(12)),
+        "catch": AgentEnv.local("catch", world_kwargs=lapses),
+    }
+
+
+def main() -> None:
+    options, config = parse_command_line(
+        "multi_env",
+        MixOptions,
+        scratch={"warm_start_steps": 400, "max_steps": 60, "eval_games": 512},
+        pretrained={"max_completion_length": 1536},
+    )
+    worlds = built_in_worlds(small=options.from_scratch)
+    worlds |= {f"remote{number}": AgentEnv(url) for number, url in enumerate(options.env_url or [], 1)}
+    equal_shares = dict.fromkeys(worlds, 1)
+    with AgentEnv.mix(worlds, equal_shares, trace_dir=f"{config.output_dir}/traces") as env:
+        Run(env, options, config).all_steps()
+
+
+if __name__ == "__main__":
+    main()
