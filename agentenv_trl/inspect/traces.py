@@ -93,7 +93,7 @@ def _row(played: Played, run: str, rank: int) -> dict[str, Any]:
         "calls": _as_json(calls),
         "prompt": _as_json(outcome.prompt if played.prompt is None else played.prompt),
         "completion": _as_json(outcome.completion if played.completion is None else played.completion),
-        "tools": _as_json(getattr(played, "tools", [])),
+        "tools": _as_json(list(played.tools)),
     }
 
 

@@ -1,0 +1,3 @@
+from agentenv_trl.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""Small named checks of a world. Each says what it saw and how to mend it, or why it cannot judge."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.member import Member
+from agentenv_trl.inspect.checks import model as model_checks
+from agentenv_trl.inspect.checks import repeats, rewards, tasks, teardown
+from agentenv_trl.inspect.checks.findings import Finding, Findings, Verdict
+from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe
+from agentenv_trl.inspect.sources import EnvOrSource, opened
+
+__all__ = ["Finding", "Findings", "check"]
+
+Check = Callable[[Probe], Verdict]
+
+QUICK: dict[str, Check] = {
+    "schemas": tasks.schemas,
+    "episodes": rewards.episodes,
+    "determinism": repeats.determinism,
+    "isolation": repeats.isolation,
+    "answer": tasks.answer,
+    "splits": tasks.splits,
+}
+THOROUGH: dict[str, Check] = {
+    "arguments": rewards.arguments,
+    "expert": rewards.expert,
+    "baselines": rewards.baselines,
+    "teardown": teardown.teardown,
+}
+NAMES = (*QUICK, *THOROUGH, "template", "budget")
+
+
+def check(
+    source: EnvOrSource,
+    model: Any = None,
+    quick: bool = False,
+    *,
+    max_completion_length: int | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    skip: Collection[str] = (),
+    on_finding: Callable[[Finding], object] | None = None,
+) -> Findings:
+    """Check each world of `source`. Its episodes are neither traced nor counted.
+
+    Args:
+        model: A model's name or folder, or its tokenizer. Adds the checks `template` and `budget`.
+        quick: Only the checks that take a few episodes, within a few seconds for each world.
+        skip: The names of checks to leave out.
+        on_finding: Called with each finding as it is made.
+    """
+    skip = [skip] if isinstance(skip, str) else skip
+    for name in skip:
+        if name not in NAMES:
+            raise SetupError(f"There is no check {name!r}.{did_you_mean(name, NAMES)}")
+    if max_completion_length is not None and (model is None or max_completion_length < 1):
+        raise SetupError("`max_completion_length` must be positive, and needs a `model` whose tokens it counts.")
+    findings = []
+    with opened(source) as env:
+        checks = QUICK | ({} if quick else THOROUGH) | _for_model(model, max_completion_length, chat_template_kwargs)
+        for member in env._members:
+            for finding in _run(member, checks, quick, skip):
+                findings.append(finding)
+                if on_finding is not None:
+                    on_finding(finding)
+    return Findings(tuple(findings))
+
+
+def _for_model(model: Any, budget: int | None, template_kwargs: Mapping[str, Any] | None) -> dict[str, Check]:
+    if model is None:
+        return {}
+    from agentenv_trl.inspect.chat import Chat
+
+    chat = Chat.of(model, template_kwargs)
+    return {
+        "template": partial(model_checks.template, chat=chat),
+        "budget": partial(model_checks.budget, chat=chat, limit=budget),
+    }
+
+
+def _run(member: Member, checks: Mapping[str, Check], quick: bool, skip: Collection[str]) -> Iterator[Finding]:
+    probe = Probe(member.source, quick)
+    for name, function in checks.items():
+        try:
+            with probe.quiet():
+                verdict = Verdict("skipped", "You asked to skip it.") if name in skip else function(probe)
+        except CannotJudgeError as reason:
+            verdict = Verdict("skipped", str(reason))
+        yield Finding(member.name, name, *verdict)

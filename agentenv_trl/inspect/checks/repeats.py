@@ -1,0 +1,129 @@
+"""GRPO compares the rollouts of a task, so the same calls must give the same game, whatever else is being played."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from agentenv_trl.core.outcome import Ending, Outcome
+from agentenv_trl.inspect.checks.findings import Verdict
+from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, moves, spell, telling
+
+_WORKSPACE = re.compile(r"agentenv-\w{8}")
+_STAMP = re.compile(
+    r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\b0x[0-9a-f]{6,}|\b1\d{9}(?:\.\d+)?\b"
+    r"|\b\d\d:\d\d:\d\d(?:\.\d+)?|T\d\d:\d\d[\d:.]*|\b\d+(?:\.\d+)? ?(?:ms|s|seconds)\b"
+)
+_SECOND_SESSION_SECONDS = 5
+_KEEP_APART = "Build all state anew in `reset`, on `self`, and draw luck from `self.rng`. Copy what episodes share."
+
+
+class Difference(NamedTuple):
+    text: str
+    only_stamps: bool
+
+
+def difference(first: Outcome, second: Outcome) -> Difference | None:
+    """Where two games part, at best in an id or a time. A fault is another check's to report."""
+    if first.fault or second.fault:
+        return None
+    slight = None
+    for (where, one), (_, other) in zip(_steps(first), _steps(second), strict=False):
+        one, other = _WORKSPACE.sub("", one), _WORKSPACE.sub("", other)
+        if one != other:
+            start = max(0, len(os.path.commonprefix([one, other])) - 30)  # noqa: RUF071
+            text = f"{where} {one[start : start + 90]!r}, then {other[start : start + 90]!r}"
+            if _STAMP.sub("", one) != _STAMP.sub("", other):
+                return Difference(text, False)
+            slight = slight or Difference(text, True)
+    return slight
+
+
+def _steps(game: Outcome) -> Iterator[tuple[str, str]]:
+    yield "the opening view had", game.observation
+    yield from ((f"{spell(call)} gave", call.result) for call in game.calls)
+    yield "the reward was", "none" if game.reward is None else f"{game.reward:.6g}"
+
+
+def differs(first: Outcome, second: Outcome) -> str | None:
+    found = difference(first, second)
+    return None if found is None or found.only_stamps else found.text
+
+
+def is_telling(game: Outcome) -> bool:
+    return bool(telling(game)) or not game.calls
+
+
+def _changed_state(probe: Probe) -> list[str]:
+    now = probe.shared_state()
+    return [name for name in now if now[name] != probe.shared_at_start.get(name)]
+
+
+def determinism(probe: Probe) -> Verdict:
+    games, slight = probe.scripts, None
+    for game, twice in zip(games, probe.replays, strict=True):
+        found = difference(*twice)
+        if found and not found.only_stamps:
+            return _not_repeatable(probe, f"Task {game.task.id!r}, played twice with the same calls: {found.text}.")
+        slight = slight or found
+    if slight:
+        return Verdict("warning", f"Games differ in an id or a time: {slight.text}.", "Leave those out of results.")
+    if not any(map(is_telling, games)):
+        raise CannotJudgeError("The world refused every made-up call, so only opening views could be compared.")
+    return Verdict("passed", f"{len(games)} games went the same way again.")
+
+
+def _not_repeatable(probe: Probe, cause: str) -> Verdict:
+    if changed := _changed_state(probe):
+        fix = f"Episodes also changed {', '.join(changed)}. {_KEEP_APART}"
+    elif probe.world_class is not None:
+        fix = "Draw luck from `self.rng`, not from `random` or the clock, and keep no state between episodes."
+    else:
+        fix = "`reset` seems to ignore the task's `seed`. Make the server seed all luck with it, and clear all state."
+    return Verdict("failed", f"{cause} GRPO would compare rollouts of different games.", fix)
+
+
+def isolation(probe: Probe) -> Verdict:
+    games = probe.scripts
+    if any(differs(*twice) for twice in probe.replays):
+        if changed := _changed_state(probe):
+            return Verdict(
+                "failed", f"Each play changes the next, and episodes change {', '.join(changed)}.", _KEEP_APART
+            )
+        raise CannotJudgeError("Games do not repeat, so a leak cannot be told from luck.")
+    for game, (later, _) in zip(games, probe.replays, strict=True):
+        if found := differs(game, later):
+            return _leak(probe, f"Task {game.task.id!r} changed after other episodes: {found}.")
+    for game, other in list(zip(games, games[1:] + games[:1], strict=True))[-1 if probe.quick else 0 :]:
+        if (beside := _beside(probe, game, other)) is None:
+            return Verdict("passed", "Earlier episodes change nothing. A second one at once could not be opened.")
+        if found := differs(game, beside):
+            return _leak(probe, f"Task {game.task.id!r} changed while another episode was open: {found}.")
+    if not any(map(is_telling, games)):
+        raise CannotJudgeError("The world refused every made-up call, so no state was changed.")
+    return Verdict("passed", "Neither earlier episodes nor open ones change a game.")
+
+
+def _leak(probe: Probe, cause: str) -> Verdict:
+    changed = _changed_state(probe)
+    return Verdict("failed", cause + (f" Episodes changed {', '.join(changed)}." if changed else ""), _KEEP_APART)
+
+
+def _beside(probe: Probe, game: Outcome, other: Outcome) -> Outcome | None:
+    """Play `game` in turns with `other`, as a batch would. `None` if the world has room for only one."""
+    with probe.episode(game.task) as episode:
+        probe.wait(episode.opened)
+        patience = 1 if probe.quick else _SECOND_SESSION_SECONDS + 5 * other.seconds["reset"]
+        with probe.episode(other.task) as neighbour:
+            with contextlib.suppress(TimeoutError):
+                neighbour.opened.result(patience)
+            if not neighbour.opened.done() or neighbour.ending is Ending.FAULT:
+                episode.abort()  # the neighbour may be waiting for its place
+                return None
+            theirs = iter(moves(other))
+            for call in moves(game):
+                if their_call := next(theirs, None):
+                    probe.wait(neighbour.call(*their_call))
+                probe.wait(episode.call(*call))
+            return probe.wait(episode.end(Ending.REPLY, game.reply))

@@ -1,0 +1,141 @@
+"""Can the model break the world, or earn its reward without playing?"""
+
+import itertools
+from collections.abc import Iterator
+from statistics import fmean
+
+from agentenv_trl.core.errors import ToolError
+from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.inspect.checks.findings import Verdict
+from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, moves, spell, telling
+from agentenv_trl.inspect.guessing import ToolCall
+
+_MAX_EDGES_OF_A_TOOL = 80
+_NONSENSE = "qzx vlorp"
+
+
+def episodes(probe: Probe) -> Verdict:
+    tasks = probe.tasks(2 if probe.quick else 8)
+    probe.random_games  # noqa: B018 (played first, so that `isolation` has a game from before any other)
+    faults = [(task, fault) for task in tasks if (fault := probe.idle(task).fault)]
+    if not faults:
+        return Verdict("passed", f"{len(tasks)} tasks reset and scored.")
+    task, fault = faults[0]
+    fix = "`score` must also work when the model has done nothing." if "score" in fault.cause else "Mend the world."
+    if fault.cause.endswith("_timeout"):
+        fix = f"Raise `{fault.cause}`, or make the world faster."
+    # Training lives with a world that fails now and then.
+    lasting = fault.fatal or probe.idle(task).fault is not None
+    cause = f"Task {task.id!r}, with no call: {fault}{_line_of(fault.traceback)}"
+    return Verdict("failed" if lasting else "warning", cause + ("" if lasting else " It worked the next time."), fix)
+
+
+def _line_of(traceback: str) -> str:
+    frames = [line.strip() for line in traceback.splitlines() if line.startswith('  File "')]
+    return f" ({frames[-1]})" if frames else ""
+
+
+def arguments(probe: Probe) -> Verdict:
+    crashes: dict[str | None, str] = {}
+    calls = 0
+    for game in _provoking_games(probe, crashes):
+        calls += len(game.calls)
+        if (fault := game.fault) and fault.tool not in crashes and _is_provoked(probe, game):
+            what = spell(game.calls[-1]) if game.calls else f"The reply {game.reply!r}"
+            crashes[fault.tool] = f"{what} gave {fault}{_line_of(fault.traceback)}"
+    if crashes:
+        fix = (
+            "An unscored rollout beats a lost one, so a model learns to crash the world. Raise ToolError, "
+            "narrow the argument's type, or name the exception in @tool(mistakes=...)."
+        )
+        return Verdict("failed", "\n".join(crashes.values()), fix)
+    if not calls:
+        raise CannotJudgeError("There was no tool to call.")
+    return Verdict("passed", f"{calls} made-up calls broke nothing.")
+
+
+def _is_provoked(probe: Probe, game: Outcome) -> bool:
+    """Whether these moves fail again, where no moves do not."""
+    return probe.replay(game).fault is not None and probe.idle(game.task).fault is None
+
+
+def _provoking_games(probe: Probe, crashed: dict[str | None, str]) -> Iterator[Outcome]:
+    yield from probe.random_games
+    yield from (probe.random(task, seed=100) for task in probe.tasks(8))
+    played = [*(probe.expert_games if probe.source.backend.has_expert else ()), *probe.random_games]
+    samples = {tool: task for task in reversed(probe.tasks(64)) for tool in probe.source.toolset(task).values()}
+    for tool, task in samples.items():
+        waiting = _edge_calls(probe, played, task, tool)
+        while waiting and tool.name not in crashed:
+            game = probe.play(task, waiting)
+            yield game
+            waiting = waiting[len(game.calls) :] if game.calls else []
+
+
+def _edge_calls(probe: Probe, played: list[Outcome], task: Task, tool: Tool) -> list[ToolCall]:
+    """Variations of a call that worked, which get past the tool's first guards."""
+    guesser = probe.guesser(task, "")
+    worked = (call for game in played for call in moves(game, telling(game)) if call[0] == tool.name)
+    usual = next(worked, guesser.call(tool.name))
+    valid = [call for call in itertools.islice(guesser.edge_calls(*usual), 5000) if _is_valid(tool, call)]
+    return [usual, *valid[:: 1 + len(valid) // _MAX_EDGES_OF_A_TOOL]]
+
+
+def _is_valid(tool: Tool, call: ToolCall) -> bool:
+    try:
+        tool.parse(call[1])
+    except ToolError:
+        return False
+    except Exception:  # a validator that crashes: the episode will say how
+        return True
+    return True
+
+
+def expert(probe: Probe) -> Verdict:
+    games = probe.expert_games
+    if broken := next((game for game in games if game.fault), None):
+        assert broken.fault is not None
+        cause = f"On task {broken.task.id!r}: {broken.fault}{_line_of(broken.fault.traceback)}"
+        return Verdict("failed", cause, "Mend the expert, or the tool that it called: a warm start plays these games.")
+    solved = sum(bool(game.solved) for game in games)
+    if not solved:
+        fix = "If these games are wins, say so with `Score(reward, solved=True)`: a bare reward counts from 1."
+        return Verdict("warning", f"The expert solved none of {len(games)} tasks.", fix)
+    return Verdict("passed", f"The expert solved {solved} of {len(games)} tasks.")
+
+
+def baselines(probe: Probe) -> Verdict:
+    tasks = probe.tasks(16)
+    idle = [probe.idle(task) for task in tasks]
+    nonsense = [probe.random(task, seed=200, reply=_NONSENSE) for task in tasks]
+    fix = "Reward progress that needs the right moves. A model would learn this shortcut instead of the game."
+    rivals = {"Doing nothing": idle, "Nonsense": nonsense}
+    if not probe.source.backend.has_expert:
+        for name, games in rivals.items():
+            if all(game.solved for game in games):
+                return Verdict("failed", f"{name} solves every task.", fix)
+        seen = f"Doing nothing earns {_mean(idle):.2f}, and nonsense {_mean(nonsense):.2f}."
+        raise CannotJudgeError(f"{seen} There is no expert here to compare them with.")
+    for name, games in rivals.items():
+        pairs = zip(probe.expert_games, games, strict=True)
+        leads = [ours.reward - theirs.reward for ours, theirs in pairs if _scored(ours) and _scored(theirs)]  # type: ignore[operator]
+        if not leads:
+            raise CannotJudgeError("No task had a score for both the expert and a baseline.")
+        if fmean(leads) <= 1e-9:
+            cause = f"{name} earns {_mean(games):.2f}, and the expert {_mean(probe.expert_games):.2f}."
+            # In a small game of chance, nonsense can draw level by luck.
+            return Verdict("warning" if games is nonsense and max(leads) > 1e-9 else "failed", cause, fix)
+    means = (_mean(games) for games in (probe.expert_games, idle, nonsense))
+    return Verdict("passed", "The expert earns {:.2f}, doing nothing {:.2f}, and nonsense {:.2f}.".format(*means))
+
+
+def _scored(game: Outcome) -> bool:
+    return game.fault is None and game.reward is not None
+
+
+def _mean(games: list[Outcome]) -> float:
+    if not (rewards := [game.reward or 0.0 for game in games if _scored(game)]):
+        raise CannotJudgeError("The world gave no scores.")
+    return fmean(rewards)

@@ -1,0 +1,126 @@
+"""What the model is shown: sound schemas, no answer, and a test set that it was not trained on."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.inspect.checks.findings import Verdict
+from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe
+from agentenv_trl.inspect.checks.repeats import differs, is_telling
+from agentenv_trl.inspect.sources import task_content
+from agentenv_trl.inspect.stats import grouped
+
+_PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_ANSWER_KEY = re.compile(r"(?i)(?:^|_)(?:answers?|secret|solution|expected|gold|ground_truth|label)(?:$|_)")
+_OTHER_SEEDS = 8
+
+
+def tools_of(probe: Probe) -> list[Tool]:
+    toolsets = {id(toolset): toolset for toolset in map(probe.source.toolset, probe.source.tasks.values())}
+    return list(dict.fromkeys(tool for toolset in toolsets.values() for tool in toolset.values()))
+
+
+def schemas(probe: Probe) -> Verdict:
+    from jsonschema import Draft202012Validator, SchemaError, validators
+
+    tools = tools_of(probe)
+    for tool in tools:
+        try:
+            json.dumps(tool.schema, allow_nan=False, ensure_ascii=False).encode()
+            validators.validator_for(tool.parameters, Draft202012Validator).check_schema(tool.parameters)
+        except (SchemaError, TypeError, ValueError) as error:
+            cause = f"The schema of {tool.name} is not valid: {getattr(error, 'message', error)}."
+            return Verdict("failed", cause, "Use types, bounds and defaults that JSON Schema can hold.")
+    if bare := [tool.name for tool in tools if not tool.description]:
+        return Verdict("warning", f"No description for: {', '.join(bare)}.", "Say what a tool does in its docstring.")
+    if odd := [tool.name for tool in tools if not _PORTABLE_NAME.fullmatch(tool.name)]:
+        fix = "Use at most 64 letters, digits, `_` and `-`."
+        return Verdict("warning", f"Some servers and parsers refuse names such as {odd[0]!r}.", fix)
+    return Verdict("passed", f"Tools with valid schemas: {', '.join(sorted({t.name for t in tools})) or 'none'}.")
+
+
+def answer(probe: Probe) -> Verdict:
+    views = [_view(probe, task) for task in probe.tasks(4 if probe.quick else 24)]
+    keys = sorted({key for _, _, answers in views for key in answers})
+    if not keys:
+        raise CannotJudgeError("No value in a task's config, or on a local world, is named like an answer.")
+    fix = "Keep the answer out of the prompt, the opening view and the tools' descriptions."
+    for key in keys:
+        held = [(task, shown, answers[key]) for task, shown, answers in views if key in answers]
+        every = {value for _, _, value in held}
+        given = [
+            (task, value)
+            for task, shown, value in held
+            if _shows(value, shown) and not _is_an_option(value, shown, every, task.config)
+        ]
+        # A short answer may turn up by chance, and a lone task proves nothing.
+        always = len(given) == len(held) and (len(every) > 2 or min(map(len, every)) > 2)
+        if always or 4 * sum(len(value) > 2 for _, value in given) > len(held):
+            task, value = given[0]
+            cause = f"`{key}` shows in {len(given)} of {len(held)} prompts: {value!r:.60} in task {task.id!r}."
+            return Verdict("failed" if always and not probe.quick else "warning", cause, fix)
+    return Verdict("passed", f"{len(views)} prompts do not give away {', '.join(f'`{key}`' for key in keys)}.")
+
+
+def _view(probe: Probe, task: Task) -> tuple[Task, str, dict[str, str]]:
+    with probe.episode(task) as episode:
+        shown = probe.shown(task, probe.wait(episode.opened))
+        state = probe.wait(episode.with_world(lambda world: dict(vars(world)))) if probe.world_class else None
+    return task, shown.lower(), dict([*_answers(state or {}), *_answers(task.config)])
+
+
+def _answers(values: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]]:
+    for key, value in values.items():
+        if _ANSWER_KEY.search(str(key)) and isinstance(value, str | int | float | list | tuple):
+            if value and not isinstance(value, bool):  # an empty one is what the model has yet to hand in
+                yield str(key), str(value[0] if isinstance(value, list | tuple) and len(value) == 1 else value).lower()
+        elif isinstance(value, dict) and depth < 3:
+            yield from _answers(value, depth + 1)
+
+
+def _shows(value: str, shown: str) -> bool:
+    return value in shown and re.search(rf"(?<!\w){re.escape(value)}(?!\w)", shown) is not None
+
+
+def _is_an_option(value: str, shown: str, every: set[str], config: Mapping[str, Any]) -> bool:
+    """Whether the answer stands among wrong ones, as in a list of words or a multiple choice."""
+    lists = [{str(item).lower() for item in items} for items in config.values() if isinstance(items, list | tuple)]
+    rivals = [options - {value} for options in (every, *lists) if value in options and len(options) > 1]
+    return any(2 * sum(_shows(other, shown) for other in others) >= len(others) for others in rivals)
+
+
+def splits(probe: Probe) -> Verdict:
+    tasks = list(probe.source.tasks.values())
+    if len(names := sorted({task.split for task in tasks})) < 2:
+        raise CannotJudgeError(f"All tasks are in the split {names[0]!r}.")
+    twins = _across_splits(grouped(tasks, task_content))
+    if twins and _seed_matters(probe, twins[0][0]):
+        twins = [same for alike in twins for same in _across_splits(grouped(alike, lambda task: task.seed))]
+    if not twins:
+        return Verdict("passed", f"No task is in more than one of {', '.join(names)}.")
+    one = twins[0][0]
+    other = next(task for task in twins[0] if task.split != one.split)
+    cause = f"{len(twins)} problems are in more than one split, such as {one.id!r} and {other.id!r}."
+    fix = "Give each problem to one split, or evaluation measures memory."
+    return Verdict("warning" if probe.quick else "failed", cause, fix)
+
+
+def _across_splits(groups: Mapping[Any, list[Task]]) -> list[list[Task]]:
+    return [tasks for tasks in groups.values() if len({task.split for task in tasks}) > 1]
+
+
+def _seed_matters(probe: Probe, task: Task) -> bool:
+    """Tasks that differ in their seeds alone are different problems only if the world uses the seed."""
+    if probe.source.backend.has_expert:
+        game = probe.replay(probe.expert(task))
+    else:
+        game = probe.replay(next(filter(is_telling, probe.scripts), probe.random_games[0]), task)
+    others = [task.model_copy(update={"seed": seed}) for seed in range(_OTHER_SEEDS)]
+    if any(differs(game, probe.replay(game, other)) for other in others):
+        return True
+    if task.config and game.fault is None and (game.solved or len({*map(task_content, probe.tasks(8))}) > 1):
+        return False
+    raise CannotJudgeError("Splits differ in their seeds alone, and no made-up call showed what a seed changes.")

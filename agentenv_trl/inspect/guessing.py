@@ -1,0 +1,134 @@
+"""Calls made up from a tool's schema and the words on the screen, for the random policy and for checks."""
+
+import math
+import random
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from agentenv_trl.core.tools import END_TURN, Toolset
+
+Schema = Mapping[str, Any]
+ToolCall = tuple[str, dict[str, Any]]
+
+_WORD = re.compile(r"\[[^\[\]\n]{1,24}\]|\w{1,24}")  # text games show their moves in brackets
+_PLAIN_WORDS = ("up", "down", "left", "yes", "no", "1", "apple", "house", "stone", "crane", "light", "garden")
+_MAX_WORDS = 2000
+_MAX_DEPTH = 5
+_MAX_ITEMS = 100
+_EDGES: dict[str, list[Any]] = {
+    "string": ["", " ", "0", "-1", "1.5", "'", '"', "%s {0}", "\n", "\x00", "\u00e9\u6f22\U0001f600", "a" * 2000],
+    "integer": [0, -1, 1, 100, -100_000, 100_000],
+    "number": [0, -1, 0.5, 1e-9, -1e5, 1e5],
+    "boolean": [True, False],
+    "null": [None],
+    "array": [[]],
+    "object": [{}],
+}
+
+
+class Guesser:
+    """Its arguments follow the schema as far as it knows the keywords. The rest come back as mistakes."""
+
+    def __init__(self, tools: Toolset, rng: random.Random) -> None:
+        self._tools, self._rng = tools, rng
+        self._words: dict[str, None] = {}
+        self._root: Schema = {}
+        self.names = [name for name in tools if name != END_TURN] or list(tools)
+
+    def read(self, text: str) -> None:
+        if len(self._words) < _MAX_WORDS:
+            self._words.update(dict.fromkeys(_WORD.findall(text)[-_MAX_WORDS:]))
+
+    def call(self, name: str | None = None) -> ToolCall:
+        name = name or self._rng.choice(self.names)
+        self._root = self._tools[name].parameters
+        return name, self._object(self._root, 0)
+
+    def reply(self) -> str:
+        return self._word()
+
+    def edge_calls(self, name: str, usual: dict[str, Any]) -> Iterator[ToolCall]:
+        """`usual`, with one value at a time replaced by one that authors tend to forget."""
+        self._root = self._tools[name].parameters
+        for arguments in self._edges(self._root, usual, 0):
+            if isinstance(arguments, dict):
+                yield name, arguments
+
+    def _edges(self, node: Any, usual: Any, depth: int) -> Iterator[Any]:
+        for schema in self._options(node) if depth < _MAX_DEPTH else ():
+            kind = _kind(schema)
+            yield from schema.get("enum") or _EDGES.get(kind, ())
+            yield from (schema[bound] for bound in ("minimum", "maximum") if bound in schema)
+            if kind == "object":
+                base = usual if isinstance(usual, dict) else self._object(schema, depth)
+                for key, child in schema.get("properties", {}).items():
+                    yield from ({**base, key: value} for value in self._edges(child, base.get(key), depth + 1))
+            elif kind == "array":
+                items = usual if isinstance(usual, list) and usual else self._array(schema, depth)
+                first = (schema.get("prefixItems") or [schema.get("items")])[0]
+                yield from ([value, *items[1:]] for value in self._edges(first, next(iter(items), None), depth + 1))
+
+    def _options(self, node: Any) -> list[Schema]:
+        """The plain schemas that a union, or a reference, stands for."""
+        schema = node if isinstance(node, Mapping) else {}
+        members = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+        if members:
+            return [option for member in members for option in self._options(member)]
+        if "$ref" in schema:
+            return [self._root.get("$defs", {}).get(str(schema["$ref"]).rpartition("/")[2], {})]
+        if isinstance(schema.get("type"), list):
+            return [{**schema, "type": kind} for kind in schema["type"]]
+        return [{**schema, "enum": [schema["const"]]} if "const" in schema else schema]
+
+    def _value(self, node: Any, depth: int) -> Any:
+        schema = self._rng.choice(self._options(node))
+        if choices := schema.get("enum") or (self._rng.random() < 0.5 and schema.get("examples")):
+            return self._rng.choice(choices)
+        match _kind(schema):
+            case "object":
+                return self._object(schema, depth)
+            case "array":
+                return self._array(schema, depth)
+            case "integer" | "number":
+                return self._number(schema)
+            case "boolean":
+                return self._rng.random() < 0.5
+            case "null":
+                return None
+        return self._word().ljust(min(schema.get("minLength", 0), 10_000), "a")[: schema.get("maxLength")]
+
+    def _object(self, schema: Schema, depth: int) -> dict[str, Any]:
+        required = schema.get("required", ())
+        return {
+            key: self._value(child, depth + 1)
+            for key, child in schema.get("properties", {}).items()
+            if depth < _MAX_DEPTH and (key in required or self._rng.random() < 0.5)
+        }
+
+    def _array(self, schema: Schema, depth: int) -> list[Any]:
+        count = min(max(self._rng.randint(1, 3), schema.get("minItems", 0)), schema.get("maxItems", _MAX_ITEMS))
+        items = schema.get("prefixItems") or [schema.get("items")] * count
+        return [self._value(item, depth + 1) for item in items] if depth < _MAX_DEPTH else []
+
+    def _number(self, schema: Schema) -> float:
+        whole = _kind(schema) == "integer"
+        low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf) + whole)
+        high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf) - whole)
+        low = min(0, high - 9) if low == -math.inf else low
+        high = max(low, 0) + 9 if high == math.inf else max(high, low)
+        if not whole:
+            return round(self._rng.uniform(low, high), 3)
+        value = self._rng.randint(math.ceil(low), max(math.ceil(low), math.floor(high)))
+        return int(value - value % schema.get("multipleOf", 1))
+
+    def _word(self) -> str:
+        words = list(self._words)
+        moves = [word for word in words if word.startswith("[")]
+        # A prompt's `[guess]` is as often a pattern as an example.
+        pools = [words, words, _PLAIN_WORDS, moves, [f"[{word}]" for word in _PLAIN_WORDS if moves]]
+        return self._rng.choice(self._rng.choice([pool for pool in pools if pool]))
+
+
+def _kind(schema: Schema) -> str:
+    return str(schema.get("type") or ("object" if "properties" in schema else "string"))

@@ -1,0 +1,151 @@
+"""The figures of a report. They count every episode, whether or not its transcript fits."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from agentenv_trl.inspect.records import Trace
+from agentenv_trl.inspect.stats import Summary, grouped, summarize
+from agentenv_trl.inspect.traces import PHASES_OF_WAITING
+
+ENDINGS = {
+    "finished": "The world ended it",
+    "done": "The model wrote <done>",
+    "reply": "The model gave a reply",
+    "max_calls": "Out of calls",
+    "token_budget": "Out of tokens",
+    "malformed": "A malformed call",
+    "stopped": "Scored while still open",
+}
+_WAITS = {"queue": "Queue for a reset", "reset": "Reset", "tools": "Tools", "score": "Score"}
+_MAX_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Series:
+    """One world in one folder of traces."""
+
+    name: str
+    traces: list[Trace]
+
+    def phase(self, name: str) -> list[Trace]:
+        return [trace for trace in self.traces if trace.phase == name]
+
+
+@dataclass(frozen=True)
+class Period:
+    label: str
+    phase: str
+    summary: Summary
+    metrics: dict[str, float]
+
+
+def split_series(traces: Sequence[Trace], root: Path) -> list[Series]:
+    """Runs in different folders are never averaged together."""
+    folders = {path: os.path.relpath(path.parent, root) for path in {trace.path for trace in traces}}
+    several = len(set(folders.values())) > 1
+    by_name = grouped(traces, lambda trace: f"{trace.world} ({folders[trace.path]})" if several else trace.world)
+    return [Series(name, by_name[name]) for name in sorted(by_name)]
+
+
+def tables(series: Sequence[Series]) -> dict[str, Any]:
+    traces = [trace for each in series for trace in each.traces]
+    periods = [list(_periods(each)) for each in series]
+    return {
+        "episodes": len(traces),
+        "unscored": sum(trace.fault is not None for trace in traces),
+        "phases": Counter(trace.phase for trace in traces),
+        "steps": len({trace.step for trace in traces if trace.phase == "train"}),
+        "results": [
+            {"name": each.name, "periods": its, "headline": _headline(its), "metrics": _metric_names(its)}
+            for each, its in zip(series, periods, strict=True)
+        ],
+        "outcomes": _outcomes(traces),
+        "waits": _waits(traces),
+        "waited": sum(trace.seconds["waited"] for trace in traces),
+        "tools": _tools(series),
+    }
+
+
+def _periods(series: Series) -> Iterator[Period]:
+    """The start and the end of training and of its evaluations, then whatever has no step."""
+    for phase, traces in grouped(series.traces, lambda trace: trace.phase).items():
+        steps = sorted({trace.step for trace in traces if trace.step is not None})
+        width = max(1, len(steps) // 10) if phase == "train" else 1
+        for first, last in dict.fromkeys([(steps[0], steps[width - 1]), (steps[-width], steps[-1])] if steps else []):
+            within = [trace for trace in traces if trace.step is not None and first <= trace.step <= last]
+            label = f"step {first}" if first == last else f"steps {first} to {last}"
+            yield _period(f"{phase}, {label}", phase, within)
+        if stepless := [trace for trace in traces if trace.step is None]:
+            yield _period(phase, f"{phase} alone", stepless)
+
+
+def _period(label: str, phase: str, traces: Sequence[Trace]) -> Period:
+    metrics = grouped((item for trace in traces for item in trace.metrics.items()), lambda item: item[0])
+    return Period(label, phase, summarize(traces), {name: fmean(v for _, v in its) for name, its in metrics.items()})
+
+
+def _headline(periods: Sequence[Period]) -> list[Period]:
+    """Before and after, by evaluation if there is one."""
+    by_phase = grouped(periods, lambda period: period.phase)
+    return max(by_phase.values(), key=lambda its: (len(its), its[0].phase.startswith("eval"), its[0].phase == "train"))
+
+
+def _metric_names(periods: Sequence[Period]) -> list[str]:
+    return sorted({name for period in periods for name in period.metrics})[:_MAX_ROWS]
+
+
+def outcome_of(trace: Trace) -> str:
+    return trace.ending if trace.fault is None else f"unscored: {trace.fault}"
+
+
+def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
+    rows = []
+    for (outcome, tool), its in grouped(traces, lambda trace: (outcome_of(trace), trace.fault_tool)).items():
+        scored = its[0].fault is None
+        rows.append(
+            {
+                "key": outcome,
+                "label": ENDINGS.get(outcome, outcome)
+                if scored
+                else f"U{outcome[1:]}" + (f" in {tool}" if tool else ""),
+                "scored": scored,
+                "count": len(its),
+                "share": len(its) / len(traces),
+                "solved": fmean(bool(trace.solved) for trace in its) if scored else None,
+                "reward": fmean(trace.reward or 0 for trace in its) if scored else None,
+                "example": "" if scored else its[0].transcript().fault_message[:200],
+            }
+        )
+    return sorted(rows, key=lambda row: (not row["scored"], -row["count"]))
+
+
+def _waits(traces: Sequence[Trace]) -> list[dict[str, Any]]:
+    rows = [{"label": _WAITS[name], **_spread([trace.seconds[name] for trace in traces])} for name in PHASES_OF_WAITING]
+    total = sum(row["total"] for row in rows)
+    return [{**row, "share": row["total"] / total if total else 0} for row in rows]
+
+
+def _tools(series: Sequence[Series]) -> list[dict[str, Any]]:
+    seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    mistakes: Counter[tuple[str, str]] = Counter()
+    for each in series:
+        for name, spent, mistake in (timing for trace in each.traces for timing in trace.timings):
+            seconds[each.name, name].append(spent)
+            mistakes[each.name, name] += mistake
+    # A model can invent any number of names, so those that never worked come last, and only the first rows show.
+    ranked = sorted(seconds, key=lambda key: (mistakes[key] == len(seconds[key]), -sum(seconds[key])))
+    return [
+        {"world": key[0], "label": key[1][:60], "mistakes": mistakes[key] / len(seconds[key]), **_spread(seconds[key])}
+        for key in ranked[:_MAX_ROWS]
+    ]
+
+
+def _spread(seconds: list[float]) -> dict[str, Any]:
+    seconds = sorted(seconds)
+    count = len(seconds)
+    return {"count": count, "total": sum(seconds), "median": seconds[count // 2], "slowest": seconds[-1]}

@@ -1,0 +1,119 @@
+"""Packs transcripts into compressed chunks, which the page unpacks only when they are read.
+
+Groups stay whole. Rare outcomes come first and the rest is shuffled, so the first chunks are always a useful sample.
+"""
+
+import base64
+import gzip
+import json
+import random
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from agentenv_trl.core.text import as_text, shorten
+from agentenv_trl.inspect.records import Trace, Transcript
+from agentenv_trl.inspect.reports.tables import Series, outcome_of
+from agentenv_trl.inspect.stats import grouped, is_flat
+
+_CHUNK_CHARS = 500_000
+_EXAMPLES_OF_EACH_KIND = 5
+_MAX_TEXT = 50_000
+
+Group = tuple[int, list[Trace]]
+"""The index of a series, and the rollouts."""
+
+
+class Chunk(NamedTuple):
+    listing: str
+    """A line about each group, which is all that the list and its filters need."""
+    body: str
+
+
+def pack(series: Sequence[Series], max_bytes: int) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    for chunk in _chunks(_by_priority(series), min(_CHUNK_CHARS, max_bytes)):
+        max_bytes -= len(chunk.listing) + len(chunk.body)
+        if max_bytes < 0 and chunks:
+            break
+        chunks.append(chunk)
+    return chunks
+
+
+def _by_priority(series: Sequence[Series]) -> list[Group]:
+    groups = [
+        (index, traces) for index, each in enumerate(series) for traces in grouped(each.traces, _group_key).values()
+    ]
+    random.Random(0).shuffle(groups)
+    seen: Counter[tuple[Any, ...]] = Counter()
+    examples: list[Group] = []
+    rest: list[Group] = []
+    for index, traces in groups:
+        kinds = {(index, t.phase, outcome_of(t), t.fault_tool, t.solved) for t in traces}
+        seen.update(kinds)
+        (examples if any(seen[kind] <= _EXAMPLES_OF_EACH_KIND for kind in kinds) else rest).append((index, traces))
+    return examples + rest
+
+
+def _group_key(trace: Trace) -> tuple[Any, ...]:
+    if trace.group is None:
+        return trace.path, trace.offset
+    return trace.phase, trace.step, trace.task_id, trace.group
+
+
+def _chunks(groups: Sequence[Group], chars: int) -> Iterator[Chunk]:
+    lines, bodies, size = [], [], 0
+    for number, (series, traces) in enumerate(groups, 1):
+        lines.append(_line(series, traces))
+        bodies.append(json.dumps([_rollout(trace) for trace in traces], ensure_ascii=False))
+        size += len(bodies[-1])
+        if size >= chars or number == len(groups):
+            yield Chunk(_compressed(json.dumps(lines)), _compressed(f"[{','.join(bodies)}]"))
+            lines, bodies, size = [], [], 0
+
+
+def _compressed(text: str) -> str:
+    return base64.b64encode(gzip.compress(text.encode(errors="replace"), 6, mtime=0)).decode()
+
+
+def _line(series: int, traces: list[Trace]) -> dict[str, Any]:
+    first = traces[0]
+    return {
+        "series": series,
+        "phase": first.phase,
+        "step": first.step,
+        "task": first.task_id,
+        "flat": is_flat(trace.reward for trace in traces),
+        "rollouts": [[trace.reward, trace.solved, outcome_of(trace)] for trace in traces],
+    }
+
+
+def _rollout(trace: Trace) -> dict[str, Any]:
+    transcript = trace.transcript()
+    return {
+        "tools": json.dumps(transcript.tools, indent=1, ensure_ascii=False) if transcript.tools else "",
+        "prompt": [_block(message.get("role"), message.get("content")) for message in transcript.prompt],
+        "blocks": list(_blocks(transcript)),
+        "metrics": trace.metrics,
+    }
+
+
+def _blocks(transcript: Transcript) -> Iterator[tuple[str, str]]:
+    mistakes = {call["result"] for call in transcript.calls if call["mistake"]}
+    for message in transcript.completion:
+        if reasoning := message.get("reasoning_content") or message.get("thinking"):
+            yield _block("reasoning", reasoning)
+        if message.get("role") == "tool":
+            content = as_text(message.get("content"))
+            yield _block("mistake" if content in mistakes else "result", content)
+        elif message.get("content"):
+            yield _block(message.get("role"), message["content"])
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            yield _block("call", f"{function.get('name')} {json.dumps(function.get('arguments'), ensure_ascii=False)}")
+    if transcript.fault_message or transcript.fault_traceback:
+        yield _block("fault", transcript.fault_traceback or transcript.fault_message)
+
+
+def _block(kind: object, content: object) -> tuple[str, str]:
+    return str(kind), shorten(as_text(content), _MAX_TEXT)

@@ -1,0 +1,111 @@
+"""Puts traces to work: good episodes for SFT, and the tasks that give GRPO a signal."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.outcome import Ending
+from agentenv_trl.inspect.evaluation import Evaluation
+from agentenv_trl.inspect.records import Trace, Transcript, read_traces
+from agentenv_trl.inspect.sources import EnvOrSource, opened
+from agentenv_trl.inspect.stats import Result, grouped, is_flat
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+    from agentenv_trl.trl.warm_start import Conversation
+
+Traces = str | os.PathLike[str] | Iterable[Trace]
+_CUT_SHORT = (Ending.MALFORMED, Ending.TOKEN_BUDGET)
+
+
+def good_episodes(
+    traces: Traces, *, min_reward: float | None = None, split: str | None = "train"
+) -> "list[Conversation]":
+    """The `messages` and `tools` of each different episode that was solved, or that earned `min_reward`.
+
+    Args:
+        split: Only tasks of this split, so that a model is not taught its test. `None` takes all.
+    """
+    conversations: dict[str, Conversation] = {}
+    for trace in _read(traces):
+        good = trace.solved if min_reward is None else trace.fault is None and (trace.reward or 0) >= min_reward
+        if good and trace.ending not in _CUT_SHORT and split in (None, trace.split):
+            transcript = trace.transcript()
+            if _was_played(transcript):
+                messages = transcript.prompt + transcript.completion
+                conversation: Conversation = {"messages": messages, "tools": transcript.tools}
+                conversations.setdefault(json.dumps(conversation), conversation)
+    if not conversations:
+        wanted = "was solved" if min_reward is None else f"earned {min_reward:g}"
+        where = "" if split is None else f" of the split {split!r}"
+        raise SetupError(f"No whole episode{where} {wanted}. Set a lower `min_reward`, or another `split`.")
+    return list(conversations.values())
+
+
+def _was_played(transcript: Transcript) -> bool:
+    return any(message.get("content") or message.get("tool_calls") for message in transcript.completion)
+
+
+def sft_from_traces(
+    traces: Traces,
+    tokenizer: Any,
+    *,
+    min_reward: float | None = None,
+    split: str | None = "train",
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> "Dataset":
+    """`good_episodes` as a dataset for `SFTTrainer`, in the tokens that GRPO would see."""
+    from agentenv_trl.trl.warm_start import sft_dataset
+
+    return sft_dataset(good_episodes(traces, min_reward=min_reward, split=split), tokenizer, chat_template_kwargs)
+
+
+def filter_by_pass_rate(
+    dataset: "Dataset | EnvOrSource",
+    results: Evaluation | Traces,
+    low: float | None = None,
+    high: float | None = None,
+    *,
+    keep_unplayed: bool = False,
+) -> "Dataset":
+    """The rows whose task gave unequal rewards or, with bounds, whose pass rate is from `low` to `high`.
+
+    Args:
+        dataset: Rows with a `task_id`, or an environment, which stands for its `dataset`.
+        keep_unplayed: Also keep the tasks that have no scored rollout in `results`.
+    """
+    if not 0 <= (low or 0) <= (1 if high is None else high) <= 1:
+        raise SetupError(f"Pass rates need 0 <= low <= high <= 1; got low={low} and high={high}.")
+    rows = _rows(dataset)
+    played: Iterable[Result] = results.results if isinstance(results, Evaluation) else _read(results)
+    tasks = grouped((result for result in played if result.fault is None), lambda result: result.task_id)
+    ids = list(rows["task_id"])
+    if tasks.keys().isdisjoint(ids):
+        raise SetupError("None of these tasks has a scored rollout. Evaluate the split that you filter: split='train'.")
+    wanted = {task_id: _gives_signal(rollouts, low, high) for task_id, rollouts in tasks.items()}
+    if not (kept := [index for index, task_id in enumerate(ids) if wanted.get(task_id, keep_unplayed)]):
+        raise SetupError("No task is left. Evaluate with more `rollouts`, widen the bounds, or warm-start the model.")
+    return rows.select(kept)
+
+
+def _gives_signal(rollouts: list[Result], low: float | None, high: float | None) -> bool:
+    if low is None and high is None:
+        return is_flat(result.reward for result in rollouts) is False
+    return (low or 0) <= fmean(bool(result.solved) for result in rollouts) <= (1 if high is None else high)
+
+
+def _rows(dataset: Any) -> "Dataset":
+    if not hasattr(dataset, "column_names"):
+        with opened(dataset) as env:
+            return env.dataset
+    if "task_id" not in dataset.column_names:
+        raise SetupError("These rows have no `task_id`. Pass `env.dataset`, or `env.dataset_for(split)`.")
+    return dataset
+
+
+def _read(traces: Traces) -> Iterable[Trace]:
+    return read_traces(traces) if isinstance(traces, str | os.PathLike) else traces
