@@ -2,7 +2,9 @@
 
 import asyncio
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from openenv.core.env_server.interfaces import Environment
@@ -11,7 +13,9 @@ from openenv.core.env_server.types import EnvironmentMetadata, Observation, Stat
 from pydantic import StrictInt, StrictStr, validate_call
 
 from agentenv_trl.backends.openenv.extension import KEY, Report, Request
+from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import OVER, Episode
+from agentenv_trl.core.handoff import Promise
 from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Ending, opening_messages
 from agentenv_trl.core.tools import END_TURN
@@ -30,11 +34,12 @@ class Episodes:
         self._open.add(episode)
         episode.closed.add_done_callback(lambda _: self._open.discard(episode))
 
-    def abort(self) -> "list[Future[None]]":
+    def abort(self) -> list[Promise[None]]:
         return [episode.abort() for episode in self._open.copy()]
 
     async def close(self) -> None:
-        await asyncio.gather(*map(asyncio.wrap_future, self.abort()))
+        for teardown in self.abort():
+            await teardown
 
 
 class Session(Environment):  # type: ignore[misc]
@@ -95,8 +100,9 @@ class Session(Environment):  # type: ignore[misc]
             self._episodes.add(episode)
             self._playing, self._recorded = (member, episode), False
             self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=member.task_id(task))
-            observation = await asyncio.wrap_future(episode.opened)
-            fields = await self._standing(Report(text=observation, tools=tool_list(member, task)), scored=False)
+            observation = await episode.opened
+            report = Report(text=observation, ending=episode.ending, tools=tool_list(member, task))
+            fields = await self._standing(report, scored=False)
             fields["metadata"] |= prompt_fields(opening_messages(task, observation))
             return Observation(**fields)
 
@@ -111,6 +117,7 @@ class Session(Environment):  # type: ignore[misc]
             episode = self._playing[1]
             request = Request.model_validate(action.metadata[KEY]) if KEY in action.metadata else None
             report = await _play(episode, action.tool_name, action.arguments, request)
+            report.number = request.number if request else 0
             fields = await self._standing(report, scored=request is None or request.kind == "score")
             return CallToolObservation(**_result(episode, action.tool_name, report), **fields)
 
@@ -123,11 +130,9 @@ class Session(Environment):  # type: ignore[misc]
         """How the episode stands. With `scored`, one that is over is waited for up to its score, not its teardown."""
         assert self._playing is not None
         member, episode = self._playing
-        ending = episode.ending
-        report.ending = ending
-        if ending is None or not (scored or ending is Ending.FAULT):
-            return {"done": ending is not None, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
-        outcome = await asyncio.wrap_future(episode.outcome)
+        if report.ending is None or not (scored or report.ending == Ending.FAULT):
+            return {"done": report.ending is not None, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
+        outcome = await episode.outcome
         if not self._recorded:
             self._recorded = True
             member.record(outcome)
@@ -137,7 +142,7 @@ class Session(Environment):  # type: ignore[misc]
         report.solved, report.metrics = outcome.solved, dict(outcome.metrics)
         return {"done": True, "reward": outcome.reward, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
 
-    def _leave(self) -> "Future[None] | None":
+    def _leave(self) -> Promise[None] | None:
         playing, self._playing, self._state = self._playing, None, State()
         return None if playing is None else playing[1].abort()
 
@@ -149,22 +154,30 @@ class Session(Environment):  # type: ignore[misc]
 
 
 async def _play(episode: Episode, name: str, arguments: dict[str, Any], request: Request | None) -> Report:
-    report = Report(number=request.number if request else 0, text=OVER)
     for refused in request.refused if request else ():
-        await asyncio.wrap_future(episode.call(*refused))
+        await episode.call(*refused)
     kind = request.kind if request else "score" if name == END_TURN and name not in episode.tools else "call"
     reply = str(arguments.get("response") or "")
-    if kind == "score":
-        final_reply = request is None or request.final_reply
-        await asyncio.wrap_future(episode.end(Ending.REPLY, reply) if final_reply else episode.end())
-    elif kind == "reply":
-        prompt = await asyncio.wrap_future(episode.reply(reply))
-        report.text = OVER if prompt is None else prompt
-    else:
-        made = len(episode._calls)
-        report.text = await asyncio.wrap_future(episode.call(name, arguments))
-        report.mistake = any(call.mistake for call in episode._calls[made:])
-    return report
+    if kind == "call":
+        return await _report_on(episode, partial(episode.call, name, arguments))
+    if kind == "reply":
+        return await _report_on(episode, partial(episode.reply, reply))
+    final_reply = request is None or request.final_reply
+    outcome = await (episode.end(Ending.REPLY, reply) if final_reply else episode.end())
+    return Report(text=OVER, ending=outcome.ending)
+
+
+async def _report_on(episode: Episode, ask: Callable[[], Promise[Any]]) -> Report:
+    """How things stand at the moment of the answer. A moment later, a score that fails may have changed the ending."""
+    report: Promise[Report] = Promise()
+    made = len(episode._calls)
+
+    def answered(answer: "Future[str | None]") -> None:
+        text, mistake = answer.result(), any(call.mistake for call in episode._calls[made:])
+        report.set_result(Report(text=OVER if text is None else text, mistake=mistake, ending=episode.ending))
+
+    runtime.post(lambda: ask().add_done_callback(answered))
+    return await report
 
 
 def _result(episode: Episode, name: str, report: Report) -> dict[str, Any]:
@@ -173,7 +186,7 @@ def _result(episode: Episode, name: str, report: Report) -> dict[str, Any]:
         kind = "invalid_args" if name in episode.tools else "tool_not_found"
         return {"tool_name": name, "error": {"error_type": kind, "message": report.text.removeprefix("Error: ")}}
     result = {"content": [{"type": "text", "text": report.text}], "data": report.text, "is_error": False}
-    if name == END_TURN and not episode.over:
+    if name == END_TURN and report.ending is None:
         result["prompt"] = report.text
     return {"tool_name": name, "result": result}
 

@@ -47,7 +47,8 @@ def connect(
     with contextlib.closing(Web(address, options)) as web:
         web.wake()
         name = web.name()
-        entries = _entries(tasks, listed_entries(web.tasks(name) if name else {}), settings, address)
+        listed = listed_entries(web.tasks(name) if name else {}, needs_prompts=tasks is None)
+        entries = _entries(tasks, listed, settings, address)
         try:
             if all(entry.facts for entry in entries):
                 plans = served_plans(entries)

@@ -55,6 +55,7 @@ class Sessions:
         self._closing: set[asyncio.Task[None]] = set()
         self._shortage: _Shortage | None = None
         self._down: tuple[float, float] | None = None  # the first and the last failure of an outage
+        self._good_peer: tuple[str, int] | None = None
         self._lookup: tuple[float, asyncio.Task[list[tuple[str, int]]]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,15 +63,8 @@ class Sessions:
 
     async def start(self, arguments: dict[str, Any]) -> tuple[Connection, Step]:
         """A connection, and its answer to `reset(**arguments)`."""
-        while self._idle:
-            connection, expiry = self._idle.popitem()
-            expiry.cancel()
-            try:
-                return connection, await self._reset(connection, arguments)
-            except WorldError:
-                continue  # it died while it was idle, which is no game's loss
         try:
-            return await self._start_anew(arguments)
+            return await self._try_to_start(arguments)
         except ServerError as error:
             if error.code != "CAPACITY_REACHED":
                 raise
@@ -97,7 +91,15 @@ class Sessions:
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
-    async def _start_anew(self, arguments: dict[str, Any]) -> tuple[Connection, Step]:
+    async def _try_to_start(self, arguments: dict[str, Any]) -> tuple[Connection, Step]:
+        while self._idle:
+            connection, expiry = self._idle.popitem()
+            expiry.cancel()
+            try:
+                return connection, await self._reset(connection, arguments)
+            except WorldError as error:
+                if error.cause != "connection_lost":  # else it died while it was idle, which is no game's loss
+                    raise
         connection = await self._connect()
         return connection, await self._reset(connection, arguments)
 
@@ -117,7 +119,7 @@ class Sessions:
                 self._check_capacity(shortage, refusal.data.get("max_sessions"))
                 await asyncio.sleep(next(pauses))
                 try:
-                    return await self._start_anew(arguments)
+                    return await self._try_to_start(arguments)
                 except ServerError as error:
                     if error.code != "CAPACITY_REACHED":
                         raise
@@ -168,14 +170,17 @@ class Sessions:
     async def _dial(self) -> Connection:
         if self.address.uses_proxy:
             return await Connection.open(self.address, None)
-        *others, last = await self._peers()
-        for peer in others:
+        peers = sorted(await self._peers(), key=lambda peer: peer != self._good_peer)
+        while True:
+            peer = peers.pop(0)
             try:
-                return await Connection.open(self.address, peer)
+                connection = await Connection.open(self.address, peer)
             except OSError as error:
-                if self.address.distrust(error):
+                if not peers or self.address.distrust(error):
                     raise
-        return await Connection.open(self.address, last)
+            else:
+                self._good_peer = peer
+                return connection
 
     async def _peers(self) -> list[tuple[str, int]]:
         """A batch shares one look-up of the host's name, since each takes a thread."""

@@ -25,7 +25,8 @@ class Entry:
     facts: TaskFacts | None = None
 
 
-def listed_entries(splits: Mapping[str, list[Any]]) -> list[Entry]:
+def listed_entries(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[Entry]:
+    """Without `needs_prompts`, a prompt in a form that a task cannot hold is left out."""
     rows = [
         (split, index, row if isinstance(row, dict) else {"prompt": row} if isinstance(row, str) else {})
         for split, tasks in splits.items()
@@ -36,9 +37,14 @@ def listed_entries(splits: Mapping[str, list[Any]]) -> list[Entry]:
         try:
             entries.append(_served(task_id, split, index, row) if KEY in row else _plain(task_id, split, index, row))
         except ValidationError as error:
+            if not needs_prompts and KEY not in row:
+                entries.append(_plain(task_id, split, index, {"agent": row.get("agent")}))
+                continue
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
-            raise SetupError(f"The server's task {task_id!r} cannot be used: {where}: {problem['msg']}.") from None
+            raise SetupError(
+                f"The server's task {task_id!r} cannot be used ({where}: {problem['msg']}). Pass your own `tasks`."
+            ) from None
     return entries
 
 

@@ -1,0 +1,258 @@
+import logging
+import pickle
+
+import pytest
+
+from agentenv_trl import AgentEnv, Ending, SetupError, Task, tool
+from agentenv_trl.backends.openenv import RemoteWorld
+from tests.remote.servers import (
+    NOTE_SCHEMA,
+    TASKS,
+    Echo,
+    Interview,
+    listed,
+    observation,
+    plain,
+    play,
+    results,
+    scripted,
+)
+
+
+@pytest.fixture(scope="module")
+def counting():
+    with plain() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def interview():
+    with plain(Interview) as running:
+        yield running
+
+
+def add(amount, **more):
+    return "step", {"amount": amount, **more}
+
+
+def schemas(env, task_id):
+    with env.episode(task_id) as episode:
+        return {schema["function"]["name"]: schema["function"] for schema in episode.tools}
+
+
+def test_an_action_becomes_the_tool_step_without_its_metadata(counting):
+    with AgentEnv(counting.url, TASKS) as env:
+        (step,) = schemas(env, "to-3").values()
+    assert (step["name"], step["description"]) == ("step", "Add to the counter.")
+    assert list(step["parameters"]["properties"]) == ["amount", "trick"]
+    assert step["parameters"]["properties"]["amount"] == {"type": "integer", "minimum": 1, "description": "How much."}
+    assert step["parameters"]["required"] == ["amount"]
+
+
+@pytest.mark.parametrize(("option", "reward"), [({}, 1), ({"reward": "sum"}, 1.25)])
+def test_the_score_is_the_last_reward_or_the_sum_and_no_step_follows_the_end(counting, option, reward):
+    with AgentEnv(counting.url, TASKS, **option) as env:
+        before = counting.seen["steps"]
+        outcome = play(env, "to-4", add(1), add(3), add(1))
+        assert (outcome.reward, outcome.ending) == (reward, Ending.FINISHED)
+        assert results(outcome) == ["count = 1", "count = 4"]
+        assert counting.seen["steps"] - before == 2
+        assert (play(env, "to-4", add(1)).reward, play(env, "to-4").reward) == (0.25, 0)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "observe", "joins"), [("", None, True), ("Go.", None, False), ("Go.", True, True), ("", False, False)]
+)
+def test_the_opening_joins_an_empty_prompt_or_by_option(counting, prompt, observe, joins):
+    with AgentEnv(counting.url, [Task(id="t", prompt=prompt)], observe=observe) as env:
+        assert ("target 3, luck" in play(env, "t").prompt[-1]["content"]) is joins
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"amount": 0},
+        {},
+        {"amount": 1, "metadata": {}},
+        {"amount": float("nan")},
+        {"amount": 1, "trick": "\ud800"},
+        {"amount": 1, "trick": "x" * 5_000_000},
+    ],
+    ids=range(6),
+)
+def test_bad_arguments_are_the_models_mistake(counting, arguments):
+    with AgentEnv(counting.url, TASKS) as env:
+        outcome = play(env, "to-3", ("step", arguments), add(3))
+    assert outcome.calls[0].result.startswith("Error: Invalid arguments.")
+    assert outcome.reward == 1
+
+
+def test_an_action_that_kills_the_session_in_its_own_validator_is_scored(counting):
+    with AgentEnv(counting.url, TASKS) as env:
+        outcome = play(env, "to-3", add(1), add(1, trick="picky"))
+    assert (outcome.calls[1].mistake, outcome.fault, outcome.reward) == (True, None, 0.25)
+
+
+def test_a_servers_exception_is_a_fault_unless_it_is_named_a_mistake(counting):
+    with AgentEnv(counting.url, TASKS, mistakes="Illegal") as env:
+        for trick in ("crash", "bad_observation"):
+            outcome = play(env, "to-3", add(1, trick=trick))
+            assert (outcome.reward, outcome.fault.cause) == (None, "server_error")
+        outcome = play(env, "to-3", add(1, trick="illegal"), add(3))
+    assert (results(outcome)[0], outcome.reward) == ("Error: Illegal move", 1)
+
+
+@pytest.mark.parametrize(("lucky", "warnings"), [(False, 0), (True, 1)])
+def test_ignored_seeds_are_warned_of_once(counting, caplog, lucky, warnings):
+    tasks = [Task(id=name, prompt="Go.", config={"lucky": lucky}) for name in "ab"]
+    with caplog.at_level(logging.WARNING), AgentEnv(counting.url, tasks) as env:
+        for name in "ababab":
+            play(env, name, add(1))
+    assert caplog.text.count("ignore seeds") == warnings
+
+
+def test_ignored_seeds_show_in_the_first_result_too(caplog):
+    secrets = iter("xyz")
+    with scripted(lambda socket, _: socket.send(observation(mark=next(secrets)))) as url, AgentEnv(url, TASKS) as env:
+        for _ in range(3):
+            play(env, "to-3", ("act", {}))
+    assert caplog.text.count("ignore seeds") == 1
+
+
+def test_a_server_without_tasks_asks_for_them(counting):
+    with pytest.raises(SetupError, match="lists no tasks, so pass your own"):
+        AgentEnv(counting.url)
+
+
+def test_tasks_come_from_the_task_api_and_tools_keep_their_schema(interview):
+    with AgentEnv(interview.url) as env:
+        assert list(env.tasks) == ["q0", "q1"]
+        task = env.tasks["q0"]
+        assert (task.split, task.config) == ("train", {})
+        assert [message["content"] for message in task.messages] == ["Be brief.", "Question 0?"]
+        tools = schemas(env, "q0")
+        assert list(tools) == ["end_turn", "fail", "note", "remote_get_reward"]
+        assert tools["note"] == {"name": "note", "description": '"""; raise SystemExit #', "parameters": NOTE_SCHEMA}
+        outcome = play(env, "q0", ("remote_get_reward", {}), ("note", {"self": "hi"}), ("note", {"self": "too long"}))
+    assert results(outcome)[:2] == ["get_reward {}", "note {'self': 'hi'}"]
+    assert outcome.calls[2].mistake
+
+
+def test_end_turn_gives_the_next_prompt_then_the_score(interview):
+    yes = "end_turn", {"response": "yes"}
+    with AgentEnv(interview.url) as env:
+        outcome = play(env, "q0", yes, yes)
+        assert (results(outcome)[0], outcome.reward, outcome.ending) == ("Sure?", 1, Ending.REPLY)
+        assert play(env, "q0", yes).reward == 0.5  # the reply is not sent again for the turn left open
+        assert play(env, "q0").reward == 0
+        assert env._members[0].source.start(env.tasks["q0"]).end(Ending.REPLY, "yes").result().reward == 0.5
+        broken = play(env, "q0", ("end_turn", {"response": "break"}))
+    assert broken.reward is None
+    assert "the judge is down" in broken.fault.message
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "scored"),
+    [
+        ("execution_error", {}, True),
+        ("invalid_args", {}, True),
+        ("execution_error", {"faults": "page"}, False),
+        ("transport_error", {}, False),
+        ("timeout", {}, False),
+        ("timeout", {"mistakes": "page"}, True),
+    ],
+)
+def test_whose_doing_a_tools_error_is(interview, kind, options, scored):
+    with AgentEnv(interview.url, **options) as env:
+        outcome = play(env, "q0", ("fail", {"kind": kind}))
+    assert (outcome.reward is not None, outcome.calls[0].mistake) == (scored, scored)
+
+
+def test_other_tools_than_the_class_has_stop_the_run_until_each_task_is_probed(interview):
+    with AgentEnv(interview.url) as env, pytest.raises(SetupError, match=r"'q1'.*extra: extra.*probe_each_task"):
+        play(env, "q1")
+    with AgentEnv(interview.url, probe_each_task=True) as env:
+        assert len(env.factory) == 2
+        assert results(play(env, "q1", ("extra", {}))) == ["extra {}"]
+
+
+def test_a_callers_task_is_joined_to_the_servers_by_its_id(interview):
+    with AgentEnv(interview.url, [Task(id="q1", prompt="")]) as env:
+        assert play(env, "q1").prompt[-1]["content"] == "Question 1?"
+        assert "extra" in schemas(env, "q1")
+
+
+def test_an_mcp_environment_plays():
+    with plain(Echo) as running, AgentEnv(running.url, [Task(id="t", prompt="")]) as env:
+        outcome = play(env, "t", ("shout", {"message": "hi"}), ("shout", {"message": ""}))
+    assert (outcome.observation, outcome.reward, results(outcome)[0]) == ("Say something.", 0, "HI")
+    assert outcome.calls[1].mistake
+    assert "nothing to say" in outcome.calls[1].result
+
+
+def test_odd_names_get_aliases_and_odd_schemas_are_left_to_the_server():
+    elsewhere = {"type": "object", "properties": {"a": {"$ref": "http://127.0.0.1:9/schema"}, "b": {"type": 7}}}
+    slow = {"type": "object", "properties": {"a": {"type": "string", "pattern": "^(a+)+$"}}}
+    tools = ["reset", "remote_reset", "_x", "end_turn", 'a"b\n', listed("ref", "<|im_end|>", elsewhere)]
+    answer = observation(text="ok")
+    with (
+        scripted(lambda socket, _: socket.send(answer), [*tools, listed("slow", schema=slow)]) as url,
+        AgentEnv(url, TASKS) as env,
+    ):
+        shown = schemas(env, "to-3")
+        outcome = play(env, "to-3", ("ref", {"a": 1, "b": 1}), ("slow", {"a": "a" * 99 + "!"}), ("remote_end_turn", {}))
+    assert set(shown) == {"remote_reset", "remote_reset_", "remote_x", "remote_end_turn", "remote_a_b", "ref", "slow"}
+    assert "<|im_end|>" not in shown["ref"]["description"]
+    assert results(outcome) == ["ok"] * 3
+
+
+class Doubling(RemoteWorld):
+    def reset_arguments(self, task):
+        return {"target": 2 * task.config["target"]}
+
+    @tool
+    async def twice(self, amount: int) -> str:
+        """Add it twice."""
+        return (await self.step({"amount": 2 * amount})).observation["text"].upper()
+
+
+def test_a_subclass_maps_its_own_tools_onto_a_server(counting):
+    with AgentEnv(counting.url, TASKS, world=Doubling) as env:
+        assert list(schemas(env, "to-3")) == ["twice"]
+        outcome = play(env, "to-3", ("twice", {"amount": 0}), ("twice", {"amount": 3}))
+    assert results(outcome)[0] == "Error: Invalid arguments. amount: Input should be greater than or equal to 1."
+    assert (results(outcome)[1], outcome.reward, outcome.ending) == ("COUNT = 6", 1, Ending.FINISHED)
+
+
+class Blocking(RemoteWorld):
+    @tool
+    def move(self) -> str: ...
+
+
+class Hiding(RemoteWorld):
+    @tool
+    async def step(self) -> str: ...
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"world": Blocking}, SetupError, "must be `async def`"),
+        ({"world": Hiding}, SetupError, "hides RemoteWorld.step"),
+        ({"world": dict}, SetupError, "subclass of RemoteWorld"),
+        ({"reward": "mean"}, SetupError, "`reward`"),
+        ({"rewards": "sum"}, TypeError, "Did you mean 'reward'"),
+        ({"tasks": [Task(id="t", prompt="", config={"x": object()})]}, SetupError, "must be JSON"),
+    ],
+)
+def test_a_bad_set_up_is_refused(counting, options, error, message):
+    with pytest.raises(error, match=message):
+        AgentEnv(counting.url, **{"tasks": TASKS, **options})
+
+
+def test_a_backend_that_has_played_pickles_and_plays_elsewhere(counting):
+    with AgentEnv(counting.url, TASKS, max_connection_age=60) as env:
+        play(env, "to-3", add(3))
+        source = env._members[0].source
+        with AgentEnv._of(pickle.loads(pickle.dumps(source.backend)), TASKS, source.settings) as copy:
+            assert play(copy, "to-3", add(3)).reward == 1
