@@ -294,10 +294,9 @@ def test_every_catch_task_can_be_won_but_not_by_standing_still():
                 while not episode.over:
                     episode.call("move", direction="stay")
                 assert episode.result().reward <= 0.25
-    for thread in threading.enumerate():
-        if thread.name == "agentenv-fleet":
-            thread.join(WAIT)
-            assert not thread.is_alive()
+    if thread := Catch.fleet._driver._thread:
+        thread.join(WAIT)
+    assert (Catch.fleet._driver._thread, Catch.fleet.free_slots) == (None, Catch.fleet.slots)
 
 
 def test_catch_draws_a_start_from_the_seed_and_refuses_a_bad_one():

@@ -114,13 +114,13 @@ class Driver:
 
     def close(self, timeout: float) -> None:
         with self._changed:
-            if self._simulator is not None and not self._closed:
-                self._start_thread()
             self._closed, thread = True, self._thread
             dropped = [command for slot in list(self._misses) for command in self._drain(slot)]
             self._changed.notify()
         _fail(dropped, _closed())
-        if thread is not None and thread is not threading.current_thread():
+        if thread is None:  # idle, so the simulator is bound to no thread
+            self._shut_down()
+        elif thread is not threading.current_thread():
             thread.join(timeout)
 
     def _drain(self, slot: int) -> list[_Command]:
