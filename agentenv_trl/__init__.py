@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from agentenv_trl.inspect.playing import play
     from agentenv_trl.inspect.records import read_traces
     from agentenv_trl.inspect.reports import report
-    from agentenv_trl.inspect.reuse import filter_by_pass_rate, sft_from_traces
+    from agentenv_trl.inspect.reuse import filter_by_pass_rate, good_episodes, sft_from_traces
     from agentenv_trl.serve import serving
     from agentenv_trl.trl.templates import ensure_tool_template
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
@@ -31,6 +31,7 @@ _LAZY = {
     "check": "inspect.checks",
     "evaluate": "inspect.evaluation",
     "filter_by_pass_rate": "inspect.reuse",
+    "good_episodes": "inspect.reuse",
     "play": "inspect.playing",
     "read_traces": "inspect.records",
     "report": "inspect.reports",
@@ -73,6 +74,7 @@ __all__ = [
     "evaluate",
     "expert_dataset",
     "filter_by_pass_rate",
+    "good_episodes",
     "play",
     "read_traces",
     "report",

@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 class AgentEnv:
     """Worlds and their tasks, ready for a trainer. Every constructor also takes the fields of `Settings`."""
 
+    _members: list[Member]
+    _weights: dict[str, float] | None
+
     def __init__(self, url: str, tasks: TaskInput | None = None, **options: Any) -> None:
         """Worlds on an OpenEnv server or a Hugging Face Space."""
         from agentenv_trl.backends import openenv

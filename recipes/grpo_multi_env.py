@@ -41,7 +41,9 @@ def main() -> None:
     worlds |= {f"remote{number}": AgentEnv(url) for number, url in enumerate(options.env_url or [], 1)}
     equal_shares = dict.fromkeys(worlds, 1)
     with AgentEnv.mix(worlds, equal_shares, trace_dir=f"{config.output_dir}/traces") as env:
-        Run(env, options, config).all_steps()
+        # The reduced Wordle holds no secret back, and a server that ignores seeds gets a warning of its own.
+        skip = ["splits"] * options.from_scratch + ["determinism"] * bool(options.env_url)
+        Run(env, options, config).all_steps(skip)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def main() -> None:
 
     with local, env:
         run = Run(env, options, config, teacher=local)  # a server has no expert
-        run.check()
+        # The reduced game holds no secret back, and TextArena ignores seeds, which gets a warning of its own.
+        run.check(skip=["determinism"] if options.env_url else ["splits"] if options.from_scratch else [])
         run.evaluate_base()
         run.warm_start()
         run.evaluate("before")

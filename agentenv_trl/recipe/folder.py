@@ -18,7 +18,7 @@ _DEFINING = (
     *("seed", "learning_rate", "beta", "loss_type", "temperature", "num_generations", "max_completion_length"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "chat_template_kwargs"),
 )
-_NOT_DEFINING = ("base_games", "check", "vllm_fallback")
+_NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback")
 
 
 def defining_settings(options: Any, config: Any) -> dict[str, Any]:

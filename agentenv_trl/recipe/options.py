@@ -17,6 +17,9 @@ from agentenv_trl.recipe.folder import claim_folder
 
 SCRATCH = "scratch"
 GPU_MODEL = "Qwen/Qwen3-1.7B"
+# transformers 5.23 renamed this setting, and vLLM may hold transformers below that.
+_RENAMED = hasattr(GRPOConfig, "activation_checkpointing")
+CHECKPOINTING = "activation_checkpointing" if _RENAMED else "gradient_checkpointing"
 
 
 def _option(default: Any, text: str, **metadata: Any) -> Any:
@@ -38,7 +41,7 @@ class Options:
     warm_start_learning_rate: float = _option(2e-4, "The warm start's learning rate.")
     eval_games: int = _option(512, "Games in the evaluations before and after GRPO.")
     base_games: int = _option(64, "Games in the evaluation before the warm start; 0 for none.")
-    check: bool = _option(True, "Run the quick checks of the world before any model loads.")
+    skip_checks: list[str] | None = field(default=None, metadata={"help": "Quick checks to leave out, by name."})
     vllm_fallback: bool = _option(True, "Use transformers' generation, with a notice, if colocated vLLM cannot start.")
 
     @property
@@ -58,7 +61,7 @@ _EVERYWHERE = {
     "save_steps": 25,
     "save_total_limit": 2,
 }
-_CPU = {"use_cpu": True, "bf16": False, "activation_checkpointing": False}
+_CPU = {"use_cpu": True, "bf16": False, CHECKPOINTING: False}
 _SCRATCH = {
     "use_peft": False,
     "warm_start_steps": 500,

@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import SFTConfig, SFTTrainer
 
-from agentenv_trl.recipe.options import Options
+from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
 from agentenv_trl.trl.templates import ensure_tool_template
 
@@ -39,7 +39,7 @@ def load_policy(path: str | Path, options: Options, config: Any) -> tuple[Any, A
 def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config: Any, save_to: Path) -> float:
     """Train on `dataset`, save to `save_to`, and return the last loss."""
     with tempfile.TemporaryDirectory() as unused:
-        shared = ("seed", "use_cpu", "bf16", "fp16", "activation_checkpointing", "disable_tqdm")
+        shared = ("seed", "use_cpu", "bf16", "fp16", CHECKPOINTING, "disable_tqdm")
         arguments = SFTConfig(
             output_dir=unused,
             max_steps=options.warm_start_steps,

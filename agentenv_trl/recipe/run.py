@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 import random
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -61,8 +62,8 @@ class Run:
     def say(self, text: str) -> None:
         self._ranks.print(text, flush=True)
 
-    def all_steps(self) -> None:
-        self.check()
+    def all_steps(self, skip_checks: Collection[str] = ()) -> None:
+        self.check(skip_checks)
         self.evaluate_base()
         self.warm_start()
         self.evaluate("before")
@@ -70,10 +71,12 @@ class Run:
         self.evaluate("after")
         self.report()
 
-    def check(self) -> None:
+    def check(self, skip: Collection[str] = ()) -> None:
         """The quick checks of the world, before any model loads."""
-        if self.options.check:
-            check(self.env, quick=True).raise_if_failed()
+        try:
+            check(self.env, quick=True, skip=[*skip, *(self.options.skip_checks or ())]).raise_if_failed()
+        except SetupError as error:
+            raise SetupError(f"{error}\nTo train all the same, pass --skip_checks NAME.") from None
 
     def evaluate_base(self) -> None:
         """Play a few games with the model as it comes. This never starts vLLM, whose memory the warm start needs."""
@@ -213,8 +216,7 @@ class Run:
         if name is None:
             self.say("There is no eval split, so the evaluations play the training tasks.")
         self.summary["eval_split"] = name or "train"
-        rows = self.env.dataset if name is None else self.env.dataset_for(name)
-        return rows
+        return self.env.dataset if name is None else self.env.dataset_for(name)
 
     def _eval_rows(self, games: int) -> Any:
         """The same games each time, shared equally among the worlds of a mix."""

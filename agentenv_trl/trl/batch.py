@@ -162,7 +162,7 @@ class Batch:
                 seat.end(Ending.TOKEN_BUDGET)
 
     def outcomes(self) -> list[Outcome | None]:
-        return [seat.episode and self._wait("score", seat.episode.end()) for seat in self.seats]
+        return [self._wait("score", seat.episode.end()) if seat.episode else None for seat in self.seats]
 
     def record(
         self, outcomes: Sequence[Outcome | None], prompts: Sequence[Messages], groups: Sequence[str], **context: Any

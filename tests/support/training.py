@@ -19,6 +19,7 @@ from transformers import PreTrainedTokenizerFast, PrinterCallback, Qwen3Config, 
 from trl import GRPOConfig, GRPOTrainer, chat_template_utils
 
 from agentenv_trl import AgentGRPOTrainer
+from agentenv_trl.recipe.options import CHECKPOINTING
 
 TEMPLATES = ("qwen2_5", "qwen3", "qwen3_5_think")
 END = "<|im_end|>"
@@ -218,7 +219,7 @@ def make_trainer(
         "disable_tqdm": True,
         "use_cpu": True,
         "bf16": False,
-        "gradient_checkpointing": False,
+        CHECKPOINTING: False,
         "pad_to_multiple_of": None,
     }
     arguments = {"train_dataset": env.dataset, "environment_factory": env.factory, **(trainer_kwargs or {})}
