@@ -18,6 +18,8 @@ class Backend:
 
     name: str
     has_expert = False
+    hears_replies = False
+    """Whether a final plain reply goes to the world's `on_reply` too, and not only to its `score`."""
     blocking = False
     """Whether its worlds have `def` methods, and so keep one thread for a whole episode."""
     stages_files = False
@@ -66,6 +68,7 @@ class ClassBackend(Backend):
         self.world, self.world_kwargs = world, dict(world_kwargs or {})
         self.name = world.__name__
         self.has_expert = overrides(world, "expert")
+        self.hears_replies = overrides(world, "on_reply")
         self._tools = _checked_tools(world)
         self._check_world()
         methods = [getattr(world, name) for name in ("reset", "observe", "score", "close") if overrides(world, name)]
@@ -85,7 +88,7 @@ class ClassBackend(Backend):
         return overrides(self.world, "observe")
 
     def needs_reply(self, task: Task) -> bool:
-        return bool(task.turns) or self.world.needs_reply or overrides(self.world, "on_reply")
+        return bool(task.turns) or self.world.needs_reply or self.hears_replies
 
     def _check_world(self) -> None:
         if not overrides(self.world, "score"):

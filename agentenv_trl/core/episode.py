@@ -196,14 +196,17 @@ class Episode:
     async def _call(self, name: str, arguments: Any) -> str:
         started = time.perf_counter()
         tool = self.tools.get(name)
-        mistake = False
+        mistake, overrun = False, self._stage.lane.is_stuck
         self._stage.context.calling = name
         try:
             result = await self._run_tool(name, tool, arguments)
         except Exception as error:
-            mistake = _is_mistake(error, tool)
+            # A world that the model's own runaway call still holds may break in any way.
+            mistake = _is_mistake(error, tool) or (overrun and not isinstance(error, SetupError))
             if mistake:
                 result = self.source.backend.word_mistake(error)
+                if (runaway := self._stage.lane.straggler) is not None:  # if it ends soon, the calls stay in order
+                    await asyncio.wait([runaway], timeout=GRACE_SECONDS)
             else:
                 self._fail(error, "tool", name)
                 result = OVER
@@ -238,7 +241,7 @@ class Episode:
         if prompt is None:
             self._end(Ending.REPLY)
             return None
-        self.turn_prompt = defuse(as_text(prompt))
+        self.turn_prompt, self._reply = defuse(as_text(prompt)), ""
         self._restart_reply_timer()
         return self.turn_prompt
 
@@ -255,7 +258,10 @@ class Episode:
             return None
 
     async def _end_with_reply(self, ending: Ending, reply: str) -> None:
-        if reply or ending is Ending.REPLY:
+        if self.source.backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):
+            await self._plain_reply(reply)
+            self._reply = reply
+        elif reply or ending is Ending.REPLY:
             self._keep_reply(reply)
         self._end(ending)
 
@@ -279,12 +285,15 @@ class Episode:
     async def _score(self) -> Score | None:
         if self._fault is not None:
             return None
-        started = time.perf_counter()
+        started, overrun = time.perf_counter(), self._stage.lane.is_stuck
         try:
             function = partial(self._stage.world.score, self._reply)
             value = await self._stage.lane.run(function, self._settings.score_timeout)
             return None if value is NO_SCORE else checked_score(value)
         except Exception as error:
+            if overrun:  # going unscored would reward the call that ran away
+                self.source.log.failure("overruns", classify(error, "score"), self.task)
+                return Score(0.0, solved=False)
             self._fail(error, "score")
             return None
         finally:

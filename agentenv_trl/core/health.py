@@ -17,6 +17,7 @@ LASTING_WINDOWS = 3
 _EFFECTS = {
     "unscored": "an episode is unscored",
     "reset_retries": "a reset failed and is tried again",
+    "overruns": "the score failed while a call that missed its deadline still ran, so the episode earns 0",
     "failed_teardowns": "a teardown failed, and the reward stands",
 }
 

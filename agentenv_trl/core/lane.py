@@ -50,24 +50,25 @@ class Lane:
             return
         self._home = None
         self._homes.release()
-        if self._home_is_stuck():
+        if self.is_stuck:
             home.submit(home.release)
         else:
             home.release()
         self._home_busy = None
 
-    def _home_is_stuck(self) -> bool:
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a method that was given up on still holds the world's own thread. Others borrow one until then."""
         return self._home_busy is not None and not self._home_busy.done()
 
     def _start_thread(self, function: Callable[[], Any]) -> "asyncio.Future[_Return]":
-        if self._home_is_stuck():
-            self.release()
-        worker = self._home or Worker.lease()
+        worker = self._home if self._home is not None and not self.is_stuck else Worker.lease()
         if self._home is None and self._pinned and self._homes.acquire(blocking=False):
             self._home = worker
         borrowed = worker is not self._home
         returned: asyncio.Future[_Return] = asyncio.get_running_loop().create_future()
-        self._home_busy = None if borrowed else returned
+        if not borrowed:
+            self._home_busy = returned
 
         def job() -> None:
             try:

@@ -10,7 +10,8 @@ from agentenv_trl.core.errors import Fault, WorldError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call, Score
 
-_FLOAT32_MAX = 3.4e38  # TRL keeps rewards in float32
+MAX_REWARD = 1e15
+"""Larger rewards are clamped: TRL squares them in float32, and a model must not go unscored by a huge argument."""
 
 NO_SCORE: Any = object()
 """What a backend's world scores when the reward is left to the trainer's reward functions. It is no fault."""
@@ -77,15 +78,20 @@ def checked_score(value: object) -> Score:
     """What `World.score` returned, as plain numbers with `solved` filled in."""
     score = value if isinstance(value, Score) else Score(_number(value, "score"))
     reward = _number(score.reward, "score")
-    if not abs(reward) < _FLOAT32_MAX:
+    if not math.isfinite(reward):
         raise WorldError(f"the score is {reward}; it must be a finite number", "invalid_score")
     metrics = {str(name): _number(number, f"metric {name!r}") for name, number in score.metrics.items()}
     solved = reward >= 1 if score.solved is None else bool(score.solved)
     # A NaN metric means "does not apply to this episode".
-    return Score(reward, solved, {name: number for name, number in metrics.items() if math.isfinite(number)})
+    finite = {name: number for name, number in metrics.items() if math.isfinite(number)}
+    return Score(_clamped(reward), solved, finite)
+
+
+def _clamped(number: float) -> float:
+    return max(-MAX_REWARD, min(MAX_REWARD, number))
 
 
 def _number(value: Any, what: str) -> float:
     if not hasattr(value, "__float__") or isinstance(value, str):
         raise WorldError(f"the {what} is {value!r:.80}; it must be a number", "invalid_score")
-    return float(value)
+    return float(_clamped(value) if isinstance(value, int) else value)

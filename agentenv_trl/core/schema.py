@@ -3,6 +3,7 @@
 import inspect
 import math
 import re
+import sys
 import typing
 from collections.abc import Callable
 from typing import Annotated, Any
@@ -15,7 +16,9 @@ _SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):[ \t]*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs")
 _LITERALS = ("default", "const", "enum", "examples")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_PROBLEMS = 3
+_MAX_DEPTH = 64
 
 
 def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
@@ -89,21 +92,22 @@ def parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[s
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:_MAX_PROBLEMS]]
         raise ToolError(f"Invalid arguments. {'; '.join(problems)}.") from None
     values = {field.alias or name: getattr(parsed, name) for name, field in model.model_fields.items()}
-    # A NaN that reached the score would let the model choose to go unscored.
-    if not _is_finite(values):
-        raise ToolError("Invalid arguments. Numbers must be finite.")
+    _check_value(values, 0)
     return values
 
 
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, str | int):
-        return True
-    if isinstance(value, float):
-        return math.isfinite(value)
-    if isinstance(value, dict):
-        return all(map(_is_finite, value.values()))
-    if isinstance(value, list | tuple | set | frozenset):
-        return all(map(_is_finite, value))
+def _check_value(value: Any, depth: int) -> None:
+    """Refuse what would break a tool or a score from afar, and so let the model choose to go unscored."""
+    if depth > _MAX_DEPTH:
+        raise ToolError("Invalid arguments. They are nested too deeply.")
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+        raise ToolError("Invalid arguments. Text must be valid Unicode.")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ToolError("Invalid arguments. Numbers must be finite.")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ToolError("Invalid arguments. A number is too large.")
     if isinstance(value, BaseModel) or hasattr(value, "__dataclass_fields__"):
-        return _is_finite(getattr(value, "__dict__", None))
-    return True
+        value = getattr(value, "__dict__", {})
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_value(item, depth + 1)

@@ -67,6 +67,8 @@ def claim_folder(options: Any, config: Any, may_renumber: bool) -> None:
         ]
         # A run that failed before its warm start ended has left nothing to lose.
         has_work = "before" in summary or Path(config.output_dir, "warm_start").exists()
+        if str(config.resume_from_checkpoint).lower() == "false":
+            changed.append("resume_from_checkpoint is false")
         if not (changed and has_work) or wants_resume(config):
             break
         if not may_renumber:

@@ -36,6 +36,13 @@ def load_policy(path: str | Path, options: Options, config: Any) -> tuple[Any, A
     return model, tokenizer
 
 
+def load_weights(model: Any, checkpoint: Path) -> None:
+    if isinstance(model, PeftModel):
+        model.load_adapter(checkpoint, "default", is_trainable=True)
+    else:
+        model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
+
+
 def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config: Any, save_to: Path) -> float:
     """Train on `dataset`, save to `save_to`, and return the last loss."""
     with tempfile.TemporaryDirectory() as unused:

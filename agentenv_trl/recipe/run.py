@@ -10,12 +10,12 @@ import random
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
 from accelerate import PartialState
-from transformers import set_seed
+from transformers import TrainerState, set_seed
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
@@ -23,7 +23,7 @@ from agentenv_trl.inspect.checks import check
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
 from agentenv_trl.recipe.options import Options
-from agentenv_trl.recipe.policy import load_policy, supervise
+from agentenv_trl.recipe.policy import load_policy, load_weights, supervise
 from agentenv_trl.recipe.progress import plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
 from agentenv_trl.trl.trainer import AgentGRPOTrainer
@@ -58,6 +58,14 @@ class Run:
             if self._ranks.num_processes == 1:  # `accelerate launch` allows one thread, which suits only a tiny model
                 torch.set_num_threads(_cores())
         self.say(f"Writing to {self.folder}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Let go of the model and of vLLM, so that a notebook's next cell has the GPU."""
+        vars(self).pop("trainer", None)
+        _free_memory()
 
     def say(self, text: str) -> None:
         self._ranks.print(text, flush=True)
@@ -119,8 +127,14 @@ class Run:
     def train(self) -> None:
         """GRPO, from the last checkpoint if there is one. The model is saved in the output folder."""
         self._checkpoint = folder.checkpoint_to_resume(self.config)
-        self.say(f"GRPO: resuming from {self._checkpoint}" if self._checkpoint else "GRPO")
-        self.trainer.train(resume_from_checkpoint=self._checkpoint)
+        state = self._checkpoint and TrainerState.load_from_json(Path(self._checkpoint, "trainer_state.json"))
+        if state and 0 < self.config.max_steps <= state.global_step:  # resuming would take one step too many
+            self.say(f"GRPO: {self._checkpoint} has all its steps")
+            load_weights(self.trainer.model, Path(str(self._checkpoint)))
+            self.trainer.state = state
+        else:
+            self.say(f"GRPO: resuming from {self._checkpoint}" if self._checkpoint else "GRPO")
+            self.trainer.train(resume_from_checkpoint=self._checkpoint)
         self.trainer.save_model(str(self.folder))
         self.trainer.save_state()
         self.summary["steps"] = self.trainer.state.global_step

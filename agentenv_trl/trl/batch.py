@@ -154,10 +154,17 @@ class Batch:
             raise ToolError(result)
         return lambda **arguments: result
 
-    def end_all(self) -> None:
-        """The trainer is through: score whatever is still open, all at once."""
+    def follow(self, completions: Sequence[Messages]) -> None:
+        """The trainer adds to these lists as it goes, which shows what it parsed and whom it dropped."""
+        for seat, messages in zip(self.seats, completions, strict=True):
+            seat.messages = messages
+
+    def finish(self, loss_masks: Sequence[list[int]]) -> None:
+        """The trainer is through: score whatever is still open, all at once, and take the loss off our own tokens."""
         self._start_calls(run_calls=False)
-        for seat in self.seats:
+        for seat, mask in zip(self.seats, loss_masks, strict=True):
+            for position in seat.added_tokens:
+                mask[position] = 0
             if not seat.ended:
                 seat.end(Ending.TOKEN_BUDGET)
 

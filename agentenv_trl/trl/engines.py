@@ -1,7 +1,7 @@
 """Tells TRL's generation engines, vLLM and transformers, which rows to sample and where to stop."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,8 @@ from transformers import StoppingCriteriaList
 from agentenv_trl.core.health import logger
 from agentenv_trl.trl.reading import STOP
 from agentenv_trl.trl.turns import Turn, TurnFormat, TurnStopper
+
+_MAX_NESTING = 100  # whoever logs or copies a message recurses through it too
 
 
 def configure_stops(trainer: Any, turn_format: TurnFormat) -> None:
@@ -45,6 +47,27 @@ def limited(trainer: Any, turns: Sequence[Turn], turn_format: TurnFormat, most_t
     criteria = StoppingCriteriaList([TurnStopper(turns, turn_format)])
     with _replaced(model, "generate", partial(model.generate, stopping_criteria=criteria)):
         yield
+
+
+def tolerant_parser(tokenizer: Any) -> AbstractContextManager[None]:
+    """A repetition loop of brackets overflows the parser's stack. That is a malformed call, not the end of a run."""
+    parse = tokenizer.parse_response
+
+    def parse_response(*args: Any, **kwargs: Any) -> Any:
+        try:
+            message = parse(*args, **kwargs)
+        except RecursionError:
+            raise ValueError("nested too deeply") from None
+        if _depth_exceeds(message, _MAX_NESTING):
+            raise ValueError("nested too deeply")
+        return message
+
+    return _replaced(tokenizer, "parse_response", parse_response)
+
+
+def _depth_exceeds(value: Any, limit: int) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return limit < 0 or any(_depth_exceeds(item, limit - 1) for item in items)
 
 
 @contextmanager

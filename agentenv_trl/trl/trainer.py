@@ -4,6 +4,7 @@ This is the only module that uses TRL's private names. Each override calls the m
 """
 
 import inspect
+import weakref
 from collections.abc import Sequence, Sized
 from functools import lru_cache
 from typing import Any
@@ -14,9 +15,10 @@ from trl import GRPOTrainer
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.health import FaultMonitor, logger
+from agentenv_trl.core.text import defuse
 from agentenv_trl.trl import metrics
 from agentenv_trl.trl.batch import Batch, Messages, ToolRouter
-from agentenv_trl.trl.engines import configure_stops, context_length, limited, select_rows
+from agentenv_trl.trl.engines import configure_stops, context_length, limited, select_rows, tolerant_parser
 from agentenv_trl.trl.environment import BoundTool, Rollout, driven
 from agentenv_trl.trl.prompts import add_observations, share_group_prompts
 from agentenv_trl.trl.templates import control_token_defuser, tokenizer_with_tools
@@ -79,6 +81,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._batch: Batch | None = None
         self._batches = 0
         configure_stops(self, self._turn_format)
+        if loop := getattr(self, "async_loop", None):  # TRL would keep a thread for each trainer until exit
+            weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         for factory in (self.environment_factories or {}).values():
             if isinstance(factory, type) and issubclass(factory, Rollout):
                 self.reward_funcs: list[Any] = factory._guard_rewards(self.reward_funcs)
@@ -90,6 +94,13 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
     @property
     def _uses_server(self) -> bool:
         return bool(self.use_vllm and self.vllm_mode == "server")
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # After `evaluate()`, accelerate takes the model for prepared and never wraps it, so ranks would train apart.
+        unwrapped = self.model_wrapped is self.model and not (self.is_deepspeed_enabled or self.is_fsdp_enabled)
+        if self.accelerator.num_processes > 1 and unwrapped and vars(self.model).pop("_is_accelerate_prepared", False):
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        return super().train(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         prompts = self.args.generation_batch_size // self.num_generations
@@ -121,12 +132,21 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             broken = [suffix is None for suffix in suffixes]
             share_group_prompts(prompts, broken, self._group_size, self.accelerator.process_index)
         for index, seat in enumerate(batch.seats):
-            if seat.episode is not None:
+            if seat.episode is not None and self.tools:
                 blocking, awaited = self._sync_tool_dicts[index], self._async_tool_dicts[index]
                 others = (name for name, tool in {**blocking, **awaited}.items() if not isinstance(tool, BoundTool))
                 seat.other_tools = frozenset(others)
                 self._sync_tool_dicts[index] = ToolRouter(batch, seat, blocking)
-        return super()._generate(prompts)
+        with tolerant_parser(self._tokenizer):
+            generated = super()._generate(prompts)
+        if self.tools:
+            return generated
+        # Without any tool, TRL has no loop and no mask: the one turn is the reply.
+        prompt_ids, completion_ids, _, completions, *rest = generated
+        loss_masks = [[1] * len(ids) for ids in completion_ids]
+        batch.follow(completions)
+        batch.finish(loss_masks)
+        return prompt_ids, completion_ids, loss_masks, completions, *rest
 
     def _generate_single_turn(
         self,
@@ -169,10 +189,13 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _largest_over_ranks(self, number: int) -> int:
         """Where ranks share an engine, each must reach every generation call, even with no prompt of its own."""
-        shared = self._uses_server or (self.use_vllm and self.args.vllm_tensor_parallel_size > 1)
+        syncs_weights = self._batch is not None and self._batch.first_turn  # which gathers them, if they are sharded
+        shared = self._uses_server or (self.use_vllm and (syncs_weights or self.args.vllm_tensor_parallel_size > 1))
         return int(max(gather_object([number]))) if shared else number
 
     def _get_tool_suffix_ids(self, tool_messages: Messages) -> Any:
+        for message in tool_messages:
+            message["name"] = defuse(message["name"])  # the model wrote it, and some templates render it
         if not all(isinstance(message["content"], str) for message in tool_messages):
             return super()._get_tool_suffix_ids(tool_messages)
         for message in tool_messages:
@@ -184,14 +207,11 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
 
     def _tool_call_loop(self, prompts: Any, prompt_ids: Any, completion_ids: Any, completions: Any, *rest: Any) -> Any:
         assert self._batch is not None
-        for seat, messages in zip(self._batch.seats, completions, strict=True):
-            seat.messages = messages
+        self._batch.follow(completions)
         result = super()._tool_call_loop(prompts, prompt_ids, completion_ids, completions, *rest)
-        self._batch.end_all()
         loss_masks, _, all_ids, logprobs, candidates, *_ = result
+        self._batch.finish(loss_masks)
         for index, seat in enumerate(self._batch.seats):
-            for position in seat.added_tokens:
-                loss_masks[index][position] = 0
             if seat.left_early:  # TRL has opened a turn that nobody took, which would count as clipped
                 length = self._turn_format.length_to_last_end(all_ids[index])
                 for column in filter(None, (loss_masks, all_ids, logprobs, candidates)):

@@ -62,7 +62,7 @@ def test_no_exception_reaches_the_loop(error, name):
         assert env.episode("only").result().reward == 1
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("-inf"), 1e39, None, "1", Score(1, metrics={"a": "b"})])
+@pytest.mark.parametrize("value", [float("nan"), float("-inf"), None, "1", Score(1, metrics={"a": "b"})])
 def test_a_score_that_is_no_number_is_a_fault(value):
     world = type("Odd", (World,), {"score": lambda self, reply: value})
     with AgentEnv.local(world, ONE_TASK, fault_reward=-2) as env:
@@ -70,7 +70,46 @@ def test_a_score_that_is_no_number_is_a_fault(value):
     assert (outcome.reward, outcome.solved, outcome.fault.cause) == (-2, None, "invalid_score")
 
 
-def test_deadlines_are_faults_unless_declared_mistakes():
+@pytest.mark.parametrize("value", [-1e39, -(10**400)])
+def test_a_huge_loss_is_still_a_loss(value):
+    with AgentEnv.local(type("Huge", (World,), {"score": lambda self, reply: value}), ONE_TASK) as env:
+        assert env.episode("only").result().reward == -1e15
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_runaway_call_that_is_a_mistake_never_leaves_the_model_unscored(returns, monkeypatch):
+    monkeypatch.setattr("agentenv_trl.core.episode.GRACE_SECONDS", 0.01)
+    release = threading.Event()
+
+    class Bound(World):
+        def reset(self, task):
+            self.database = sqlite3.connect(":memory:")
+
+        @tool(timeout=0.01, mistakes=TimeoutError)
+        def runaway(self) -> bool:
+            return release.wait(WAIT)
+
+        @tool
+        def query(self) -> float:
+            return self.database.execute("select 0.5").fetchone()[0]
+
+        def score(self, reply):
+            return self.query()
+
+    with AgentEnv.local(Bound, ONE_TASK) as env:
+        episode = env.episode("only")
+        episode.call("runaway")
+        assert episode.call("query").startswith("Error")
+        if returns:
+            release.set()
+            assert any(episode.call("query") == "0.5" for _ in range(10_000))  # back on its own thread
+        assert episode.result().reward == (0.5 if returns else 0)
+        release.set()
+
+
+def test_deadlines_are_faults_unless_declared_mistakes(monkeypatch):
+    monkeypatch.setattr("agentenv_trl.core.episode.GRACE_SECONDS", 0.01)
+
     class Slow(World):
         def reset(self, task):
             self.release = threading.Event()

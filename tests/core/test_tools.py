@@ -169,3 +169,19 @@ def test_bad_set_ups_name_the_fix():
         env.dataset_for("eval")
     with pytest.raises(SetupError, match="closed"):
         env.episode("to-3")
+
+
+@pytest.mark.parametrize(
+    "value", ["\ud83d", {"\ud83d": 1}, 10**400, json.loads("[" * 200 + "]" * 200)], ids=["text", "key", "huge", "deep"]
+)
+def test_arguments_that_would_break_a_tool_from_afar_are_mistakes(value):
+    class Anything(World):
+        @tool
+        def take(self, value: object) -> str:
+            return "taken"
+
+        def score(self, reply):
+            return 0
+
+    with AgentEnv.local(Anything, ONE_TASK) as env:
+        assert env.episode("only").call("take", value=value).startswith("Error: Invalid arguments")

@@ -88,3 +88,10 @@ def test_ten_thousand_late_replies_are_refused_and_leave_memory_flat():
             tracemalloc.stop()
         assert after - before < 100_000
         assert (episode.result().reward, episode.result().fault.cause) == (None, "reply_timeout")
+
+
+def test_a_turn_left_open_is_not_scored_on_the_reply_before_it():
+    with AgentEnv.local(Quiz, QUIZ) as env:
+        episode = env.episode("quiz")
+        episode.call("end_turn", response="last")
+        assert (episode.result().reply, episode.result().reward) == ("", 0)

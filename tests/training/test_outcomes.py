@@ -166,3 +166,46 @@ def test_warns_when_most_of_the_first_batch_runs_out_of_tokens(caplog):
 def test_too_few_tasks_for_one_step_is_an_error():
     with probe_env([Task(id="t", prompt="")]) as env, pytest.raises(SetupError, match="takes 2 tasks"):
         train(env, [ECHO])
+
+
+def test_a_world_with_no_tools_is_scored_on_its_reply():
+    class Answer(World):
+        def score(self, reply):
+            return float(reply == "42")
+
+    with AgentEnv.local(Answer, [Task(id=str(n), prompt=f"Task {n}.") for n in range(2)]) as env:
+        run = train(env, one_script_each(["<think>41</think>42"], [ECHO]))
+    assert run.rewards == [1, 1, 0, 0]
+    assert [rollout.loss_mask[-1] for rollout in run.rollouts] == [1, 1, 0, 0]
+
+
+def test_a_plain_final_reply_reaches_on_reply_as_end_turn_does():
+    class Grader(World):
+        right = 0
+
+        def on_reply(self, reply):
+            self.right += reply == "42"
+            return "And now?" if self.task.id == "1" else None
+
+        def score(self, reply):
+            return self.right + (reply == "42")
+
+    with AgentEnv.local(Grader, [Task(id=str(n), prompt="?") for n in range(2)]) as env:
+        assert train(env, ["42"]).rewards == [2] * 4
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "\\ud83d", "arguments": {}}',
+        "[" * 1100,
+        '{"name": "echo", "arguments": {"text": %s}}' % ("[" * 600 + "]" * 600),
+    ],
+    ids=["surrogate", "unclosed", "deep"],
+)
+def test_no_sampled_call_ends_the_run(body):
+    with probe_env() as env:
+        assert train(env, [f"<tool_call>\n{body}\n</tool_call>"], rollouts=2, max_completion_length=2000).rewards == [
+            0,
+            0,
+        ]

@@ -20,7 +20,7 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("case", ["ours", "trl", "server"])
+@pytest.mark.parametrize("case", ["ours", "trl", "evaluated", "server"])
 def test_faults_on_one_rank_neither_hang_nor_diverge(ranks, case):
     healthy, broken = (rank[case] for rank in ranks)
     assert healthy["weights"] == broken["weights"]

@@ -31,13 +31,15 @@ def uneven(view):
     return call("echo", text="a") if view.turn <= view.row % 2 else "Bye."
 
 
-def run(world, trainer="ours", server=False, steps=2, **settings):
+def run(world, trainer="ours", server=False, steps=2, evaluate_first=False, **settings):
     with probe_env(world=world, **settings) as env:
         made = make_trainer(
             env, None if server else uneven, trainer, rollouts=8, num_generations=16, steps=steps, learning_rate=0.01
         )
         if server:
             use_scripted_server(made, lambda view: call("echo", text="a") if view.turn < 3 else "Bye.")
+        if evaluate_first:
+            made.evaluate(env.dataset.select(range(1)))
         try:
             made.train()
         except (TooManyFaultsError, SetupError) as error:
@@ -50,6 +52,7 @@ if __name__ == "__main__":
     results = {
         "ours": run(Lopsided),
         "trl": run(Lopsided, "trl", max_fault_rate=None),
+        "evaluated": run(Lopsided, evaluate_first=True),
         "server": run(Lopsided, server=True),
         "lasting": run(Lopsided, steps=5, max_fault_rate=0.3),
         "setup": run(Unlicensed),

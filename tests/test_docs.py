@@ -1,0 +1,51 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import sys
+import types
+
+import pytest
+
+import agentenv_trl
+from agentenv_trl.core.settings import Settings
+from tests.support.recipes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```python\n(.*?)```", re.DOTALL)
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """Blocks share a namespace, in order. One that is marked as not run must still compile."""
+    monkeypatch.chdir(tmp_path)
+    module = types.ModuleType(f"example_{page.stem}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    blocks = BLOCK.findall(page.read_text("utf-8"))
+    assert blocks
+    for not_run, source in blocks:
+        code = compile(source, str(page), "exec")
+        if not not_run:
+            exec(code, vars(module))
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], path
+
+
+def test_the_readme_lists_every_page_and_the_api_page_every_name():
+    readme, api = PAGES[0].read_text("utf-8"), (ROOT / "docs/api.md").read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [
+        name for name in [*agentenv_trl.__all__, *Settings.model_fields] if not re.search(rf"`@?{name}\b", api)
+    ] == []
+    assert all(getattr(agentenv_trl, name) for name in agentenv_trl.__all__)
