@@ -7,6 +7,7 @@ the time that one step takes to generate and score its batch, less the same for 
 """
 
 import argparse
+import os
 import statistics
 import threading
 import warnings
@@ -77,6 +78,7 @@ def measure(make_env, trainer, games, repeats):
 
 def main(games=64, sync_games=None):
     """With fewer `sync_games` than `games`, that side's wait is scaled up: it plays them one after another."""
+    os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     warnings.simplefilter("ignore", FutureWarning)
     sync_games, met = sync_games or games, []
     with ServerProcess("benchmarks.remote", "--serve") as server:

@@ -1,6 +1,6 @@
 """Plays many remote games through cut connections, stalls, garbage frames and a killed server.
 
-    python -m benchmarks.remote_faults [--games 2000] [--batch 200]
+    python -m benchmarks.remote_faults [--games 2000] [--batch 200] [--kinds served plain]
 
 Each game that was hit must be unscored, every other must have its exact reward, no step may reach the server twice,
 and threads, sockets and the server's sessions must return to where they began. It runs against a world served by this
@@ -31,6 +31,7 @@ from agentenv_trl.core.threads import retire_idle_workers
 from benchmarks.figures import report
 from benchmarks.remote_servers import ServerProcess, plain_app, run
 
+KINDS = ("served", "plain")
 MOVES = 3
 BLOWS = ("cut", "half_frame", "stall", "not_json", "not_a_frame", "wrong_type")
 TASKS = [Task(id=str(number), prompt="Add three numbers.", config={"start": number}) for number in range(50)]
@@ -207,7 +208,7 @@ def endure(kind: str, games: int, batch: int, deadline: float) -> bool:
     return all(met)
 
 
-def main(games: int = 2000, batch: int = 200, kinds: Sequence[str] = ("served", "plain"), deadline: float = 5) -> bool:
+def main(games: int = 2000, batch: int = 200, kinds: Sequence[str] = KINDS, deadline: float = 5) -> bool:
     logger = logging.getLogger("agentenv_trl")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -222,9 +223,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--games", type=int, default=2000)
     parser.add_argument("--batch", type=int, default=200)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     flags = parser.parse_args()
     if flags.serve:
         serve_adder(flags.serve[0], int(flags.serve[1]))
     else:
-        sys.exit(not main(flags.games, flags.batch))
+        sys.exit(not main(flags.games, flags.batch, flags.kinds))
