@@ -1,0 +1,139 @@
+"""The trainer's side of one actor: its start, its queue, its death and the sweeping up."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RuntimeEnvSetupError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from agentenv_trl.backends.ray.host import Answer, Request
+from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.health import logger
+from agentenv_trl.core.stage import GRACE_SECONDS
+
+_SWEEP_SECONDS = 10
+
+
+class Actor:
+    """Everything here runs on the loop."""
+
+    def __init__(self, create: Callable[[], Any], concurrency: int) -> None:
+        self.episodes: dict[int, Callable[[], None]] = {}
+        """For each episode placed here, its world's `finish`."""
+        self.turns = asyncio.Semaphore(concurrency)
+        """Calls queue here, where no deadline runs."""
+        self.settled = asyncio.Event()
+        """Set once it has started, or has failed to."""
+        self.started = self.overdue = self.retired = False
+        self._handle: Any = None
+        self._used = False
+        self._whereabouts: tuple[str, str] | None = None
+        self._loss: Exception | None = None
+        self._doomed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.life = asyncio.create_task(self._live(create))
+
+    @property
+    def alive(self) -> bool:
+        return self._loss is None
+
+    def raise_if_lost(self) -> None:
+        if isinstance(self._loss, WorldError):
+            raise WorldError(str(self._loss), self._loss.cause)
+        if self._loss is not None:
+            raise SetupError(str(self._loss))
+
+    async def ask(self, request: Request) -> Answer | None:
+        """The answer, or `None` if the actor cannot even say that the deadline has passed."""
+        self._used = True
+        answer: Answer | None = await self._call("serve", request.timeout, request)
+        return answer
+
+    async def responds(self) -> bool:
+        return await self._call("whereabouts", 0) is not None
+
+    def kill(self, why: str) -> None:
+        self._lose(WorldError(f"its Ray actor was killed, since {why}", "actor_killed"))
+
+    def vacate(self, episode: int) -> None:
+        self.episodes.pop(episode, None)
+        if self.retired and not self.episodes:
+            self.kill("it was retired")
+
+    async def _call(self, method: str, timeout: float | None, *arguments: Any) -> Any:
+        if not ray.is_initialized():  # or Ray would start a new cluster, unasked
+            self._lose(SetupError("Ray was shut down while worlds were in use. Close the AgentEnv first."))
+        self.raise_if_lost()
+        result = asyncio.wrap_future(getattr(self._handle, method).remote(*arguments).future())
+        limit = None if timeout is None else timeout + GRACE_SECONDS
+        try:
+            await asyncio.wait([result, self._doomed], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            if result.done():
+                return result.result()
+        except RayError as error:
+            if isinstance(error, ray.exceptions.RayTaskError) and self.started:
+                raise  # one request could not be unpickled, and the actor is well
+            self._lose(_explain(error, self.started))
+        finally:
+            result.cancel()
+        self.raise_if_lost()
+        return None
+
+    def _lose(self, loss: Exception) -> None:
+        if self._loss is None:
+            self._loss, self.retired = loss, True
+            self._doomed.set_result(None)
+            self.settled.set()
+
+    async def _live(self, create: Callable[[], Any]) -> None:
+        try:
+            self._handle = await asyncio.to_thread(create)
+            self._whereabouts = await self._call("whereabouts", None)
+            self.started = True
+            self.settled.set()
+            while True:  # this call also tells at once of a death between calls
+                episode = await self._call("next_finished", None)
+                if finish := self.episodes.get(episode):
+                    finish()
+        except Exception as error:
+            self._lose(_explain(error, self.started))
+        try:
+            await asyncio.wait_for(self._bury(), _SWEEP_SECONDS)
+        except (RayError, OSError) as error:
+            logger.warning("Could not clean up after a Ray actor (node, folder: %s): %r", self._whereabouts, error)
+
+    async def _bury(self) -> None:
+        if self._handle is not None and ray.is_initialized():
+            await asyncio.to_thread(ray.kill, self._handle)
+            with contextlib.suppress(RayError):
+                while True:  # until Ray confirms the death
+                    await self._handle.next_finished.remote()
+        self._handle = None
+        if self._used and self._whereabouts is not None:
+            await sweep(*self._whereabouts)
+
+
+async def sweep(node: str, folder: str) -> None:
+    """Remove a dead actor's folder, with the workspaces in it."""
+    if os.path.isdir(folder):
+        await asyncio.to_thread(shutil.rmtree, folder, True)
+    elif ray.is_initialized():
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        await ray.remote(num_cpus=0, scheduling_strategy=there)(shutil.rmtree).remote(folder, True)
+
+
+def _explain(error: Exception, started: bool) -> Exception:
+    if not started and (
+        not isinstance(error, RayError)
+        or isinstance(error, RuntimeEnvSetupError | ray.exceptions.RayTaskError)
+        or getattr(error, "actor_init_failed", False)
+    ):
+        return SetupError(
+            "A Ray actor cannot load the world. Check `actor_options`, and install agentenv_trl and the world's "
+            f"imports on every node.\n{error}"
+        )
+    return WorldError(f"its Ray actor died: {' '.join(str(error).split())}", "actor_died")

@@ -1,0 +1,184 @@
+"""The stand-in that an episode plays against here, while the real world lives in an actor."""
+
+import itertools
+import random
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import ValidationError
+
+from agentenv_trl.backends.ray.actor import Actor
+from agentenv_trl.backends.ray.host import Answer, Phase, Request
+from agentenv_trl.backends.ray.parcel import Parcel
+from agentenv_trl.backends.ray.pool import FIXED_OPTIONS, Options, Pool, actor_class
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError, did_you_mean
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.core.world import Move, World, overrides
+
+_episode_numbers = itertools.count()
+
+
+class RayBackend(Backend):
+    keeps_deadlines = True
+
+    def __init__(self, inner: Backend, settings: Settings, **runner_kwargs: Any) -> None:
+        self._inner, self._settings, self._runner_kwargs = inner, settings, runner_kwargs
+        self.name, self.has_expert, self.hears_replies = inner.name, inner.has_expert, inner.hears_replies
+        self._options = _checked_options(runner_kwargs)
+        self._parcel = Parcel.pack(inner)
+        self._tools: dict[tuple[Tool, ...], tuple[Tool, ...]] = {}
+        self._pool: Pool | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._runner_kwargs), (self._inner, self._settings)
+
+    def tools(self, task: Task) -> tuple[Tool, ...]:
+        tools = self._inner.tools(task)
+        if tools not in self._tools:
+            self._tools[tools] = tuple(map(_stand_in, tools))
+        return self._tools[tools]
+
+    async def make(self) -> World:
+        self._pool = self._pool or Pool(self._parcel, self._options)
+        return ActorWorld(self._pool, self._settings, getattr(self._inner, "world", World))
+
+    def observes(self, task: Task) -> bool:
+        return self._inner.observes(task)
+
+    def needs_reply(self, task: Task) -> bool:
+        return self._inner.needs_reply(task)
+
+    async def close(self) -> None:
+        if self._pool is not None:
+            await self._pool.close()
+
+
+class ActorWorld(World):
+    def __init__(self, pool: Pool, settings: Settings, real: type[World]) -> None:
+        self._pool, self._settings, self._real = pool, settings, real
+        self._number = next(_episode_numbers)
+        self._actor: Actor | None = None
+        self._observation = ""
+        self._calls_sent = self._replies_sent = 0
+        self._interrupted = False
+
+    async def reset(self, task: Task) -> None:
+        self._actor = await self._pool.place(self._number, self.finish)
+        self._observation = await self._run("reset", (task,), self._settings.reset_timeout)
+
+    async def observe(self) -> str:
+        return self._observation
+
+    async def run_tool(self, tool: Tool, arguments: dict[str, Any]) -> Any:
+        timeout = tool.timeout or self._settings.tool_timeout
+        return await self._run("tool", (tool.name, arguments), timeout, issubclass(DeadlineError, tool.mistakes))
+
+    async def on_reply(self, reply: str) -> Any:
+        if not overrides(self._real, "on_reply"):
+            return super().on_reply(reply)
+        return await self._run("reply", (reply,), self._settings.score_timeout)
+
+    async def score(self, reply: str) -> Any:
+        return await self._run("score", (reply,), self._settings.score_timeout)
+
+    async def expert(self, rng: random.Random) -> AsyncGenerator[Move, str]:
+        result = None
+        while True:
+            move, luck = await self._run("expert", (result, rng.getstate()), self._settings.tool_timeout)
+            rng.setstate(luck)
+            if move is None:
+                return
+            result = yield move
+
+    async def close(self) -> None:
+        """This skips the actor's queue, so that no score waits for a teardown."""
+        if (actor := self._actor) is None:
+            return
+        try:
+            if self._interrupted and actor.alive and not await actor.responds():
+                actor.kill("an aborted call would not end")
+            if actor.alive or overrides(self._real, "close"):  # a `close` that cannot run counts as failed
+                answer = await actor.ask(self._request("close", (), timeout := self._settings.close_timeout))
+                if answer is None or answer.late:
+                    actor.retired = True
+                    raise DeadlineError(f"no answer within {timeout:g} s")
+                self._take(answer)
+        finally:
+            actor.vacate(self._number)
+
+    async def _run(self, phase: Phase, arguments: tuple[Any, ...], timeout: Any, may_be_late: bool = False) -> Any:
+        """With `may_be_late`, a missed deadline is the model's mistake, and the world must live on to be scored."""
+        actor = self._actor
+        assert actor is not None
+        async with actor.turns:
+            self._interrupted = True
+            try:
+                answer = await actor.ask(self._request(phase, arguments, timeout))
+                self._interrupted = False
+            except Exception:
+                self._interrupted = False
+                raise
+            finally:
+                actor.retired |= self._interrupted
+            if answer is not None and not answer.late:
+                return self._take(answer)
+            if answer is not None and may_be_late:
+                actor.retired = True  # it is killed, and the call with it, once its episodes are over
+                raise DeadlineError(f"no answer within {timeout:g} s")
+            actor.kill(f"a call in it missed its deadline of {timeout:g} s")
+            raise WorldError(f"no answer within {timeout:g} s, so its Ray actor was killed", f"{phase}_timeout")
+
+    def _request(self, phase: Phase, arguments: tuple[Any, ...], timeout: float | None) -> Request:
+        calls, replies = self.calls[self._calls_sent :], self.replies[self._replies_sent :]
+        self._calls_sent, self._replies_sent = len(self.calls), len(self.replies)
+        return Request(self._number, phase, arguments, timeout, calls, replies)
+
+    def _take(self, answer: Answer) -> Any:
+        if answer.finished:
+            self.finish()
+        if answer.mistake is not None:
+            raise ToolError(answer.mistake)
+        if answer.fault is not None:
+            raise _as_error(answer.fault)
+        return answer.value
+
+
+def _as_error(fault: Fault) -> Exception:
+    error = SetupError(fault.message) if fault.fatal else WorldError(fault.message, fault.cause)
+    error.add_note(f"In the Ray actor:\n{fault.traceback}")
+    return error
+
+
+def _stand_in(tool: Tool) -> Tool:
+    def parse(arguments: dict[str, Any]) -> dict[str, Any]:
+        tool.parse(arguments)  # bad arguments need no actor; good ones travel as JSON, and are parsed there
+        return {"arguments": arguments}
+
+    async def function(world: ActorWorld, arguments: dict[str, Any]) -> Any:
+        return await world.run_tool(tool, arguments)
+
+    # The actor sorts mistakes from faults, all but a missed deadline.
+    mistakes = (DeadlineError,) if issubclass(DeadlineError, tool.mistakes) else ()
+    return replace(tool, function=function, parse=parse, mistakes=mistakes)
+
+
+def _checked_options(keywords: dict[str, Any]) -> Options:
+    for name in keywords.keys() - Options.model_fields.keys():
+        raise SetupError(f"`runner_kwargs` has no option {name!r}.{did_you_mean(name, Options.model_fields)}")
+    try:
+        options = Options(**keywords)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"runner_kwargs: {problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
+    if fixed := sorted(options.actor_options.keys() & FIXED_OPTIONS.keys()):
+        raise SetupError(f"The pool sets {', '.join(fixed)} itself. Take that out of `actor_options`.")
+    try:
+        actor_class(options)
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"Ray refuses `actor_options`: {error}") from None
+    return options

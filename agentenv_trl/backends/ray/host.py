@@ -1,0 +1,157 @@
+"""Inside an actor: the real worlds, each on a stage of its own, as they would be in the trainer's process."""
+
+import asyncio
+import os
+import random
+import secrets
+import tempfile
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import ray
+
+from agentenv_trl.backends.ray.parcel import Parcel
+from agentenv_trl.core import runtime
+from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError, classify
+from agentenv_trl.core.expert import advance
+from agentenv_trl.core.outcome import checked_score
+from agentenv_trl.core.stage import Stage
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.text import as_text
+from agentenv_trl.core.tools import Mistakes, Tool
+from agentenv_trl.core.world import Call
+
+Phase = Literal["reset", "tool", "reply", "expert", "score", "close"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """One method of one episode's world. `calls` and `replies` are those that the actor has not seen yet."""
+
+    episode: int
+    phase: Phase
+    arguments: tuple[Any, ...]
+    timeout: float | None
+    calls: list[Call] = field(default_factory=list)
+    replies: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Answer:
+    """Failures travel as data, since a world's own exceptions need not pickle."""
+
+    value: Any = None
+    mistake: str | None = None
+    fault: Fault | None = None
+    late: bool = False
+    finished: bool = False
+
+
+class Host:
+    """Ray calls the public methods on a loop of its own, and they pass the work to ours."""
+
+    def __init__(self, parcel: Parcel) -> None:
+        self._backend = parcel.unpack()
+        self._folder = os.path.join(tempfile.gettempdir(), f"agentenv-actor-{secrets.token_hex(6)}")
+        self._guests: dict[int, _Guest] = {}
+        self._finished: asyncio.Queue[int] = asyncio.Queue()
+
+    async def whereabouts(self) -> tuple[str, str]:
+        """The node, and the folder on it."""
+        return ray.get_runtime_context().get_node_id(), self._folder
+
+    async def next_finished(self) -> int:
+        """Wait for an episode whose world calls `finish()` between calls, from a thread or a task of its own."""
+        return await asyncio.wrap_future(runtime.submit(self._finished.get()))
+
+    async def serve(self, request: Request) -> Answer:
+        return await asyncio.wrap_future(runtime.submit(self._serve(request)))
+
+    async def _serve(self, request: Request) -> Answer:
+        if request.phase == "reset":
+            # With all temporary files in one folder, those of a killed actor can be swept up.
+            os.makedirs(self._folder, mode=0o700, exist_ok=True)
+            tempfile.tempdir = self._folder
+            stage = Stage(self._backend, request.arguments[0])
+            tools = {tool.name: tool for tool in self._backend.tools(stage.context.task)}
+            self._guests[request.episode] = guest = _Guest(stage, tools)
+            stage.context.on_finish = partial(runtime.post, self._tell_finished, request.episode)
+        elif request.phase == "close":
+            if request.episode not in self._guests:
+                return Answer()
+            guest = self._guests.pop(request.episode)
+        else:
+            guest = self._guests[request.episode]
+        return await guest.serve(request)
+
+    def _tell_finished(self, episode: int) -> None:
+        if (guest := self._guests.get(episode)) is not None and guest.running is None:
+            self._finished.put_nowait(episode)
+
+
+class _Guest:
+    """One episode's world."""
+
+    def __init__(self, stage: Stage, tools: dict[str, Tool]) -> None:
+        self.running: asyncio.Task[Any] | None = None
+        self._stage, self._tools = stage, tools
+        self._script: Any = None
+        self._rng = random.Random()
+
+    async def serve(self, request: Request) -> Answer:
+        if self.running is not None:  # the episode was aborted in mid-call, and this is its teardown
+            self.running.cancel()
+            await asyncio.wait([self.running])
+        context = self._stage.context
+        context.calls += request.calls
+        context.replies += request.replies
+        context.calling = request.arguments[0] if request.phase == "tool" else None
+        self.running = asyncio.current_task()
+        try:
+            answer = Answer(await getattr(self, f"_{request.phase}")(*request.arguments, request.timeout))
+        except DeadlineError:
+            answer = Answer(late=True)
+        except asyncio.CancelledError:
+            answer = Answer(fault=Fault("aborted", "the episode was closed before it ended"))
+        except Exception as error:
+            answer = self._failure(error, request)
+        self.running = context.calling = None
+        answer.finished = context.finished
+        return answer
+
+    def _failure(self, error: Exception, request: Request) -> Answer:
+        if request.phase == "tool" and not isinstance(error, WorldError | SetupError):
+            mistakes: Mistakes = (ToolError, *self._tools[request.arguments[0]].mistakes)
+            if isinstance(error, mistakes):
+                return Answer(mistake=str(error) or type(error).__name__)
+        return Answer(fault=classify(error, request.phase))
+
+    async def _reset(self, task: Task, timeout: float | None) -> str:
+        return await self._stage.open(timeout)
+
+    async def _tool(self, name: str, arguments: dict[str, Any], timeout: float | None) -> str:
+        tool = self._tools[name]
+        function = partial(tool.function, self._stage.world, **tool.parse(arguments))
+        return as_text(await self._stage.lane.run(function, timeout))
+
+    async def _reply(self, reply: str, timeout: float | None) -> str | None:
+        prompt = await self._stage.lane.run(partial(self._stage.world.on_reply, reply), timeout)
+        return None if prompt is None else as_text(prompt)
+
+    async def _expert(self, result: str | None, luck: Any, timeout: float | None) -> tuple[Any, Any]:
+        """The next move. The state of the caller's generator goes there and back."""
+
+        def next_move() -> Any:
+            self._script = self._script or self._stage.world.expert(self._rng)
+            return advance(self._script, result)
+
+        self._rng.setstate(luck)
+        return await self._stage.lane.run(next_move, timeout), self._rng.getstate()
+
+    async def _score(self, reply: str, timeout: float | None) -> Any:
+        return checked_score(await self._stage.lane.run(partial(self._stage.world.score, reply), timeout))
+
+    async def _close(self, timeout: float | None) -> None:
+        # A reset that outlasts its teardown is dealt with by killing the actor.
+        await self._stage.close(timeout, close_again=lambda: None)

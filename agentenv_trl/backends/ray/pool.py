@@ -1,0 +1,128 @@
+"""Places episodes on actors. An episode never waits for another to end, so a batch of any size gets played."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+import ray
+from pydantic import BaseModel, ConfigDict, Field
+
+from agentenv_trl.backends.ray.actor import Actor
+from agentenv_trl.backends.ray.cluster import connection
+from agentenv_trl.backends.ray.host import Host
+from agentenv_trl.backends.ray.parcel import Parcel
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.health import logger
+
+# Reserving no CPU means that two pools, or a pool and a trainer's own actors, can never wait for each other.
+_DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# An actor that Ray restarted would have forgotten its worlds. Calls are limited on our side.
+FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 100_000, "lifetime": None, "name": None}
+_LEAVE_SECONDS = 30
+
+
+class Options(BaseModel):
+    """The `runner_kwargs`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    actors: Annotated[int, Field(ge=1)] | None = None
+    concurrency: Annotated[int, Field(ge=1)] = 1
+    address: str | None = None
+    actor_options: dict[str, Any] = Field(default_factory=dict)
+    start_timeout: Annotated[float, Field(gt=0)] = 300
+
+
+def actor_class(options: Options) -> Any:
+    return ray.remote(**{**_DEFAULT_OPTIONS, **options.actor_options, **FIXED_OPTIONS})(Host)
+
+
+class Pool:
+    """Everything here runs on the loop. Actors start as episodes need them."""
+
+    def __init__(self, parcel: Parcel, options: Options) -> None:
+        self._options = options
+        self._create = partial(_create, actor_class(options), parcel)
+        self._joining = asyncio.create_task(connection.join(options.address))
+        self._actors: list[Actor] = []
+        self._size = 0
+
+    async def place(self, episode: int, finish: Callable[[], None]) -> Actor:
+        """The started actor that has the fewest episodes. The caller must `vacate` it."""
+        await self._join()
+        while True:
+            actor = self._emptiest()
+            actor.episodes[episode] = finish
+            try:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(actor.settled.wait(), self._options.start_timeout)
+                if not actor.started:
+                    actor.raise_if_lost()
+            except BaseException:
+                actor.vacate(episode)
+                raise
+            if actor.started and actor.alive:
+                return actor
+            actor.vacate(episode)
+            self._pass_over(actor)
+
+    async def _join(self) -> None:
+        await asyncio.wait([self._joining], timeout=self._options.start_timeout)
+        if not self._joining.done():
+            raise SetupError(f"Ray did not answer within start_timeout={self._options.start_timeout:g} s.")
+        if error := self._joining.exception():
+            raise SetupError(str(error))
+        self._size = self._options.actors or self._joining.result()
+
+    def _emptiest(self) -> Actor:
+        usable = [actor for actor in self._serving() if actor.started or not actor.overdue]
+        best = min(usable, key=lambda actor: (len(actor.episodes), not actor.started), default=None)
+        if (best is None or best.episodes) and len(self._serving()) < self._size:
+            return self._start()
+        if best is None:
+            raise SetupError(
+                f"No Ray actor started within start_timeout={self._options.start_timeout:g} s. "
+                f"Check that the cluster has room for actor_options={self._options.actor_options}."
+            )
+        return best
+
+    def _pass_over(self, actor: Actor) -> None:
+        """It stays in Ray's queue, and is used once the cluster has room for it."""
+        if actor.alive and not actor.overdue:
+            actor.overdue = True
+            logger.warning("A Ray actor has not started yet, so its episodes go to others. Is the cluster full?")
+
+    def _serving(self) -> list[Actor]:
+        return [actor for actor in self._actors if not actor.retired]
+
+    def _start(self) -> Actor:
+        actor = Actor(self._create, self._options.concurrency)
+        self._actors.append(actor)
+        actor.life.add_done_callback(lambda _: self._replace(actor))
+        return actor
+
+    def _replace(self, actor: Actor) -> None:
+        self._actors.remove(actor)
+        # One that never started is tried again only when an episode asks, or this would spin.
+        if actor.started and len(self._serving()) < self._size and ray.is_initialized():
+            self._start()
+
+    async def close(self) -> None:
+        self._size = 0
+        for actor in self._actors:
+            actor.kill("the AgentEnv was closed")
+        await asyncio.gather(*(actor.life for actor in self._actors))
+        await asyncio.wait([asyncio.create_task(self._leave())], timeout=_LEAVE_SECONDS)
+
+    async def _leave(self) -> None:
+        with contextlib.suppress(SetupError):
+            await self._joining
+            await connection.leave()
+
+
+def _create(remote_class: Any, parcel: Parcel) -> Any:
+    if not ray.is_initialized():  # or Ray would start a new cluster, unasked
+        raise SetupError("Ray was shut down while worlds were in use. Close the AgentEnv first.")
+    return remote_class.remote(parcel)
