@@ -1,5 +1,6 @@
 """Calls made up from a tool's schema and the words on the screen, for the random policy and for checks."""
 
+import contextlib
 import math
 import random
 import re
@@ -16,6 +17,7 @@ _PLAIN_WORDS = ("up", "down", "left", "yes", "no", "1", "apple", "house", "stone
 _MAX_WORDS = 2000
 _MAX_DEPTH = 5
 _MAX_ITEMS = 100
+_BAD_SCHEMA = (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RecursionError)
 _EDGES: dict[str, list[Any]] = {
     "string": ["", " ", "0", "-1", "1.5", "'", '"', "%s {0}", "\n", "\x00", "\u00e9\u6f22\U0001f600", "a" * 2000],
     "integer": [0, -1, 1, 100, -100_000, 100_000],
@@ -43,7 +45,9 @@ class Guesser:
     def call(self, name: str | None = None) -> ToolCall:
         name = name or self._rng.choice(self.names)
         self._root = self._tools[name].parameters
-        return name, self._object(self._root, 0)
+        with contextlib.suppress(*_BAD_SCHEMA):
+            return name, self._object(self._root, 0)
+        return name, {}
 
     def reply(self) -> str:
         return self._word()
@@ -51,9 +55,8 @@ class Guesser:
     def edge_calls(self, name: str, usual: dict[str, Any]) -> Iterator[ToolCall]:
         """`usual`, with one value at a time replaced by one that authors tend to forget."""
         self._root = self._tools[name].parameters
-        for arguments in self._edges(self._root, usual, 0):
-            if isinstance(arguments, dict):
-                yield name, arguments
+        with contextlib.suppress(*_BAD_SCHEMA):
+            yield from ((name, edge) for edge in self._edges(self._root, usual, 0) if isinstance(edge, dict))
 
     def _edges(self, node: Any, usual: Any, depth: int) -> Iterator[Any]:
         for schema in self._options(node) if depth < _MAX_DEPTH else ():
@@ -103,7 +106,7 @@ class Guesser:
         return {
             key: self._value(child, depth + 1)
             for key, child in schema.get("properties", {}).items()
-            if depth < _MAX_DEPTH and (key in required or self._rng.random() < 0.5)
+            if (key in required and depth < 2 * _MAX_DEPTH) or (depth < _MAX_DEPTH and self._rng.random() < 0.5)
         }
 
     def _array(self, schema: Schema, depth: int) -> list[Any]:

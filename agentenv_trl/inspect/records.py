@@ -1,7 +1,6 @@
 """Reads traces back."""
 
 import json
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -107,7 +106,7 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
             f"{path} holds traces of version {row['version']!r:.20}, and this agentenv_trl reads version {VERSION}. "
             "Use the release that wrote them."
         )
-    reward = None if row["reward"] is None or math.isnan(row["reward"]) else row["reward"]
+    reward = row["reward"] if row.get("has_reward", True) else None
     fault = unscored_cause(row["fault"], reward)
     return Trace(
         run=row["run"],

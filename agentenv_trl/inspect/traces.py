@@ -6,7 +6,6 @@ is ever null, and whatever has a shape of its own (messages, arguments, metrics)
 
 import contextlib
 import json
-import math
 import os
 import sys
 import threading
@@ -81,7 +80,8 @@ def _row(played: Played, run: str, rank: int) -> dict[str, Any]:
         "task_id": played.task_id,
         "split": outcome.task.split,
         "ending": outcome.ending.value,
-        "reward": math.nan if outcome.reward is None else float(outcome.reward),
+        "has_reward": outcome.reward is not None,
+        "reward": float(outcome.reward or 0),
         "solved": bool(outcome.solved),
         "fault": fault.cause,
         "fault_tool": fault.tool or "",

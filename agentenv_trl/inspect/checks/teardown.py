@@ -17,26 +17,31 @@ _FIX = "Free it in `close`, which also runs after a failed `reset`. Files belong
 
 
 def teardown(probe: Probe) -> Verdict:
-    game = probe.scripts[-1]
-    readings = []
     with _own_temporary_folder() as folder:
-        for _ in range(3):  # pools and caches fill in the first round, and a leak grows in every one
-            for _ in range(_EPISODES):
-                probe.replay(game)
-            readings.append(_held(folder))
+        # Collecting garbage is slow beside a loaded model, so it waits until something seems to leak.
+        left = _leaks(probe, folder, collect=False) and _leaks(probe, folder, collect=True)
     if probe.log.failed_teardowns:
         return Verdict("failed", f"A teardown failed: {probe.log.failed_teardowns[0]}", "Mend `close`.")
-    first, second, third = readings
-    leaks = [kind for kind in first if min(second[kind] - first[kind], third[kind] - second[kind]) >= _EPISODES]
-    if leaks:
-        left = " and ".join(f"{third[kind] - first[kind]} {kind}" for kind in leaks)
+    if left:
         return Verdict("failed", f"{2 * _EPISODES} episodes left {left} behind.", _FIX)
     unseen = "" if probe.world_class else " What the world takes in another process cannot be seen from here."
     return Verdict("passed", f"Episodes left no thread, process, connection or temporary file.{unseen}")
 
 
+def _leaks(probe: Probe, folder: str, collect: bool) -> str:
+    readings = []
+    for _ in range(3):  # pools and caches fill in the first round, and a leak grows in every one
+        for _ in range(_EPISODES):
+            probe.replay(probe.scripts[-1])
+        if collect:
+            gc.collect()
+        readings.append(_held(folder))
+    first, second, third = readings
+    leaks = [kind for kind in first if min(second[kind] - first[kind], third[kind] - second[kind]) >= _EPISODES]
+    return " and ".join(f"{third[kind] - first[kind]} {kind}" for kind in leaks)
+
+
 def _held(folder: str) -> dict[str, int]:
-    gc.collect()
     process = psutil.Process()
     return {
         "threads": sum(not thread.name.startswith("agentenv-") for thread in threading.enumerate()),

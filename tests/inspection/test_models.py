@@ -1,0 +1,251 @@
+"""Local and served models are held to what the real trainer does with the same turns."""
+
+import contextlib
+import functools
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from agentenv_trl import AgentEnv, SetupError
+from agentenv_trl.inspect.evaluation import client, evaluate
+from agentenv_trl.inspect.records import read_traces
+from tests.support.training import View, call, next_turn, spell, tiny_model, tiny_tokenizer, train
+from tests.support.worlds import Counter, counter_tasks
+
+STOP = "</tool_call>"
+ONE, TWO = call("add", amount=1), call("add", amount=2)
+SCRIPTS = {
+    "nothing after the end": ([ONE, TWO, ONE], 400),
+    "one call to a turn": ([[ONE, TWO, "<done>"], "It is 1."], 400),
+    "done with a call": ([["Enough. <done>", ONE], TWO], 400),
+    "done alone": ([ONE, "Over. <DONE>"], 400),
+    "mistakes": ([call("sub"), call("add", amount="x"), call("add", amount=3)], 900),
+    "malformed": ([ONE, "<tool_call>\n{add 2}\n</tool_call>"], 400),
+    "a call cut short": ([ONE, TWO], 110),
+    "a result that does not fit": ([ONE, TWO], 45),
+    "a reply cut short": (["word " * 100], 40),
+}
+OPTIONS = {"limit": 1, "rollouts": 2, "progress": False, "chat_template_kwargs": {"enable_thinking": False}}
+
+
+class Listens(Counter):
+    def score(self, reply):
+        return super().score(reply) + len(reply) / 1000
+
+
+@functools.cache
+def tokenizer():
+    return tiny_tokenizer()
+
+
+def first_episode(tmp_path, play):
+    with AgentEnv.local(Listens, counter_tasks(), trace_dir=tmp_path) as env:
+        play(env)
+    trace = read_traces(tmp_path)[0]
+    calls = [(each["name"], each["arguments"], each["result"]) for each in trace.transcript().calls]
+    return {"ending": trace.ending, "reward": trace.reward, "calls": calls}, trace.transcript().completion
+
+
+@pytest.fixture(scope="module", params=SCRIPTS)
+def trained(request, tmp_path_factory):
+    script, budget = SCRIPTS[request.param]
+    runs = []
+    episode, messages = first_episode(
+        tmp_path_factory.mktemp("train"),
+        lambda env: runs.append(train(env, script, rollouts=2, max_completion_length=budget)),
+    )
+    return script, budget, episode, messages, {view.text for view in runs[0].views}
+
+
+def written(script, prompt):
+    return spell(next_turn(script, View(prompt, 0)), tokenizer().chat_template)
+
+
+def scripted_model(script, prompts):
+    """Real `generate`, with its real stops, on logits that spell the script."""
+    model = tiny_model(tokenizer())
+    generate = model.generate
+
+    def steered(input_ids, attention_mask, **options):
+        texts = [tokenizer().decode(ids[mask.bool()]) for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        prompts.update(texts)
+        turns = [tokenizer().encode(written(script, text) + tokenizer().eos_token) for text in texts]
+
+        def steer(ids, scores):
+            wanted = [turn[min(ids.shape[1] - input_ids.shape[1], len(turn) - 1)] for turn in turns]
+            return torch.nn.functional.one_hot(torch.tensor(wanted), scores.shape[1]).log()
+
+        return generate(input_ids=input_ids, attention_mask=attention_mask, logits_processor=[steer], **options)
+
+    model.generate = steered
+    return model
+
+
+def test_a_local_model_plays_as_in_training(tmp_path, trained):
+    script, budget, *expected = trained
+    model = scripted_model(script, prompts := set())
+    options = OPTIONS | {"tokenizer": tokenizer(), "max_completion_length": budget}
+    assert [*first_episode(tmp_path, lambda env: evaluate(env, model, **options)), prompts] == expected
+    assert model.training
+
+
+def test_saved_models_and_adapters_load(tmp_path):
+    tiny_model(tokenizer()).save_pretrained(tmp_path / "base")
+    tokenizer().save_pretrained(tmp_path / "base")
+    model = tiny_model(tokenizer())
+    model.name_or_path = str(tmp_path / "base")
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=1000)
+    get_peft_model(model, lora).save_pretrained(tmp_path / "adapter")
+
+    def text(folder, name, **options):
+        options |= OPTIONS | {"max_completion_length": 12}
+        return first_episode(tmp_path / name, lambda env: evaluate(env, tmp_path / folder, **options))[1]
+
+    assert text("base", "a") == text("base", "b") != text("base", "c", seed=1)
+    assert text("base", "d", temperature=0) != text("adapter", "e", temperature=0)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(SetupError, match="Cannot load the model"):
+        text("empty", "f")
+
+
+def completion(script, request, parses):
+    """What a server makes of a scripted turn. One that `parses` does as vLLM's hermes parser does."""
+    messages = json.loads(json.dumps(request["messages"]))
+    for function in (each["function"] for message in messages for each in message.get("tool_calls", ())):
+        function["arguments"] = json.loads(function["arguments"])
+    from agentenv_trl.trl.templates import training_template
+
+    options = {"tools": request["tools"], "chat_template": training_template(tokenizer()), "tokenize": False}
+    prompt = tokenizer().apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False, **options)
+    text = written(script, prompt)
+    stopped = "stop" in request and STOP in text
+    ids = tokenizer().encode(text.partition(STOP)[0] + STOP if stopped else text + tokenizer().eos_token)
+    cut = len(ids) > request.get("max_tokens", 10**6)
+    ids = ids[: request.get("max_tokens")]
+    text = tokenizer().decode(ids, skip_special_tokens=True).removesuffix(STOP if stopped else "")
+    message = {"content": text}
+    before, tag, body = text.partition("<tool_call>")
+    with contextlib.suppress(ValueError):
+        if parses and tag:
+            parsed = json.loads(body.partition(STOP)[0])
+            function = {"name": parsed["name"], "arguments": json.dumps(parsed["arguments"])}
+            message = {"content": before.strip() or None, "tool_calls": [{"id": "c", "function": function}]}
+    usage = {"prompt_tokens": len(tokenizer().encode(prompt)), "completion_tokens": len(ids)}
+    return 200, {"choices": [{"message": message, "finish_reason": "length" if cut else "stop"}], "usage": usage}
+
+
+@contextlib.contextmanager
+def server(answer):
+    """Yields its URL and the requests that it got."""
+    requests, lock = [], threading.Lock()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.reply(200, {"data": [{"id": "served"}]})
+
+        def do_POST(self):
+            assert self.path == "/v1/chat/completions"
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            with lock:
+                requests.append({**request, "key": self.headers["Authorization"]})
+                self.reply(*answer(request))
+
+        def reply(self, status, content):
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(content).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"http://127.0.0.1:{http.server_port}", requests
+        finally:
+            http.shutdown()
+
+
+def served_episode(tmp_path, answer, **options):
+    with server(answer) as (url, requests):
+        options = OPTIONS | {"rollouts": 1, "base_url": url} | options
+        return first_episode(tmp_path, lambda env: evaluate(env, **options))[0], requests
+
+
+@pytest.mark.parametrize("parses", [True, False])
+def test_a_served_model_plays_as_in_training(tmp_path, trained, parses):
+    script, budget, expected, _, _ = trained
+    answer = functools.partial(completion, script, parses=parses)
+    episode, requests = served_episode(tmp_path, answer, max_completion_length=budget)
+    assert episode == expected
+    assert len(requests) <= len(episode["calls"]) + (episode["ending"] != "finished")
+    assert (requests[0]["model"], requests[0]["stop"], requests[0]["key"]) == ("served", [STOP], None)
+
+
+def test_a_call_drafted_while_thinking_is_not_run(tmp_path):
+    draft = f"<think>Maybe {spell(ONE, '')}? No.</think>"
+    answer = functools.partial(completion, [[draft, call("add", amount=3), TWO]], parses=False)
+    assert served_episode(tmp_path, answer)[0]["calls"] == [("add", {"amount": 3}, "count = 3")]
+
+
+def test_several_calls_in_a_turn_can_be_allowed(tmp_path):
+    answer = functools.partial(completion, [[ONE, TWO]], parses=False)
+    episode, requests = served_episode(tmp_path, answer, stop_at_tool_call=False)
+    assert (episode["reward"], len(requests)) == (1, 1)
+
+
+def test_a_strict_busy_server_is_accommodated(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 0)
+    busy = [429, 503]
+
+    def answer(request):
+        if busy:
+            return busy.pop(), {}
+        if unknown := request.keys() & {"top_k", "include_stop_str_in_output", "stop"}:
+            return 400, {"error": f"Unknown parameter {min(unknown)}"}
+        if "max_tokens" in request:
+            return 400, {"error": "max_tokens is not supported. Use max_completion_tokens."}
+        return completion([[call("add", amount=3), ONE]], request, parses=False)
+
+    episode, requests = served_episode(tmp_path, answer, api_key="key", output=None)
+    assert (episode["reward"], requests[-1]["key"], requests[-1]["max_completion_tokens"]) == (1, "Bearer key", 4096)
+
+
+def test_a_full_context_is_the_end_of_the_budget(tmp_path):
+    def answer(request):
+        if "max_tokens" in request or len(request["messages"]) > 1:
+            return 400, {"error": "This model's maximum context length is 300 tokens."}
+        return completion([ONE], request, parses=True)
+
+    episode, _ = served_episode(tmp_path, answer)
+    assert (episode["ending"], len(episode["calls"])) == ("token_budget", 1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        ((401, {}), "OPENAI_API_KEY"),
+        ((500, {"error": "out of memory"}), "500.*out of memory"),
+        ((400, {"error": "auto tool choice requires --tool-call-parser"}), "Start vLLM with"),
+        ((400, {"error": "maximum context length"}), "does not fit"),
+        ((200, {"choices": []}), "no chat completion"),
+        ((200, "hello"), "no JSON object"),
+    ],
+)
+def test_a_failing_server_stops_the_evaluation_and_scores_nothing(tmp_path, monkeypatch, reply, words):
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 0)
+    with pytest.raises(SetupError, match=words):
+        served_episode(tmp_path, lambda request: reply)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_server_that_is_down_is_named():
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        with pytest.raises(SetupError, match=r"Cannot reach http://127\.0\.0\.1"):
+            evaluate("wordle", base_url=f"http://me:hidden@127.0.0.1:{reserved.getsockname()[1]}")
