@@ -54,20 +54,28 @@ def split_series(traces: Sequence[Trace], root: Path) -> list[Series]:
 
 def tables(series: Sequence[Series]) -> dict[str, Any]:
     traces = [trace for each in series for trace in each.traces]
-    periods = [list(_periods(each)) for each in series]
     return {
         "episodes": len(traces),
         "unscored": sum(trace.fault is not None for trace in traces),
         "phases": Counter(trace.phase for trace in traces),
         "steps": len({trace.step for trace in traces if trace.phase == "train"}),
-        "results": [
-            {"name": each.name, "periods": its, "headline": _headline(its), "metrics": _metric_names(its)}
-            for each, its in zip(series, periods, strict=True)
-        ],
+        "results": [_result(each) for each in series],
         "outcomes": _outcomes(traces),
         "waits": _waits(traces),
         "waited": sum(trace.seconds["waited"] for trace in traces),
         "tools": _tools(series),
+    }
+
+
+def _result(series: Series) -> dict[str, Any]:
+    periods = list(_periods(series))
+    headline = _headline(periods)
+    return {
+        "name": series.name,
+        "periods": periods,
+        "headline": headline,
+        "grouped": [period for period in periods if period.phase == "train"] or headline,
+        "metrics": sorted({name for period in periods for name in period.metrics})[:_MAX_ROWS],
     }
 
 
@@ -93,10 +101,6 @@ def _headline(periods: Sequence[Period]) -> list[Period]:
     """Before and after, by evaluation if there is one."""
     by_phase = grouped(periods, lambda period: period.phase)
     return max(by_phase.values(), key=lambda its: (len(its), its[0].phase.startswith("eval"), its[0].phase == "train"))
-
-
-def _metric_names(periods: Sequence[Period]) -> list[str]:
-    return sorted({name for period in periods for name in period.metrics})[:_MAX_ROWS]
 
 
 def outcome_of(trace: Trace) -> str:

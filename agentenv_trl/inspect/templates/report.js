@@ -162,6 +162,8 @@ async function select(group) {
   const shared = new Set(bodies.map((body) => JSON.stringify(body.prompt))).size === 1;
   const ranked = group.rollouts.map((rollout, at) => [rollout, bodies[at]]);
   ranked.sort(([a], [b]) => b.fits - a.fits || (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
+  // The best stands next to the worst, since their difference is what GRPO learns.
+  if (group.flat === false && ranked.every(([rollout]) => rollout.fits)) ranked.splice(1, 0, ranked.pop());
   const world = byId("series").options[group.series + 1].text;
   const facts = [world, when(group), ...(group.flat ? ["all rewards equal"] : [])];
   byId("group").replaceChildren(
