@@ -73,7 +73,8 @@ class LocalPlayer(Player):
                 seat.messages.append(self._chat.parse(turn.ids, turn.prompt, _tools(seat)))
             contexts = [(seat, self._answer(batch, turn_format, seat, turn)) for seat, turn in taken]
             playing = [(seat, context) for seat, context in contexts if context]
-        batch.end_all()
+        # Nothing is trained here, so the loss masks are only as long as they must be.
+        batch.finish([[1] * (max(seat.added_tokens, default=0) + 1) for seat in batch.seats])
 
     def _opening(self, seat: Seat, prompt: Messages) -> list[int]:
         ids = self._chat.prompt_ids(prompt, _tools(seat))
