@@ -51,7 +51,8 @@ def test_datasets_loads_any_mix_of_rows_and_files(tmp_path, monkeypatch, order):
         for episode in episodes:
             pickle.loads(pickle.dumps(TraceWriter(tmp_path)))(episode)
     files = sorted(map(str, tmp_path.glob("*.jsonl")))[::order]
-    rows = load_dataset("json", data_files=files, split="train", cache_dir=tmp_path / "cache").sort("rank")
+    rows = load_dataset("json", data_files=files, split="train", cache_dir=tmp_path / "cache")
+    rows = rows.select(sorted(range(len(rows)), key=lambda index: rows[index]["rank"]))
     assert list(rows["rank"]) == [0, 1, 1, 2]
     assert list(rows["has_reward"]) == [False, True, False, False]
     assert [trace.reward for trace in read_traces(tmp_path)] == [None, 1, None, None]
