@@ -3,7 +3,7 @@
     python -m benchmarks.remote [--games 64] [--sync-games 64]
 
 Both play the slow world of `benchmarks.waiting` on the same server, which is another process on loopback. A figure is
-the time that one step takes to generate and score its batch, less the same for a plain class that does nothing.
+the time that the trainer's thread spends idle while one step generates and scores its batch.
 """
 
 import argparse
@@ -49,12 +49,11 @@ def sync_clients(url):
         for client in clients:
             client.close()
 
-    return SimpleNamespace(dataset=waiting.plain(0).dataset, factory=SyncClient, close=close)
+    return SimpleNamespace(dataset=waiting.plain().dataset, factory=SyncClient, close=close)
 
 
 def measure(make_env, trainer, games, repeats):
     """The seconds that the worlds add, and the most threads that they add."""
-    idle = min(waiting.step_seconds(lambda: waiting.plain(0), trainer, games) for _ in range(2))
     counts, stop = [], threading.Event()
 
     def watch():
@@ -64,7 +63,7 @@ def measure(make_env, trainer, games, repeats):
     def step():
         before = threading.active_count()
         counts.clear()
-        return waiting.step_seconds(make_env, trainer, games) - idle, max(counts) - before
+        return waiting.idle_seconds(make_env, trainer, games), max(counts) - before
 
     watcher = threading.Thread(target=watch)
     watcher.start()

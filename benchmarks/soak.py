@@ -97,7 +97,9 @@ def main(episodes=100_000):
         [
             report(case, f"{wrong} wrong rewards, {unclosed} worlds not closed", "0", wrong == unclosed == 0),
             report(case, f"memory {max(memory[:2]) / 1e6:.0f} MB, then {growth:.2f} x that", "<= 1.1 x", growth <= 1.1),
-            report(case, f"{max(threads[:2])} threads, then {more_threads:.2f} x that", "<= 1.1 x", more_threads <= 1.1),
+            report(
+                case, f"{max(threads[:2])} threads, then {more_threads:.2f} x that", "<= 1.1 x", more_threads <= 1.1
+            ),
         ]
     )
 

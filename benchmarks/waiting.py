@@ -1,7 +1,8 @@
 """The time that worlds add to a training step, through the real trainers with scripted generation.
 
-A figure is the time that one step takes to generate and score its batch, less the same for a world that does nothing:
-a plain TRL class or a `World`, whichever is quicker. Each is the median of three steps.
+A figure is the time that the trainer's thread spends idle while one step generates and scores its batch: the wall
+clock less that thread's CPU time. Each is the median of three steps. Subtracting a step without worlds would give the
+same, but at 1,024 rollouts tokenising varies from run to run by more than the worlds take.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import random
 import statistics
 import time
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 from datasets import Dataset
@@ -77,9 +79,9 @@ class SlowAsync(Slow):
 class Uneven(Slow):
     """Only its calls take time. Each episode takes the next row of `delays`."""
 
-    def __init__(self, delays, scale=1):
+    def __init__(self, delays):
         super().__init__(scale=0)
-        self.delays = [delay * scale for delay in next(delays)]
+        self.delays = next(delays)
 
     def work(self) -> str:
         """Do some work."""
@@ -90,36 +92,34 @@ class Uneven(Slow):
 class Plain:
     """The slow world as TRL's documentation would have it. TRL never closes one, so it tears down as it scores."""
 
-    scale = 1
-
     def reset(self, **row):
-        time.sleep(RESET * self.scale)
+        time.sleep(RESET)
 
     def work(self) -> str:
         """Do some work."""
-        time.sleep(CALL * self.scale)
+        time.sleep(CALL)
         return "ok"
 
     def get_reward(self):
-        time.sleep((SCORE + TEARDOWN) * self.scale)
+        time.sleep(SCORE + TEARDOWN)
         return 1.0
 
 
-def plain(scale):
+def plain():
     rows = Dataset.from_list([{"prompt": task.messages} for task in TASKS])
-    return SimpleNamespace(dataset=rows, factory=type("Plain", (Plain,), {"scale": scale}), close=lambda: None)
+    return SimpleNamespace(dataset=rows, factory=Plain, close=lambda: None)
 
 
-def step_seconds(make_env, trainer, rollouts):
+def idle_seconds(make_env, trainer, rollouts):
     """The model's forward and backward passes are left out: worlds add nothing to them."""
     env = make_env()
     try:
         made = make_trainer(env, SCRIPT, trainer, rollouts=rollouts, template="qwen2_5")
         rows = next(iter(made.get_train_dataloader()))
         made.model.train()
-        started = time.perf_counter()
+        started = time.perf_counter() - time.thread_time()
         made._generate_and_score_completions(rows)
-        seconds = time.perf_counter() - started
+        seconds = time.perf_counter() - time.thread_time() - started
     finally:
         env.close()
     assert made.run.rewards == [1] * rollouts
@@ -127,13 +127,8 @@ def step_seconds(make_env, trainer, rollouts):
 
 
 def added_seconds(world, trainer, rollouts, **world_kwargs):
-    def median(make_env):
-        return statistics.median(step_seconds(make_env, trainer, rollouts) for _ in range(3))
-
-    def local(scale):
-        return lambda: AgentEnv.local(world, TASKS, world_kwargs={**world_kwargs, "scale": scale})
-
-    return median(local(1)) - min(median(local(0)), median(lambda: plain(0)))
+    make_env = partial(AgentEnv.local, world, TASKS, world_kwargs=world_kwargs)
+    return statistics.median(idle_seconds(make_env, trainer, rollouts) for _ in range(3))
 
 
 def slow_world(case, world, trainer, rollouts, limit=1.25, **world_kwargs):
@@ -173,8 +168,8 @@ def main(plain_rollouts=32):
     ours, theirs = tokens_after_the_win("ours"), tokens_after_the_win("trl")
     met.append(report("tokens generated after Wordle is won", f"{ours} (GRPOTrainer: {theirs})", "0", ours == 0))
     if plain_rollouts:
-        slow, quick = (step_seconds(lambda scale=scale: plain(scale), "trl", plain_rollouts) for scale in (1, 0))
-        print(f"the slow world as a plain TRL class, {plain_rollouts} rollouts: {slow - quick:.1f} s")
+        seconds = idle_seconds(plain, "trl", plain_rollouts)
+        print(f"the slow world as a plain TRL class, {plain_rollouts} rollouts: {seconds:.1f} s")
     return all(met)
 
 

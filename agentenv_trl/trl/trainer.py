@@ -98,7 +98,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # After `evaluate()`, accelerate takes the model for prepared and never wraps it, so ranks would train apart.
         unwrapped = self.model_wrapped is self.model and not (self.is_deepspeed_enabled or self.is_fsdp_enabled)
-        if self.accelerator.num_processes > 1 and unwrapped and vars(self.model).pop("_is_accelerate_prepared", False):
+        if self.accelerator.num_processes > 1 and unwrapped and "_is_accelerate_prepared" in vars(self.model):
+            del self.model._is_accelerate_prepared
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         return super().train(*args, **kwargs)
 
