@@ -56,12 +56,11 @@ _EVERYWHERE = {
     "num_generations_eval": 1,
     "max_completion_length": 768,
     "chat_template_kwargs": {"enable_thinking": False},
-    "pad_to_multiple_of": None,
     "logging_steps": 5,
     "save_steps": 25,
     "save_total_limit": 2,
 }
-_CPU = {"use_cpu": True, "bf16": False, CHECKPOINTING: False}
+_CPU = {"use_cpu": True, "bf16": False, "pad_to_multiple_of": None, CHECKPOINTING: False}
 _SCRATCH = {
     "use_peft": False,
     "warm_start_steps": 500,

@@ -46,7 +46,7 @@ def load_weights(model: Any, checkpoint: Path) -> None:
 def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config: Any, save_to: Path) -> float:
     """Train on `dataset`, save to `save_to`, and return the last loss."""
     with tempfile.TemporaryDirectory() as unused:
-        shared = ("seed", "use_cpu", "bf16", "fp16", CHECKPOINTING, "disable_tqdm")
+        shared = ("seed", "use_cpu", "bf16", "fp16", CHECKPOINTING, "pad_to_multiple_of", "disable_tqdm")
         arguments = SFTConfig(
             output_dir=unused,
             max_steps=options.warm_start_steps,
@@ -55,7 +55,6 @@ def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config
             warmup_steps=options.warm_start_steps // 20,
             logging_steps=max(1, options.warm_start_steps // 8),
             max_length=None,
-            pad_to_multiple_of=config.pad_to_multiple_of,
             save_strategy="no",
             **{name: getattr(config, name) for name in shared},
         )

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from agentenv_trl.trl.reading import STOP, Reading, read_turn
@@ -53,10 +53,13 @@ class TurnFormat:
         # A template that ends a call in any other way than with an end token is left to the model.
         self.stops = stop and bool(closing) and closing[0] in self.end_ids
         self.end_of_turn: int = closing[0] if self.stops else tokenizer.eos_token_id
-        self._may_finish_stop = lru_cache(maxsize=None)(lambda token: STOP[-1] in self.decode([token]))
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode_short = lru_cache(maxsize=8192)(lambda ids: self._decode(list(ids)))
+        self._may_finish_stop = lru_cache(maxsize=None)(lambda token: STOP[-1] in self._decode([token]))
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        """The ends of prompts and of calls recur in every rollout, so short runs are remembered."""
+        return str(self._decode_short(tuple(ids)) if len(ids) <= _TAIL_TOKENS else self._decode(ids))
 
     def begin(self, prompt: list[int], budget: int) -> Turn:
         thinking = budget > 0 and self.decode(prompt[-_TAIL_TOKENS:]).rstrip().endswith("<think>")
