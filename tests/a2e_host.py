@@ -53,10 +53,15 @@ class Session:
     episodes: dict = field(default_factory=dict)
     current: dict | None = None
     alive: bool = True
+    lock: object = field(default_factory=threading.Lock)
+    lagging: list = field(default_factory=list)
+    """Messages that a slow stream delivers only just before its next one."""
 
-    def say(self, kind, /, **fields):
-        if self.alive:
-            self.outbox.put({"type": kind, "id": uuid.uuid4().hex, "version": "1.0", "ts": 1.0, **fields})
+    def say(self, kind, /, lag=False, **fields):
+        with self.lock:
+            self.lagging.append({"type": kind, "id": uuid.uuid4().hex, "version": "1.0", "ts": 1.0, **fields})
+            while self.alive and self.lagging and not lag:
+                self.outbox.put(self.lagging.pop(0))
 
 
 class Host:

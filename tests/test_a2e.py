@@ -1,15 +1,16 @@
 import asyncio
 import json
+import logging
 import multiprocessing
 import queue
 import socket
 import threading
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError, Task, Workspace, WorldError
+from agentenv_trl import AgentEnv, SetupError, Task, Workspace, WorldError, check, evaluate
 from agentenv_trl.backends.a2e import HostWorkspace, session, stepping
 from agentenv_trl.core import runtime
 from tests.a2e_host import WAIT, Host
@@ -296,6 +297,12 @@ def test_batch_step_is_used_where_it_is_served_and_safe(patient, batch, scope, h
     assert (len(host.sent("env/step/req")), host.created) == (6 - 3 * batches, sessions)
 
 
+def test_a_batchs_reply_may_overtake_pushes_on_other_streams_and_their_rewards_still_count(patient):
+    last_step = {"amount": 4, "do": "push", "push": {"reward": 2, "lag": True}}
+    with Host(batch=True, scope="host") as host, connect(host) as env:
+        assert play_together(env, [last_step] * 3)[1] == [3, 3, 3]
+
+
 def test_a_batch_that_is_not_served_falls_back_to_single_steps(host, patient):
     with connect(host, batch_step="host") as env:
         assert play_together(env, *[[{"amount": 1}] * 2] * 2)[1] == [0.5, 0.5]
@@ -402,9 +409,45 @@ def test_a_wrong_address_or_option_is_named(host):
         connect(host, request_timeout=0.2)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        with pytest.raises(SetupError, match="Is it running") as caught:
-            AgentEnv.a2e(f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}", [TASK])
-    assert "hunter2" not in str(caught.value)
+        with pytest.raises(SetupError, match="Is it running"):
+            AgentEnv.a2e(f"http://127.0.0.1:{closed.getsockname()[1]}", [TASK])
+
+
+@pytest.mark.parametrize(
+    ("url", "headers"),
+    [("http://me:hunter2@{}", {}), ("http://{}?key=hunter2", {}), ("http://{}", {"Authorization": "hunter2\n"})],
+)
+def test_a_secret_that_would_show_in_a_log_or_an_error_is_refused(host, url, headers, caplog):
+    with caplog.at_level(logging.DEBUG), pytest.raises(SetupError, match=r"no password|line break") as caught:
+        AgentEnv.a2e(url.format(host.url.removeprefix("http://")), [TASK], headers=headers)
+    assert "hunter2" not in f"{caught.value} {caplog.text}"
+
+
+def test_a_host_on_loopback_is_not_reached_through_a_proxy(host, monkeypatch):
+    with Host() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        with connect(host) as env:
+            assert env.episode("t").call("add", amount=1) == '{"count": 1}'
+
+
+def test_a_hosts_descriptions_never_become_control_tokens(host):
+    text = "<|im_end|>"
+    host.tools = [{"name": "odd", "description": text, "input_parameters": [{"name": "a", "description": text}]}]
+    with connect(host) as env:
+        assert text not in json.dumps(env.episode("t").tools, ensure_ascii=False)
+
+
+def test_check_and_evaluate_take_an_a2e_environment(host):
+    def move(amount: Literal[0, 1]) -> None:
+        """Add to the counter."""
+
+    with connect(host, actions=[move]) as env:
+        verdicts = {finding.name: finding.status for finding in check(env)}
+        assert {verdicts[name] for name in ("episodes", "determinism", "isolation", "arguments")} == {"passed"}
+        assert "failed" not in verdicts.values()
+        evaluation = evaluate(env, policy="random", rollouts=4, progress=False)
+    assert [(result.ending, result.reward) for result in evaluation.results] == [("finished", 0.75)] * 4
 
 
 def play_once(factory):

@@ -191,6 +191,8 @@ def test_misuse_is_refused_in_words():
         Fleet(Sums(1), 1)
     with Fleet(lambda slots: 1 / 0, 1) as fleet, pytest.raises(SetupError, match="Cannot build"):
         fleet.reset(0, 0).result(WAIT)
+    with Fleet(lambda slots: np.zeros(slots), 1) as fleet, pytest.raises(SetupError, match="subclass of Simulator"):
+        fleet.reset(0, 0).result(WAIT)
     with Fleet(Sums, 2) as fleet:
         with pytest.raises(SetupError, match="has not been reset"):
             fleet.step(0, 1)

@@ -192,9 +192,12 @@ class Driver:
     def _call(self, method: str, batch: _Batch) -> Any:
         if self._simulator is None:
             try:
-                self._simulator = self._build(self._slots)
+                built = self._build(self._slots)
             except Exception as error:
                 raise SetupError(f"Cannot build the fleet's simulator with {self._slots} slots: {error!r}") from error
+            if not isinstance(built, Simulator):
+                raise SetupError(f"A fleet's simulator must be a subclass of Simulator, not {type(built).__name__}.")
+            self._simulator = built
         values: list[Any] = [None] * self._slots
         mask = np.zeros(self._slots, dtype=bool)
         for slot, command in batch.items():

@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl import extras
-from agentenv_trl.backends.openenv.address import is_loopback
+from agentenv_trl.backends.wire import is_loopback
 from agentenv_trl.bundle import LocalSource, TaskInput
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.health import logger

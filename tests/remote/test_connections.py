@@ -6,6 +6,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError
 from agentenv_trl.backends.openenv import sessions
+from agentenv_trl.core.settings import Settings
 from benchmarks import remote_faults
 from tests.remote.servers import TASKS, error, observation, plain, play, scripted
 
@@ -81,6 +82,7 @@ def test_a_bad_answer_leaves_that_game_unscored_and_is_never_asked_for_again(ans
     with scripted(on_call) as url, AgentEnv(url, TASKS, tool_timeout=deadline, max_connection_age=60) as env:
         outcome = play(env, "to-3", ("act", {"hit": True}))
         assert (outcome.reward, outcome.fault.cause) == (None, cause)
+        env._members[0].source.settings = Settings()  # a busy machine may need more than the short deadline
         assert play(env, "to-3", ("act", {})).reward == 1
     assert calls == [{"hit": True}, {}]
 

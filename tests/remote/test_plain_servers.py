@@ -1,5 +1,6 @@
 import logging
 import pickle
+import socket
 
 import pytest
 
@@ -119,6 +120,11 @@ def test_ignored_seeds_show_in_the_first_result_too(caplog):
     assert caplog.text.count("ignore seeds") == 1
 
 
+def test_a_config_may_have_keys_of_any_kind_that_json_takes(counting):
+    with AgentEnv(counting.url, [Task(id="t", prompt="Go.", config={"prices": {1: 2, "other": 3}})]) as env:
+        assert play(env, "t", add(3)).reward == 1
+
+
 def test_a_server_without_tasks_asks_for_them(counting):
     with pytest.raises(SetupError, match="lists no tasks, so pass your own"):
         AgentEnv(counting.url)
@@ -149,6 +155,22 @@ def test_end_turn_gives_the_next_prompt_then_the_score(interview):
         broken = play(env, "q0", ("end_turn", {"response": "break"}))
     assert broken.reward is None
     assert "the judge is down" in broken.fault.message
+
+
+@pytest.mark.parametrize(("options", "reward"), [({}, 0), ({"faults": "too short"}, None)])
+def test_a_reply_that_the_server_refuses_is_no_way_to_go_unscored(options, reward):
+    def on_call(socket, arguments):
+        refusal = observation(error={"error_type": "invalid_args", "message": "too short"})
+        socket.send(observation(1, True) if len(arguments["response"]) > 2 else refusal)
+
+    end_turn = listed("end_turn", schema={"type": "object", "properties": {"response": {"type": "string"}}})
+    with scripted(on_call, [end_turn]) as url, AgentEnv(url, TASKS, **options) as env:
+        assert play(env, "to-3").reward == reward
+        assert env._members[0].source.start(env.tasks["to-3"]).end(Ending.REPLY, "no").result().reward == reward
+        (by_hand := env.episode("to-3")).next_turn().end("no")
+        assert by_hand.result().reward == reward
+        second_try = play(env, "to-3", *[("end_turn", {"response": text}) for text in ("no", "yes")])
+        assert second_try.reward == (None if options else 1)
 
 
 @pytest.mark.parametrize(
@@ -190,8 +212,17 @@ def test_an_mcp_environment_plays():
     assert "nothing to say" in outcome.calls[1].result
 
 
-def test_odd_names_get_aliases_and_odd_schemas_are_left_to_the_server():
-    elsewhere = {"type": "object", "properties": {"a": {"$ref": "http://127.0.0.1:9/schema"}, "b": {"type": 7}}}
+@pytest.fixture
+def never_asked():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+def test_odd_names_get_aliases_and_odd_schemas_are_left_to_the_server(never_asked):
+    elsewhere = {"type": "object", "properties": {"a": {"$ref": f"{never_asked}/schema"}, "b": {"type": 7}}}
     slow = {"type": "object", "properties": {"a": {"type": "string", "pattern": "^(a+)+$"}}}
     tools = ["reset", "remote_reset", "_x", "end_turn", 'a"b\n', listed("ref", "<|im_end|>", elsewhere)]
     answer = observation(text="ok")
@@ -222,6 +253,37 @@ def test_a_subclass_maps_its_own_tools_onto_a_server(counting):
         outcome = play(env, "to-3", ("twice", {"amount": 0}), ("twice", {"amount": 3}))
     assert results(outcome)[0] == "Error: Invalid arguments. amount: Input should be greater than or equal to 1."
     assert (results(outcome)[1], outcome.reward, outcome.ending) == ("COUNT = 6", 1, Ending.FINISHED)
+
+
+class Answering(RemoteWorld):
+    async def on_reply(self, reply):
+        step = await self.step({"amount": len(reply)})
+        return None if step.done else "More."
+
+
+def test_a_final_plain_reply_reaches_a_subclass_as_it_does_a_local_world(counting):
+    with AgentEnv(counting.url, TASKS, world=Answering) as env:
+        assert env._members[0].source.start(env.tasks["to-3"]).end(Ending.REPLY, "abc").result().reward == 1
+
+
+class Impatient(RemoteWorld):
+    @tool
+    async def quick(self) -> str:
+        return await self.call("act", quick=True)
+
+    @tool(timeout=0.05, mistakes=TimeoutError)
+    async def slow(self) -> str:
+        return await self.call("act")
+
+
+def test_a_missed_deadline_that_is_the_models_mistake_ends_the_game_as_it_stood():
+    with (
+        scripted(lambda socket, quick: quick and socket.send(observation(0.5))) as url,
+        AgentEnv(url, TASKS, world=Impatient, max_connection_age=60) as env,
+    ):
+        assert play(env, "to-3", ("slow", {})).reward == 0
+        outcome = play(env, "to-3", ("quick", {}), ("slow", {}), ("quick", {}))
+    assert (outcome.reward, outcome.ending, len(outcome.calls)) == (0.5, Ending.FINISHED, 2)
 
 
 class Blocking(RemoteWorld):

@@ -167,6 +167,24 @@ def test_a_subclass_plays_a_served_world(url):
     assert (outcome.ending, outcome.metrics["calls"], round(outcome.reward)) == (Ending.FINISHED, 2, 1)
 
 
+class Hanging(Vault):
+    @tool
+    async def hang(self) -> str:
+        await asyncio.Event().wait()
+
+
+class Impatient(RemoteWorld):
+    @tool(timeout=0.05, mistakes=TimeoutError)
+    async def hang(self) -> str:
+        return await self.call("hang")
+
+
+def test_a_subclass_that_gives_up_on_a_served_world_by_the_models_mistake_is_scored():
+    with serving(Hanging, tasks=[task("t")], tool_timeout=1) as url, AgentEnv(url, world=Impatient) as served:
+        outcome = play(served, "t", ("hang", {}))
+    assert (outcome.reward, outcome.ending) == (0, Ending.FINISHED)
+
+
 def test_a_server_that_comes_back_with_other_tools_stops_the_run():
     with serving(Vault, tasks=[task("t")]) as url:
         served = AgentEnv(url)

@@ -104,7 +104,7 @@ async def _meet(options: Options, tasks: Sequence[Task], settings: Settings) -> 
     except BaseException as error:
         await pool.close()
         if isinstance(error, WorldError | TimeoutError):
-            raise SetupError(f"Cannot use the A2E host at {options.label}: {error}. Is it running there?") from None
+            raise SetupError(f"Cannot use the A2E host at {options.url}: {error}. Is it running there?") from None
         raise
 
 
@@ -114,7 +114,7 @@ async def _list_tools(session: Session, options: Options) -> list[Definition]:
         reply = await session.request("tool/list/req", include_deferred=wanted is not True)
         return chosen(checked(Listing, reply).tools, wanted)
     if wanted and wanted is not True:
-        raise SetupError(f"{options.label} lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
+        raise SetupError(f"{options.url} lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
     return []
 
 

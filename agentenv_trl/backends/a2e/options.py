@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 import httpx
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from agentenv_trl.backends import wire
 from agentenv_trl.core.errors import SetupError, did_you_mean
 from agentenv_trl.core.settings import Settings
 
@@ -18,7 +19,7 @@ class Address(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    url: str = Field(repr=False)
+    url: str
     auth_token: str = Field("", repr=False)
     headers: dict[str, str] = Field({}, repr=False)
     request_timeout: Annotated[float, Field(gt=0)] = 30
@@ -34,11 +35,6 @@ class Address(BaseModel):
             raise ValueError("give an address such as http://localhost:8765")
         return url
 
-    @property
-    def label(self) -> str:
-        """The address for messages, without a password."""
-        return str(httpx.URL(self.url).copy_with(userinfo=b"", query=None))
-
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> Self:
         for name in keywords:
@@ -46,10 +42,13 @@ class Address(BaseModel):
                 known = [*cls.model_fields, *Settings.model_fields]
                 raise TypeError(f"A2E has no option {name!r}.{did_you_mean(name, known)}")
         try:
-            return cls(**keywords)
+            address = cls(**keywords)
         except ValidationError as error:
             problem = error.errors()[0]
             raise SetupError(f"The A2E option `{problem['loc'][0]}` is wrong: {problem['msg']}.") from None
+        wire.check_url(address.url)
+        wire.check_headers(address.headers)
+        return address
 
 
 class Options(Address):

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
 import json
-import ssl
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -13,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from agentenv_trl.backends import wire
 from agentenv_trl.backends.a2e.messages import HostError, Message, protocol_error
 from agentenv_trl.backends.a2e.options import Address
 from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
@@ -51,7 +50,12 @@ class Session:
         address = self.address
         # A client for each session: a shared pool is searched through for every request, and never frees a stream.
         self._client = client = httpx.AsyncClient(
-            base_url=address.url, headers=address.headers, timeout=None, limits=_LIMITS, verify=_tls()
+            base_url=address.url,
+            headers=address.headers,
+            timeout=None,
+            limits=_LIMITS,
+            verify=wire.tls_context(),
+            trust_env=wire.uses_proxy(httpx.URL(address.url).host),
         )
         async with _deadline(address.request_timeout, "POST /session"):
             with _transport_errors():
@@ -117,13 +121,13 @@ class Session:
             reply = {"ok": False, "reason": f"{error.code}: {error.text}"}
         if not reply.get("ok"):
             raise SetupError(
-                f"{self.address.label} refused the handshake ({reply.get('reason')!s:.300}). "
+                f"{self.address.url} refused the handshake ({reply.get('reason')!s:.300}). "
                 "Check `auth_token`, and that the host speaks A2E 1.0."
             )
         accepted = [cap for cap in reply.get("accepted_caps") or () if isinstance(cap, dict)]
         self.capabilities = {str(cap.get("capability")) for cap in accepted if cap.get("enabled", True)}
         if "env" not in self.capabilities:
-            raise SetupError(f"{self.address.label} lacks the capability `env`. Give the host an environment plugin.")
+            raise SetupError(f"{self.address.url} lacks the capability `env`. Give the host an environment plugin.")
 
     async def _send(self, body: str) -> None:
         assert self._client is not None
@@ -207,11 +211,6 @@ class _Events:
                 data, self._data = bytes(self._data), bytearray()
                 if data.strip():
                     yield data
-
-
-@functools.cache
-def _tls() -> ssl.SSLContext:
-    return httpx.create_ssl_context()  # slow enough to matter, once for each of a batch's sessions
 
 
 def _envelope(kind: str, fields: Message) -> Message:

@@ -26,6 +26,7 @@ class _Step(NamedTuple):
 
 class Stepper:
     def __init__(self, scope: Scope, timeout: float) -> None:
+        self.scope = scope
         self._batching, self._timeout = scope != "off", timeout
         self._waiting: list[_Step] = []
         self._batches: set[asyncio.Task[None]] = set()

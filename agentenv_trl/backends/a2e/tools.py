@@ -15,7 +15,9 @@ from pydantic_core import to_jsonable_python
 from agentenv_trl.backends.a2e.messages import Message
 from agentenv_trl.backends.a2e.options import Options
 from agentenv_trl.backends.a2e.world import HostWorld
+from agentenv_trl.backends.wire import defuse_schema
 from agentenv_trl.core.errors import SetupError, ToolError, did_you_mean
+from agentenv_trl.core.text import defuse
 from agentenv_trl.core.tools import END_TURN, Tool, describe, is_reserved
 
 MAX_DEPTH = 32
@@ -110,7 +112,7 @@ def _host_tool(definition: Definition) -> Tool:
     async def use(world: HostWorld, /, **arguments: Any) -> str:
         return await world.use(definition.name, arguments)
 
-    return Tool(definition.name, definition.description or "", schema, use, parse)
+    return Tool(definition.name, defuse(definition.description or ""), defuse_schema(schema), use, parse)
 
 
 def _object_schema(parameters: dict[str, Parameter]) -> Message:

@@ -134,6 +134,9 @@ class HostWorld(World):
         raise self._mistake(why)
 
     async def score(self, reply: str) -> Score | float:
+        if self._link.stepper.scope == "host" and self._settled:
+            # A batch is answered on another session's stream, so its pushes may still be on their way on this one.
+            await self._session.request("ping")
         self._session.listeners.discard(self._take_push)
         if self._bad_push is not None:
             raise self._bad_push

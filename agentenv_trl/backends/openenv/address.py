@@ -1,22 +1,17 @@
 """Where a server is, and which credentials may go there."""
 
-import functools
-import ipaddress
 import re
 import ssl
-import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import httpx
-
+from agentenv_trl.backends import wire
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.core.errors import SetupError
 
 _SPACE = re.compile(r"(?i)(?:hf://(?:spaces/)?|https://huggingface\.co/spaces/)?([a-z0-9][\w-]*/\w[\w.-]*)/?", re.ASCII)
 _SECURE = {"http": False, "ws": False, "https": True, "wss": True}
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[!-~]([ -~]*[!-~])?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -32,9 +27,7 @@ class Address:
         headers = dict(options.headers)
         if not any(name.lower() == "authorization" for name in headers) and (token := _token(url, options)):
             headers["Authorization"] = f"Bearer {token}"
-        # The libraries' own complaints would quote the value.
-        if not all(_HEADER.fullmatch(f"{name}:{value}") for name, value in headers.items()):
-            raise SetupError("The token or a header is empty, or has a line break or a character that is not ASCII.")
+        wire.check_headers(headers)
         return cls(url, headers, options.ca_file)
 
     @property
@@ -55,13 +48,11 @@ class Address:
 
     @property
     def tls(self) -> ssl.SSLContext | None:
-        return _tls_context(self.ca_file) if self.url.startswith("https") else None
+        return wire.tls_context(self.ca_file) if self.url.startswith("https") else None
 
     @property
     def uses_proxy(self) -> bool:
-        if is_loopback(self.host) or urllib.request.getproxies().keys() <= {"no"}:
-            return False
-        return not urllib.request.proxy_bypass(self.host)
+        return wire.uses_proxy(self.host)
 
     def patience(self, options: Options) -> float:
         """Seconds to wait for a server that does not answer."""
@@ -85,21 +76,6 @@ class Address:
         return SetupError(f"{self.url} has a certificate that is not trusted: {error}. For your own, pass `ca_file=`.")
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-@functools.cache  # building one takes longer than a whole game on loopback
-def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
-    try:
-        return httpx.create_ssl_context() if ca_file is None else ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise SetupError(f"Cannot read certificates from {ca_file or 'the system'}: {error}") from None
-
-
 def _base_url(text: str) -> str:
     if not isinstance(text, str):
         raise SetupError(f"AgentEnv(url) takes a URL as text, not {text!r:.80}. For a world, use AgentEnv.local(...).")
@@ -107,8 +83,7 @@ def _base_url(text: str) -> str:
         if Path(text).exists():  # a slip must not send the token to a stranger's Space of that name
             raise SetupError(f"{text!r} is a path here. Use AgentEnv.local({text!r}), or 'hf://{text}' for the Space.")
         return f"https://{re.sub(r'[^a-z0-9]', '-', space[1].lower())}.hf.space"
-    if re.search(r"[@?#]", text):
-        raise SetupError("A server's URL takes no password or query, which logs would show. Use `token` or `headers`.")
+    wire.check_url(text)
     try:
         parts = urlsplit(text)
         usable = parts.scheme in _SECURE and parts.port != 0 and re.fullmatch(r"[\w.:-]+", parts.hostname or "")

@@ -19,6 +19,7 @@ class RemoteBackend(Backend):
         self.name = name if worlds.world is RemoteWorld else worlds.name
         self.has_expert = worlds.has_expert
         self.link, self._plans, self._worlds = link, plans, worlds
+        self.hears_replies = self._overrides("on_reply")
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._worlds.tools(task) or self._plan(task).offer.tools

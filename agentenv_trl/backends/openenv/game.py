@@ -49,7 +49,7 @@ class Game:
         self._connection: Connection | None = None
         self._opening: list[Any] | None = None
         self._replies_sent = 0
-        self._scored = False
+        self._scored = self._cut_short = False
 
     def reset_arguments(self) -> dict[str, Any]:
         task = self._context.task
@@ -92,7 +92,13 @@ class Game:
 
     async def reply(self, text: str) -> str | None:
         self._replies_sent = len(self._context.replies)
-        step = self._checked(await self._act(call_action(END_TURN, {"response": _sendable_text(text)})))
+        try:
+            step = self._checked(await self._act(call_action(END_TURN, {"response": _sendable_text(text)})))
+        except ToolError:
+            if self._context.calling is not None:
+                raise
+            self._end_as_it_stands()  # outside a call, the model cannot be told to try again
+            return None
         if step.done:
             return None
         result = step.observation.get("result")
@@ -117,6 +123,11 @@ class Game:
     def _has_final_reply(self) -> bool:
         return len(self._context.replies) > self._replies_sent
 
+    def _end_as_it_stands(self) -> None:
+        """The model has left no way to go on. Were that a fault, it could choose to go unscored."""
+        self.done = self._cut_short = self._context.finished = True
+        self.rewards = self.rewards or [0.0]
+
     def _settle(self) -> None:
         self._scored = self.link.sessions.has_scored = True
 
@@ -127,7 +138,11 @@ class Game:
         return self._connection
 
     async def _send(self, action: dict[str, Any]) -> Step:
-        return await self._wire.play("step", action)
+        try:
+            return await self._wire.play("step", action)
+        except asyncio.CancelledError:  # a missed deadline costs the session, even where a tool calls it a mistake
+            self._end_as_it_stands()
+            raise
 
     async def _act(self, action: dict[str, Any]) -> Step:
         if self.done:  # some servers would take the step, and repeat their reward
@@ -157,9 +172,8 @@ class Game:
         if error.code == "VALIDATION_ERROR" and (problems := self._problems(error, action)):
             return invalid(problems)
         if error.code == "SESSION_ERROR" and "serialize unknown type" in error.text and "Error'>" in error.text:
-            # OpenEnv cannot report what an action's own validator raised, and ends the session. Were that a fault,
-            # the model could choose to go unscored.
-            self.done, self.rewards = True, self.rewards or [0.0]
+            # OpenEnv cannot report what an action's own validator raised, and ends the session.
+            self._end_as_it_stands()
             return ToolError(f"The action is invalid. {OVER}")
         if error.code == "EXECUTION_ERROR" and self._options.mistakes and self._options.mistakes.search(error.text):
             return ToolError(error.text)

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from agentenv_trl.backends.openenv.connection import encode
 from agentenv_trl.core.health import logger
 
 _REMEMBERED = 4096
@@ -21,7 +22,7 @@ class SeedWatch:
         """`asked` is all that a game has sent so far. A server that honours seeds has one answer to it."""
         if self._warned:
             return
-        key, digest = (hash(json.dumps(part, sort_keys=True, default=str)) for part in (asked, answer))
+        key, digest = hash(encode(asked)), hash(json.dumps(answer, sort_keys=True))
         if self._seen.setdefault(key, digest) != digest:
             self.warn(f"gave different answers to the same play of task {task_id!r}, so it seems to ignore seeds")
         if len(self._seen) > _REMEMBERED:

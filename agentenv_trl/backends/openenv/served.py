@@ -64,6 +64,8 @@ class ServedGame(Game):
         return None if report.ending == Ending.REPLY else self.text(step)
 
     async def score(self, reply: str) -> Score:
+        if self._cut_short:
+            return Score(0.0)
         action = call_action(END_TURN, {"response": reply})
         step, report = await self._request(action, "score", final_reply=self._has_final_reply())
         if step.reward is None:

@@ -1,6 +1,5 @@
 """A server's tools, as data. Their names, descriptions and schemas are only ever text."""
 
-import json
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -12,6 +11,7 @@ from jsonschema import Draft202012Validator, validators
 from referencing import Registry
 
 from agentenv_trl.backends.openenv.connection import encode, garbled
+from agentenv_trl.backends.wire import defuse_schema
 from agentenv_trl.core.errors import SetupError, ToolError
 from agentenv_trl.core.schema import tidy_schema
 from agentenv_trl.core.text import defuse
@@ -71,7 +71,7 @@ class Offer:
         if self.served:
             timeout = self.timeouts.get(remote.name)
             return Tool(alias, remote.description, remote.schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
-        schema = json.loads(defuse(json.dumps(remote.schema, ensure_ascii=False)))
+        schema = defuse_schema(remote.schema)
         return Tool(alias, defuse(remote.description), schema, run, partial(_validated, _validator(remote.schema)))
 
     def check_same(self, listing: Any, task_id: str) -> None:
