@@ -14,7 +14,7 @@ from agentenv_trl.core.world import World
 from agentenv_trl.loading import manifest
 from agentenv_trl.loading.builder import Builder
 from agentenv_trl.loading.readers import READERS, by_split, read_file, read_objects
-from agentenv_trl.loading.references import find_world
+from agentenv_trl.loading.references import checked_world, find_world
 from agentenv_trl.loading.rows import Place, Row
 from agentenv_trl.loading.sources import Sources
 
@@ -36,10 +36,9 @@ def load_bundle(source: LocalSource, tasks: TaskInput | None = None) -> Bundle:
         if (path := _manifest_path(source)) is not None:
             return _from_manifest(manifest.Manifest(path), tasks)
         source = find_world(os.fspath(source), Path.cwd())
-    if not (isinstance(source, type) and issubclass(source, World)):
-        raise SetupError(f"Expected a subclass of World, not {source!r}. Pass the class itself, not an instance.")
-    builder = Builder(tools=_tool_names(source))
-    return Bundle(source, _build(builder, source.default_tasks() if tasks is None else tasks))
+    world = checked_world(source, repr(source), " Pass the class itself, not an instance.")
+    builder = Builder(tools=_tool_names(world))
+    return Bundle(world, _build(builder, world.default_tasks() if tasks is None else tasks))
 
 
 def load_tasks(tasks: TaskInput) -> list[Task]:

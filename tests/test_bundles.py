@@ -245,3 +245,17 @@ def test_outside_a_bundle_src_may_name_any_file(tmp_path, with_src):
     bundle = with_src("../../outside.txt")
     assert load_tasks(bundle / "tasks/train.json")[0].files[0].src == outside
     assert load_bundle(bundle, [Task(id="a", prompt="", files=[{"src": outside}])]).tasks[0].files[0].src == outside
+
+
+@pytest.mark.parametrize("name", ["training.csv", "Train.xlsx", "eval_set.jsonl", "train.csv.txt", "tasks/eval.xlsx"])
+def test_a_task_file_that_is_not_found_by_its_name_gives_a_warning(tmp_path, name):
+    write(tmp_path, {"bundle.toml": 'world = "wordle"', "train.jsonl": ONE, "values.csv": "1,2", name: ONE})
+    with pytest.warns(UserWarning, match="is not read as tasks") as caught:
+        assert len(load_bundle(tmp_path).tasks) == 1
+    assert [name in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize("source", [json.JSONDecoder, "json:JSONDecoder"])
+def test_a_plain_class_is_pointed_to_wrap(source):
+    with pytest.raises(SetupError, match=r"AgentEnv\.wrap"):
+        load_bundle(source)

@@ -3,6 +3,7 @@
 import glob
 import re
 import tomllib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ NAME = "bundle.toml"
 VERSION = 1
 _BESIDE = ("tasks", *COMMON_SPLITS)
 _SHARD = re.compile(rf"-\d+-of-\d+.*|(?:{'|'.join(f'(?<=^{name})' for name in _BESIDE)})[-_.]?\d+$", re.IGNORECASE)
+_NEAR_MISS = re.compile(r"(?:tasks?|train(?:ing)?|eval(?:uation)?|test(?:s|ing)?|valid(?:ation)?)(?:[\W_].*)?")
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".gz", ".txt")
 
 
 class Content(Shared):
@@ -91,3 +94,9 @@ class Manifest:
             hidden = path.name.startswith((".", "~", "_"))  # as are the lock files of editors, and macOS's `._x`
             if path.suffix.lower() in READERS and not hidden and (split in _BESIDE or path.parent != self.folder):
                 yield None if split == "tasks" else split, path
+            elif path.suffix.lower() in (*READERS, *_OTHER_FORMATS) and _NEAR_MISS.fullmatch(split):
+                warnings.warn(
+                    f"{path} is not read as tasks. If it holds some, save it under a name such as train.csv or "
+                    f"eval.jsonl. If not, list the task files as `tasks` in {NAME}.",
+                    stacklevel=2,
+                )

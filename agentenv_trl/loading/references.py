@@ -57,9 +57,15 @@ def _world_in(module: ModuleType, name: str | None, reference: str) -> type[Worl
     world: object = module
     for key in name.split("."):
         world = getattr(world, key, None)
-    if not _is_world(world):
-        raise SetupError(f"{reference} is not a subclass of World.{did_you_mean(name, found)}")
-    return world
+    return checked_world(world, reference, did_you_mean(name, found))
+
+
+def checked_world(value: object, called: str, hint: str) -> type[World]:
+    if _is_world(value):
+        return value
+    if isinstance(value, type) and value is not World:
+        hint = " Derive it from World or, if it is a plain TRL class, use `AgentEnv.wrap(cls, dataset)` in Python."
+    raise SetupError(f"{called} is not a subclass of World.{hint}")
 
 
 def _is_world(value: object) -> TypeGuard[type[World]]:

@@ -11,7 +11,8 @@ from agentenv_trl.core.errors import SetupError
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TASKS = 1_000_000
 MAX_DEPTH = 64
-COMMON_SPLITS = ("train", "eval", "test", "validation", "valid", "val", "dev")
+HELD_OUT_SPLITS = ("eval", "validation", "valid", "val", "dev", "test")
+COMMON_SPLITS = ("train", *HELD_OUT_SPLITS)
 
 
 class Place(NamedTuple):
