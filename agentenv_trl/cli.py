@@ -106,7 +106,7 @@ def evaluate(
     policy: Annotated[str | None, Option(metavar="expert|random", help="Play by script.")] = None,
     model: Annotated[str | None, Option(help="A model or an adapter. With --base-url, the served name.")] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")] = None,
-    split: Annotated[str | None, Option(help="By default eval, validation or test, if there is one.")] = None,
+    split: Annotated[str | None, Option(help="By default a held-out one, such as eval or test.")] = None,
     limit: Annotated[int | None, Option(help="Play only the first N tasks.")] = None,
     rollouts: Annotated[int, Option(help="Rollouts of each task.")] = 4,
     output: Annotated[Path | None, Option(metavar="DIR", help="For traces and a report. Resumes.")] = None,

@@ -19,7 +19,7 @@ import psutil
 import pytest
 from pydantic import BaseModel
 
-from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, ToolError, World, tool
+from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, ToolError, World, check, evaluate, tool
 from agentenv_trl.core import runtime
 from agentenv_trl.core.expert import play_expert
 
@@ -265,6 +265,32 @@ def test_closing_in_mid_call_tears_every_world_down(shared, line, tmp_path):
     for connection in held:
         with connection:
             assert connection.recv(1) == b""  # the actor has gone
+
+
+class Brittle(World):
+    def observe(self):
+        return f"You are in {self.workspace}."
+
+    @tool
+    def push(self, force: int) -> str:
+        """Push."""
+        return os._exit(1) if force == -1 else "Pushed."
+
+    def score(self, reply):
+        return float([call.arguments for call in self.calls] == [{"force": 7}])
+
+    def expert(self, rng):
+        yield "push", {"force": 7}
+
+    def close(self):
+        return None
+
+
+def test_checks_and_evaluations_reach_a_world_in_an_actor(shared):
+    with on_ray(Brittle) as env:
+        assert evaluate(env, policy="expert", progress=False).pass_rates == {"a": 1}
+        (failure,) = check(env).failures
+    assert (failure.name, 'push({"force": -1}) gave actor_died' in failure.cause) == ("arguments", True)
 
 
 SOURCE = """

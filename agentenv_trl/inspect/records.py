@@ -130,7 +130,7 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
 
 
 def _latest(traces: Iterable[Trace]) -> list[Trace]:
-    """Drop what a resumed run replaced: training from the step it went back to, and evaluations that it repeated.
+    """Drop what a resumed run replaced: training from the step it went back to, and evaluations from there on.
 
     TRL's own trainers tell an environment neither step nor group, so all their episodes stay. The rollouts of a
     task in one of their batches count as a group.
@@ -146,6 +146,9 @@ def _latest(traces: Iterable[Trace]) -> list[Trace]:
         run, step = last.get(key, (trace.run, trace.step))
         if trace.phase == "train" and (trace.run != run or trace.step < step):
             steps[key] = {earlier: rows for earlier, rows in steps[key].items() if earlier < trace.step}
+            evaluations = steps[trace.world, "eval"]
+            for later in [later for later in evaluations if later > trace.step]:
+                del evaluations[later]
         elif (trace.run, trace.step) != (run, step):
             steps[key].pop(trace.step, None)
         steps[key].setdefault(trace.step, []).append(trace)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from agentenv_trl.backends.wrap.world import ROUTE
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.inspect.evaluation import Evaluation
@@ -83,7 +84,9 @@ def filter_by_pass_rate(
     rows = _rows(dataset)
     played: Iterable[Result] = results.results if isinstance(results, Evaluation) else _read(results)
     tasks = grouped((result for result in played if result.fault is None), lambda result: result.task_id)
-    ids = list(rows["task_id"])
+    # A wrapped dataset may have a `task_id` of its own. In a mix, `task_id` is always ours, and no route is an id.
+    routed = ROUTE in rows.column_names and not tasks.keys().isdisjoint(rows[ROUTE])
+    ids = list(rows[ROUTE if routed else "task_id"])
     if tasks.keys().isdisjoint(ids):
         raise SetupError("None of these tasks has a scored rollout. Evaluate the split that you filter: split='train'.")
     wanted = {task_id: _gives_signal(rollouts, low, high) for task_id, rollouts in tasks.items()}

@@ -23,15 +23,19 @@ def opened(source: EnvOrSource) -> Iterator[AgentEnv]:
 
 
 def task_content(task: Task) -> str:
-    """All that sets a problem apart but its seed, spelled alike in every process."""
-    content = {name: value for name, value in vars(task).items() if name not in ("id", "split", "seed")}
+    """All that sets a problem apart but its seed."""
+    return spelled({name: value for name, value in vars(task).items() if name not in ("id", "split", "seed")})
+
+
+def spelled(content: object) -> str:
+    """As text that is alike in every process."""
     try:
-        return json.dumps(content, sort_keys=True, default=_spelled)
+        return json.dumps(content, sort_keys=True, default=_without_addresses)
     except (TypeError, ValueError):  # a config with keys that JSON cannot hold
-        return _spelled(content)
+        return _without_addresses(content)
 
 
-def _spelled(value: object) -> str:
+def _without_addresses(value: object) -> str:
     if isinstance(value, set | frozenset):
         return repr(sorted(map(repr, value)))
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value.tolist() if hasattr(value, "tolist") else value))

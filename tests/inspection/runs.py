@@ -1,4 +1,4 @@
-"""Made-up episodes, written by the real writer."""
+"""Made-up episodes, written by the real writer, and a class to wrap."""
 
 from agentenv_trl import Call, Ending, Outcome, Task
 from agentenv_trl.core.member import Played
@@ -20,3 +20,22 @@ def played(reward=1.0, *, task_id="t", world="W", fault=None, calls=None, metric
         seconds=SECONDS,
     )
     return Played(outcome, world, task_id, **context)
+
+
+class Echo:
+    """A plain TRL class."""
+
+    def reset(self, answer, **row) -> None:
+        self.answer, self.said = answer, None
+
+    def say(self, yes: bool) -> str:
+        """Say yes or no.
+
+        Args:
+            yes: Which.
+        """
+        self.said = yes
+        return "Heard."
+
+    def get_reward(self):
+        return float(self.said == self.answer)

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field
 from agentenv_trl import AgentEnv, SetupError, Task, ToolError, World, tool
 from agentenv_trl.inspect.checks import QUICK, check, probe
 from agentenv_trl.worlds import BUILT_IN, load, wordle
+from tests.inspection.runs import Echo
 from tests.support.training import tiny_model, tiny_tokenizer
 
 
@@ -231,6 +232,49 @@ def test_an_answer_among_options_is_not_given_away():
 
     assert findings(Safe, tasks("Is it no{0} or yes{0}?"))["answer"].status == "passed"
     assert findings(Safe, tasks("It is YES{0}."))["answer"].status == "failed"
+
+
+def test_a_setting_that_is_named_like_an_answer_is_no_leak_and_hides_none():
+    tasks = [Task(id=n, prompt="Dial a number.", config={"answer_format": "number"}) for n in range(6)]
+    assert findings(Safe, tasks)["answer"].status == "warning"
+    assert findings(ShowsTheAnswer, tasks)["answer"].status == "failed"
+
+
+@pytest.mark.parametrize(("prompt", "failures"), [("Say it.", []), ("Say word{}.", ["answer"])])
+def test_a_wrapped_class_is_checked_with_its_rows(prompt, failures):
+    with AgentEnv.wrap(Echo, [{"prompt": prompt.format(n), "answer": f"word{n}"} for n in range(6)]) as env:
+        assert [finding.name for finding in check(env).failures] == failures
+
+
+@pytest.mark.parametrize(("seeded", "status"), [(True, "skipped"), (False, "failed")])
+def test_a_secret_that_no_guess_reveals_is_no_overlap(seeded, status):
+    class Silent(World):
+        def reset(self, task):
+            self.pin = str(self.rng.randrange(10 ** task.config["digits"]) if seeded else 1234)
+
+        def score(self, reply):
+            return float(reply == self.pin)
+
+    tasks = [Task(id=n, split=("train", "eval")[n // 2], prompt="PIN?", config={"digits": 4 + n % 2}) for n in range(4)]
+    assert findings(Silent, tasks)["splits"].status == status
+
+
+def test_a_temporary_name_in_a_result_is_only_a_warning():
+    class Runs(Safe):
+        def observe(self):
+            with tempfile.NamedTemporaryFile(suffix=".py") as file:
+                return f'File "{file.name}", line 1'
+
+    found = findings(Runs)
+    assert (found.ok, found["determinism"].status) == (True, "warning")
+
+
+def test_an_expert_that_is_refused_is_told_why():
+    class Misspells(Safe):
+        def expert(self, rng):
+            yield "dail", {"number": 0}
+
+    assert "There is no tool 'dail'" in findings(Misspells)["expert"].cause
 
 
 def test_what_cannot_be_judged_is_skipped_or_a_warning():

@@ -3,9 +3,11 @@ import json
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError, TooManyFaultsError, World
+from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.records import read_traces
+from agentenv_trl.inspect.reuse import filter_by_pass_rate
+from tests.inspection.runs import Echo
 from tests.support.worlds import WAIT, Counter, counter_tasks
 
 
@@ -75,6 +77,7 @@ def test_an_evaluation_resumes_where_it_stopped(tmp_path):
     resumed = run(output=tmp_path)
     assert (resumed.resumed, len(read_traces(tmp_path))) == (8, 16)
     assert resumed.summary == run().summary
+    assert "8 of these rollouts were played earlier" in str(resumed)
     assert run(output=tmp_path, limit=1).summary.rollouts == 4
     assert (run(output=tmp_path, rollouts=5).resumed, len(read_traces(tmp_path))) == (16, 20)
 
@@ -94,6 +97,30 @@ def test_another_evaluation_is_not_resumed(tmp_path, change, words):
     (tmp_path / "eval.json").unlink()
     with pytest.raises(SetupError, match="not an evaluation's"):
         run(output=tmp_path)
+
+
+def test_other_rows_of_a_wrapped_class_are_not_resumed(tmp_path):
+    with AgentEnv.wrap(Echo, [{"answer": True}]) as env, AgentEnv.wrap(Echo, [{"answer": False}]) as other:
+        evaluate(env, policy="random", output=tmp_path, progress=False)
+        assert evaluate(env, policy="random", output=tmp_path, progress=False).resumed == 4
+        with pytest.raises(SetupError, match="tasks was"):
+            evaluate(other, policy="random", output=tmp_path)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_wrapped_rows_with_ids_of_their_own_are_filtered_by_ours(mixed):
+    rows = [{"task_id": str(n + 1), "answer": answer} for n, answer in enumerate([None, True, None])]
+    env = AgentEnv.wrap(Echo, rows)
+    with AgentEnv.mix({"echo": env}) if mixed else env as env:
+        result = evaluate(env, policy="random", rollouts=8, progress=False)
+        assert list(filter_by_pass_rate(env, result)["answer"]) == [True]
+
+
+@pytest.mark.parametrize("held_out", ["eval", "validation", "valid", "val", "dev", "test"])
+def test_every_held_out_split_of_a_bundle_is_preferred_to_train(held_out):
+    tasks = [Task(id=split, split=split, prompt="Count.", config={"target": 4}) for split in ("train", held_out)]
+    with AgentEnv.local(Taught, tasks) as env:
+        assert evaluate(env, policy="expert", progress=False).split == held_out
 
 
 def test_a_world_that_always_breaks_stops_the_evaluation():

@@ -147,3 +147,10 @@ def test_a_folder_without_episodes_is_refused(tmp_path):
     (tmp_path / "episodes-rank0.jsonl").write_text('{"torn')
     with pytest.raises(SetupError, match="no whole episode"):
         report(tmp_path)
+
+
+@pytest.mark.parametrize("rewards", [(0.3, 0.1 + 0.2), (1e15,), (None,)])
+def test_rewards_that_barely_differ_are_drawn(tmp_path, rewards):
+    for reward in rewards:
+        TraceWriter(tmp_path)(played(reward))
+    assert ("Episodes by reward" in report(tmp_path).read_text()) == (None not in rewards)

@@ -122,6 +122,15 @@ def test_a_resumed_run_replaces_the_steps_that_it_repeats(tmp_path):
     assert len(read_traces(tmp_path, superseded=True)) == 10
 
 
+def test_a_run_that_goes_back_drops_the_evaluations_of_later_weights(tmp_path):
+    for steps in (range(9), range(3, 5)):
+        writer = TraceWriter(tmp_path)
+        for step in steps:
+            writer(played(phase="train", step=step, group="g"))
+            writer(played(phase="eval", step=step + 1, group="g"))
+    assert [trace.step for trace in read_traces(tmp_path) if trace.phase == "eval"] == [1, 2, 3, 4, 5]
+
+
 def test_unreadable_traces_are_explained(tmp_path, caplog):
     with pytest.raises(SetupError, match="no traces below"):
         read_traces(tmp_path)

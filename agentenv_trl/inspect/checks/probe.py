@@ -23,6 +23,7 @@ from agentenv_trl.core.world import Call
 from agentenv_trl.inspect.guessing import Guesser, ToolCall
 
 T = TypeVar("T")
+PLAIN_TYPES = (list, dict, set, tuple, int, float, str, type(None))
 
 QUICK_SECONDS = 4.0
 _RANDOM_CALLS = 12
@@ -76,6 +77,10 @@ class Probe:
         firsts = {(task.split, self.source.toolset(task).key): task for task in tasks}.values()
         ids = {task.id for task in firsts}
         return [*firsts, *(task for task in tasks if task.id not in ids)]
+
+    def patience(self, seconds: float) -> float:
+        """How long to wait for what may never come."""
+        return QUICK_SECONDS / 4 if self.quick else seconds
 
     def wait(self, future: "Future[T]") -> T:
         try:
@@ -175,12 +180,12 @@ class Probe:
             place.format(name): _picture(value)
             for place, values in places.items()
             for name, value in list(values.items())
-            if not name.startswith("__") and isinstance(value, list | dict | set | int | float | str | None)
+            if not name.startswith("__") and isinstance(value, PLAIN_TYPES)
         }
 
 
 def _picture(value: Any) -> str:
-    is_large = isinstance(value, list | dict | set | str) and len(value) > 1000
+    is_large = isinstance(value, list | dict | set | tuple | str) and len(value) > 1000
     return str(len(value)) if is_large else repr(value)
 
 

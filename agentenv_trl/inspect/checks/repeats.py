@@ -10,10 +10,10 @@ from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.inspect.checks.findings import Verdict
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, moves, spell, telling
 
-_WORKSPACE = re.compile(r"agentenv-\w{8}")
+_WORKSPACE = re.compile(r"agentenv-(?:actor-\w{12}|\w{8})")
 _STAMP = re.compile(
     r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\b0x[0-9a-f]{6,}|\b1\d{9}(?:\.\d+)?\b"
-    r"|\b\d\d:\d\d:\d\d(?:\.\d+)?|T\d\d:\d\d[\d:.]*|\b\d+(?:\.\d+)? ?(?:ms|s|seconds)\b"
+    r"|\b\d\d:\d\d:\d\d(?:\.\d+)?|T\d\d:\d\d[\d:.]*|\b\d+(?:\.\d+)? ?(?:ms|s|seconds)\b|\btmp\w{8}"
 )
 _SECOND_SESSION_SECONDS = 5
 _KEEP_APART = "Build all state anew in `reset`, on `self`, and draw luck from `self.rng`. Copy what episodes share."
@@ -68,7 +68,11 @@ def determinism(probe: Probe) -> Verdict:
             return _not_repeatable(probe, f"Task {game.task.id!r}, played twice with the same calls: {found.text}.")
         slight = slight or found
     if slight:
-        return Verdict("warning", f"Games differ in an id or a time: {slight.text}.", "Leave those out of results.")
+        return Verdict(
+            "warning",
+            f"Games differ in an id, a time or a temporary name: {slight.text}.",
+            "Leave those out of results.",
+        )
     if not any(map(is_telling, games)):
         raise CannotJudgeError("The world refused every made-up call, so only opening views could be compared.")
     return Verdict("passed", f"{len(games)} games went the same way again.")
@@ -80,7 +84,10 @@ def _not_repeatable(probe: Probe, cause: str) -> Verdict:
     elif probe.world_class is not None:
         fix = "Draw luck from `self.rng`, not from `random` or the clock, and keep no state between episodes."
     else:
-        fix = "`reset` seems to ignore the task's `seed`. Make the server seed all luck with it, and clear all state."
+        fix = (
+            "`reset` seems to ignore the task's `seed`, or to keep state. Draw all luck from `self.rng` in a World, "
+            "from `seed` on a server, or from a column of the row in a wrapped class."
+        )
     return Verdict("failed", f"{cause} GRPO would compare rollouts of different games.", fix)
 
 
@@ -114,10 +121,10 @@ def _beside(probe: Probe, game: Outcome, other: Outcome) -> Outcome | None:
     """Play `game` in turns with `other`, as a batch would. `None` if the world has room for only one."""
     with probe.episode(game.task) as episode:
         probe.wait(episode.opened)
-        patience = 1 if probe.quick else _SECOND_SESSION_SECONDS + 5 * other.seconds["reset"]
+        patience = _SECOND_SESSION_SECONDS + 5 * other.seconds["reset"]
         with probe.episode(other.task) as neighbour:
             with contextlib.suppress(TimeoutError):
-                neighbour.opened.result(patience)
+                neighbour.opened.result(probe.patience(patience))
             if not neighbour.opened.done() or neighbour.ending is Ending.FAULT:
                 episode.abort()  # the neighbour may be waiting for its place
                 return None

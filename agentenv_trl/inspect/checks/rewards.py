@@ -101,8 +101,11 @@ def expert(probe: Probe) -> Verdict:
         return Verdict("failed", cause, "Mend the expert, or the tool that it called: a warm start plays these games.")
     solved = sum(bool(game.solved) for game in games)
     if not solved:
+        cause = f"The expert solved none of {len(games)} tasks."
+        if refused := next((call for call in games[0].calls if call.mistake), None):
+            return Verdict("warning", f"{cause} {spell(refused)} gave {refused.result!r:.200}", "Mend the expert.")
         fix = "If these games are wins, say so with `Score(reward, solved=True)`: a bare reward counts from 1."
-        return Verdict("warning", f"The expert solved none of {len(games)} tasks.", fix)
+        return Verdict("warning", cause, fix)
     return Verdict("passed", f"The expert solved {solved} of {len(games)} tasks.")
 
 

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.inspect.checks.findings import Verdict
-from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe
+from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe
 from agentenv_trl.inspect.checks.repeats import differs, is_telling
 from agentenv_trl.inspect.sources import task_content
 from agentenv_trl.inspect.stats import grouped
@@ -46,30 +47,48 @@ def answer(probe: Probe) -> Verdict:
     views = [_view(probe, task) for task in probe.tasks(4 if probe.quick else 24)]
     keys = sorted({key for _, _, answers in views for key in answers})
     if not keys:
-        raise CannotJudgeError("No value in a task's config, or on a local world, is named like an answer.")
+        raise CannotJudgeError(
+            "No value in a task's config or row, or on a world in this process, is named like an answer."
+        )
     fix = "Keep the answer out of the prompt, the opening view and the tools' descriptions."
+    warning = None
     for key in keys:
         held = [(task, shown, answers[key]) for task, shown, answers in views if key in answers]
         every = {value for _, _, value in held}
         given = [
             (task, value)
             for task, shown, value in held
-            if _shows(value, shown) and not _is_an_option(value, shown, every, task.config)
+            if _shows(value, shown) and not _is_an_option(value, shown, every, _data(probe, task))
         ]
         # A short answer may turn up by chance, and a lone task proves nothing.
         always = len(given) == len(held) and (len(every) > 2 or min(map(len, every)) > 2)
         if always or 4 * sum(len(value) > 2 for _, value in given) > len(held):
             task, value = given[0]
             cause = f"`{key}` shows in {len(given)} of {len(held)} prompts: {value!r:.60} in task {task.id!r}."
-            return Verdict("failed" if always and not probe.quick else "warning", cause, fix)
-    return Verdict("passed", f"{len(views)} prompts do not give away {', '.join(f'`{key}`' for key in keys)}.")
+            # What all tasks share is more often a setting, such as `answer_format`.
+            if always and not probe.quick and (len(every) > 1 or len(held) == 1):
+                return Verdict("failed", cause, fix)
+            warning = warning or Verdict("warning", cause, fix)
+    named = ", ".join(f"`{key}`" for key in keys)
+    return warning or Verdict("passed", f"{len(views)} prompts do not give away {named}.")
 
 
 def _view(probe: Probe, task: Task) -> tuple[Task, str, dict[str, str]]:
     with probe.episode(task) as episode:
         shown = probe.shown(task, probe.wait(episode.opened))
-        state = probe.wait(episode.with_world(lambda world: dict(vars(world)))) if probe.world_class else None
-    return task, shown.lower(), dict([*_answers(state or {}), *_answers(task.config)])
+        state = _state(probe, episode)
+    return task, shown.lower(), dict([*_answers(state), *_answers(_data(probe, task))])
+
+
+def _data(probe: Probe, task: Task) -> dict[str, Any]:
+    """A wrapped class keeps its data in the row."""
+    return {**probe.source.backend.row(task), **task.config}
+
+
+def _state(probe: Probe, episode: Episode) -> dict[str, Any]:
+    """The plain attributes of a world in this process."""
+    state = probe.wait(episode.with_world(lambda world: dict(vars(world)))) if probe.world_class else None
+    return {name: value for name, value in (state or {}).items() if isinstance(value, PLAIN_TYPES)}
 
 
 def _answers(values: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]]:
@@ -121,6 +140,16 @@ def _seed_matters(probe: Probe, task: Task) -> bool:
     others = [task.model_copy(update={"seed": seed}) for seed in range(_OTHER_SEEDS)]
     if any(differs(game, probe.replay(game, other)) for other in others):
         return True
-    if task.config and game.fault is None and (game.solved or len({*map(task_content, probe.tasks(8))}) > 1):
+    varied = len({*map(task_content, probe.tasks(8))}) > 1
+    if task.config and game.fault is None and (game.solved or (varied and _start_alike(probe, others))):
         return False
     raise CannotJudgeError("Splits differ in their seeds alone, and no made-up call showed what a seed changes.")
+
+
+def _start_alike(probe: Probe, tasks: list[Task]) -> bool:
+    """A seed may draw a secret that no wrong guess reveals."""
+    states = set()
+    for task in tasks:
+        with probe.episode(task) as episode:
+            states.add(repr(_state(probe, episode)))
+    return len(states) == 1

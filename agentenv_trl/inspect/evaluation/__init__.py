@@ -23,10 +23,10 @@ from agentenv_trl.inspect.evaluation.results import Evaluation, Rollout
 from agentenv_trl.inspect.records import unscored_cause
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.inspect.traces import TraceWriter
+from agentenv_trl.loading.rows import HELD_OUT_SPLITS
 
 __all__ = ["Evaluation", "evaluate"]
 
-_HELD_OUT = ("eval", "validation", "test")
 _MAX_ROLLOUTS = 10_000_000
 
 
@@ -55,7 +55,7 @@ def evaluate(
 
     Args:
         model: A name or a folder, of a model or an adapter, or a loaded model. With `base_url`, the served name.
-        split: By default the first of `eval`, `validation` and `test` that has tasks, else the environment's own.
+        split: By default a held-out one, such as `eval`, `validation` or `test`, else the environment's own.
         limit: Play only the first tasks. The worlds of a mix take turns.
         output: A folder for traces and a summary. An evaluation that it holds already is resumed.
         retry_unscored: On resuming, play another rollout for each unscored one.
@@ -107,7 +107,7 @@ def _tasks(env: AgentEnv, split: str | None) -> tuple[str, Seats]:
     worlds = []
     for member in env._members:
         tasks = member.source.tasks.values()
-        held_out = (name for name in _HELD_OUT if any(task.split == name for task in tasks))
+        held_out = (name for name in HELD_OUT_SPLITS if any(task.split == name for task in tasks))
         wanted = split or next(held_out, member.source.settings.split)
         worlds.append([(member, task) for task in tasks if task.split == wanted])
     seats = [seat for turn in itertools.zip_longest(*worlds) for seat in turn if seat is not None]
@@ -139,7 +139,7 @@ def _resume(path: Path, player: Player, split: str, seats: Seats, seed: int) -> 
         "policy": player.name,
         "worlds": sorted({member.name for member, _ in seats.values()}),
         "split": split,
-        "tasks": folder.digest({task_id: task for task_id, (_, task) in seats.items()}),
+        "tasks": folder.digest(seats),
         "seed": seed,
         **({} if player.sampling is None else asdict(player.sampling)),
     }

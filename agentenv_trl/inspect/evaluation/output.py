@@ -7,18 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.member import Member
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.records import Trace, read_traces, trace_files
-from agentenv_trl.inspect.sources import task_content
+from agentenv_trl.inspect.sources import spelled, task_content
 
 VERSION = 1
 SETTINGS, SUMMARY, TRACES = "eval.json", "summary.json", "traces"
 
 
-def digest(tasks: Mapping[str, Task]) -> str:
+def digest(tasks: Mapping[str, tuple[Member, Task]]) -> str:
     hashed = hashlib.sha256()
     for task_id in sorted(tasks):
-        hashed.update(ascii((task_id, tasks[task_id].seed, task_content(tasks[task_id]))).encode())
+        member, task = tasks[task_id]
+        row = member.source.backend.row(task)  # a wrapped class keeps its data here
+        hashed.update(ascii((task_id, task.seed, task_content(task), spelled(row))).encode())
     return hashed.hexdigest()[:16]
 
 

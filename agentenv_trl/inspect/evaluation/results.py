@@ -52,7 +52,13 @@ class Evaluation:
 
     def __repr__(self) -> str:
         parts = self.by_world | ({"All worlds": self.summary} if len(self.by_world) > 1 else {})
-        return printable("\n\n".join("\n".join(self._lines(*part)) for part in parts.items()))
+        blocks = ["\n".join(self._lines(*part)) for part in parts.items()]
+        if self.resumed:
+            blocks.append(
+                f"{self.resumed:,} of these rollouts were played earlier, and read from {self.output}. "
+                "If the world or the model has changed since, choose another `output`."
+            )
+        return printable("\n\n".join(blocks))
 
     def _lines(self, world: str, summary: Summary) -> Iterator[str]:
         played = f"{summary.rollouts:,} rollouts of {summary.tasks:,} tasks"

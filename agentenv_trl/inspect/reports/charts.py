@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from agentenv_trl.inspect.records import Trace
 from agentenv_trl.inspect.reports.tables import Series
-from agentenv_trl.inspect.stats import flat_share, grouped
+from agentenv_trl.inspect.stats import flat_share, grouped, is_flat
 
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
 _GREY = "#858d9b"  # reads on a light page and on a dark one
@@ -93,7 +94,7 @@ def _histograms(series: Sequence[Series]) -> Iterator[Chart]:
     calls = [[len(trace.timings) for trace in traces] for traces in scored]
     most = max((count for its in calls for count in its), default=0)
     for title, label, values, bins in (
-        ("Episodes by reward", "reward", rewards, 20),
+        ("Episodes by reward", "reward", rewards, _edges([reward or 0 for its in rewards for reward in its] or [0])),
         ("Tasks by pass rate", "pass rate", rates, [(edge - 0.5) / 10 for edge in range(12)]),
         ("Episodes by length", "calls", calls, [edge - 0.5 for edge in range(most + 2)] if most < 40 else 20),
     ):
@@ -103,6 +104,12 @@ def _histograms(series: Sequence[Series]) -> Iterator[Chart]:
             axes.hist(values, bins=bins, color=colours, rwidth=0.88, zorder=2)
             axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
             yield Chart(title, _svg(figure), False)
+
+
+def _edges(rewards: list[float]) -> list[float]:
+    """NumPy cannot split a range that is only a rounding error wide."""
+    margin = 0 if is_flat(rewards) is False else max(0.5, abs(rewards[0]) / 100)
+    return list(numpy.linspace(min(rewards) - margin, max(rewards) + margin, 21))
 
 
 def _figure(label: str) -> tuple[Any, Any]:
