@@ -146,7 +146,7 @@ def test_the_hosts_tools_get_schemas_and_checked_arguments(host):
     ],
 )
 def test_whose_fault_a_failed_step_is(host, payload, mistakes, cause):
-    with connect(host, mistakes=mistakes, tool_timeout=0.2 if payload.get("do") == "hang" else WAIT) as env:
+    with connect(host, mistakes=mistakes, tool_timeout=1 if payload.get("do") == "hang" else WAIT) as env:
         episode = env.episode("t")
         episode.call("raw", payload=payload)
         outcome = episode.result()
@@ -155,7 +155,7 @@ def test_whose_fault_a_failed_step_is(host, payload, mistakes, cause):
 
 
 def test_a_session_that_owes_an_answer_is_set_aside_until_it_gives_it(host):
-    with connect(host, tool_timeout=0.2) as env:
+    with connect(host, tool_timeout=1) as env:
         stuck = env.episode("t")
         stuck.call("raw", payload={"do": "hang", "amount": 2})
         stuck.result()

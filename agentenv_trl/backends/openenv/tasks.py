@@ -11,8 +11,7 @@ from agentenv_trl.backends.openenv.extension import KEY, VERSION, TaskFacts
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-
-_HELD_OUT = ("test", "eval", "validation", "valid", "val", "dev")
+from agentenv_trl.loading.rows import HELD_OUT_SPLITS
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,8 @@ def listed_entries(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list
 def with_a_split_to_train_on(entries: list[Entry], settings: Settings) -> list[Entry]:
     """A server's only split, such as `all`, is its training split, unless its name says that it is held out."""
     splits = {entry.task.split for entry in entries}
-    if len(splits) > 1 or entries[0].facts or "split" in settings.model_fields_set or splits.pop() in _HELD_OUT:
+    chosen = "split" in settings.model_fields_set
+    if len(splits) > 1 or entries[0].facts or chosen or splits.pop() in HELD_OUT_SPLITS:
         return entries
     return [replace(entry, task=entry.task.model_copy(update={"split": settings.split})) for entry in entries]
 
