@@ -225,11 +225,19 @@ class Episode:
             raise ToolError("Invalid arguments. They must be a JSON object.")
         parsed = tool.parse(arguments)
         if name == END_TURN and self._takes_replies:
-            prompt = await self._take_reply(parsed["response"])
-            return OVER if prompt is None else prompt
+            return await self._end_turn(parsed["response"])
         function = partial(tool.function, self._stage.world, **parsed)
         value = await self._stage.lane.run(function, tool.timeout or self._settings.tool_timeout)
         return shorten(as_text(value), self._settings.max_result_chars)
+
+    async def _end_turn(self, text: str) -> str:
+        try:
+            prompt = await self._take_reply(text)
+        except ToolError:  # the world refused the reply, so the turn is still open
+            self._stage.context.replies.pop()
+            self.turn, self._reply = self.turn - 1, ""
+            raise
+        return OVER if prompt is None else prompt
 
     async def _take_reply(self, text: str) -> str | None:
         world = self._stage.world
@@ -253,9 +261,11 @@ class Episode:
     async def _plain_reply(self, text: str) -> str | None:
         try:
             return await self._take_reply(text)
+        except ToolError:  # outside a call, the model cannot be told to try again
+            self._end(Ending.REPLY)
         except Exception as error:
             self._fail(error, "reply")
-            return None
+        return None
 
     async def _end_with_reply(self, ending: Ending, reply: str) -> None:
         if self.source.backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):

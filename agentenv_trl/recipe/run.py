@@ -20,7 +20,9 @@ from transformers import TrainerState, set_seed
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks import check
+from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
+from agentenv_trl.loading.rows import HELD_OUT_SPLITS
 from agentenv_trl.recipe import folder
 from agentenv_trl.recipe.options import Options
 from agentenv_trl.recipe.policy import load_policy, load_weights, supervise
@@ -81,8 +83,11 @@ class Run:
 
     def check(self, skip: Collection[str] = ()) -> None:
         """The quick checks of the world, before any model loads."""
+        findings = check(self.env, quick=True, skip=[*skip, *(self.options.skip_checks or ())])
+        if late := [f"{finding.world} {finding.name}" for finding in findings if finding.cause == OUT_OF_TIME]:
+            self.say(f"Not checked: {', '.join(late)}. {OUT_OF_TIME}")
         try:
-            check(self.env, quick=True, skip=[*skip, *(self.options.skip_checks or ())]).raise_if_failed()
+            findings.raise_if_failed()
         except SetupError as error:
             raise SetupError(f"{error}\nTo train all the same, pass --skip_checks NAME.") from None
 
@@ -226,7 +231,7 @@ class Run:
     @cached_property
     def _eval_split(self) -> Any:
         splits = {task.split for task in self.env.tasks.values()}
-        name = next((split for split in ("eval", "validation", "test") if split in splits), None)
+        name = next((split for split in HELD_OUT_SPLITS if split in splits), None)
         if name is None:
             self.say("There is no eval split, so the evaluations play the training tasks.")
         self.summary["eval_split"] = name or "train"

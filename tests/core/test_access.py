@@ -5,33 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentenv_trl import AgentEnv, SetupError, Task, World, tool
+from agentenv_trl import AgentEnv, SetupError, Task
+from tests.support.worlds import Office, rule
 
 NAMES = ["read", "sell", "write"]
-
-
-class Office(World):
-    @tool
-    def read(self) -> str:
-        """Read."""
-        return "ran"
-
-    @tool
-    def sell(self) -> str:
-        """Sell."""
-        return "ran"
-
-    @tool
-    def write(self) -> str:
-        """Write."""
-        return "ran"
-
-    def score(self, reply):
-        return 0
-
-
-def rule(role, action, *tools):
-    return {"role": role, "action": action, "tools": tools}
 
 
 def naive(role, rules):

@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from agentenv_trl import AgentEnv, LateReplyError, Task, World
+from agentenv_trl import AgentEnv, LateReplyError, Task, ToolError, World
 from agentenv_trl.core.episode import OVER
 from tests.support.worlds import WAIT
 
@@ -95,3 +95,17 @@ def test_a_turn_left_open_is_not_scored_on_the_reply_before_it():
         episode = env.episode("quiz")
         episode.call("end_turn", response="last")
         assert (episode.result().reply, episode.result().reward) == ("", 0)
+
+
+def test_a_refused_reply_is_a_mistake_that_leaves_the_turn_open():
+    class Picky(Quiz):
+        def on_reply(self, reply):
+            if reply != "yes":
+                raise ToolError("Say yes.")
+
+    with AgentEnv.local(Picky, QUIZ) as env:
+        retried, plain = env.episode("single"), env.episode("single")
+        turn = retried.next_turn()
+        assert [turn.call("end_turn", response=text) for text in ("last", "yes")] == ["Error: Say yes.", OVER]
+        plain.next_turn().end("no")
+        assert (retried.result().reward, plain.result().reward) == (1, 0)

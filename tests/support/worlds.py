@@ -122,3 +122,27 @@ def play_in_this_process(factory):
     rollout = factory()
     rollout.reset(task_id="to-3")
     return asyncio.run(rollout.add(amount=3)), rollout.get_reward()
+
+
+class Office(World):
+    @tool
+    def read(self) -> str:
+        """Read."""
+        return "ran"
+
+    @tool
+    def sell(self) -> str:
+        """Sell."""
+        return "ran"
+
+    @tool
+    def write(self) -> str:
+        """Write."""
+        return "ran"
+
+    def score(self, reply):
+        return 0
+
+
+def rule(role, action, *tools):
+    return {"role": role, "action": action, "tools": tools}

@@ -1,9 +1,8 @@
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task
-from tests.core.test_access import Office, rule
 from tests.support.training import call, train
-from tests.support.worlds import Counter, counter_tasks
+from tests.support.worlds import Counter, Office, counter_tasks, rule
 
 ROLES = {"clerk": ["read", "write"], "guest": ["read"], "boss": ["read", "sell", "write"], "nobody": []}
 RULES = [rule("clerk", "disable", "sell"), rule("guest", "disable", "sell", "write"), rule("nobody", "disable", "*")]

@@ -91,7 +91,6 @@ class Game:
         return result_text(step.observation.get("result")) if is_result else observation_text(step)
 
     async def reply(self, text: str) -> str | None:
-        self._replies_sent = len(self._context.replies)
         try:
             step = self._checked(await self._act(call_action(END_TURN, {"response": _sendable_text(text)})))
         except ToolError:
@@ -99,6 +98,7 @@ class Game:
                 raise
             self._end_as_it_stands()  # outside a call, the model cannot be told to try again
             return None
+        self._replies_sent = len(self._context.replies)
         if step.done:
             return None
         result = step.observation.get("result")

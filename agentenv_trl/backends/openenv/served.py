@@ -54,13 +54,13 @@ class ServedGame(Game):
         return step
 
     async def reply(self, text: str) -> str | None:
-        self._replies_sent = len(self._context.replies)
         if self._context.calling == END_TURN and self.plan.needs_reply:
             step = await self.call(END_TURN, {"response": text})
             report = self._report(step)
         else:
             step, report = await self._request(call_action(END_TURN, {"response": text}), "reply")
             self._follow(report)
+        self._replies_sent = len(self._context.replies)
         return None if report.ending == Ending.REPLY else self.text(step)
 
     async def score(self, reply: str) -> Score:

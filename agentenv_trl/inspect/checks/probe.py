@@ -26,6 +26,7 @@ T = TypeVar("T")
 PLAIN_TYPES = (list, dict, set, tuple, int, float, str, type(None))
 
 QUICK_SECONDS = 4.0
+OUT_OF_TIME = f"Quick checks get {QUICK_SECONDS:g} s. Run the full check."
 _RANDOM_CALLS = 12
 _TRIES_FOR_A_CALL = 6
 
@@ -86,7 +87,7 @@ class Probe:
         try:
             return future.result(None if self._deadline is None else max(0, self._deadline - time.monotonic()))
         except TimeoutError:
-            raise CannotJudgeError(f"Quick checks get {QUICK_SECONDS:g} s. Run the full check.") from None
+            raise CannotJudgeError(OUT_OF_TIME) from None
 
     @contextmanager
     def episode(self, task: Task) -> Iterator[Episode]:
