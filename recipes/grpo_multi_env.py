@@ -34,7 +34,7 @@ def main() -> None:
     options, config = parse_command_line(
         "multi_env",
         MixOptions,
-        scratch={"warm_start_steps": 400, "max_steps": 60, "eval_games": 512},
+        scratch={"warm_start_steps": 1000, "learning_rate": 1e-4, "max_steps": 80, "eval_games": 512},
         pretrained={"max_completion_length": 1536},
     )
     worlds = built_in_worlds(small=options.from_scratch)

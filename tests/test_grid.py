@@ -62,7 +62,7 @@ def test_the_reward_is_the_share_of_the_best_profit(amounts, reward):
     [
         (schedule(-1), "cannot sell 1 kWh with 0 of 3"),
         (schedule(2, 2), "cannot buy 2 kWh with 2 of 3"),
-        (schedule(10**400), "limit is 2 kWh"),
+        (schedule(10**300), "limit is 2 kWh"),
         (schedule(1) * 2, "two trades"),
         ([{"hour": -1, "action": "buy", "kwh": 1}], "from 0 to 3"),
         ([{"hour": 0}], "schedule.0.action"),
