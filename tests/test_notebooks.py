@@ -34,7 +34,7 @@ def tagged(notebook, tag):
 
 @pytest.mark.parametrize(
     ("path", "expected"),
-    zip(NOTEBOOKS, ["after GRPO: reward", "Safe_without_listen", "None because of connection_lost"], strict=True),
+    list(zip(NOTEBOOKS, ["after GRPO: reward", "Safe_without_listen", "None because of connection_lost"], strict=True)),
     ids=[path.stem for path in NOTEBOOKS],
 )
 def test_a_notebook_runs_and_running_cells_twice_leaks_nothing(path, expected, tmp_path):

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -42,8 +44,10 @@ class Coin(World):
 def real_vllm(request, monkeypatch):
     if not request.config.getoption("--real-vllm"):
         pytest.skip("needs --real-vllm")
-    for name, value in (LOCAL_ONLY | ({} if torch.cuda.is_available() else CPU_BUILD)).items():
-        monkeypatch.setenv(name, value)
+    # All of the environment is restored: TRL sets RANK and the like for vLLM, which later tests would inherit.
+    environment = mock.patch.dict(os.environ, LOCAL_ONLY | ({} if torch.cuda.is_available() else CPU_BUILD))
+    environment.start()
+    request.addfinalizer(environment.stop)
     from trl.generation import vllm_generation
     from vllm.model_executor.layers import utils
 
