@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.keywords import checked_keywords
 
 _Seconds = Annotated[float, Field(gt=0)] | None
 _Count = Annotated[int, Field(ge=1)] | None
@@ -31,11 +31,6 @@ class Settings(BaseModel):
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Settings":
-        for name in keywords:
-            if name not in cls.model_fields:
-                raise TypeError(f"AgentEnv has no option {name!r}.{did_you_mean(name, cls.model_fields)}")
-        try:
-            return cls(**keywords)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise SetupError(f"{problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
+        return checked_keywords(
+            cls, keywords, unknown="AgentEnv has no option {name!r}.", wrong="{name}={value!r}: {why}."
+        )

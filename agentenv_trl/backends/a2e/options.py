@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import httpx
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from agentenv_trl.backends import wire
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
 
 LONGEST_WAIT = 3600.0
@@ -37,15 +37,13 @@ class Address(BaseModel):
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> Self:
-        for name in keywords:
-            if name not in cls.model_fields:
-                known = [*cls.model_fields, *Settings.model_fields]
-                raise TypeError(f"A2E has no option {name!r}.{did_you_mean(name, known)}")
-        try:
-            address = cls(**keywords)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            raise SetupError(f"The A2E option `{problem['loc'][0]}` is wrong: {problem['msg']}.") from None
+        address = checked_keywords(
+            cls,
+            keywords,
+            unknown="A2E has no option {name!r}.",
+            wrong="The A2E option `{name}` is wrong: {why}.",
+            also_known=Settings.model_fields,
+        )
         wire.check_url(address.url)
         wire.check_headers(address.headers)
         return address

@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FilePath, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, FilePath
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
 
 
@@ -32,11 +32,10 @@ class Options(BaseModel):
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Options":
-        for name in keywords.keys() - cls.model_fields.keys():
-            known = [*cls.model_fields, *Settings.model_fields, "world", "world_kwargs"]
-            raise TypeError(f"AgentEnv has no option {name!r} for a server.{did_you_mean(name, known)}")
-        try:
-            return cls(**keywords)
-        except ValidationError as error:
-            problem = error.errors()[0]  # its value may be a secret
-            raise SetupError(f"The option `{problem['loc'][0]}` is wrong: {problem['msg']}.") from None
+        return checked_keywords(
+            cls,
+            keywords,
+            unknown="AgentEnv has no option {name!r} for a server.",
+            wrong="The option `{name}` is wrong: {why}.",  # its value may be a secret
+            also_known=[*Settings.model_fields, "world", "world_kwargs"],
+        )

@@ -7,14 +7,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic import ValidationError
-
 from agentenv_trl.backends.ray.actor import Actor
 from agentenv_trl.backends.ray.host import Answer, Phase, Request
 from agentenv_trl.backends.ray.parcel import Parcel
 from agentenv_trl.backends.ray.pool import FIXED_OPTIONS, Options, Pool, actor_class
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError, did_you_mean
+from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError
+from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
@@ -168,13 +167,13 @@ def _stand_in(tool: Tool) -> Tool:
 
 
 def _checked_options(keywords: dict[str, Any]) -> Options:
-    for name in keywords.keys() - Options.model_fields.keys():
-        raise SetupError(f"`runner_kwargs` has no option {name!r}.{did_you_mean(name, Options.model_fields)}")
-    try:
-        options = Options(**keywords)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise SetupError(f"runner_kwargs: {problem['loc'][0]}={problem['input']!r}: {problem['msg']}.") from None
+    options = checked_keywords(
+        Options,
+        keywords,
+        unknown="`runner_kwargs` has no option {name!r}.",
+        wrong="runner_kwargs: {name}={value!r}: {why}.",
+        unknown_error=SetupError,
+    )
     if fixed := sorted(options.actor_options.keys() & FIXED_OPTIONS.keys()):
         raise SetupError(f"The pool sets {', '.join(fixed)} itself. Take that out of `actor_options`.")
     try:

@@ -1,0 +1,30 @@
+"""A caller's keywords become a pydantic model, or an error that names the keyword and the fix."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from agentenv_trl.core.errors import SetupError, did_you_mean
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def checked_keywords(
+    model: type[Model],
+    keywords: Mapping[str, Any],
+    *,
+    unknown: str,
+    wrong: str,
+    also_known: Iterable[str] = (),
+    unknown_error: type[Exception] = TypeError,
+) -> Model:
+    """`unknown` is a template of `name`, and `wrong` of `name`, `why` and `value`: omit one that may be a secret."""
+    for name in keywords:
+        if name not in model.model_fields:
+            raise unknown_error(unknown.format(name=name) + did_you_mean(name, [*model.model_fields, *also_known]))
+    try:
+        return model(**keywords)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(wrong.format(name=problem["loc"][0], value=problem["input"], why=problem["msg"])) from None
