@@ -18,6 +18,7 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 benchmarks: $(VENV)/installed-dev
 	$(VENV)/bin/python -m benchmarks $(ARGS)

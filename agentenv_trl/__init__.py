@@ -7,14 +7,14 @@ from agentenv_trl.core.errors import Fault, LateReplyError, SetupError, ToolErro
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import tool
-from agentenv_trl.core.workspace import Artifact, Workspace
 from agentenv_trl.core.world import Call, Move, Score, World
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.tasks.workspace import Artifact, Workspace
 
 if TYPE_CHECKING:
     from agentenv_trl.backends.fleet import Fleet, FleetWorld, Simulator
     from agentenv_trl.backends.openenv import RemoteWorld
-    from agentenv_trl.backends.wrap import skip_faults
+    from agentenv_trl.env.rewards import skip_faults
     from agentenv_trl.inspect.checks import check
     from agentenv_trl.inspect.evaluation import evaluate
     from agentenv_trl.inspect.playing import play
@@ -38,7 +38,7 @@ _LAZY = {
     "sft_from_traces": "inspect.reuse",
     "RemoteWorld": "backends.openenv",
     "serving": "serve",
-    "skip_faults": "backends.wrap",
+    "skip_faults": "env.rewards",
     "Fleet": "backends.fleet",
     "FleetWorld": "backends.fleet",
     "Simulator": "backends.fleet",

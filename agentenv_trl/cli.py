@@ -13,8 +13,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from agentenv_trl.core.errors import SetupError, TooManyFaultsError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import SetupError, TooManyFaultsError, logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.playing import json_or_text
 from agentenv_trl.inspect.terminal import printable

@@ -9,12 +9,12 @@ from agentenv_trl.backends.openenv import RemoteWorld, Step
 from agentenv_trl.backends.openenv.address import Address
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.backends.openenv.web import Web
-from agentenv_trl.bundle import TaskInput
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import tool
 from agentenv_trl.core.world import Score
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.tasks.bundle import TaskInput
 from agentenv_trl.worlds.wordle import GUESSES, MAX_INVALID, Wordle, rules
 
 _RULES = re.compile(rf"secret 5-letter word.*? {GUESSES} attempts", re.DOTALL)

@@ -8,9 +8,8 @@ import time
 from pathlib import Path
 
 from agentenv_trl import Call, Ending, Fault, Outcome, Task
-from agentenv_trl.core.member import Played
 from agentenv_trl.inspect.reports import report as write_report
-from agentenv_trl.inspect.traces import TraceWriter
+from agentenv_trl.rollout.traces import Played, TraceWriter
 from agentenv_trl.worlds import wordle
 from benchmarks.figures import report
 

@@ -41,7 +41,7 @@ def started(env, task_id="t"):
 
 
 def link(env):
-    [only] = env._members[0].source.backend._links.values()
+    [only] = env.sources[0].backend._links.values()
     return only
 
 

@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from agentenv_trl import AgentEnv, SetupError, Task
-from agentenv_trl.bundle import load_bundle, load_tasks
+from agentenv_trl.tasks.bundle import load_bundle, load_tasks
 from agentenv_trl.worlds.grid import Grid
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "counter"
@@ -96,7 +96,7 @@ def test_a_world_from_a_file_keeps_its_hints_and_leaves_imports_alone(tmp_path):
 
 
 def test_a_module_in_the_current_directory_is_found_without_sys_path(tmp_path):
-    script = "from agentenv_trl.bundle import *; print(load_bundle('world:Named', 'train.jsonl').world.__name__)"
+    script = "from agentenv_trl.tasks.bundle import *; print(load_bundle('world:Named', 'train.jsonl').world.__name__)"
     ran = subprocess.run([sys.executable, "-I", "-c", script], cwd=named_bundle(tmp_path), capture_output=True)
     assert ran.stdout.strip() == b"Named", ran.stderr
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentenv_trl import AgentEnv, SetupError, Task, ToolError
-from agentenv_trl.core.expert import play_expert
+from agentenv_trl.rollout.expert import play_expert
 from agentenv_trl.worlds.grid import Day, Grid, Trade, grid_tasks
 
 DAY = Task(id="t", prompt="", config={"prices": [10, 30, 5, 25], "capacity": 3, "power": 2, "fee": 1})
@@ -31,7 +31,7 @@ def test_the_optimum_matches_brute_force(prices, capacity, power, fee):
 def test_variants_differ_in_tools_and_the_expert_solves_each():
     with AgentEnv.local("grid") as env:
         assert sorted(env.factory) == ["Grid", "Grid_only_submit", "Grid_without_simulate"]
-        tasks, source = list(env.tasks.values()), env._members[0].source
+        tasks, source = list(env.tasks.values()), env.sources[0]
         for task in tasks[:15] + tasks[-15:]:
             outcome = asyncio.run(play_expert(source.start(task), random.Random(0)))
             assert outcome.reward == 1 and not any(call.mistake for call in outcome.calls)

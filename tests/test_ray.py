@@ -21,7 +21,7 @@ from pydantic import BaseModel
 
 from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, ToolError, World, check, evaluate, tool
 from agentenv_trl.core import runtime
-from agentenv_trl.core.expert import play_expert
+from agentenv_trl.rollout.expert import play_expert
 
 ray = pytest.importorskip("ray")
 WAIT = 60
@@ -327,7 +327,7 @@ def test_a_cluster_without_room_never_hangs_a_batch(shared):
     with on_ray(actors=2, runner_kwargs={"actor_options": {"num_cpus": cpus}}) as env:
         first = env.episode("a")
         process, _ = whereabouts(first)
-        pool = first._episode.source.backend._pool
+        pool = first._episode.supervisor.backend._pool
         pool._options = pool._options.model_copy(update={"start_timeout": 0.1})  # now that one has started
         assert whereabouts(env.episode("a"))[0] == process
 
@@ -373,7 +373,7 @@ def test_a_script_joins_a_cluster_by_address_and_tears_down_at_sigterm(shared, t
 def test_a_grpo_step_trains_on_more_rollouts_than_actors(shared):
     from tests.support.training import call, train
 
-    backend = shared._members[0].source.backend
+    backend = shared.sources[0].backend
     assert pickle.loads(pickle.dumps(backend))._options == backend._options
     run = train(
         shared, lambda view: call("add", point={"x": 5}), rollouts=4, num_generations=4, max_completion_length=400

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task
-from agentenv_trl.core.expert import play_expert
+from agentenv_trl.rollout.expert import play_expert
 from agentenv_trl.worlds.sudoku import BLANKS, BOXES, Sudoku, generate, sudoku_tasks
 
 GRADES = [(size, difficulty) for size in BLANKS for difficulty in BLANKS[size]]
@@ -46,7 +46,7 @@ def test_even_the_smallest_game_keeps_its_splits_apart():
 
 def test_the_expert_solves_every_grade_and_idling_earns_nothing():
     with AgentEnv.local("sudoku") as env:
-        source = env._members[0].source
+        source = env.sources[0]
         for task in (env.tasks[f"{split}-{n}x{n}-{grade}-0"] for split in ("train", "eval") for n, grade in GRADES):
             outcome = asyncio.run(play_expert(source.start(task), random.Random(0)))
             assert (outcome.reward, len(outcome.calls)) == (1, task.config["blanks"])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from agentenv_trl import SetupError, Task
-from agentenv_trl.bundle import load_bundle, load_tasks
+from agentenv_trl.tasks.bundle import load_bundle, load_tasks
 
 RULE = {"role": "default", "action": "disable", "tools": ["simulate"]}
 ROWS = [
@@ -235,7 +235,7 @@ def test_limits(tmp_path, monkeypatch):
         file.truncate(300 * 2**20)
     with pytest.raises(SetupError, match="limit is 256 MiB"):
         load_tasks(tmp_path / "big.jsonl")
-    monkeypatch.setattr("agentenv_trl.loading.builder.MAX_TASKS", 3)
+    monkeypatch.setattr("agentenv_trl.tasks.builder.MAX_TASKS", 3)
     with pytest.raises(SetupError, match="item 4: The limit is 3 tasks"):
         load_tasks({"id": n, "prompt": ""} for n in range(10**9))
 

@@ -6,7 +6,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, Task
 from agentenv_trl.core import runtime
-from agentenv_trl.core.expert import play_expert
+from agentenv_trl.rollout.expert import play_expert
 from agentenv_trl.worlds.wordle import MAX_INVALID, allowed_words, feedback, secret_words
 
 
@@ -81,7 +81,7 @@ def test_a_solve_beats_any_loss_and_honest_play_beats_the_rest():
 
 
 def test_the_expert_solves_nearly_all(env):
-    source = env._members[0].source
+    source = env.sources[0]
     tasks = [task for task in source.tasks.values() if task.split == "eval"][:100]
     outcomes = [runtime.run(play_expert(source.start(task), random.Random(task.id))) for task in tasks]
     assert sum(outcome.solved for outcome in outcomes) >= 95

@@ -7,7 +7,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, Workspace, World, WorldError, tool
 from agentenv_trl.core.task import TaskFile
-from agentenv_trl.core.workspace import matches
+from agentenv_trl.tasks.workspace import matches
 
 WRONG = "sha256:" + "0" * 64
 

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from agentenv_trl.core.errors import SetupError, WorldError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import SetupError, WorldError, logger
 
 Mask = NDArray[np.bool_]
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import httpx
 
+from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.text import defuse
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[!-~]([ -~]*[!-~])?", re.ASCII)
 

@@ -1,14 +1,13 @@
-"""A backend says where worlds come from, and what is known about them before one is built."""
+"""A backend says where worlds run, and what is known about them before one is built."""
 
-import inspect
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.content import shorten
+from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.text import shorten
-from agentenv_trl.core.tools import END_TURN, Tool, is_reserved, marked_tools
-from agentenv_trl.core.world import World, overrides
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.core.world import Context, World
 
 _MAX_MISTAKE_CHARS = 1000
 
@@ -19,15 +18,7 @@ class Backend:
     name: str
     has_expert = False
     hears_replies = False
-    """Whether a final plain reply goes to the world's `on_reply` too, and not only to its `score`."""
-    blocking = False
-    """Whether its worlds have `def` methods, and so keep one thread for a whole episode."""
-    stages_files = False
-    """Whether episodes should stage a task's files here. Otherwise that is the job of the world's `reset`."""
-    keeps_deadlines = False
-    """Whether its worlds time their own methods, since a call may first wait in a queue that must not count."""
-    environment_base: Any = None
-    """A base for the classes that TRL is handed, where the usual one will not do."""
+    """Whether its worlds have an `on_reply` of their own, which must also hear the last reply."""
 
     def row(self, task: Task) -> dict[str, Any]:
         """The task's row in a dataset, less the columns that route it."""
@@ -41,12 +32,20 @@ class Backend:
         """A world for one episode. As `async def`, this costs no thread."""
         raise NotImplementedError
 
+    def executor(self) -> SerialExecutor:
+        """What runs the methods of one world."""
+        return SerialExecutor()
+
+    def preparation(self, world: World, context: Context) -> Callable[[], object] | None:
+        """Blocking work to do before the world's `reset`, such as copying in the task's files."""
+        return None
+
     def observes(self, task: Task) -> bool:
         """Whether the world's `observe()` joins the prompt."""
         return False
 
     def needs_reply(self, task: Task) -> bool:
-        """Whether to offer `end_turn`, which hands replies to the world's `on_reply`."""
+        """Whether replies go to the world's `on_reply`. The model is then also offered the tool `end_turn`."""
         return bool(task.turns)
 
     def word_mistake(self, error: Exception) -> str:
@@ -55,71 +54,3 @@ class Backend:
 
     async def close(self) -> None:
         """Free what outlives episodes. This runs once, after the last teardown."""
-
-
-class ClassBackend(Backend):
-    """Worlds built in this process from a `World` class."""
-
-    stages_files = True
-
-    def __init__(self, world: type[World], world_kwargs: Mapping[str, Any] | None = None) -> None:
-        if not (isinstance(world, type) and issubclass(world, World)):
-            raise SetupError(f"Expected a subclass of World, not {world!r}. Pass the class itself, not an instance.")
-        self.world, self.world_kwargs = world, dict(world_kwargs or {})
-        self.name = world.__name__
-        self.has_expert = overrides(world, "expert")
-        self.hears_replies = overrides(world, "on_reply")
-        self._tools = _checked_tools(world)
-        self._check_world()
-        methods = [getattr(world, name) for name in ("reset", "observe", "score", "close") if overrides(world, name)]
-        methods += [tool.function for tool in self._tools]
-        self.blocking = not all(map(inspect.iscoroutinefunction, methods))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.world, self.world_kwargs)
-
-    def tools(self, task: Task) -> tuple[Tool, ...]:
-        return self._tools
-
-    def make(self) -> World:
-        return self.world(**self.world_kwargs)
-
-    def observes(self, task: Task) -> bool:
-        return overrides(self.world, "observe")
-
-    def needs_reply(self, task: Task) -> bool:
-        return bool(task.turns) or self.world.needs_reply or self.hears_replies
-
-    def _check_world(self) -> None:
-        if not overrides(self.world, "score"):
-            raise SetupError(f"{self.name} has no score. Define `score(self, reply: str) -> float`.")
-        try:
-            inspect.signature(self.world).bind(**self.world_kwargs)
-        except TypeError as error:
-            raise SetupError(f"Cannot build {self.name}: {error}. Check `world_kwargs`.") from None
-        for method, arguments in (("reset", ["task"]), ("score", ["reply"]), ("observe", []), ("close", [])):
-            function = inspect.getattr_static(self.world, method)
-            if inspect.isfunction(function) and not _accepts(function, 1 + len(arguments)):
-                raise SetupError(f"Define {self.name}.{method} as `{method}({', '.join(['self', *arguments])})`.")
-
-
-def _accepts(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*[None] * count)
-    except TypeError:
-        return False
-    return True
-
-
-def _checked_tools(world: type[World]) -> tuple[Tool, ...]:
-    tools = marked_tools(world)
-    names = [tool.name for tool in tools.values()]
-    for attribute, tool in tools.items():
-        where = f"{world.__name__}.{attribute}"
-        if is_reserved(tool.name) or tool.name == END_TURN:
-            raise SetupError(f"{where}: the tool name {tool.name!r} is reserved. Choose another with @tool(name=...).")
-        if hasattr(World, attribute):
-            raise SetupError(f"{where} hides World.{attribute}. Rename the method, and use @tool(name={attribute!r}).")
-        if names.count(tool.name) > 1:
-            raise SetupError(f"{world.__name__} has two tools named {tool.name!r}. Rename one.")
-    return tuple(tools.values())

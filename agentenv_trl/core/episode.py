@@ -1,100 +1,150 @@
-"""One play of one task, and the one place where the table of outcomes is decided.
+"""One play of one task. This module decides whether a failure is the model's mistake or the world's fault.
 
-An episode is a single task on the background loop that serves requests in order. Its public methods may be called
-from any thread, and return promises, which never fail: a failure becomes a `Fault` in the outcome.
+An episode is one task on the background loop, which serves requests in the order that they came. Its public methods
+may be called from any thread. The futures that they return never fail: a failure becomes a `Fault` in the outcome.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from agentenv_trl.core import runtime
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError, classify
-from agentenv_trl.core.handoff import Promise, wake
-from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score
-from agentenv_trl.core.stage import GRACE_SECONDS, Stage
-from agentenv_trl.core.task import Task
-from agentenv_trl.core.text import as_text, defuse, shorten
-from agentenv_trl.core.tools import END_TURN, Tool
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, shorten
+from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake
+from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score, opening_messages
+from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
+from agentenv_trl.core.runtime import AwaitableFuture
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.task import Message, Task
+from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 from agentenv_trl.core.world import Call, Score, World, overrides
-
-if TYPE_CHECKING:
-    from agentenv_trl.core.source import Source
 
 OVER = "The episode is over."
 _RETRY_SECONDS = 0.1
 _ABORTED = Fault("aborted", "the episode was closed before it ended")
 
-_Request = tuple[Callable[[], Awaitable[Any]], Promise[Any], Any]  # the work, its future, and the answer if too late
+# A request holds the work, the future for its answer, and the answer to give if the episode ends first.
+_Request = tuple[Callable[[], Awaitable[Any]], AwaitableFuture[Any], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """A policy's next message, and what it means. With no calls and no `ending`, `reply` answers the user."""
+
+    message: dict[str, Any] | None = None
+    calls: Sequence[ToolCall] = ()
+    reply: str = ""
+    ending: Ending | None = None
+
+
+class Supervisor(Protocol):
+    """What the episodes of one backend share."""
+
+    backend: Backend
+    settings: Settings
+    log: Any
+
+    @property
+    def reset_slots(self) -> AbstractAsyncContextManager[None]: ...
+    def admit(self, episode: "Episode") -> None: ...
+    def dismiss(self, episode: "Episode") -> None: ...
+    def tear_down(self, runner: WorldRunner) -> "asyncio.Task[None]": ...
 
 
 class Episode:
-    def __init__(self, source: "Source", task: Task, after: Promise[None] | None = None) -> None:
-        """Start playing `task`, once the teardown `after` is through."""
-        self.source, self.task = source, task
-        self.tools = source.toolset(task)
-        self.opened: Promise[str] = Promise()
-        """The observation, when the reset has ended either way."""
-        self.outcome: Promise[Outcome] = Promise()
-        self.closed: Promise[None] = Promise()
+    def __init__(
+        self, supervisor: Supervisor, task: Task, tools: Toolset, after: AwaitableFuture[None] | None, can_wait: bool
+    ) -> None:
+        self.supervisor, self.task, self.tools = supervisor, task, tools
+        self.opened: AwaitableFuture[str] = AwaitableFuture()
+        """The observation, once the reset has succeeded or failed."""
+        self.outcome: AwaitableFuture[Outcome] = AwaitableFuture()
+        self.closed: AwaitableFuture[None] = AwaitableFuture()
         self.ending: Ending | None = None
         self.turn = 0
-        """How many turns have been answered."""
-        self.turn_prompt = ""
-        """The prompt of the open turn, from the second turn on."""
-        self._settings = source.settings
-        self._takes_replies = source.backend.needs_reply(task)
-        self._stage = Stage(source.backend, task)
-        self._calls: list[Call] = []
+        """How many of the user's turns have been answered."""
+        self.turn_prompt: str | None = None
+        """The user's message that waits for a reply, from the second turn on."""
+        self.calls: list[Call] = []
+        self.messages: Messages = []
+        """The conversation as `begin` and `step` have written it."""
+        self.other_tools: dict[str, Callable[[Any], Awaitable[Any]]] = {}
+        """Tools that a trainer brings. `step` hands them the arguments, and shows the model what they return."""
+        self._backend, self._settings = supervisor.backend, supervisor.settings
+        self._takes_replies = self._backend.needs_reply(task)
+        self._new_runner = partial(WorldRunner, self._backend, task, can_wait)
+        self._runner = self._new_runner()
+        self._history: list[Call | Message] = []
         self._reply = self._observation = ""
         self._fault: Fault | None = None
+        self._overran = False
         self._seconds = dict.fromkeys(("queue", "reset", "tools", "score"), 0.0)
         self._requests: list[_Request] = []
         self._wakeup: asyncio.Future[None] | None = None
         self._reply_timer: asyncio.TimerHandle | None = None
         self._teardowns: list[asyncio.Task[None]] = []
         self._life: asyncio.Task[None] | None = None
-        runtime.post(self._begin, after)
+        runtime.post(self._start, after)
 
     @property
     def over(self) -> bool:
         return self.ending is not None
 
-    def call(self, name: str, arguments: Any) -> Promise[str]:
+    async def begin(self, prompt: Messages | None = None) -> None:
+        """Start `messages` with the task's prompt, or with `prompt`. This waits only for a world that observes."""
+        observation = await self.opened if self._backend.observes(self.task) else ""
+        self.messages = opening_messages(self.task, observation, prompt)
+
+    async def step(self, action: Action) -> None:
+        """Add the action's message, and then the results of its calls or the user's next message."""
+        if action.message is not None:
+            self.messages.append(action.message)
+        for name, arguments in action.calls:
+            result = await self.other_tools.get(name, partial(self.call, name))(arguments)
+            self.messages.append({"role": "tool", "name": defuse(name), "content": result})
+        if action.ending is not None or not (action.calls or self._takes_replies):
+            await self._request(partial(self._end_with_reply, action.ending or Ending.REPLY, action.reply), None)
+        elif not action.calls and (prompt := await self.reply(action.reply)) is not None and not self.over:
+            self.messages.append({"role": "user", "content": prompt})
+
+    def call(self, name: str, arguments: Any) -> AwaitableFuture[str]:
         """Run a tool, and give what the model sees."""
         return self._request(partial(self._call, name, arguments), OVER)
 
-    def reply(self, text: str) -> Promise[str | None]:
-        """Answer the open turn, and give the next prompt, if there is one."""
+    def reply(self, text: str) -> AwaitableFuture[str | None]:
+        """Answer the open turn, and give the user's next message, if there is one."""
         return self._request(partial(self._plain_reply, text), None)
 
-    def end(self, ending: Ending = Ending.STOPPED, reply: str = "") -> Promise[Outcome]:
+    def end(self, ending: Ending = Ending.STOPPED, reply: str = "") -> AwaitableFuture[Outcome]:
         """End after the calls already made, and score. On an episode that is over, this changes nothing."""
         if not self.over:
             self._request(partial(self._end_with_reply, ending, reply), None)
         return self.outcome
 
-    def with_world(self, function: Callable[[World], Any]) -> Promise[Any]:
-        """Run `function(world)` between calls, as a method of the world. Gives `None` if the episode is over."""
+    def with_world(self, function: Callable[[World], Any]) -> AwaitableFuture[Any]:
+        """Run `function(world)` between calls, as a method of the world. It gives `None` if the episode is over."""
         return self._request(partial(self._with_world, function), None)
 
-    def abort(self) -> Promise[None]:
-        """Tear down without a score. What is running gets a short grace."""
+    def abort(self) -> AwaitableFuture[None]:
+        """Tear down without a score. A method that is running gets a moment to finish."""
         runtime.post(self._abort)
         return self.closed
 
-    def _request(self, work: Callable[[], Awaitable[Any]], too_late: Any) -> Promise[Any]:
-        future: Promise[Any] = Promise()
+    def _request(self, work: Callable[[], Awaitable[Any]], too_late: Any) -> AwaitableFuture[Any]:
+        future: AwaitableFuture[Any] = AwaitableFuture()
         runtime.post(self._enqueue, (work, future, too_late))
         return future
 
     # Everything below runs on the loop.
 
-    def _begin(self, after: Promise[None] | None) -> None:
+    def _start(self, after: AwaitableFuture[None] | None) -> None:
         self._life = asyncio.create_task(self._live(after))
-        self.source.admit(self)
+        self.supervisor.admit(self)
 
     def _enqueue(self, request: _Request) -> None:
         if self.over:
@@ -104,7 +154,8 @@ class Episode:
             self._wake()
 
     def _wake(self) -> None:
-        wake(self._wakeup)
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)
 
     def _end(self, ending: Ending, fault: Fault | None = None) -> None:
         if not self.over or (fault is not None and self._fault is None):
@@ -124,7 +175,7 @@ class Episode:
         if self._life is not None and not self.outcome.done():
             self._life.cancel()
 
-    async def _live(self, after: Promise[None] | None) -> None:
+    async def _live(self, after: AwaitableFuture[None] | None) -> None:
         score = None
         try:
             await self._open(after)
@@ -136,21 +187,21 @@ class Episode:
         except Exception as error:
             self._fail(error, "internal")
         self._publish(score)
-        self._teardowns.append(self.source.tear_down(self._stage))
+        self._teardowns.append(self.supervisor.tear_down(self._runner))
         await asyncio.wait(self._teardowns)
-        del self._stage, self._teardowns
-        self.source.dismiss(self)
+        del self._runner, self._teardowns
+        self.supervisor.dismiss(self)
         self.closed.set_result(None)
 
-    async def _open(self, after: Promise[None] | None) -> None:
+    async def _open(self, after: AwaitableFuture[None] | None) -> None:
         queued = time.perf_counter()
         if after is not None:
             await after
-        async with self.source.reset_slots:
+        async with self.supervisor.reset_slots:
             started = time.perf_counter()
             await self._reset()
         self._seconds.update(queue=started - queued, reset=time.perf_counter() - started)
-        self._stage.context.on_finish = partial(runtime.post, self._wake)
+        self._runner.context.on_finish = partial(runtime.post, self._wake)
         self._check_limits()
         self._restart_reply_timer()
         self.opened.set_result(self._observation)
@@ -160,16 +211,16 @@ class Episode:
             if self.over:
                 return
             try:
-                self._observation = await self._stage.open(self._settings.reset_timeout)
+                self._observation = await self._runner.open(self._settings.reset_timeout)
                 return
             except Exception as error:
                 fault = classify(error, "reset")
             if fault.fatal or attempt == self._settings.reset_retries:
                 self._end(Ending.FAULT, fault)
                 return
-            self.source.log.failure("reset_retries", fault, self.task)
-            self._teardowns.append(self.source.tear_down(self._stage))
-            self._stage = Stage(self.source.backend, self.task)
+            self.supervisor.log.failure("reset_retries", fault, self.task)
+            self._teardowns.append(self.supervisor.tear_down(self._runner))
+            self._runner = self._new_runner()
             await asyncio.sleep(_RETRY_SECONDS * 2**attempt)
 
     async def _serve(self) -> None:
@@ -188,96 +239,105 @@ class Episode:
                 self._check_limits()
 
     def _check_limits(self) -> None:
-        if self._stage.context.finished:
+        if self._runner.context.finished:
             self._end(Ending.FINISHED)
-        elif self.task.max_calls is not None and len(self._calls) >= self.task.max_calls:
+        elif self.task.max_calls is not None and len(self.calls) >= self.task.max_calls:
             self._end(Ending.MAX_CALLS)
 
     async def _call(self, name: str, arguments: Any) -> str:
-        started = time.perf_counter()
+        started, context, executor = time.perf_counter(), self._runner.context, self._runner.executor
         tool = self.tools.get(name)
-        mistake, overrun = False, self._stage.lane.is_stuck
-        self._stage.context.calling = name
+        mistake, context.calling = False, name
         try:
             result = await self._run_tool(name, tool, arguments)
         except Exception as error:
-            # A world that the model's own runaway call still holds may break in any way.
-            mistake = _is_mistake(error, tool) or (overrun and not isinstance(error, SetupError))
-            if mistake:
-                result = self.source.backend.word_mistake(error)
-                if (runaway := self._stage.lane.straggler) is not None:  # if it ends soon, the calls stay in order
-                    await asyncio.wait([runaway], timeout=GRACE_SECONDS)
-            else:
+            mistake = is_mistake(error, tool.mistakes if tool else ()) or self._blames_overrun(error)
+            result = self._backend.word_mistake(error) if mistake else OVER
+            if not mistake:
                 self._fail(error, "tool", name)
-                result = OVER
-        self._stage.context.calling = None
-        seconds = time.perf_counter() - started
+            elif isinstance(error, DeadlineError):
+                self._overran = True
+            if mistake and (overdue := executor.overdue) is not None:
+                await asyncio.wait([overdue], timeout=GRACE_SECONDS)  # If it ends soon, the calls stay in order.
+        context.calling, seconds = None, time.perf_counter() - started
         self._seconds["tools"] += seconds
         call = Call(name, arguments, defuse(result), mistake, seconds)
-        self._calls.append(call)
-        self._stage.context.calls.append(call)
+        for calls in (self.calls, self._history, context.calls):
+            calls.append(call)
         return call.result
 
+    def _blames_overrun(self, error: Exception) -> bool:
+        """A call that was cut off half way can break its world in any way. If the model caused that, it is scored."""
+        return self._overran and not isinstance(error, SetupError)
+
     async def _run_tool(self, name: str, tool: Tool | None, arguments: Any) -> str:
-        if tool is None:  # a forbidden tool gets the same words, which reveal nothing about it
-            raise ToolError(f"There is no tool {name!r:.80}. The tools are: {', '.join(self.tools) or 'none'}.")
+        if tool is None:  # A forbidden tool gets the same words, which reveal nothing about it.
+            known = ", ".join(sorted({*self.tools, *self.other_tools})) or "none"
+            raise ToolError(f"There is no tool {name!r:.80}. The tools are: {known}.")
         if not isinstance(arguments, dict):
             raise ToolError("Invalid arguments. They must be a JSON object.")
         parsed = tool.parse(arguments)
         if name == END_TURN and self._takes_replies:
             return await self._end_turn(parsed["response"])
-        function = partial(tool.function, self._stage.world, **parsed)
-        value = await self._stage.lane.run(function, tool.timeout or self._settings.tool_timeout)
+        function = partial(tool.function, self._runner.world, **parsed)
+        value = await self._runner.executor.run(function, tool.timeout or self._settings.tool_timeout)
         return shorten(as_text(value), self._settings.max_result_chars)
 
     async def _end_turn(self, text: str) -> str:
+        open_prompt = self.turn_prompt
         try:
             prompt = await self._take_reply(text)
-        except ToolError:  # the world refused the reply, so the turn is still open
-            self._stage.context.replies.pop()
-            self.turn, self._reply = self.turn - 1, ""
+        except ToolError:  # The world refused the reply, so the turn is still open.
+            self._runner.context.replies.pop()
+            self.turn, self.turn_prompt, self._reply = self.turn - 1, open_prompt, ""
             raise
         return OVER if prompt is None else prompt
 
     async def _take_reply(self, text: str) -> str | None:
-        world = self._stage.world
+        world = self._runner.world
         self._keep_reply(text)
         if overrides(type(world), "on_reply"):
-            prompt = await self._stage.lane.run(partial(world.on_reply, text), self._settings.score_timeout)
+            prompt = await self._runner.executor.run(partial(world.on_reply, text), self._settings.score_timeout)
         else:
             prompt = world.on_reply(text)
-        if prompt is None:
-            self._end(Ending.REPLY)
+        self.turn_prompt = None if prompt is None else defuse(as_text(prompt))
+        if prompt is None or self.turn == self._settings.max_turns:
+            self._end(Ending.REPLY if prompt is None else Ending.MAX_TURNS)
             return None
-        self.turn_prompt, self._reply = defuse(as_text(prompt)), ""
+        self._reply = ""
         self._restart_reply_timer()
         return self.turn_prompt
 
     def _keep_reply(self, text: str) -> None:
-        self._reply = text
-        self._stage.context.replies.append(text)
-        self.turn += 1
+        self._runner.context.replies.append(text)
+        self.turn, self.turn_prompt, self._reply = self.turn + 1, None, text
 
-    async def _plain_reply(self, text: str) -> str | None:
+    async def _plain_reply(self, text: str, is_last: bool = False) -> str | None:
+        prompt = None
         try:
-            return await self._take_reply(text)
-        except ToolError:  # outside a call, the model cannot be told to try again
-            self._end(Ending.REPLY)
+            prompt = await self._take_reply(text)
         except Exception as error:
-            self._fail(error, "reply")
-        return None
+            if isinstance(error, ToolError) or self._blames_overrun(error):
+                self._end(Ending.REPLY)  # Outside a call, the model cannot be told to try again.
+            else:
+                self._fail(error, "reply")
+        goes_on = prompt is not None and not (is_last or self._runner.context.finished)
+        self._history += [Message(role="assistant", content=text)] * bool(text or goes_on)
+        self._history += [Message(role="user", content=prompt or "")] * goes_on
+        return prompt
 
     async def _end_with_reply(self, ending: Ending, reply: str) -> None:
-        if self.source.backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):
-            await self._plain_reply(reply)
+        if self._backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):
+            await self._plain_reply(reply, is_last=True)
             self._reply = reply
         elif reply or ending is Ending.REPLY:
             self._keep_reply(reply)
+            self._history += [Message(role="assistant", content=reply)] * bool(reply)
         self._end(ending)
 
     async def _with_world(self, function: Callable[[World], Any]) -> Any:
         try:
-            return await self._stage.lane.run(partial(function, self._stage.world), self._settings.tool_timeout)
+            return await self._runner.executor.run(partial(function, self._runner.world), self._settings.tool_timeout)
         except Exception as error:
             self._fail(error, "expert")
             return None
@@ -295,14 +355,14 @@ class Episode:
     async def _score(self) -> Score | None:
         if self._fault is not None:
             return None
-        started, overrun = time.perf_counter(), self._stage.lane.is_stuck
+        started = time.perf_counter()
         try:
-            function = partial(self._stage.world.score, self._reply)
-            value = await self._stage.lane.run(function, self._settings.score_timeout)
+            function = partial(self._runner.world.score, self._reply)
+            value = await self._runner.executor.run(function, self._settings.score_timeout)
             return None if value is NO_SCORE else checked_score(value)
         except Exception as error:
-            if overrun:  # going unscored would reward the call that ran away
-                self.source.log.failure("overruns", classify(error, "score"), self.task)
+            if self._blames_overrun(error):
+                self.supervisor.log.failure("overruns", classify(error, "score"), self.task)
                 return Score(0.0, solved=False)
             self._fail(error, "score")
             return None
@@ -314,7 +374,7 @@ class Episode:
             self._enqueue(self._requests.pop(0))
 
     def _publish(self, score: Score | None) -> None:
-        self._stage.context.end()
+        self._runner.context.end()
         self._refuse_requests()
         self._restart_reply_timer()
         if not self.opened.done():
@@ -329,19 +389,14 @@ class Episode:
             self._reply,
             self._turns_left_open(),
             self._observation,
-            tuple(self._calls),
+            tuple(self.calls),
             self._seconds,
+            tuple(self._history),
         )
-        self.source.log.outcome(outcome)
+        self.supervisor.log.outcome(outcome)
         self.outcome.set_result(outcome)
 
     def _turns_left_open(self) -> int:
         if not self._takes_replies or self.ending in (Ending.FAULT, Ending.FINISHED):
             return 0
-        return max(0, 1 + len(self.task.turns) - self.turn)
-
-
-def _is_mistake(error: Exception, tool: Tool | None) -> bool:
-    if isinstance(error, WorldError | SetupError):
-        return False
-    return isinstance(error, ToolError) or (tool is not None and isinstance(error, tool.mistakes))
+        return max(int(self.turn_prompt is not None), 1 + len(self.task.turns) - self.turn)

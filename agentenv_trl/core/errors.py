@@ -1,9 +1,12 @@
 """Whose doing a failure is: the model's (scored), the world's (unscored), or the set-up's (training stops)."""
 
 import difflib
+import logging
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+logger = logging.getLogger("agentenv_trl")
 
 
 class ToolError(Exception):
@@ -50,6 +53,11 @@ class Fault:
     def __str__(self) -> str:
         where = f" in {self.tool}" if self.tool else ""
         return f"{self.cause}{where}: {self.message}"
+
+
+def is_mistake(error: Exception, declared: tuple[type[BaseException], ...]) -> bool:
+    """Whether a tool's exception is the model's doing. `declared` is the tool's `mistakes`."""
+    return isinstance(error, (ToolError, *declared)) and not isinstance(error, WorldError | SetupError)
 
 
 def classify(error: BaseException, phase: str, tool: str | None = None) -> Fault:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.errors import Fault, WorldError
-from agentenv_trl.core.task import Task
+from agentenv_trl.core.task import Message, Task
 from agentenv_trl.core.world import Call, Score
 
 MAX_REWARD = 1e15
@@ -22,6 +23,7 @@ class Ending(StrEnum):
     DONE = "done"  # the model wrote <done>
     REPLY = "reply"
     MAX_CALLS = "max_calls"
+    MAX_TURNS = "max_turns"
     TOKEN_BUDGET = "token_budget"
     MALFORMED = "malformed"
     STOPPED = "stopped"  # the caller asked for the score of an open episode
@@ -44,22 +46,23 @@ class Outcome:
     calls: tuple[Call, ...] = field(default=(), repr=False)
     seconds: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
     """Time in `queue` (for a teardown or a reset slot), `reset`, `tools` and `score`."""
+    history: tuple[Call | Message, ...] = field(default=(), repr=False)
+    """The calls, the plain replies and the user's later messages, in order."""
 
     @property
-    def prompt(self) -> list[dict[str, Any]]:
+    def prompt(self) -> Messages:
         return opening_messages(self.task, self.observation)
 
     @property
-    def completion(self) -> list[dict[str, Any]]:
+    def completion(self) -> Messages:
         """The play as chat messages, one call to a turn, as far as the episode saw it."""
-        messages: list[dict[str, Any]] = []
-        for call in self.calls:
-            request = {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            messages.append({"role": "assistant", "content": "", "tool_calls": [request]})
-            messages.append({"role": "tool", "name": call.name, "content": call.result})
-        answered_by_tool = bool(self.calls) and self.calls[-1].arguments == {"response": self.reply}
-        if self.reply and not answered_by_tool:
-            messages.append({"role": "assistant", "content": self.reply})
+        messages: Messages = []
+        for event in self.history:
+            if isinstance(event, Call):
+                messages.append(assistant_message(calls=[(event.name, event.arguments)]))
+                messages.append({"role": "tool", "name": event.name, "content": event.result})
+            else:
+                messages.append(dict(event))
         return messages
 
 
@@ -68,10 +71,13 @@ def prompt_suffix(task: Task, observation: str) -> str:
     return task.separator + observation if observation and task.messages[-1]["content"] else observation
 
 
-def opening_messages(task: Task, observation: str) -> list[dict[str, Any]]:
-    messages = task.messages
-    messages[-1]["content"] += prompt_suffix(task, observation)
-    return messages
+def opening_messages(task: Task, observation: str, prompt: Messages | None = None) -> Messages:
+    """The task's prompt, or another that stands for it, with the observation added to its last message."""
+    *earlier, last = prompt or task.messages
+    if suffix := prompt_suffix(task, observation):
+        added = suffix if isinstance(last["content"], str) else [{"type": "text", "text": suffix}]
+        last = {**last, "content": last["content"] + added}
+    return [*earlier, last]
 
 
 def checked_score(value: object) -> Score:

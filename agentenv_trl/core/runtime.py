@@ -3,11 +3,10 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from agentenv_trl.core.handoff import Inbox
 from agentenv_trl.core.threads import ElasticExecutor
 
 T = TypeVar("T")
@@ -18,7 +17,6 @@ class _Runtime:
         self.loop = asyncio.new_event_loop()
         # asyncio's own pool has a few threads, which would queue the `to_thread` calls of a large batch.
         self.loop.set_default_executor(ElasticExecutor())
-        self.inbox = Inbox(self.loop)
         self.thread = threading.Thread(target=self.loop.run_forever, name="agentenv-loop", daemon=True)
         self.thread.start()
 
@@ -46,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 def post(callback: Callable[..., object], *args: Any) -> None:
     """Call back on the loop, in order, from any thread."""
-    _get().inbox.post(callback, *args)
+    _get().loop.call_soon_threadsafe(callback, *args)
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
@@ -64,8 +62,13 @@ def wait(future: "Future[T]") -> T:
     return future.result()
 
 
-def promise() -> "Future[Any]":
-    """A full future, which may also fail, that a waiter who gives up cannot cancel for everyone else."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future
+class AwaitableFuture(Future[T]):
+    """Any thread can wait for it, and any event loop can await it. A waiter who gives up does not cancel it."""
+
+    def cancel(self) -> bool:
+        return False
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.done():
+            yield from asyncio.wrap_future(self)
+        return self.result()

@@ -1,11 +1,9 @@
 """The keywords that every kind of `AgentEnv` shares."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
-
-from agentenv_trl.core.keywords import checked_keywords
 
 _Seconds = Annotated[float, Field(gt=0)] | None
 _Count = Annotated[int, Field(ge=1)] | None
@@ -24,13 +22,9 @@ class Settings(BaseModel):
     reply_timeout: _Seconds = None
     reset_retries: Annotated[int, Field(ge=0)] = 2
     max_concurrent_resets: _Count = None
+    max_turns: _Count = None
+    offer_end_turn: bool = True
     max_result_chars: _Count = 16_000
     max_fault_rate: Annotated[float, Field(ge=0, le=1)] | None = 0.5
     fault_reward: float | None = None
     trace_dir: Path | None = None
-
-    @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Settings":
-        return checked_keywords(
-            cls, keywords, unknown="AgentEnv has no option {name!r}.", wrong="{name}={value!r}: {why}."
-        )

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.workspace import Workspace
 
 Move = tuple[str, dict[str, Any]] | str
 """What an expert yields: a tool's name and arguments, or a reply that ends the turn."""
@@ -40,9 +40,11 @@ class Context:
     """What an episode shares with its world."""
 
     task: Task
+    can_wait: bool = False
+    """Whether the episode may wait for a place on a full server. In lockstep, that wait would never end."""
     calls: list[Call] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
-    workspace: Workspace = field(default_factory=Workspace)
+    workspace: TemporaryFolder = field(default_factory=TemporaryFolder)
     calling: str | None = None
     """The tool that is running, if any."""
     finished: bool = False
@@ -129,6 +131,11 @@ class World:
     def _context(self) -> Context:
         # Episodes set their own. This one lets a unit test call a world's methods directly.
         return Context(Task(id="detached", prompt=""))
+
+
+def attach(world: World, context: Context) -> None:
+    """Give a world its episode's context. This is no method of `World`, where it would take a name from authors."""
+    vars(world)["_context"] = context
 
 
 def overrides(cls: type[World], method: str) -> bool:

@@ -9,15 +9,15 @@ from typing import Any
 from rich.console import Console
 
 from agentenv_trl.core import runtime
+from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.health import raise_if_fatal
 from agentenv_trl.core.outcome import Outcome, opening_messages
-from agentenv_trl.core.text import as_text
 from agentenv_trl.core.tools import Toolset
 from agentenv_trl.inspect.records import Messages
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.inspect.terminal import printable
-from agentenv_trl.trl.reading import ending_of, read_turn
+from agentenv_trl.rollout.health import raise_if_fatal
+from agentenv_trl.rollout.reading import ending_of, read_turn
 
 _HELP = (
     'Call a tool as `tool value`, `tool name=value ...` or `tool {"name": value}`. '
@@ -41,13 +41,11 @@ def play(
     """
     screen = _Screen(model, chat_template_kwargs)
     with opened(source) as env:
-        own = (
-            m.task_id(t) for m in env._members for t in m.source.tasks.values() if t.split == m.source.settings.split
-        )
-        member, task = env._find(next(own, next(iter(env.tasks))) if task_id is None else task_id)
-        episode = member.source.start(task)
+        own = (m.task_id(t) for m in env.sources for t in m.tasks.values() if t.split == m.settings.split)
+        worlds, task = env.find(next(own, next(iter(env.tasks))) if task_id is None else task_id)
+        episode = worlds.start(task)
         try:
-            screen.hint(f"{member.name}, task {member.task_id(task)}")
+            screen.hint(f"{worlds.name}, task {worlds.task_id(task)}")
             screen.opening(opening_messages(task, runtime.wait(episode.opened)), episode.tools)
             screen.hint(_HELP)
             with contextlib.suppress(EOFError):
@@ -56,7 +54,7 @@ def play(
             outcome = runtime.wait(episode.end())
         finally:
             runtime.wait(episode.abort())
-        member.record(outcome)
+        worlds.record(outcome)
     raise_if_fatal([outcome.fault])
     screen.outcome(outcome)
     return outcome

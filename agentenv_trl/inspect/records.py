@@ -8,9 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.health import logger
-from agentenv_trl.inspect.traces import FILES, NO_STEP, VERSION
+from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.rollout.traces import FILES, NO_STEP, VERSION
 
 Messages = list[dict[str, Any]]
 

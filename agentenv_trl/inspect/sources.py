@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from agentenv_trl.bundle import LocalSource
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.tasks.bundle import LocalSource
 
 EnvOrSource = AgentEnv | LocalSource
 

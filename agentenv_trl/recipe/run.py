@@ -22,12 +22,12 @@ from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks import check
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
-from agentenv_trl.loading.rows import HELD_OUT_SPLITS
 from agentenv_trl.recipe import folder
 from agentenv_trl.recipe.options import Options
 from agentenv_trl.recipe.policy import load_policy, load_weights, supervise
 from agentenv_trl.recipe.progress import plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
+from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 from agentenv_trl.trl.trainer import AgentGRPOTrainer
 from agentenv_trl.trl.warm_start import Conversation, expert_games, sft_dataset
 
@@ -152,7 +152,7 @@ class Run:
             return None
         plot_rewards(self.trainer.state.log_history, self.summary, self.folder / "reward.png")
         self.say(f"Model, summary.json and reward.png: {self.folder}")
-        if not any(member.recorder for member in self.env._members):
+        if not any(source.recorder for source in self.env.sources):
             self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
             return None
         path = report(self.folder)
@@ -204,7 +204,7 @@ class Run:
         options = self.options
         used = options.warm_start_steps * options.warm_start_batch_size * self._ranks.num_processes
         count = min(options.warm_start_games, max(used, 200 * options.from_scratch))
-        backends = {member.name: member.source.backend for member in self._teacher._members}
+        backends = {source.name: source.backend for source in self._teacher.sources}
         if lacking := [name for name, backend in backends.items() if not backend.has_expert]:
             instead = "learns random calls, for their format" if options.from_scratch else "is skipped"
             self.say(f"{', '.join(lacking)}: no expert, so the warm start there {instead}.")
@@ -241,7 +241,7 @@ class Run:
         """The same games each time, shared equally among the worlds of a mix."""
         worlds: dict[str, list[int]] = {}
         for index, task_id in enumerate(self._eval_split["task_id"]):
-            worlds.setdefault(self.env._find(task_id)[0].name, []).append(index)
+            worlds.setdefault(self.env.find(task_id)[0].name, []).append(index)
         cycles = [itertools.cycle(random.Random(0).sample(rows, len(rows))) for rows in worlds.values()]
         return self._eval_split.select([next(cycles[game % len(cycles)]) for game in range(games)])
 

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from agentenv_trl import extras
 from agentenv_trl.backends.wire import is_loopback
-from agentenv_trl.bundle import LocalSource, TaskInput
-from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.tasks.bundle import LocalSource, TaskInput
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

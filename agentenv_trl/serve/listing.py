@@ -6,12 +6,12 @@ from typing import Any
 
 from agentenv_trl.backends.openenv.extension import KEY, TaskFacts
 from agentenv_trl.core.errors import DeadlineError
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.rollout.source import Source
 
-Entry = tuple[Member, Task]
+Entry = tuple[Source, Task]
 
 _END_TURN = {
     "name": END_TURN,
@@ -26,14 +26,14 @@ class UnknownTaskError(IndexError):
 
 class Listing:
     def __init__(self, env: AgentEnv) -> None:
-        self.name = re.sub(r"[^\w+-]", "_", "+".join(member.name for member in env._members))
+        self.name = re.sub(r"[^\w+-]", "_", "+".join(source.name for source in env.sources))
         self.splits: dict[str, list[Entry]] = {}
         self._by_id: dict[str, Entry] = {}
-        for member in env._members:
-            for task in member.source.tasks.values():
-                self.splits.setdefault(task.split, []).append((member, task))
-                self._by_id[member.task_id(task)] = member, task
-        preferred = env._members[0].source.settings.split
+        for source in env.sources:
+            for task in source.tasks.values():
+                self.splits.setdefault(task.split, []).append((source, task))
+                self._by_id[source.task_id(task)] = source, task
+        preferred = env.sources[0].settings.split
         self.default_split = preferred if preferred in self.splits else next(iter(self.splits))
 
     def split(self, name: str) -> list[Entry]:
@@ -55,14 +55,14 @@ class Listing:
         return entries[index]
 
     def describe(self, split: str, index: int) -> dict[str, Any]:
-        member, task = self.choose(None, split, index, None)
+        source, task = self.choose(None, split, index, None)
         return {
-            "id": member.task_id(task),
+            "id": source.task_id(task),
             "split": split,
             "index": index,
             **prompt_fields(task.messages),
-            "tools": tool_list(member, task),
-            KEY: _facts(member, task).model_dump(mode="json"),
+            "tools": tool_list(source, task),
+            KEY: _facts(source, task).model_dump(mode="json"),
         }
 
 
@@ -72,15 +72,14 @@ def prompt_fields(messages: list[dict[str, Any]]) -> dict[str, Any]:
     return {"prompt": messages[-1]["content"], "system_prompt": "\n\n".join(system) or None}
 
 
-def tool_list(member: Member, task: Task) -> list[dict[str, Any]]:
+def tool_list(source: Source, task: Task) -> list[dict[str, Any]]:
     """The task's toolset. `end_turn` is always there: it is how another client gets the score of an open episode."""
-    toolset = member.source.toolset(task)
+    toolset = source.toolset(task)
     tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in toolset.values()]
     return tools if END_TURN in toolset else [*tools, _END_TURN]
 
 
-def _facts(member: Member, task: Task) -> TaskFacts:
-    source = member.source
+def _facts(source: Source, task: Task) -> TaskFacts:
     toolset = source.toolset(task)
     timeouts = {
         name: timeout

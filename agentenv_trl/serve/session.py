@@ -15,10 +15,10 @@ from pydantic import StrictInt, StrictStr, validate_call
 from agentenv_trl.backends.openenv.extension import KEY, Report, Request
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import OVER, Episode
-from agentenv_trl.core.handoff import Promise
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Ending, opening_messages
+from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.rollout.source import Source
 from agentenv_trl.serve.listing import Listing, UnknownTaskError, prompt_fields, tool_list
 
 _NO_EPISODE = "There is no episode. Call reset first."
@@ -34,7 +34,7 @@ class Episodes:
         self._open.add(episode)
         episode.closed.add_done_callback(lambda _: self._open.discard(episode))
 
-    def abort(self) -> list[Promise[None]]:
+    def abort(self) -> list[AwaitableFuture[None]]:
         return [episode.abort() for episode in self._open.copy()]
 
     async def close(self) -> None:
@@ -48,7 +48,7 @@ class Session(Environment):  # type: ignore[misc]
     def __init__(self, listing: Listing, episodes: Episodes) -> None:
         super().__init__()
         self._listing, self._episodes = listing, episodes
-        self._playing: tuple[Member, Episode] | None = None
+        self._playing: tuple[Source, Episode] | None = None
         self._recorded = False
         self._state = State()
         self._turns = asyncio.Lock()  # OpenEnv's HTTP route for tools can call a session beside its socket
@@ -93,15 +93,15 @@ class Session(Environment):  # type: ignore[misc]
         async with self._turns:
             last = self._leave()
             try:
-                member, task = self._listing.choose(task_id, split, index, seed)
+                source, task = self._listing.choose(task_id, split, index, seed)
             except UnknownTaskError as error:
                 return Observation(**_failure(str(error), Report(fault="unknown_task")))
-            episode = member.source.start(task if seed is None else task.model_copy(update={"seed": seed}), last)
+            episode = source.start(task if seed is None else task.model_copy(update={"seed": seed}), last)
             self._episodes.add(episode)
-            self._playing, self._recorded = (member, episode), False
-            self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=member.task_id(task))
+            self._playing, self._recorded = (source, episode), False
+            self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=source.task_id(task))
             observation = await episode.opened
-            report = Report(text=observation, ending=episode.ending, tools=tool_list(member, task))
+            report = Report(text=observation, ending=episode.ending, tools=tool_list(source, task))
             fields = await self._standing(report, scored=False)
             fields["metadata"] |= prompt_fields(opening_messages(task, observation))
             return Observation(**fields)
@@ -129,20 +129,20 @@ class Session(Environment):  # type: ignore[misc]
     async def _standing(self, report: Report, scored: bool) -> dict[str, Any]:
         """How the episode stands. With `scored`, one that is over is waited for up to its score, not its teardown."""
         assert self._playing is not None
-        member, episode = self._playing
+        source, episode = self._playing
         if report.ending is None or not (scored or report.ending == Ending.FAULT):
             return {"done": report.ending is not None, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
         outcome = await episode.outcome
         if not self._recorded:
             self._recorded = True
-            member.record(outcome)
+            source.record(outcome)
         if outcome.fault is not None:
             report.fault = outcome.fault.cause
             return _failure(f"The world failed ({outcome.fault.cause}). The server's log says why.", report)
         report.solved, report.metrics = outcome.solved, dict(outcome.metrics)
         return {"done": True, "reward": outcome.reward, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
 
-    def _leave(self) -> Promise[None] | None:
+    def _leave(self) -> AwaitableFuture[None] | None:
         playing, self._playing, self._state = self._playing, None, State()
         return None if playing is None else playing[1].abort()
 
@@ -167,13 +167,13 @@ async def _play(episode: Episode, name: str, arguments: dict[str, Any], request:
     return Report(text=OVER, ending=outcome.ending)
 
 
-async def _report_on(episode: Episode, ask: Callable[[], Promise[Any]]) -> Report:
+async def _report_on(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) -> Report:
     """How things stand at the moment of the answer. A moment later, a score that fails may have changed the ending."""
-    report: Promise[Report] = Promise()
-    made = len(episode._calls)
+    report: AwaitableFuture[Report] = AwaitableFuture()
+    made = len(episode.calls)
 
     def answered(answer: "Future[str | None]") -> None:
-        text, mistake = answer.result(), any(call.mistake for call in episode._calls[made:])
+        text, mistake = answer.result(), any(call.mistake for call in episode.calls[made:])
         report.set_result(Report(text=OVER if text is None else text, mistake=mistake, ending=episode.ending))
 
     runtime.post(lambda: ask().add_done_callback(answered))

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import ToolError
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Ending, Outcome, prompt_suffix
-from agentenv_trl.trl.environment import Rollout
-from agentenv_trl.trl.reading import Reading, ending_of, read_turn
+from agentenv_trl.env.factory import Rollout
+from agentenv_trl.rollout.reading import Reading, ending_of, read_turn
+from agentenv_trl.rollout.source import Source
 from agentenv_trl.trl.turns import Turn, TurnFormat
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ Messages = list[dict[str, Any]]
 class Seat:
     """One rollout. A plain TRL environment has no episode, and only its turns are looked after."""
 
-    member: Member | None = None
+    source: Source | None = None
     episode: Episode | None = None
     messages: Messages = field(default_factory=list)
     other_tools: frozenset[str] = frozenset()
@@ -56,7 +56,7 @@ class Seat:
 class Batch:
     def __init__(self, environments: Sequence[object], turn_format: TurnFormat, budget: int) -> None:
         self.seats = [
-            Seat(each._spec.member, each._episode) if isinstance(each, Rollout) else Seat() for each in environments
+            Seat(each._spec.source, each._episode) if isinstance(each, Rollout) else Seat() for each in environments
         ]
         self.waited = dict.fromkeys(("reset", "tools", "score"), 0.0)
         self.first_turn = True
@@ -68,7 +68,7 @@ class Batch:
         suffixes: list[str | None] = []
         for seat in self.seats:
             episode = seat.episode
-            if episode is None or not episode.source.backend.observes(episode.task):
+            if episode is None or not episode.supervisor.backend.observes(episode.task):
                 suffixes.append("")
             else:
                 observation = self._wait("reset", episode.opened)
@@ -176,8 +176,8 @@ class Batch:
     ) -> None:
         waited = sum(self.waited.values()) / len(self.seats)
         for seat, outcome, prompt, group in zip(self.seats, outcomes, prompts, groups, strict=True):
-            if seat.member is not None and outcome is not None:
-                seat.member.record(
+            if seat.source is not None and outcome is not None:
+                seat.source.record(
                     outcome, prompt=prompt, completion=seat.messages, group=group, waited=waited, **context
                 )
 

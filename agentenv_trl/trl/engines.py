@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import StoppingCriteriaList
 
-from agentenv_trl.core.health import logger
-from agentenv_trl.trl.reading import STOP
+from agentenv_trl.core.errors import logger
+from agentenv_trl.rollout.reading import STOP
 from agentenv_trl.trl.turns import Turn, TurnFormat, TurnStopper
 
 _MAX_NESTING = 100  # whoever logs or copies a message recurses through it too

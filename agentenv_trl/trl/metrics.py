@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from agentenv_trl.core.health import Health
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Ending, Outcome
+from agentenv_trl.rollout.health import Health
+from agentenv_trl.rollout.source import Source
 from agentenv_trl.trl.batch import Seat
 
 UNSCORED = "unscored_rate"
@@ -20,9 +20,9 @@ class Summary:
     values: dict[str, float]
 
 
-def summarize(seat: Seat, member: Member, outcome: Outcome) -> Summary:
+def summarize(seat: Seat, source: Source, outcome: Outcome) -> Summary:
     values: dict[str, float] = {UNSCORED: outcome.fault is not None}
-    world = f"/{member.prefix}" if member.prefix else ""
+    world = f"/{source.prefix}" if source.prefix else ""
     if outcome.fault is None:
         malformed = outcome.ending is Ending.MALFORMED
         values |= {
@@ -36,7 +36,7 @@ def summarize(seat: Seat, member: Member, outcome: Outcome) -> Summary:
     if outcome.solved is not None and outcome.reward is not None:
         values |= {"solve_rate": outcome.solved, f"solve_rate{world}": outcome.solved}
         values |= {f"reward{world}": outcome.reward} if world else {}
-    return Summary(member.health(outcome), outcome.fault is not None and outcome.reward is None, values)
+    return Summary(source.health(outcome), outcome.fault is not None and outcome.reward is None, values)
 
 
 def add_to(metrics: dict[str, list[float]], summaries: Sequence[Summary], waits: Sequence[Mapping[str, float]]) -> None:

@@ -8,9 +8,8 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from trl import chat_template_utils
 
-from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.health import logger
-from agentenv_trl.core.text import ZERO_WIDTH_SPACE
+from agentenv_trl.core.content import ZERO_WIDTH_SPACE
+from agentenv_trl.core.errors import SetupError, logger
 
 _CHATML_END = "<|im_end|>"
 

@@ -13,13 +13,13 @@ import trl
 from accelerate.utils import gather_object
 from trl import GRPOTrainer
 
-from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.health import FaultMonitor, logger
-from agentenv_trl.core.text import defuse
+from agentenv_trl.core.content import defuse
+from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.env.factory import BoundTool, Rollout, driven
+from agentenv_trl.rollout.health import FaultMonitor
 from agentenv_trl.trl import metrics
 from agentenv_trl.trl.batch import Batch, Messages, ToolRouter
 from agentenv_trl.trl.engines import configure_stops, context_length, limited, select_rows, tolerant_parser
-from agentenv_trl.trl.environment import BoundTool, Rollout, driven
 from agentenv_trl.trl.prompts import add_observations, share_group_prompts
 from agentenv_trl.trl.templates import control_token_defuser, tokenizer_with_tools
 from agentenv_trl.trl.turns import Sampled, TurnFormat, sample_turns
@@ -232,7 +232,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         batch, mode = self._batch, "train" if self.model.training else "eval"
         outcomes = batch.outcomes()
         mine = [
-            seat.member and outcome and metrics.summarize(seat, seat.member, outcome)
+            seat.source and outcome and metrics.summarize(seat, seat.source, outcome)
             for seat, outcome in zip(batch.seats, outcomes, strict=True)
         ]
         if not self.off_the_record:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
-from agentenv_trl.trl.reading import STOP, Reading, read_turn
+from agentenv_trl.rollout.reading import STOP, Reading, read_turn
 
 _TAIL_TOKENS = len(STOP) + 1  # enough to spell the stop string a character at a time
 

@@ -17,11 +17,11 @@ from tqdm.auto import tqdm
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.expert import play_expert, require_expert
-from agentenv_trl.core.health import FaultMonitor
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
+from agentenv_trl.rollout.expert import play_expert, require_expert
+from agentenv_trl.rollout.health import FaultMonitor
+from agentenv_trl.rollout.source import Source
 from agentenv_trl.trl.templates import control_token_defuser, ensure_tool_template, training_template
 
 if TYPE_CHECKING:
@@ -57,10 +57,10 @@ def expert_games(
 
     The worlds of a mix that have no expert are played by `stand_in`, or else left out.
     """
-    every_seat = [env._find(task_id) for task_id in env.dataset["task_id"]]
-    seats = [(member, task) for member, task in every_seat if stand_in or member.source.backend.has_expert]
+    every_seat = [env.find(task_id) for task_id in env.dataset["task_id"]]
+    seats = [(source, task) for source, task in every_seat if stand_in or source.backend.has_expert]
     if not seats:
-        require_expert(every_seat[0][0].source)
+        require_expert(every_seat[0][0])
     random.Random(seed).shuffle(seats)
     seats = [seats[index % len(seats)] for index in range(len(seats) if games is None else games)]
     conversations: list[Conversation] = []
@@ -69,19 +69,19 @@ def expert_games(
         for start in range(0, len(seats), _GAMES_AT_ONCE):
             chunk = seats[start : start + _GAMES_AT_ONCE]
             outcomes = runtime.run(_play(chunk, f"{seed}-{start}", stand_in or play_expert))
-            monitor.check([member.health(outcome) for (member, _), outcome in zip(chunk, outcomes, strict=True)])
-            for (member, task), outcome in zip(chunk, outcomes, strict=True):
+            monitor.check([source.health(outcome) for (source, _), outcome in zip(chunk, outcomes, strict=True)])
+            for (source, task), outcome in zip(chunk, outcomes, strict=True):
                 if outcome.fault is None and (completion := outcome.completion):
-                    tools = member.source.toolset(task).schemas
+                    tools = source.toolset(task).schemas
                     conversations.append({"messages": outcome.prompt + completion, "tools": tools})
             progress.update(len(chunk))
     return conversations
 
 
-async def _play(seats: Sequence[tuple[Member, Task]], seed: str, stand_in: Player) -> list[Outcome]:
-    episodes = [member.source.start(task) for member, task in seats]
+async def _play(seats: Sequence[tuple[Source, Task]], seed: str, stand_in: Player) -> list[Outcome]:
+    episodes = [source.start(task) for source, task in seats]
     plays = (
-        (play_expert if episode.source.backend.has_expert else stand_in)(episode, random.Random(f"{seed}-{index}"))
+        (play_expert if episode.supervisor.backend.has_expert else stand_in)(episode, random.Random(f"{seed}-{index}"))
         for index, episode in enumerate(episodes)
     )
     outcomes = await asyncio.gather(*plays)

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, World, tool
+from agentenv_trl.core.content import defuse
 from agentenv_trl.core.episode import OVER
-from agentenv_trl.core.text import defuse
 from tests.support.worlds import ONE_TASK, WAIT, Counter, counter_tasks, happened, probe_env
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from agentenv_trl import Fault, TooManyFaultsError
-from agentenv_trl.core.health import FaultMonitor, Health
+from agentenv_trl.rollout.health import FaultMonitor, Health
 from tests.support.worlds import probe_env
 
 FAULT = Fault("tool_error", "OSError: gone", "read")

@@ -1,7 +1,7 @@
 """Made-up episodes, written by the real writer, and a class to wrap."""
 
 from agentenv_trl import Call, Ending, Outcome, Task
-from agentenv_trl.core.member import Played
+from agentenv_trl.rollout.traces import Played
 
 SECONDS = {"queue": 0, "reset": 0.5, "tools": 0.25, "score": 0.25}
 

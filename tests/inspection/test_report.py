@@ -7,7 +7,7 @@ import pytest
 from agentenv_trl import Call, Ending, Fault, SetupError
 from agentenv_trl.inspect import reports
 from agentenv_trl.inspect.reports import report
-from agentenv_trl.inspect.traces import TraceWriter
+from agentenv_trl.rollout.traces import TraceWriter
 from benchmarks.report_size import write_run
 from tests.inspection.runs import played
 

@@ -11,7 +11,7 @@ from agentenv_trl import AgentEnv, Call, Ending, Fault, SetupError
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.records import read_traces
 from agentenv_trl.inspect.reuse import filter_by_pass_rate, good_episodes, sft_from_traces
-from agentenv_trl.inspect.traces import TraceWriter
+from agentenv_trl.rollout.traces import TraceWriter
 from agentenv_trl.trl.warm_start import sft_dataset
 from tests.inspection.runs import played
 from tests.support.training import call, tiny_tokenizer, train

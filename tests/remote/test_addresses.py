@@ -71,7 +71,7 @@ def test_a_space_that_is_waking_is_waited_for_and_gets_the_token_which_no_log_sh
     with caplog.at_level(logging.DEBUG), AgentEnv("Owner/my_space", TASKS, ca_file=tls) as env:
         front.first["websocket"] += [HTMLResponse("Restarting", 503), HTMLResponse("Restarting", 502)]
         assert play(env, "to-3", WIN).reward == 1
-        link = env._members[0].source.backend.link
+        link = env.sources[0].backend.link
         assert TOKEN not in f"{caplog.text} {env!r} {link.sessions.address!r} {link.sessions.options!r}"
     assert front.sent(b"host") == {("http", SPACE.encode()), ("websocket", SPACE.encode())}
     assert {value for _, value in front.sent(b"authorization")} == {f"Bearer {TOKEN}".encode()}

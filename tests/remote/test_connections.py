@@ -29,7 +29,7 @@ def test_a_kept_connection_serves_until_its_age():
             before = running.seen["websocket"]
             assert [play(env, "to-3", WIN).reward for _ in range(3)] == [1] * 3
             assert (running.seen["websocket"] - before, running.server.active_sessions) == (1, 1)
-            (kept,) = env._members[0].source.backend.link.sessions._idle
+            (kept,) = env.sources[0].backend.link.sessions._idle
             kept.opened_at -= 600
             assert [play(env, "to-3", WIN).reward for _ in range(2)] == [1] * 2
             assert running.seen["websocket"] - before == 2
@@ -82,7 +82,7 @@ def test_a_bad_answer_leaves_that_game_unscored_and_is_never_asked_for_again(ans
     with scripted(on_call) as url, AgentEnv(url, TASKS, tool_timeout=deadline, max_connection_age=60) as env:
         outcome = play(env, "to-3", ("act", {"hit": True}))
         assert (outcome.reward, outcome.fault.cause) == (None, cause)
-        env._members[0].source.settings = Settings()  # a busy machine may need more than the short deadline
+        env.sources[0].supervisor.settings = Settings()  # a busy machine may need more than the short deadline
         assert play(env, "to-3", ("act", {})).reward == 1
     assert calls == [{"hit": True}, {}]
 

@@ -151,7 +151,7 @@ def test_end_turn_gives_the_next_prompt_then_the_score(interview):
         assert (results(outcome)[0], outcome.reward, outcome.ending) == ("Sure?", 1, Ending.REPLY)
         assert play(env, "q0", yes).reward == 0.5  # the reply is not sent again for the turn left open
         assert play(env, "q0").reward == 0
-        assert env._members[0].source.start(env.tasks["q0"]).end(Ending.REPLY, "yes").result().reward == 0.5
+        assert env.sources[0].start(env.tasks["q0"]).end(Ending.REPLY, "yes").result().reward == 0.5
         broken = play(env, "q0", ("end_turn", {"response": "break"}))
     assert broken.reward is None
     assert "the judge is down" in broken.fault.message
@@ -166,7 +166,7 @@ def test_a_reply_that_the_server_refuses_is_no_way_to_go_unscored(options, rewar
     end_turn = listed("end_turn", schema={"type": "object", "properties": {"response": {"type": "string"}}})
     with scripted(on_call, [end_turn]) as url, AgentEnv(url, TASKS, **options) as env:
         assert play(env, "to-3").reward == reward
-        assert env._members[0].source.start(env.tasks["to-3"]).end(Ending.REPLY, "no").result().reward == reward
+        assert env.sources[0].start(env.tasks["to-3"]).end(Ending.REPLY, "no").result().reward == reward
         (by_hand := env.episode("to-3")).next_turn().end("no")
         assert by_hand.result().reward == reward
         second_try = play(env, "to-3", *[("end_turn", {"response": text}) for text in ("no", "yes")])
@@ -263,7 +263,7 @@ class Answering(RemoteWorld):
 
 def test_a_final_plain_reply_reaches_a_subclass_as_it_does_a_local_world(counting):
     with AgentEnv(counting.url, TASKS, world=Answering) as env:
-        assert env._members[0].source.start(env.tasks["to-3"]).end(Ending.REPLY, "abc").result().reward == 1
+        assert env.sources[0].start(env.tasks["to-3"]).end(Ending.REPLY, "abc").result().reward == 1
 
 
 class Impatient(RemoteWorld):
@@ -315,6 +315,6 @@ def test_a_bad_set_up_is_refused(counting, options, error, message):
 def test_a_backend_that_has_played_pickles_and_plays_elsewhere(counting):
     with AgentEnv(counting.url, TASKS, max_connection_age=60) as env:
         play(env, "to-3", add(3))
-        source = env._members[0].source
+        source = env.sources[0]
         with AgentEnv._of(pickle.loads(pickle.dumps(source.backend)), TASKS, source.settings) as copy:
             assert play(copy, "to-3", add(3)).reward == 1

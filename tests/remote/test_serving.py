@@ -103,7 +103,7 @@ def url(local):
 
 
 def transcript(env, task_id, moves, ending):
-    episode = env._members[0].source.start(env.tasks[task_id])
+    episode = env.sources[0].start(env.tasks[task_id])
     seen = [(episode.reply(move) if isinstance(move, str) else episode.call(*move)).result() for move in moves]
     outcome = episode.end(*ending).result()
     fields = ("ending", "reward", "solved", "metrics", "reply", "turns_left_open", "prompt")
@@ -121,7 +121,7 @@ def test_any_play_goes_the_same_locally_and_served(local, url, options):
             expected = transcript(local, *script)
             assert transcript(served, *script) == expected, script
             endings.add(expected["ending"])
-    assert endings == set(Ending) - {Ending.TOKEN_BUDGET}
+    assert endings == set(Ending) - {Ending.TOKEN_BUDGET, Ending.MAX_TURNS}
 
 
 def test_rows_and_classes_are_the_same(local, url):

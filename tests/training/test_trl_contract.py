@@ -78,5 +78,5 @@ def test_an_interrupted_step_leaves_no_episode_open():
     with probe_env() as env:
         with pytest.raises(KeyboardInterrupt):
             train(env, script)
-        assert all(episode.outcome.result(30).fault for episode in list(env._members[0].source._episodes))
+        assert all(episode.outcome.result(30).fault for episode in list(env.sources[0].supervisor.episodes))
     assert env.counts["aborted"] == 4

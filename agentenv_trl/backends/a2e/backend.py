@@ -17,12 +17,11 @@ from agentenv_trl.backends.a2e.tools import Definition, Listing, build_tools, ch
 from agentenv_trl.backends.a2e.world import HostWorld, Link, reset_request
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.errors import SetupError, WorldError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
-from agentenv_trl.core.workspace import check_collect, destination
+from agentenv_trl.tasks.workspace import check_collect, destination
 
 
 @dataclass(frozen=True)

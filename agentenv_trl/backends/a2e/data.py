@@ -11,10 +11,11 @@ from pydantic import BaseModel
 from agentenv_trl.backends.a2e.messages import HostError, Message, checked
 from agentenv_trl.backends.a2e.options import Address
 from agentenv_trl.backends.a2e.pool import Pool
-from agentenv_trl.core import runtime, shutdown
+from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.task import TaskFile
-from agentenv_trl.core.workspace import MEBIBYTE, Artifact, Files, as_task_files, check_collect, destination, matches
+from agentenv_trl.rollout import shutdown
+from agentenv_trl.tasks.workspace import MEBIBYTE, Artifact, Files, as_task_files, check_collect, destination, matches
 
 DEFAULT_ROOT = "/workspace/data"
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from agentenv_trl.core.errors import WorldError
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.workspace import Artifact
+from agentenv_trl.tasks.workspace import Artifact
 
 Message = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)

@@ -7,8 +7,8 @@ import httpx
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from agentenv_trl.backends import wire
-from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.keywords import checked_keywords
 
 LONGEST_WAIT = 3600.0
 """Stands in for a deadline that was turned off, since a host may never answer."""

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from agentenv_trl.backends.a2e.messages import Push
-from agentenv_trl.core.health import logger
-from agentenv_trl.core.text import as_text
+from agentenv_trl.core.content import as_text
+from agentenv_trl.core.errors import logger
 
 MAX_UNSEEN = 16
 """Beyond this many, the oldest pushes are merged, so that a chatty host cannot fill the model's context."""

@@ -6,8 +6,7 @@ from typing import Literal, NamedTuple
 from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, checked, protocol_error
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.session import BRIEF_SECONDS, Session
-from agentenv_trl.core.errors import WorldError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import WorldError, logger
 
 Scope = Literal["host", "session", "off"]
 """Whose episodes one batch may name: the whole host's, one session's, or nobody's."""

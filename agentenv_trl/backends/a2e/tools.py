@@ -16,8 +16,8 @@ from agentenv_trl.backends.a2e.messages import Message
 from agentenv_trl.backends.a2e.options import Options
 from agentenv_trl.backends.a2e.world import HostWorld
 from agentenv_trl.backends.wire import defuse_schema
+from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, ToolError, did_you_mean
-from agentenv_trl.core.text import defuse
 from agentenv_trl.core.tools import END_TURN, Tool, describe, is_reserved
 
 MAX_DEPTH = 32

@@ -26,12 +26,12 @@ from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.pushes import Inbox, call_back
 from agentenv_trl.backends.a2e.session import Session
 from agentenv_trl.backends.a2e.stepping import Stepper
+from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.text import as_text
-from agentenv_trl.core.workspace import Artifact
 from agentenv_trl.core.world import Score, World
+from agentenv_trl.tasks.workspace import Artifact
 
 MISTAKES = frozenset({"tool_error", "tool_denied", "unknown_tool", "unknown_action", "schema_violation"})
 """The error codes that are always the model's doing."""

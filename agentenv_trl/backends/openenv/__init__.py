@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.address import Address
 from agentenv_trl.backends.openenv.backend import RemoteBackend, checked_worlds
 from agentenv_trl.backends.openenv.connection import Step
@@ -21,11 +22,11 @@ from agentenv_trl.backends.openenv.tasks import Entry, given_entries, listed_ent
 from agentenv_trl.backends.openenv.tools import Offer
 from agentenv_trl.backends.openenv.web import Web
 from agentenv_trl.backends.openenv.world import RemoteWorld
-from agentenv_trl.core.backend import Backend, ClassBackend
+from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Context, World
+from agentenv_trl.core.world import Context, World, attach
 
 __all__ = ["RemoteWorld", "Step", "connect"]
 
@@ -74,6 +75,6 @@ def _reset_arguments(worlds: ClassBackend, link: Link, entry: Entry) -> dict[str
     """What a game of this task would send, which a subclass may have changed."""
     world = worlds.make()
     assert isinstance(world, RemoteWorld)
-    world._context = Context(entry.task)
+    attach(world, Context(entry.task))
     world._new_game = partial(Game, link, Plan(Offer(()), entry.selector))
     return world.reset_arguments(entry.task)

@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.game import Game, Link, Plan
 from agentenv_trl.backends.openenv.served import ServedGame
 from agentenv_trl.backends.openenv.world import RemoteWorld
-from agentenv_trl.core.backend import Backend, ClassBackend
+from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, marked_tools

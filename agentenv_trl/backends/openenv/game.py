@@ -8,9 +8,9 @@ from agentenv_trl.backends.openenv.connection import Connection, ServerError, St
 from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tools import Offer, check_sendable, invalid
+from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
-from agentenv_trl.core.text import as_text
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context, Score
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FilePath
 
-from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.keywords import checked_keywords
 
 
 class Options(BaseModel):

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from agentenv_trl.backends.openenv.connection import encode
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import logger
 
 _REMEMBERED = 4096
 

@@ -8,11 +8,11 @@ from agentenv_trl.backends.openenv.connection import ServerError, Step, garbled
 from agentenv_trl.backends.openenv.extension import KEY, Report, Request
 from agentenv_trl.backends.openenv.game import Game, call_action
 from agentenv_trl.backends.openenv.tools import check_sendable
+from agentenv_trl.core.content import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.text import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Call, Score
 

@@ -11,7 +11,7 @@ from agentenv_trl.backends.openenv.extension import KEY, VERSION, TaskFacts
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.loading.rows import HELD_OUT_SPLITS
+from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 
 
 @dataclass(frozen=True)

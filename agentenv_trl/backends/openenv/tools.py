@@ -12,9 +12,9 @@ from referencing import Registry
 
 from agentenv_trl.backends.openenv.connection import encode, garbled
 from agentenv_trl.backends.wire import defuse_schema
+from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, ToolError
 from agentenv_trl.core.schema import tidy_schema
-from agentenv_trl.core.text import defuse
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
 
 STEP = "step"

@@ -10,8 +10,7 @@ import httpx
 from agentenv_trl.backends.openenv.address import Address
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.backends.openenv.sessions import backoff
-from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import SetupError, logger
 
 MAX_BODY_BYTES = 256 * 2**20
 _NOT_YET = (408, 425, 429, 502, 503, 504)

@@ -12,9 +12,8 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agentenv_trl.backends.ray.host import Answer, Request
-from agentenv_trl.core.errors import SetupError, WorldError
-from agentenv_trl.core.health import logger
-from agentenv_trl.core.stage import GRACE_SECONDS
+from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.runner import GRACE_SECONDS
 
 _SWEEP_SECONDS = 10
 

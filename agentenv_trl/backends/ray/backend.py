@@ -13,18 +13,17 @@ from agentenv_trl.backends.ray.parcel import Parcel
 from agentenv_trl.backends.ray.pool import FIXED_OPTIONS, Options, Pool, actor_class
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError
-from agentenv_trl.core.keywords import checked_keywords
+from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Move, World, overrides
+from agentenv_trl.keywords import checked_keywords
 
 _episode_numbers = itertools.count()
 
 
 class RayBackend(Backend):
-    keeps_deadlines = True
-
     def __init__(self, inner: Backend, settings: Settings, **runner_kwargs: Any) -> None:
         self._inner, self._settings, self._runner_kwargs = inner, settings, runner_kwargs
         self.name, self.has_expert, self.hears_replies = inner.name, inner.has_expert, inner.hears_replies
@@ -45,6 +44,10 @@ class RayBackend(Backend):
     async def make(self) -> World:
         self._pool = self._pool or Pool(self._parcel, self._options)
         return ActorWorld(self._pool, self._settings, getattr(self._inner, "world", World))
+
+    def executor(self) -> SerialExecutor:
+        # A call may first wait for its actor, which must not count, so the actor keeps the deadlines.
+        return SerialExecutor(timed=False)
 
     def observes(self, task: Task) -> bool:
         return self._inner.observes(task)

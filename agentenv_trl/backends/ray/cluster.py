@@ -14,9 +14,10 @@ from unittest import mock
 import ray
 from ray._private import node, ray_constants
 
-from agentenv_trl.core import runtime, shutdown
+from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.threads import Worker
+from agentenv_trl.rollout import shutdown
 
 _OBJECT_STORE_BYTES = 256 << 20  # calls and results are text; Ray would reserve 30% of the memory
 _PRIVATE_ENVIRONMENT = {
@@ -78,7 +79,7 @@ class Connection:
 
     async def _on_thread(self, function: Callable[[], object]) -> None:
         assert self._thread is not None
-        done = runtime.promise()
+        done = runtime.AwaitableFuture[Any]()
 
         def job() -> None:
             try:

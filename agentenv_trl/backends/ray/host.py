@@ -1,4 +1,4 @@
-"""Inside an actor: the real worlds, each on a stage of its own, as they would be in the trainer's process."""
+"""Inside an actor: the real worlds, each with a runner of its own, as they would be in the trainer's process."""
 
 import asyncio
 import os
@@ -13,14 +13,14 @@ import ray
 
 from agentenv_trl.backends.ray.parcel import Parcel
 from agentenv_trl.core import runtime
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError, classify
-from agentenv_trl.core.expert import advance
+from agentenv_trl.core.content import as_text
+from agentenv_trl.core.errors import DeadlineError, Fault, classify, is_mistake
 from agentenv_trl.core.outcome import checked_score
-from agentenv_trl.core.stage import Stage
+from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.text import as_text
-from agentenv_trl.core.tools import Mistakes, Tool
+from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Call
+from agentenv_trl.rollout.expert import advance
 
 Phase = Literal["reset", "tool", "reply", "expert", "score", "close"]
 
@@ -73,10 +73,10 @@ class Host:
             # With all temporary files in one folder, those of a killed actor can be swept up.
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             tempfile.tempdir = self._folder
-            stage = Stage(self._backend, request.arguments[0])
-            tools = {tool.name: tool for tool in self._backend.tools(stage.context.task)}
-            self._guests[request.episode] = guest = _Guest(stage, tools)
-            stage.context.on_finish = partial(runtime.post, self._tell_finished, request.episode)
+            runner = WorldRunner(self._backend, request.arguments[0])
+            tools = {tool.name: tool for tool in self._backend.tools(runner.context.task)}
+            self._guests[request.episode] = guest = _Guest(runner, tools)
+            runner.context.on_finish = partial(runtime.post, self._tell_finished, request.episode)
         elif request.phase == "close":
             if request.episode not in self._guests:
                 return Answer()
@@ -93,9 +93,9 @@ class Host:
 class _Guest:
     """One episode's world."""
 
-    def __init__(self, stage: Stage, tools: dict[str, Tool]) -> None:
+    def __init__(self, runner: WorldRunner, tools: dict[str, Tool]) -> None:
         self.running: asyncio.Task[Any] | None = None
-        self._stage, self._tools = stage, tools
+        self._runner, self._tools = runner, tools
         self._script: Any = None
         self._rng = random.Random()
 
@@ -103,7 +103,7 @@ class _Guest:
         if self.running is not None:  # the episode was aborted in mid-call, and this is its teardown
             self.running.cancel()
             await asyncio.wait([self.running])
-        context = self._stage.context
+        context = self._runner.context
         context.calls += request.calls
         context.replies += request.replies
         context.calling = request.arguments[0] if request.phase == "tool" else None
@@ -121,37 +121,35 @@ class _Guest:
         return answer
 
     def _failure(self, error: Exception, request: Request) -> Answer:
-        if request.phase == "tool" and not isinstance(error, WorldError | SetupError):
-            mistakes: Mistakes = (ToolError, *self._tools[request.arguments[0]].mistakes)
-            if isinstance(error, mistakes):
-                return Answer(mistake=str(error) or type(error).__name__)
+        if request.phase == "tool" and is_mistake(error, self._tools[request.arguments[0]].mistakes):
+            return Answer(mistake=str(error) or type(error).__name__)
         return Answer(fault=classify(error, request.phase))
 
     async def _reset(self, task: Task, timeout: float | None) -> str:
-        return await self._stage.open(timeout)
+        return await self._runner.open(timeout)
 
     async def _tool(self, name: str, arguments: dict[str, Any], timeout: float | None) -> str:
         tool = self._tools[name]
-        function = partial(tool.function, self._stage.world, **tool.parse(arguments))
-        return as_text(await self._stage.lane.run(function, timeout))
+        function = partial(tool.function, self._runner.world, **tool.parse(arguments))
+        return as_text(await self._runner.executor.run(function, timeout))
 
     async def _reply(self, reply: str, timeout: float | None) -> str | None:
-        prompt = await self._stage.lane.run(partial(self._stage.world.on_reply, reply), timeout)
+        prompt = await self._runner.executor.run(partial(self._runner.world.on_reply, reply), timeout)
         return None if prompt is None else as_text(prompt)
 
     async def _expert(self, result: str | None, luck: Any, timeout: float | None) -> tuple[Any, Any]:
         """The next move. The state of the caller's generator goes there and back."""
 
         def next_move() -> Any:
-            self._script = self._script or self._stage.world.expert(self._rng)
+            self._script = self._script or self._runner.world.expert(self._rng)
             return advance(self._script, result)
 
         self._rng.setstate(luck)
-        return await self._stage.lane.run(next_move, timeout), self._rng.getstate()
+        return await self._runner.executor.run(next_move, timeout), self._rng.getstate()
 
     async def _score(self, reply: str, timeout: float | None) -> Any:
-        return checked_score(await self._stage.lane.run(partial(self._stage.world.score, reply), timeout))
+        return checked_score(await self._runner.executor.run(partial(self._runner.world.score, reply), timeout))
 
     async def _close(self, timeout: float | None) -> None:
         # A reset that outlasts its teardown is dealt with by killing the actor.
-        await self._stage.close(timeout, close_again=lambda: None)
+        await self._runner.close(timeout, close_again=lambda: None)

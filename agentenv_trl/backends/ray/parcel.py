@@ -10,7 +10,7 @@ from ray import cloudpickle
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.loading import folders
+from agentenv_trl.tasks import folders
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from agentenv_trl.backends.ray.actor import Actor
 from agentenv_trl.backends.ray.cluster import connection
 from agentenv_trl.backends.ray.host import Host
 from agentenv_trl.backends.ray.parcel import Parcel
-from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import SetupError, logger
 
 # Reserving no CPU means that two pools, or a pool and a trainer's own actors, can never wait for each other.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}

@@ -10,14 +10,13 @@ from types import MethodType
 from typing import Any, ClassVar
 
 from agentenv_trl.backends.wrap.instances import Pool, has_close
-from agentenv_trl.backends.wrap.rollout import ScoredRollout, WrappedRollout
 from agentenv_trl.backends.wrap.world import ROUTE, Hold, WrappedWorld
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.content import shorten
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.text import shorten
 from agentenv_trl.core.tools import Tool
 
 Faults = type[Exception] | Sequence[type[Exception]]
@@ -86,10 +85,6 @@ class WrapBackend(Backend):
         self._tools = _tools(cls, methods)
         self._observes = _may_return_text(methods["reset"]) if observe is None else observe
         self.pool.reuse = self._reuse = not has_close(cls) if reuse is None else reuse
-        # TRL takes a reward only from a class that has `get_reward`, and `fault_reward` must get there too.
-        self.environment_base = (
-            ScoredRollout if self.has_reward or settings.fault_reward is not None else WrappedRollout
-        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.factory, self.rows, self._settings, self.faults, self._observes, self._reuse)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from agentenv_trl.core.health import logger
-from agentenv_trl.core.lane import Lane
-from agentenv_trl.core.stage import GRACE_SECONDS
+from agentenv_trl.core.errors import logger
+from agentenv_trl.core.executor import SerialExecutor
+from agentenv_trl.core.runner import GRACE_SECONDS
 
 
 class Instance:
@@ -18,7 +18,7 @@ class Instance:
         self.sound = True
         """False once a method has faulted or was given up on. Its state is then anyone's guess."""
         self.closed = False
-        self._lane = Lane(pinned=True)
+        self._executor = SerialExecutor(pinned=True)
         self._turn = asyncio.Lock()
 
     async def build(self, factory: Callable[[], Any]) -> None:
@@ -26,21 +26,21 @@ class Instance:
 
     async def run(self, function: Callable[[], Any]) -> Any:
         async with self._turn:
-            return await self._lane.run(function, None)  # the episode keeps the deadlines
+            return await self._executor.run(function, None)  # the episode keeps the deadlines
 
     async def close(self, timeout: float | None, on_late_return: Callable[[], object]) -> None:
         """A method that is still running may yet take things, so `on_late_return` should close once more."""
         self.closed = True
         may_close = self.target is None or has_close(type(self.target))
-        if may_close and (late := self._lane.straggler) is not None:
+        if may_close and (late := self._executor.overdue) is not None:
             await asyncio.wait([late], timeout=GRACE_SECONDS)
             if not late.done():
                 late.add_done_callback(lambda _: on_late_return())
         try:
             if has_close(type(self.target)):
-                await self._lane.run(self.target.close, timeout)
+                await self._executor.run(self.target.close, timeout)
         finally:
-            self._lane.release()
+            self._executor.release()
 
 
 def has_close(cls: type) -> bool:

@@ -2,19 +2,16 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from agentenv_trl.backends.wrap.instances import Instance
+from agentenv_trl.backends.wrap.instances import Instance, Pool
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.outcome import NO_SCORE
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
-
-if TYPE_CHECKING:
-    from agentenv_trl.backends.wrap.backend import WrapBackend
 
 ROUTE = "agentenv_task_id"
 """The column that names the task, where the user's rows have a `task_id` of their own."""
@@ -28,10 +25,25 @@ class Hold:
     instance: Instance | None = None
 
 
+class Wrapped(Protocol):
+    """What the worlds of one wrapped class share."""
+
+    name: str
+    factory: Callable[[], Any]
+    rows: Any
+    faults: tuple[type[Exception], ...]
+    has_reward: bool
+    pool: Pool
+
+    @property
+    def holds(self) -> MutableMapping[str, Hold]: ...
+    def observes(self, task: Task) -> bool: ...
+
+
 class WrappedWorld(World):
     """Its methods are all `async def`, and hand the work to the instance's own thread."""
 
-    def __init__(self, backend: "WrapBackend") -> None:
+    def __init__(self, backend: Wrapped) -> None:
         self._backend = backend
         self._instance = backend.pool.take()
         self._observation = ""

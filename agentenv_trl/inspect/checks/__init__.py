@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError, did_you_mean
-from agentenv_trl.core.member import Member
 from agentenv_trl.inspect.checks import model as model_checks
 from agentenv_trl.inspect.checks import repeats, rewards, tasks, teardown
 from agentenv_trl.inspect.checks.findings import Finding, Findings, Verdict
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe
 from agentenv_trl.inspect.sources import EnvOrSource, opened
+from agentenv_trl.rollout.source import Source
 
 __all__ = ["Finding", "Findings", "check"]
 
@@ -60,8 +60,8 @@ def check(
     findings = []
     with opened(source) as env:
         checks = QUICK | ({} if quick else THOROUGH) | _for_model(model, max_completion_length, chat_template_kwargs)
-        for member in env._members:
-            for finding in _run(member, checks, quick, skip):
+        for each in env.sources:
+            for finding in _run(each, checks, quick, skip):
                 findings.append(finding)
                 if on_finding is not None:
                     on_finding(finding)
@@ -80,12 +80,12 @@ def _for_model(model: Any, budget: int | None, template_kwargs: Mapping[str, Any
     }
 
 
-def _run(member: Member, checks: Mapping[str, Check], quick: bool, skip: Collection[str]) -> Iterator[Finding]:
-    probe = Probe(member.source, quick)
+def _run(source: Source, checks: Mapping[str, Check], quick: bool, skip: Collection[str]) -> Iterator[Finding]:
+    probe = Probe(source, quick)
     for name, function in checks.items():
         try:
             with probe.quiet():
                 verdict = Verdict("skipped", "You asked to skip it.") if name in skip else function(probe)
         except CannotJudgeError as reason:
             verdict = Verdict("skipped", str(reason))
-        yield Finding(member.name, name, *verdict)
+        yield Finding(source.name, name, *verdict)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.health import logger
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.inspect.terminal import printable
 
 Status = Literal["passed", "warning", "failed", "skipped"]

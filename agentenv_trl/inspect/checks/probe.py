@@ -11,16 +11,16 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from agentenv_trl.core import runtime
+from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import Fault
-from agentenv_trl.core.expert import play_expert
-from agentenv_trl.core.health import FailureLog
 from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
-from agentenv_trl.core.source import Source
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.text import as_text
 from agentenv_trl.core.world import Call
 from agentenv_trl.inspect.guessing import Guesser, ToolCall
+from agentenv_trl.rollout.expert import play_expert
+from agentenv_trl.rollout.health import FailureLog
+from agentenv_trl.rollout.source import Source
 
 T = TypeVar("T")
 PLAIN_TYPES = (list, dict, set, tuple, int, float, str, type(None))
@@ -61,11 +61,11 @@ class Probe:
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
-        log, self.source.log = self.source.log, self.log
+        log, self.source.supervisor.log = self.source.supervisor.log, self.log
         try:
             yield
         finally:
-            self.source.log = log
+            self.source.supervisor.log = log
 
     def tasks(self, count: int) -> list[Task]:
         """A fixed sample, which takes turns between splits and toolsets."""

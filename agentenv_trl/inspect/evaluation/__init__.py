@@ -7,14 +7,11 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.expert import require_expert
-from agentenv_trl.core.health import MIN_WINDOW, FaultMonitor, Health, raise_if_fatal
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.evaluation import output as folder
@@ -22,8 +19,11 @@ from agentenv_trl.inspect.evaluation.players import POLICIES, Job, Player, Sampl
 from agentenv_trl.inspect.evaluation.results import Evaluation, Rollout
 from agentenv_trl.inspect.records import unscored_cause
 from agentenv_trl.inspect.sources import EnvOrSource, opened
-from agentenv_trl.inspect.traces import TraceWriter
-from agentenv_trl.loading.rows import HELD_OUT_SPLITS
+from agentenv_trl.rollout.expert import require_expert
+from agentenv_trl.rollout.health import MIN_WINDOW, FaultMonitor, Health, raise_if_fatal
+from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.traces import TraceWriter
+from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -83,7 +83,7 @@ def evaluate(
     return evaluation
 
 
-Seats = dict[str, tuple[Member, Task]]
+Seats = dict[str, tuple[Source, Task]]
 
 
 def _check_numbers(counts: Mapping[str, object], temperature: float) -> None:
@@ -105,10 +105,10 @@ def _check_choice(policy: str | None, model: Any, base_url: str | None) -> None:
 
 def _tasks(env: AgentEnv, split: str | None) -> tuple[str, Seats]:
     worlds = []
-    for member in env._members:
-        tasks = member.source.tasks.values()
+    for member in env.sources:
+        tasks = member.tasks.values()
         held_out = (name for name in HELD_OUT_SPLITS if any(task.split == name for task in tasks))
-        wanted = split or next(held_out, member.source.settings.split)
+        wanted = split or next(held_out, member.settings.split)
         worlds.append([(member, task) for task in tasks if task.split == wanted])
     seats = [seat for turn in itertools.zip_longest(*worlds) for seat in turn if seat is not None]
     if not seats:
@@ -122,7 +122,7 @@ def _player(
 ) -> Player:
     if policy == "expert":
         for member in {member for member, _ in seats.values()}:
-            require_expert(member.source)
+            require_expert(member)
     if policy is not None:
         return ScriptedPlayer(policy)
     if base_url is not None:
@@ -153,7 +153,7 @@ def _jobs(seats: Seats, rollouts: int, have: Mapping[str, int], salt: str, path:
         )
     writer = None if path is None else TraceWriter(path / folder.TRACES)
     members = {
-        m: m if writer is None else replace(m, recorder=writer) for m in {member for member, _ in seats.values()}
+        m: m if writer is None else m.renamed(m.prefix, writer) for m in {member for member, _ in seats.values()}
     }
     return [
         Job(members[member], task, _seed(f"{salt}-{task_id}-{number}"))

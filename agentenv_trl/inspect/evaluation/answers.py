@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.guessing import ToolCall
-from agentenv_trl.trl.reading import STOP, Reading, read_turn
+from agentenv_trl.rollout.reading import STOP, Reading, read_turn
 
 _START = "<tool_call>"
 _ENDS_A_CALL = re.compile(re.escape(STOP))

@@ -45,7 +45,7 @@ class LocalPlayer(Player):
 
     def _play_batch(self, model: Any, turn_format: TurnFormat, jobs: Sequence[Job]) -> Games:
         batch = Batch([None] * len(jobs), turn_format, self.sampling.max_completion_length)
-        episodes = [job.member.source.start(job.task) for job in jobs]
+        episodes = [job.source.start(job.task) for job in jobs]
         try:
             for seat, episode in zip(batch.seats, episodes, strict=True):
                 seat.episode = episode

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.records import Trace, read_traces, trace_files
 from agentenv_trl.inspect.sources import spelled, task_content
+from agentenv_trl.rollout.source import Source
 
 VERSION = 1
 SETTINGS, SUMMARY, TRACES = "eval.json", "summary.json", "traces"
 
 
-def digest(tasks: Mapping[str, tuple[Member, Task]]) -> str:
+def digest(tasks: Mapping[str, tuple[Source, Task]]) -> str:
     hashed = hashlib.sha256()
     for task_id in sorted(tasks):
-        member, task = tasks[task_id]
-        row = member.source.backend.row(task)  # a wrapped class keeps its data here
+        source, task = tasks[task_id]
+        row = source.backend.row(task)  # a wrapped class keeps its data here
         hashed.update(ascii((task_id, task.seed, task_content(task), spelled(row))).encode())
     return hashed.hexdigest()[:16]
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.expert import play_expert
-from agentenv_trl.core.member import Member
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.guessing import Guesser
 from agentenv_trl.inspect.records import Messages
+from agentenv_trl.rollout.expert import play_expert
+from agentenv_trl.rollout.source import Source
 
 _RANDOM_CALLS = 50
 
 
 class Job(NamedTuple):
-    member: Member
+    source: Source
     task: Task
     seed: int
 
@@ -80,7 +80,7 @@ class OneByOnePlayer(Player):
 
         async def work() -> None:
             for job in waiting:
-                episode = job.member.source.start(job.task)
+                episode = job.source.start(job.task)
                 try:
                     hand_over((job, await self.play_one(episode, job.seed)))
                 finally:

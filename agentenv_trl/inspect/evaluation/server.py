@@ -10,7 +10,7 @@ from agentenv_trl.inspect.evaluation.answers import Answer
 from agentenv_trl.inspect.evaluation.client import Client, ContextFullError
 from agentenv_trl.inspect.evaluation.players import Game, OneByOnePlayer, Sampling
 from agentenv_trl.inspect.records import Messages
-from agentenv_trl.trl.reading import STOP, ending_of
+from agentenv_trl.rollout.reading import STOP, ending_of
 
 
 class ServerPlayer(OneByOnePlayer):

@@ -10,7 +10,7 @@ from typing import Any
 
 from agentenv_trl.inspect.records import Trace
 from agentenv_trl.inspect.stats import Summary, grouped, summarize
-from agentenv_trl.inspect.traces import PHASES_OF_WAITING
+from agentenv_trl.rollout.traces import PHASES_OF_WAITING
 
 ENDINGS = {
     "finished": "The world ended it",

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from agentenv_trl.core.text import as_text, shorten
+from agentenv_trl.core.content import as_text, shorten
 from agentenv_trl.inspect.records import Trace, Transcript
 from agentenv_trl.inspect.reports.tables import Series, outcome_of
 from agentenv_trl.inspect.stats import grouped, is_flat

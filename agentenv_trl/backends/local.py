@@ -1,0 +1,85 @@
+"""Worlds that are built in this process, from a `World` class."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.executor import SerialExecutor
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import END_TURN, Tool, is_reserved, marked_tools
+from agentenv_trl.core.world import Context, World, overrides
+from agentenv_trl.tasks.workspace import Workspace
+
+
+class ClassBackend(Backend):
+    def __init__(self, world: type[World], world_kwargs: Mapping[str, Any] | None = None) -> None:
+        if not (isinstance(world, type) and issubclass(world, World)):
+            raise SetupError(f"Expected a subclass of World, not {world!r}. Pass the class itself, not an instance.")
+        self.world, self.world_kwargs = world, dict(world_kwargs or {})
+        self.name = world.__name__
+        self.has_expert = overrides(world, "expert")
+        self.hears_replies = overrides(world, "on_reply")
+        self._tools = _checked_tools(world)
+        self._check_world()
+        methods = [getattr(world, name) for name in ("reset", "observe", "score", "close") if overrides(world, name)]
+        methods += [tool.function for tool in self._tools]
+        self._blocks = not all(map(inspect.iscoroutinefunction, methods))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.world, self.world_kwargs)
+
+    def tools(self, task: Task) -> tuple[Tool, ...]:
+        return self._tools
+
+    def make(self) -> World:
+        return self.world(**self.world_kwargs)
+
+    def executor(self) -> SerialExecutor:
+        return SerialExecutor(pinned=self._blocks)
+
+    def preparation(self, world: World, context: Context) -> Callable[[], object] | None:
+        if world.baseline is None and not context.task.files:
+            return None
+        return lambda: Workspace(context.workspace.path).prepare(world.baseline, context.task.files)
+
+    def observes(self, task: Task) -> bool:
+        return overrides(self.world, "observe")
+
+    def needs_reply(self, task: Task) -> bool:
+        return bool(task.turns) or self.world.needs_reply or self.hears_replies
+
+    def _check_world(self) -> None:
+        if not overrides(self.world, "score"):
+            raise SetupError(f"{self.name} has no score. Define `score(self, reply: str) -> float`.")
+        try:
+            inspect.signature(self.world).bind(**self.world_kwargs)
+        except TypeError as error:
+            raise SetupError(f"Cannot build {self.name}: {error}. Check `world_kwargs`.") from None
+        for method, arguments in (("reset", ["task"]), ("score", ["reply"]), ("observe", []), ("close", [])):
+            function = inspect.getattr_static(self.world, method)
+            if inspect.isfunction(function) and not _accepts(function, 1 + len(arguments)):
+                raise SetupError(f"Define {self.name}.{method} as `{method}({', '.join(['self', *arguments])})`.")
+
+
+def _accepts(function: Any, count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+def _checked_tools(world: type[World]) -> tuple[Tool, ...]:
+    tools = marked_tools(world)
+    names = [tool.name for tool in tools.values()]
+    for attribute, tool in tools.items():
+        where = f"{world.__name__}.{attribute}"
+        if is_reserved(tool.name) or tool.name == END_TURN:
+            raise SetupError(f"{where}: the tool name {tool.name!r} is reserved. Choose another with @tool(name=...).")
+        if hasattr(World, attribute):
+            raise SetupError(f"{where} hides World.{attribute}. Rename the method, and use @tool(name={attribute!r}).")
+        if names.count(tool.name) > 1:
+            raise SetupError(f"{world.__name__} has two tools named {tool.name!r}. Rename one.")
+    return tuple(tools.values())

@@ -1,0 +1,51 @@
+"""Messages and their text. A world's text is data, which must never be read as a chat template's control token."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+Messages = list[dict[str, Any]]
+ToolCall = tuple[str, Any]
+"""A tool's name, and the arguments as the model wrote them."""
+
+# TRL's own trainers show an environment no tokenizer, so this lists the shapes that chat templates use.
+_CONTROL_TOKEN = re.compile(
+    r"<(?=[|\uff5c][^\s<>]{1,64}>|\w{1,32}\|>|SPECIAL_\d+>"
+    r"|/?(?:s|think|tool_call|tool_response|arg_key|arg_value|bos|eos|pad|unk|(?:start|end)_of_\w{1,16})>)"
+    r"|\[(?=/?(?:INST|TOOL_CALLS|TOOL_RESULTS|TOOL_CONTENT|AVAILABLE_TOOLS|SYSTEM_PROMPT|THINK|ARGS|CALL_ID|gMASK)\])"
+)
+_CUT = re.compile(r"\n\[cut: (\d{1,12}) more characters\]\Z")
+ZERO_WIDTH_SPACE = "\u200b"
+
+
+def assistant_message(text: str = "", calls: Sequence[ToolCall] = ()) -> dict[str, Any]:
+    requests = [{"type": "function", "function": {"name": name, "arguments": values}} for name, values in calls]
+    return {"role": "assistant", "content": text, **({"tool_calls": requests} if requests else {})}
+
+
+def defuse(text: str) -> str:
+    """Break up control tokens with a zero-width space, and replace lone surrogates, which tokenizers refuse."""
+    if not text.isascii():
+        text = text.encode(errors="replace").decode()
+    return _CONTROL_TOKEN.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, text)
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value)
+
+
+def shorten(text: str, limit: int | None) -> str:
+    if limit is None or len(text) <= limit:
+        return text
+    # A served world's text may have been cut once already.
+    earlier = _CUT.search(text, max(0, len(text) - 40))
+    body, missing = (text[: earlier.start()], int(earlier[1])) if earlier else (text, 0)
+    return text if len(body) <= limit else f"{body[:limit]}\n[cut: {len(body) - limit + missing} more characters]"

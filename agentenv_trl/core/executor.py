@@ -1,0 +1,109 @@
+"""Runs one world's methods, `def` or `async def`, one at a time and each under a deadline."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from agentenv_trl.core import runtime
+from agentenv_trl.core.errors import DeadlineError
+from agentenv_trl.core.threads import Worker
+
+MAX_PINNED_THREADS = 2048
+
+# Errors travel as values: asyncio would let a SystemExit end the loop, and cannot raise a StopIteration.
+_Return = tuple[Any, BaseException | None]
+
+
+class SerialExecutor:
+    """With `pinned`, blocking methods share one thread, as a `sqlite3` connection or a browser driver needs."""
+
+    __slots__ = ("_home", "_home_busy", "_pinned", "_running", "_timed")
+    _homes = threading.Semaphore(MAX_PINNED_THREADS)
+
+    def __init__(self, pinned: bool = False, timed: bool = True) -> None:
+        self._pinned, self._timed = pinned, timed
+        self._home: Worker | None = None
+        self._home_busy: asyncio.Future[_Return] | None = None
+        self._running: asyncio.Future[_Return] | None = None
+
+    @property
+    def overdue(self) -> "asyncio.Future[_Return] | None":
+        """The last method, if it missed its deadline or was cancelled, and has not returned yet."""
+        return self._running if self._running is not None and not self._running.done() else None
+
+    async def run(self, function: Callable[..., Any], timeout: float | None) -> Any:
+        """Call `function`, without arguments. Past `timeout`, it is cancelled or, if it blocks, left behind."""
+        timeout = timeout if self._timed else None
+        if inspect.iscoroutinefunction(function):
+            value = await self._await(function(), timeout)
+        else:
+            value = await self._wait(self._start_thread(function), timeout)
+        # A decorator may hide an `async def` behind a plain function.
+        return await self._await(value, timeout) if inspect.iscoroutine(value) else value
+
+    def release(self) -> None:
+        if (home := self._home) is None:
+            return
+        self._home = None
+        self._homes.release()
+        if self._is_stuck:
+            home.submit(home.release)
+        else:
+            home.release()
+        self._home_busy = None
+
+    @property
+    def _is_stuck(self) -> bool:
+        """Whether an overdue method still holds the world's own thread. Other methods borrow a thread until then."""
+        return self._home_busy is not None and not self._home_busy.done()
+
+    def _start_thread(self, function: Callable[[], Any]) -> "asyncio.Future[_Return]":
+        worker = self._home if self._home is not None and not self._is_stuck else Worker.lease()
+        if self._home is None and self._pinned and self._homes.acquire(blocking=False):
+            self._home = worker
+        borrowed = worker is not self._home
+        returned: asyncio.Future[_Return] = asyncio.get_running_loop().create_future()
+        if not borrowed:
+            self._home_busy = returned
+
+        def job() -> None:
+            try:
+                result: _Return = function(), None
+            except BaseException as error:
+                result = None, error
+            if borrowed:
+                worker.release()
+            runtime.post(returned.set_result, result)
+
+        worker.submit(job)
+        return returned
+
+    async def _await(self, awaitable: Awaitable[Any], timeout: float | None) -> Any:
+        # A task of its own keeps the deadline even if the method ignores cancellation.
+        task = asyncio.create_task(_capture(awaitable))
+        try:
+            return await self._wait(task, timeout)
+        finally:
+            task.cancel()
+
+    async def _wait(self, running: "asyncio.Future[_Return]", timeout: float | None) -> Any:
+        self._running = running
+        await asyncio.wait([running], timeout=timeout)
+        if not running.done():
+            raise DeadlineError(f"no answer within {timeout:g} s")
+        self._running = None
+        value, error = running.result()
+        if error is None:
+            return value
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            raise error
+        raise RuntimeError(f"the world raised {error!r}") from error
+
+
+async def _capture(awaitable: Awaitable[Any]) -> _Return:
+    try:
+        return await awaitable, None
+    except BaseException as error:
+        return None, error

@@ -1,0 +1,108 @@
+"""Groups tasks by toolset into environment classes, and makes the dataset rows that lead to them."""
+
+import hashlib
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Toolset
+from agentenv_trl.env.factory import ClassSpec, Ledger, Rollout, environment_class
+from agentenv_trl.env.wrapped import base_class
+from agentenv_trl.rollout.source import Source
+
+MAX_WEIGHTED_ROWS = 1_000_000
+_MAX_NAME = 64
+
+
+class Catalog:
+    def __init__(self, sources: Sequence[Source]) -> None:
+        self.classes: dict[str, type[Rollout]] = {}
+        self.sources = sources
+        self._names: dict[tuple[Source, str], str] = {}
+        ledger = Ledger()
+        for source in sources:
+            samples = {source.toolset(task).key: task for task in source.tasks.values()}
+            toolsets = [source.toolset(task) for task in samples.values()]
+            base = base_class(source)
+            for name, toolset in sorted(zip(class_names(source, toolsets), toolsets, strict=True)):
+                name = self._names[source, toolset.key] = self._unused(name)
+                self.classes[name] = environment_class(ClassSpec(name, source, samples[toolset.key], ledger, base))
+
+    def _unused(self, name: str) -> str:
+        return self._unused(f"{name}_") if name in self.classes else name
+
+    def rows(self, split: str | None, weights: Mapping[str, float] | None = None) -> list[dict[str, Any]]:
+        """The rows of `split`. Without one, each world gives those of its own `split` setting."""
+        tasks = {source: _tasks_in(source, split or source.settings.split) for source in self.sources}
+        empty = [source for source, its_tasks in tasks.items() if not its_tasks]
+        if len(empty) == len(tasks) or (empty and split is None):
+            source = empty[0]
+            raise SetupError(
+                f"{empty[0].name} has no task in the split {split or source.settings.split!r}. "
+                f"Its splits are: {', '.join(sorted({task.split for task in source.tasks.values()}))}."
+            )
+        counts = {source: len(its_tasks) for source, its_tasks in tasks.items()}
+        if weights is not None:
+            counts = _weighted(counts, weights)
+        # Spread each world evenly, so that a run without shuffling, or the head of the data set, still mixes them.
+        places = [
+            ((index + 0.5) / count, source, tasks[source][index % len(tasks[source])])
+            for source, count in counts.items()
+            for index in range(count)
+        ]
+        return [self._row(source, task) for _, source, task in sorted(places, key=lambda place: place[0])]
+
+    def _row(self, source: Source, task: Task) -> dict[str, Any]:
+        row = dict(source.backend.row(task))
+        if source.prefix or "task_id" not in row:  # a wrapped dataset may have a column of that name
+            row["task_id"] = source.task_id(task)
+        if len(self.classes) > 1:
+            row["environment"] = self._names[source, source.toolset(task).key]
+        return row
+
+
+def _tasks_in(source: Source, split: str) -> list[Task]:
+    return [task for task in source.tasks.values() if task.split == split]
+
+
+def _weighted(counts: Mapping[Source, int], weights: Mapping[str, float]) -> dict[Source, int]:
+    """The fewest rows that give each world its share and still hold every task."""
+    counts = {source: count for source, count in counts.items() if weights[source.name]}
+    total_weight = sum(weights[source.name] for source in counts)
+    shares = {source: weights[source.name] / total_weight for source in counts}
+    total = max(count / shares[source] for source, count in counts.items())
+    total *= math.ceil(100 / total) if len(counts) > 1 else 1  # or rounding would bend the shares
+    if total > max(MAX_WEIGHTED_ROWS, 2 * sum(counts.values())):
+        raise SetupError(
+            f"These weights need {total:,.0f} rows to hold every task, and the limit is {MAX_WEIGHTED_ROWS:,}. "
+            "Give the largest world more weight, or fewer tasks."
+        )
+    return {source: round(total * share) for source, share in shares.items()}
+
+
+def class_names(source: Source, toolsets: Sequence[Toolset]) -> list[str]:
+    """The world's name, and what sets each toolset apart. The order of tasks plays no part."""
+    stem = "_".join(filter(None, (source.prefix, source.backend.name)))
+    everything = {name for toolset in toolsets for name in toolset}
+    names = [re.sub(r"\W+", "_", stem + _suffix(set(toolset), everything)) for toolset in toolsets]
+    uses = Counter(names)
+    return [
+        name
+        if uses[name] == 1 and len(name) <= _MAX_NAME
+        else f"{name[: _MAX_NAME - 9]}_{hashlib.sha256(toolset.key.encode()).hexdigest()[:8]}"
+        for name, toolset in zip(names, toolsets, strict=True)
+    ]
+
+
+def _suffix(tools: set[str], everything: set[str]) -> str:
+    if tools == everything:
+        return ""
+    if not tools:
+        return "_no_tools"
+    missing = everything - tools
+    word, named = ("without", missing) if len(missing) <= len(tools) else ("only", tools)
+    return "_".join(["", word, *sorted(named)])

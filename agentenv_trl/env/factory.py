@@ -1,0 +1,199 @@
+"""The classes that TRL is handed: one per toolset, each a thin shell round an episode.
+
+TRL offers the model every public function of the class, so all that is not a tool starts with an underscore.
+"""
+
+import copyreg
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from agentenv_trl.core import runtime
+from agentenv_trl.core.episode import Episode
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.outcome import Outcome, prompt_suffix
+from agentenv_trl.core.runtime import AwaitableFuture
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool, Toolset
+from agentenv_trl.rollout.health import FaultMonitor, Health, raise_if_fatal
+from agentenv_trl.rollout.source import Source
+
+driven: ContextVar[bool] = ContextVar("driven", default=False)
+"""Set while `AgentGRPOTrainer` resets a batch. It waits for observations, and watches faults, for all at once."""
+
+
+class Ledger:
+    """Finds batches for the fault monitor, which TRL's own trainers do not announce: as many as were out at once."""
+
+    def __init__(self) -> None:
+        self.batches = 0
+        self._monitor = FaultMonitor()
+        self._lock = threading.Lock()
+        self._out = self._most_out = 0
+        self._back: list[Health] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ledger, ()
+
+    def went_out(self) -> None:
+        with self._lock:
+            self._out += 1
+            self._most_out = max(self._most_out, self._out)
+
+    def came_back(self, health: Health) -> None:
+        with self._lock:
+            self._out -= 1
+            self._back.append(health)
+            if len(self._back) >= self._most_out:
+                batch, self._back, self._most_out = self._back, [], self._out
+                self.batches += 1
+                self._monitor.check(batch)
+
+
+@dataclass(frozen=True)
+class ClassSpec:
+    """All that it takes to build an environment class, here or in another process."""
+
+    name: str
+    source: Source
+    sample: Task
+    """Any task that has this class's toolset."""
+    ledger: Ledger
+    base: "type[Rollout]"
+    uid: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+class BoundTool(dict[str, Any]):
+    """A tool's exact schema, which chat templates render as it is, that can also be awaited like a method."""
+
+    def __init__(self, rollout: "Rollout", tool: Tool) -> None:
+        super().__init__(tool.schema)
+        self._rollout = rollout
+        self.__name__ = tool.name
+
+    async def __call__(self, /, **arguments: Any) -> str:
+        return await self._rollout._playing().call(self.__name__, arguments)
+
+    # With these, `inspect.iscoroutinefunction` says yes, and TRL runs the calls of a whole batch together.
+    __code__ = __call__.__code__
+    __defaults__ = __kwdefaults__ = None
+    __annotations__ = {}
+
+
+class Rollout:
+    """One seat in a batch. TRL resets it again and again, and each reset starts a new episode."""
+
+    _spec: ClassVar[ClassSpec]
+    _toolset: ClassVar[Toolset]
+    _episode: Episode | None = None
+    _unreported = False
+
+    def __init__(self) -> None:
+        for name, tool in self._toolset.items():
+            if getattr(getattr(type(self), name), "_stands_for_tool", False):  # unless a subclass replaced it
+                setattr(self, name, BoundTool(self, tool))
+
+    def reset(self, /, **row: Any) -> str | None:
+        """Start the row's task. This waits only for a world that has `observe()`."""
+        source = self._spec.source
+        task = self._task_for(row)
+        self._episode = episode = source.start(task, after=self._leave())
+        if driven.get():
+            return None
+        if not self._unreported:
+            self._unreported = True
+            self._spec.ledger.went_out()
+        if not source.backend.observes(task):
+            return None
+        observation = runtime.wait(episode.opened)
+        if episode.over:
+            raise_if_fatal([runtime.wait(episode.outcome).fault])
+        return prompt_suffix(task, observation) or None
+
+    @classmethod
+    def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
+        """`AgentGRPOTrainer`'s reward functions, for a class whose rollouts they must be shielded from."""
+        return functions
+
+    def _task_for(self, row: dict[str, Any]) -> Task:
+        if "task_id" not in row:
+            raise SetupError(
+                "A row has no `task_id`. Pass `train_dataset=env.dataset`, and keep `remove_unused_columns=False`."
+            )
+        source = self._spec.source
+        task = source.task(row["task_id"])
+        toolset = source.toolset(task)
+        if toolset.key != self._toolset.key:
+            raise SetupError(
+                f"Task {row['task_id']!r} offers other tools than the model is shown by {self._spec.name} "
+                f"({toolset.difference(self._toolset)}). Keep the `environment` column of `env.dataset` as it is."
+            )
+        return task
+
+    def _leave(self) -> AwaitableFuture[None] | None:
+        """Give up the last episode, and return its teardown."""
+        if self._episode is None:
+            return None
+        return self._episode.closed if self._episode.over else self._episode.abort()
+
+    def _playing(self) -> Episode:
+        if self._episode is None:
+            raise SetupError("No episode has begun. Call `reset(**row)` with a row of `env.dataset` first.")
+        return self._episode
+
+    def _report(self) -> Outcome:
+        """End the episode and wait for its score. Under TRL's own trainers, this is where faults are watched."""
+        outcome = runtime.wait(self._playing().end())
+        if self._unreported:
+            self._unreported = False
+            source, ledger = self._spec.source, self._spec.ledger
+            source.record(outcome, phase="train", step=ledger.batches)
+            ledger.came_back(source.health(outcome))
+            raise_if_fatal([outcome.fault])
+        return outcome
+
+
+class Environment(Rollout):
+    def get_reward(self) -> float | None:
+        """The score, or `fault_reward` if the world broke. This never waits for the teardown."""
+        return self._report().reward
+
+
+class _EnvironmentType(type):
+    """A metaclass is the only hook that pickle offers for a class made at run time."""
+
+
+_classes: "weakref.WeakValueDictionary[str, type[Rollout]]" = weakref.WeakValueDictionary()
+
+
+def environment_class(spec: ClassSpec) -> type[Rollout]:
+    if (cls := _classes.get(spec.uid)) is None:
+        toolset = spec.source.toolset(spec.sample)
+        namespace = {name: _method(tool) for name, tool in toolset.items()}
+        made: Any = _EnvironmentType(spec.name, (spec.base,), {**namespace, "_spec": spec, "_toolset": toolset})
+        cls = _classes[spec.uid] = made
+    return cls
+
+
+def _method(tool: Tool) -> Callable[..., Any]:
+    """TRL takes the names of tools from the class, and the tools themselves from the instance."""
+
+    async def method(self: Rollout, /, **arguments: Any) -> str:
+        return await BoundTool(self, tool)(**arguments)
+
+    method.__name__ = method.__qualname__ = tool.name
+    method.__doc__ = tool.description
+    method._stands_for_tool = True  # type: ignore[attr-defined]
+    return method
+
+
+def _reduce(cls: Any) -> Any:
+    # A user's subclass is found by its name, like any other class.
+    return (environment_class, (cls._spec,)) if "_spec" in vars(cls) else cls.__qualname__
+
+
+copyreg.pickle(_EnvironmentType, _reduce)

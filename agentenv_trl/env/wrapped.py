@@ -1,0 +1,115 @@
+"""The class that TRL is handed in place of the user's. It keeps each instance as it is until its rewards are in."""
+
+import uuid
+from collections.abc import Mapping
+from typing import Any, cast
+
+from agentenv_trl.backends.wrap.backend import WrapBackend
+from agentenv_trl.backends.wrap.view import View, read_faulted
+from agentenv_trl.backends.wrap.world import ROUTE, Hold
+from agentenv_trl.core import runtime
+from agentenv_trl.core.episode import Episode
+from agentenv_trl.core.errors import classify
+from agentenv_trl.core.outcome import Ending
+from agentenv_trl.core.runtime import AwaitableFuture
+from agentenv_trl.core.task import Task
+from agentenv_trl.env.factory import Environment, Rollout, driven
+from agentenv_trl.env.rewards import skip_faults_in_all
+from agentenv_trl.rollout.source import Source
+
+
+class WrappedRollout(Rollout):
+    """Attributes that it does not have are the instance's. Its own have long names, so as to hide none of those."""
+
+    _agentenv_hold: Hold | None = None
+    _agentenv_left: tuple[Episode, AwaitableFuture[None]] | None = None
+
+    @property
+    def _agentenv_backend(self) -> WrapBackend:
+        return cast(WrapBackend, self._spec.source.backend)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance` in reward functions. TRL goes by `type`."""
+        return self._agentenv_backend.cls
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self._episode is None or self._agentenv_hold is None:
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r} before its first reset")
+        runtime.wait(self._episode.opened)
+        instance = self._agentenv_hold.instance
+        if instance is None or self._episode.ending is Ending.FAULT:
+            return read_faulted(instance, name)
+        return getattr(View(instance), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        hold = self._agentenv_hold
+        if hold is None or hasattr(type(self), name):
+            return super().__setattr__(name, value)
+        runtime.wait(self._playing().opened)
+        return None if hold.instance is None else setattr(hold.instance.target, name, value)
+
+    @classmethod
+    def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
+        return skip_faults_in_all(functions)
+
+    def reset(self, /, **row: Any) -> str | None:
+        if self._unreported and not self._agentenv_backend.has_reward:
+            self._report()  # without a `get_reward`, this is the first sign that the last episode is over
+        return super().reset(**row)
+
+    def _task_for(self, row: dict[str, Any]) -> Task:
+        backend, in_mix = self._agentenv_backend, bool(self._spec.source.prefix)
+        task = super()._task_for({"task_id": row[ROUTE]} if ROUTE in row and not in_mix else row)
+        self._leave()  # while the last hold is still at hand
+        key = uuid.uuid4().hex
+        self._agentenv_hold = backend.holds[key] = Hold(_users_row(row, backend.rows[task.config["row"]], in_mix))
+        return task.model_copy(update={"config": {**task.config, "hold": key}})
+
+    def _leave(self) -> AwaitableFuture[None] | None:
+        """Let go of the instance, which is then reused or closed."""
+        backend, episode, hold = self._agentenv_backend, self._episode, self._agentenv_hold
+        if episode is None or hold is None:
+            return None
+        if self._agentenv_left is None or self._agentenv_left[0] is not episode:
+            super()._leave()
+            done: AwaitableFuture[None] = AwaitableFuture()
+            self._agentenv_left = episode, done
+            runtime.post(backend.pool.in_background, _give_back(backend, episode, hold, done))
+        # TRL's own trainers wait for each observation in turn, and would then wait for the sum of all `close` calls.
+        one_by_one = backend.observes(episode.task) and not driven.get()
+        closes = not backend.pool.reuse or episode.ending is Ending.FAULT
+        return None if one_by_one and closes else self._agentenv_left[1]
+
+
+class ScoredRollout(WrappedRollout, Environment):
+    """With a `get_reward`, and so with a reward column."""
+
+
+def base_class(source: Source) -> type[Rollout]:
+    """The class that the source's environment classes derive from."""
+    if not isinstance(source.backend, WrapBackend):
+        return Environment
+    # TRL takes a reward only from a class that has `get_reward`, and `fault_reward` must reach TRL too.
+    return ScoredRollout if source.backend.has_reward or source.settings.fault_reward is not None else WrappedRollout
+
+
+async def _give_back(backend: WrapBackend, episode: Episode, hold: Hold, done: AwaitableFuture[None]) -> None:
+    try:
+        await episode.closed
+        if hold.instance is not None:
+            await backend.pool.give_back(hold.instance)
+    except Exception as error:
+        episode.supervisor.log.failure("failed_teardowns", classify(error, "close"), episode.task)
+    finally:
+        done.set_result(None)
+
+
+def _users_row(row: dict[str, Any], original: Mapping[str, Any], in_mix: bool) -> dict[str, Any]:
+    """The row as plain TRL would pass it: with what the user did to `env.dataset` since, and without what we did."""
+    ours: tuple[str, ...] = ("task_id", ROUTE, "environment") if in_mix else ("task_id", ROUTE)
+    if not isinstance(original.get("prompt"), list):
+        ours += ("prompt",)
+    # A mix fills in the columns of its other worlds with None.
+    added = {key: value for key, value in row.items() if key not in ours and not (in_mix and value is None)}
+    return {**original, **added}

@@ -1,0 +1,1 @@
+"""Playing episodes: where they come from, the one loop that plays them, and the policies that it asks."""

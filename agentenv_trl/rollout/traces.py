@@ -1,0 +1,168 @@
+"""Writes episodes as JSON Lines, a file for each rank.
+
+`datasets` takes a column's type from the first rows that it sees, and fails on a later row that differs. So no value
+is ever null, and whatever has a shape of its own (messages, arguments, metrics) is stored as JSON text.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from agentenv_trl.core.content import Messages
+from agentenv_trl.core.errors import Fault, logger
+from agentenv_trl.core.outcome import Outcome
+
+VERSION = 1
+FILES = "episodes-rank*.jsonl"
+NO_STEP = -1
+PHASES_OF_WAITING = ("queue", "reset", "tools", "score")
+
+_RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_NO_FAULT = Fault("", "")
+_BLOCK = 1 << 16
+_writing = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Played:
+    """An ended episode, with the facts that only its player knows."""
+
+    outcome: Outcome
+    world: str
+    task_id: str
+    phase: str = "play"
+    """`train`, `eval` or `play`."""
+    step: int | None = None
+    group: str | None = None
+    """Equal for the rollouts of one GRPO group, across ranks."""
+    prompt: Messages | None = None
+    completion: Messages | None = None
+    """The messages as the policy saw and wrote them. Without them, the outcome's own are stored."""
+    waited: float | None = None
+    """Seconds that the player spent waiting for worlds, as this episode's share of its batch."""
+    tools: Sequence[dict[str, Any]] = ()
+
+
+class TraceWriter:
+    """Appends each episode with one write, so a kill loses no earlier one. It never raises: a reward comes first."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).absolute()
+        self.lost = 0
+        """Episodes that could not be written."""
+        self._run = uuid.uuid4().hex[:12]
+
+    def __call__(self, played: Played) -> None:
+        rank = _rank()
+        try:
+            # Arrow refuses a lone surrogate, which a model can spell in JSON.
+            line = (_as_json(_row(played, self._run, rank)) + "\n").encode(errors="replace")
+            with _writing:
+                _append(self.folder / FILES.replace("*", str(rank)), line)
+        except Exception as error:
+            self.lost += 1
+            if self.lost.bit_count() == 1:
+                logger.error(
+                    "Could not write a trace to %s (%d lost so far): %s. Rewards are not affected. "
+                    "Free some space, or give `trace_dir` a folder that can be written to.",
+                    *(self.folder, self.lost, error),
+                )
+
+
+def _rank() -> int:
+    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), 0)
+
+
+def _row(played: Played, run: str, rank: int) -> dict[str, Any]:
+    outcome = played.outcome
+    fault = outcome.fault or _NO_FAULT
+    seconds = {name: outcome.seconds.get(name, 0) for name in PHASES_OF_WAITING} | {"waited": played.waited or 0}
+    calls = [
+        {"name": c.name, "arguments": c.arguments, "result": c.result, "mistake": c.mistake, "seconds": _us(c.seconds)}
+        for c in outcome.calls
+    ]
+    return {
+        "version": VERSION,
+        "run": run,
+        "rank": rank,
+        "time": _us(time.time()),
+        "phase": played.phase,
+        "step": NO_STEP if played.step is None else played.step,
+        "group": played.group or "",
+        "world": played.world,
+        "task_id": played.task_id,
+        "split": outcome.task.split,
+        "ending": outcome.ending.value,
+        "has_reward": outcome.reward is not None,
+        "reward": float(outcome.reward or 0),
+        "solved": bool(outcome.solved),
+        "fault": fault.cause,
+        "fault_tool": fault.tool or "",
+        "fault_message": fault.message,
+        "fault_traceback": fault.traceback,
+        "turns_left_open": outcome.turns_left_open,
+        "seconds": {name: _us(value) for name, value in seconds.items()},
+        "metrics": _as_json(dict(outcome.metrics)),
+        "calls": _as_json(calls),
+        "prompt": _as_json(outcome.prompt if played.prompt is None else played.prompt),
+        "completion": _as_json(outcome.completion if played.completion is None else played.completion),
+        "tools": _as_json(list(played.tools)),
+    }
+
+
+def _us(seconds: float) -> float:
+    return round(float(seconds), 6)
+
+
+def _as_json(value: Any) -> str:
+    """An image in a prompt, or an object in a call made by hand, is stored as its `repr`."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr, skipkeys=True)
+
+
+def _append(path: Path, line: bytes) -> None:
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a+b", buffering=0) as file:
+        _lock(file)
+        size = _drop_torn_line(file)
+        try:
+            while line:
+                line = line[file.write(line) :]
+        except OSError:
+            file.truncate(size)
+            if not size:  # `datasets` cannot start from an empty file
+                path.unlink()
+            raise
+
+
+def _lock(file: BinaryIO) -> None:
+    """Processes of one rank share a file, and none may take another's unfinished line for a torn one."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(file, fcntl.LOCK_EX)
+
+
+def _drop_torn_line(file: BinaryIO) -> int:
+    """Cut what a killed writer left after the last whole line, and return the size."""
+    size = end = file.seek(0, os.SEEK_END)
+    block = 1
+    while end:
+        start = file.seek(max(0, end - block))
+        newline = file.read(end - start).rfind(b"\n")
+        end, block = start + newline + 1, _BLOCK
+        if newline >= 0:
+            break
+    if end < size:
+        file.truncate(end)
+    return end

@@ -1,0 +1,184 @@
+"""Makes checked tasks from rows, and says where a bad one stands."""
+
+import gc
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import PurePath, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.task import AccessRule, Task, TaskFile
+from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.tasks.access import DEFAULT_ROLE, allowed_tools
+from agentenv_trl.tasks.arrow_rows import without_nones
+from agentenv_trl.tasks.csv_cells import structured
+from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row, field_name, split_name
+from agentenv_trl.tasks.shared import Shared
+from agentenv_trl.tasks.sources import Sources
+
+_FIELDS = frozenset(Task.model_fields)
+_NESTED_FIELDS = {"access": AccessRule.model_fields, "files": TaskFile.model_fields, "prompt": ("role", "content")}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Builder:
+    def __init__(self, shared: Shared | None = None, tools: Collection[str] | None = None) -> None:
+        """Access rules are checked here if the world's `tools` are known."""
+        self.tasks: list[Task] = []
+        self._shared, self._tools = shared, tools
+        self._places: dict[str, Place] = {}
+        self._good_rules: set[AccessRule] = set()
+
+    def add(self, rows: Iterable[Row], split: str | None = None, sources: Sources | None = None) -> None:
+        # Collections find nothing among so many new objects, and would double the time.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            self._add(rows, split, sources)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def _add(self, rows: Iterable[Row], split: str | None, sources: Sources | None) -> None:
+        for place, data, listed_under in rows:
+            if isinstance(data, Task) and self._shared is None and split is None:
+                task = data
+            else:
+                task = self._task(_fields(data, place), place, (split, listed_under), sources)
+            self.check_rules(task.access[len(self._shared.access) if self._shared else 0 :], place, task.id)
+            self._keep(task, place)
+
+    def check_rules(self, rules: Iterable[AccessRule], place: Place, task_id: str | None = None) -> None:
+        for index, rule in enumerate(rules):
+            if self._tools is not None and rule not in self._good_rules:
+                # Whether a task has `end_turn` is for its source to say.
+                names = [*self._tools, *([END_TURN] if END_TURN in rule.tools else [])]
+                try:
+                    allowed_tools(names, None, [rule])
+                except SetupError as error:
+                    problem = f"Task {task_id!r}: {error}" if task_id else str(error)
+                    raise place.error(problem, f"access[{index}].tools") from None
+                self._good_rules.add(rule)
+
+    def _task(
+        self, fields: dict[str, Any], place: Place, splits: Iterable[str | None], sources: Sources | None
+    ) -> Task:
+        for split in splits:
+            if split is not None and fields.setdefault("split", split) != split:
+                raise place.error(f"It is {fields['split']!r:.40}, among the tasks of {split!r}. Remove it.", "split")
+        if sources is not None and "files" in fields:
+            fields["files"] = resolved_files(fields["files"], sources, place)
+        if self._shared is not None:
+            self._shared.fill(fields, place)
+        try:
+            task = Task.model_validate(fields)
+        except ValidationError as error:
+            raise explain(error, lambda _: place, Task, len(self._shared.access) if self._shared else 0) from None
+        _check_prompt(task, place)
+        _check_role(task, place)
+        return task
+
+    def _keep(self, task: Task, place: Place) -> None:
+        if (first := self._places.get(task.id)) is not None:
+            raise place.error(
+                f"Two tasks have the id {task.id!r}; the first is at {first}. Give each its own, across all splits.",
+                "id",
+            )
+        if len(self.tasks) >= MAX_TASKS:
+            raise place.error(f"The limit is {MAX_TASKS:,} tasks. Keep fewer.")
+        self._places[task.id] = place
+        self.tasks.append(task)
+
+
+def _fields(data: Any, place: Place) -> dict[str, Any]:
+    """A row's fields under their proper names, with `config.x` moved into `config`."""
+    if isinstance(data, Task):
+        return {name: value for name, value in data if name in data.model_fields_set and value is not None}
+    if not isinstance(data, Mapping):
+        raise place.error(f"A task has named fields, such as `id` and `prompt`, but this is {data!r:.60}.")
+    fields: dict[str, Any] = {}
+    for key, value in data.items():
+        name = key if key in _FIELDS else field_name(str(key))
+        if name in fields:
+            raise place.error("It is given twice. Remove one.", name)
+        if value is not None and not (isinstance(value, float) and value != value):  # pandas writes NaN for "absent"
+            fields[name] = _tidied(name, value, place)
+    if not _FIELDS.issuperset(fields):
+        for name in [name for name in fields if name.startswith("config.")]:
+            fields["config"] = _with_key(fields.get("config", {}), name.split(".")[1:], fields.pop(name), place, name)
+    return fields
+
+
+def _tidied(name: str, value: Any, place: Place) -> Any:
+    if name == "split" and isinstance(value, str):
+        return split_name(value)
+    if name in ("config", "access", "files"):
+        if isinstance(value, str) and (name != "files" or value.startswith(("[", "{"))):
+            value = structured(value, place, name)
+        if name != "config":
+            items = value if isinstance(value, list | tuple) else [value]
+            bare = str | PurePath if name == "files" else ()
+            return [{"src": item} if isinstance(item, bare) else without_nones(item) for item in items]
+    return without_nones(value) if name == "prompt" else value
+
+
+def _with_key(config: Any, keys: list[str], value: Any, place: Place, field: str) -> dict[str, Any]:
+    key, *rest = keys
+    if not isinstance(config, Mapping) or (key in config and not rest):
+        raise place.error("`config` already has a value there. Remove one.", field)
+    return {**config, key: _with_key(config.get(key, {}), rest, value, place, field) if rest else value}
+
+
+def resolved_files(files: Iterable[Any], sources: Sources, place: Place) -> list[Any]:
+    resolved = []
+    for index, file in enumerate(files):
+        if isinstance(file, Mapping) and isinstance(src := file.get("src"), str | bytes) and src:
+            src = os.fsdecode(src)  # Parquet may hold bytes, which pydantic would take as a path
+            try:
+                file = {**file, "src": sources.resolve(src)}
+            except ValueError as error:
+                raise place.error(str(error), f"files[{index}].src") from None
+            name, dest = PureWindowsPath(src).name, str(file.get("dest", ""))
+            # A link keeps its own name, not its target's.
+            if name not in ("", "..", PurePath(file["src"]).name) and (dest in ("", ".") or dest.endswith("/")):
+                file["dest"] = str(PurePosixPath(dest, name))
+        resolved.append(file)
+    return resolved
+
+
+def _check_prompt(task: Task, place: Place) -> None:
+    """JSON can spell half of an emoji, which neither Arrow nor a tokenizer takes."""
+    texts = [task.prompt] if isinstance(task.prompt, str) else [message["content"] for message in task.prompt]
+    if any(not text.isascii() and _SURROGATE.search(text) for text in texts):
+        raise place.error("It holds half of a character (a lone surrogate). Remove it.", "prompt")
+
+
+def _check_role(task: Task, place: Place) -> None:
+    """A role that misses its rules by a capital letter would get every tool."""
+    role, ruled = task.role or DEFAULT_ROLE, {rule.role for rule in task.access}
+    for other in ruled - {role}:
+        if other.strip().lower() == role.strip().lower():
+            raise place.error(f"The task plays as {role!r}, and a rule names {other!r}. Spell them alike.", "role")
+
+
+def explain(
+    error: ValidationError, locate: Callable[[str], Place], model: type[BaseModel], shared_rules: int = 0
+) -> SetupError:
+    """The most telling of pydantic's complaints: a misspelt field also goes missing, and a union fails every way."""
+    problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))
+    path = [part for part in problem["loc"][1:] if isinstance(part, int) or not re.fullmatch(r"str|.*\[.*", part)]
+    top = str(problem["loc"][0]) if problem["loc"] else ""
+    place = locate(top)
+    if top == "access" and path and isinstance(path[0], int):
+        path[0] -= shared_rules
+    field = top + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
+    if problem["type"] == "missing":
+        return place.error("It is missing. Add it.", field)
+    if problem["type"] != "extra_forbidden":
+        return place.error(f"{problem['msg']}; got {problem['input']!r:.60}.", field)
+    known = _NESTED_FIELDS.get(top, ()) if path else model.model_fields
+    hint = f" Data for the world goes in `config`, as `config.{top:.40}`." if not path else ""
+    return place.error(f"There is no such field.{did_you_mean(str(problem['loc'][-1]), known)}{hint}", field)

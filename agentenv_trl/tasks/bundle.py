@@ -1,0 +1,100 @@
+"""Finds the world and the tasks that a source names."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import marked_tools
+from agentenv_trl.core.world import World
+from agentenv_trl.tasks import manifest
+from agentenv_trl.tasks.builder import Builder
+from agentenv_trl.tasks.readers import READERS, by_split, read_file, read_objects
+from agentenv_trl.tasks.references import BUILT_IN, checked_world, find_world
+from agentenv_trl.tasks.rows import Place, Row
+from agentenv_trl.tasks.sources import Sources
+
+LocalSource = type[World] | str | os.PathLike[str]
+_Tasks = Iterable[Task | Mapping[str, Any]] | str | os.PathLike[str]
+TaskInput = _Tasks | Mapping[str, _Tasks]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    world: type[World]
+    tasks: list[Task]
+    world_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+def load_bundle(source: LocalSource, tasks: TaskInput | None = None) -> Bundle:
+    """`source` is a class, a built-in's name, `module:Class`, `file.py:Class`, or a bundle. `tasks` replace its own."""
+    if isinstance(source, str | os.PathLike):
+        if (path := _manifest_path(source)) is not None:
+            return _from_manifest(manifest.Manifest(path), tasks)
+        source = find_world(os.fspath(source), Path.cwd())
+    world = checked_world(source, repr(source), " Pass the class itself, not an instance.")
+    builder = Builder(tools=_tool_names(world))
+    return Bundle(world, _build(builder, world.default_tasks() if tasks is None else tasks))
+
+
+def load_tasks(tasks: TaskInput) -> list[Task]:
+    """Tasks from a file, a `datasets.Dataset`, tasks or dicts, or a dict of any of these by split."""
+    return _build(Builder(), tasks)
+
+
+def _manifest_path(source: str | os.PathLike[str]) -> Path | None:
+    if source in BUILT_IN:  # a run's output folder may well be called `wordle`; `./wordle` names a bundle
+        return None
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path / manifest.NAME):
+        return path / manifest.NAME
+    if os.path.isdir(path):
+        raise SetupError(f'{path} has no {manifest.NAME}. Add one, with a line such as: world = "world.py:MyWorld"')
+    if path.suffix.lower() in READERS and ":" not in path.name:
+        raise SetupError(f"{path} is a task file. Name a world as the source, and pass this file as `tasks`.")
+    return path if path.suffix.lower() == ".toml" else None
+
+
+def _from_manifest(bundle: manifest.Manifest, tasks: TaskInput | None) -> Bundle:
+    content = bundle.content
+    try:
+        world = find_world(content.world, bundle.folder)
+    except SetupError as error:
+        raise bundle.place("world").error(str(error), "world") from error.__cause__
+    builder = Builder(content, _tool_names(world))
+    builder.check_rules(content.access, bundle.place("access"))
+    if tasks is not None:
+        _build(builder, tasks, bundle.sources)
+    elif listed := bundle.task_rows():
+        for split, rows in listed:
+            builder.add(rows, split, bundle.sources)
+    else:
+        builder.add(_own_rows(world, bundle))
+    return Bundle(world, builder.tasks, content.world_kwargs)
+
+
+def _own_rows(world: type[World], bundle: manifest.Manifest) -> list[Row]:
+    try:
+        tasks = load_tasks(world.default_tasks())
+    except SetupError as error:
+        raise SetupError(f"{bundle.folder} has no task file, such as train.jsonl or tasks/train.csv. {error}") from None
+    source = f"{world.__name__}.default_tasks()"
+    return [Row(Place(source, n, "item"), bundle.content.overriding(dict(task))) for n, task in enumerate(tasks, 1)]
+
+
+def _build(builder: Builder, tasks: TaskInput, bundle: Sources | None = None) -> list[Task]:
+    for split, part in by_split(tasks):
+        if isinstance(part, str | os.PathLike):
+            path = Path(os.path.expanduser(part))
+            in_bundle = bundle is not None and bundle.holds(path.parent)
+            builder.add(read_file(path), split, bundle if in_bundle else Sources(path.parent, confined=False))
+        else:
+            builder.add(read_objects(part), split)
+    return builder.tasks
+
+
+def _tool_names(world: type[World]) -> list[str]:
+    return [tool.name for tool in marked_tools(world).values()]

@@ -1,0 +1,73 @@
+"""Turns whatever `tasks=` was given into rows."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.tasks.arrow_rows import is_dataset, read_dataset, read_parquet
+from agentenv_trl.tasks.csv_rows import read_csv
+from agentenv_trl.tasks.json_rows import read_json
+from agentenv_trl.tasks.rows import Place, Row, split_name
+from agentenv_trl.tasks.yaml_rows import read_yaml
+
+READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".json": read_json,
+    ".yaml": read_yaml,
+    ".yml": read_yaml,
+    ".csv": read_csv,
+    ".tsv": read_csv,
+    ".parquet": read_parquet,
+}
+
+
+def by_split(tasks: Any) -> list[tuple[str | None, Any]]:
+    """The parts of `{"train": ..., "eval": ...}` or a `DatasetDict`. Anything else is one part."""
+    if not isinstance(tasks, Mapping):
+        return [(None, tasks)]
+    if "id" in tasks or "prompt" in tasks:
+        raise SetupError("`tasks` is a single dict of fields. Pass a list with one dict for each task.")
+    return [(split_name(str(split)), part) for split, part in tasks.items()]
+
+
+def read_objects(tasks: Any) -> Iterator[Row]:
+    if is_dataset(tasks):
+        return read_dataset(tasks)
+    if not isinstance(tasks, Iterable) or hasattr(tasks, "model_fields_set") or hasattr(tasks, "columns"):
+        raise SetupError(
+            f"`tasks` takes a list of tasks or dicts, a file, or a datasets.Dataset, not a {type(tasks).__name__}."
+        )
+    return (Row(Place("`tasks`", number, "item"), task) for number, task in enumerate(tasks, 1))
+
+
+def read_file(path: Path) -> Iterator[Row]:
+    place, empty = Place(str(path)), True
+    try:
+        for row in _reader(path)(path):
+            empty = False
+            yield row
+    except OSError as error:
+        raise place.error(f"It cannot be read: {error.strerror}.") from None
+    if empty:
+        raise place.error("It holds no tasks. Add some, or remove the file.")
+
+
+def _reader(path: Path) -> Callable[[Path], Iterator[Row]]:
+    place = Place(str(path))
+    if path.is_dir():
+        raise place.error("This is a folder. Name a task file, or pass a bundle as the source.")
+    if not path.is_file():
+        raise place.error(f"There is no such file.{nearest_file(path)}")
+    if path.suffix.lower() not in READERS:
+        raise place.error(f"A task file's name ends in one of {', '.join(READERS)}. Save it as one of these.")
+    return READERS[path.suffix.lower()]
+
+
+def nearest_file(path: Path) -> str:
+    try:
+        return did_you_mean(path.name, os.listdir(path.parent))
+    except OSError:
+        return ""

@@ -1,0 +1,253 @@
+"""An episode's own folder: restored to a baseline, given a task's files by reference, and searched for artifacts."""
+
+import fnmatch
+import hashlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any, Self
+
+from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.folder import delete_tree
+from agentenv_trl.core.task import TaskFile
+
+MEBIBYTE = 1 << 20
+
+StrPath = str | os.PathLike[str]
+Files = Iterable[TaskFile | Mapping[str, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    """A file in a workspace. With `truncated`, `content` is only the start of it."""
+
+    path: str
+    size: int
+    content: bytes | None = field(default=None, repr=False)
+    truncated: bool = False
+
+    @property
+    def text(self) -> str:
+        if self.content is None:
+            raise SetupError(f"{self.path!r} was collected without its content. Pass `content=True`.")
+        return self.content.decode(errors="replace")
+
+
+class Workspace:
+    """The folder `path`, or a temporary one. It is made only when it is used, and `with` removes a temporary one."""
+
+    def __init__(self, path: StrPath | None = None) -> None:
+        self._temporary = path is None
+        self._path = None if path is None else _real(path)
+
+    @property
+    def exists(self) -> bool:
+        return self._path is not None and os.path.lexists(self._path)
+
+    @property
+    def path(self) -> Path:
+        if self._path is None:
+            self._path = _real(tempfile.mkdtemp(prefix="agentenv-"))
+        self._path.mkdir(mode=0o700 if self._temporary else 0o777, parents=True, exist_ok=True)
+        return self._path
+
+    def prepare(self, baseline: StrPath | None, files: Files) -> None:
+        self.restore(baseline)
+        self.stage(files)
+
+    def restore(self, baseline: StrPath | None = None) -> None:
+        """Delete everything in the workspace, and copy in the content of the folder `baseline`."""
+        root, source = self.path, None if baseline is None else _real(baseline)
+        if source is not None and not source.is_dir():
+            raise SetupError(f"The baseline {str(baseline)!r} is not a folder. Point `baseline` at one.")
+        if source is not None:
+            _check_apart(source, root)
+        self._check_disposable(root)
+        for child in root.iterdir():
+            delete_tree(child)
+        if source is not None:
+            self._copy_tree(source, PurePosixPath())
+
+    def stage(self, files: Files) -> None:
+        """Copy each file, or folder, to its `dest`. A file that fails its checksum is not left behind."""
+        for file in as_task_files(files):
+            source, dest = _real(file.src), destination(file)
+            if source.is_dir():
+                if file.checksum:
+                    raise SetupError(f"{file.src!r} is a folder, which has no checksum. List its files one by one.")
+                _check_apart(source, self.path)
+                self._copy_tree(source, dest)
+            elif source.exists():
+                _copy_file(source, self._place(dest), file.checksum)
+            else:
+                raise WorldError(f"cannot stage {file.src!r}: there is no such file", "missing_file")
+
+    def collect(
+        self,
+        pattern: str = "**",
+        *,
+        content: bool = False,
+        max_bytes: int = MEBIBYTE,
+        max_total_bytes: int = 64 * MEBIBYTE,
+    ) -> list[Artifact]:
+        """The files whose path matches the glob `pattern`, by path, each with at most `max_bytes` of content."""
+        check_collect(pattern, max_bytes, max_total_bytes)
+        artifacts = []
+        for name, path in sorted(_readable_files(self.path)):
+            if matches(name, pattern):
+                size, data = path.stat().st_size, None
+                if content:
+                    with path.open("rb") as file:
+                        data = file.read(min(size, max_bytes, max_total_bytes))
+                    max_total_bytes -= len(data)
+                artifacts.append(Artifact(name, size, data, data is not None and len(data) < size))
+        return artifacts
+
+    def remove(self) -> None:
+        if self._path is not None and self.exists:
+            self._check_disposable(self._path)
+            delete_tree(self._path)
+
+    @staticmethod
+    def checksum(path: StrPath) -> str:
+        """A file's checksum, as a task's `files` take it."""
+        with open(path, "rb") as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._temporary:
+            self.remove()
+
+    def _check_disposable(self, root: Path) -> None:
+        if not self._temporary and any(_real(kept).is_relative_to(root) for kept in (Path.cwd(), Path.home())):
+            raise SetupError(f"Refusing to empty {root}: it holds the current or home folder. Use a folder of its own.")
+
+    def _place(self, dest: PurePosixPath, folder: bool = False) -> Path:
+        """Make room for `dest`. A link on the way may lead only to somewhere else in the workspace."""
+        root = self.path
+        parent = _real(root / (dest if folder else dest.parent))
+        if not parent.is_relative_to(root):
+            raise SetupError(f"The dest {str(dest)!r} leads out of the workspace through a link. Choose another.")
+        try:
+            parent.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise SetupError(f"The dest {str(dest)!r} needs a folder where a file is. Choose another.") from None
+        target = parent if folder else parent / dest.name
+        if not folder and target.is_dir() and not target.is_symlink():
+            raise SetupError(f"The dest {str(dest)!r} is a folder. Give the file's whole path in the workspace.")
+        return target
+
+    def _copy_tree(self, source: Path, dest: PurePosixPath) -> None:
+        top = self._place(dest, folder=True)
+        for path in _walk(source, strict=True):
+            inside = dest / path.relative_to(source).as_posix()
+            if path.is_symlink():
+                _copy_link(path, source, self._place(inside), top)
+            elif path.is_dir():
+                self._place(inside, folder=True)
+            else:
+                _copy_file(path, self._place(inside), None)
+
+
+def as_task_files(files: Files) -> list[TaskFile]:
+    return [TaskFile.model_validate(file) for file in files]
+
+
+def destination(file: TaskFile) -> PurePosixPath:
+    """Where `file` goes, relative to the workspace. A `dest` that is empty or ends in `/` keeps the source's name."""
+    keeps_name = not PurePosixPath(file.dest).parts or file.dest.endswith("/")
+    dest = PurePosixPath(file.dest, PurePosixPath(file.src).name if keeps_name else "")
+    if _leads_out(str(dest)):
+        raise SetupError(f"The dest {str(dest)!r} leads out of the workspace. Give a relative path without '..'.")
+    return dest
+
+
+def check_collect(pattern: str, *limits: int) -> None:
+    if not pattern or _leads_out(pattern):
+        raise SetupError(f"{pattern!r} is not a pattern inside the workspace. Give one such as 'out/*.csv' or '**'.")
+    if min(limits) < 0:
+        raise SetupError(f"A limit on content cannot be negative; got {min(limits)}.")
+
+
+def matches(path: str, pattern: str) -> bool:
+    """Glob rules: `*` stays within one name, and `**` spans any number of folders."""
+    names = PurePosixPath(path).parts
+    reached = {0}
+    for part in PurePosixPath(pattern).parts:
+        if part == "**":
+            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and fnmatch.fnmatchcase(names[at], part)}
+    return len(names) in reached
+
+
+def _leads_out(relative: str) -> bool:
+    path = PureWindowsPath(relative)  # which knows both kinds of separator
+    return bool(path.anchor) or ".." in path.parts or "\0" in relative
+
+
+def _real(path: StrPath) -> Path:
+    return Path(os.path.realpath(path))  # unlike `resolve`, this does not raise on a loop of links
+
+
+def _check_apart(source: Path, root: Path) -> None:
+    if source.is_relative_to(root) or root.is_relative_to(source):
+        raise SetupError(f"{source} and the workspace {root} lie one inside the other. Keep them apart.")
+
+
+def _walk(root: Path, strict: bool) -> Iterator[Path]:
+    """Everything under `root`, each folder before its content, without following links."""
+    folders = [root]
+    while folders:
+        try:
+            for path in list(folders.pop().iterdir()):
+                yield path
+                if stat.S_ISDIR(path.lstat().st_mode):
+                    folders.append(path)
+        except OSError:
+            if strict:
+                raise
+
+
+def _readable_files(root: Path) -> Iterator[tuple[str, Path]]:
+    """Whatever a model left that is no plain file of its own (a pipe, a link that leads out) is no artifact."""
+    for path in _walk(root, strict=False):
+        real = _real(path)
+        if real.is_relative_to(root) and os.path.isfile(real) and os.access(real, os.R_OK):
+            yield path.relative_to(root).as_posix(), real
+
+
+def _copy_link(link: Path, source: Path, target: Path, top: Path) -> None:
+    aim = _real(link)
+    if not aim.is_relative_to(source):
+        raise SetupError(f"The link {link} leads out of {source}. Put the file itself there, or list it in `files`.")
+    target.unlink(missing_ok=True)
+    # Always relative: an absolute link would lead back to the original, which all episodes share.
+    target.symlink_to(os.path.relpath(top / aim.relative_to(source), target.parent))
+
+
+def _copy_file(source: Path, target: Path, checksum: str | None) -> None:
+    mode = source.stat().st_mode
+    if not stat.S_ISREG(mode):
+        raise SetupError(f"Cannot stage {source}: it is neither a plain file nor a folder.")
+    # Renaming into place replaces a link instead of writing through it, and never shows half a file.
+    descriptor, partial = tempfile.mkstemp(dir=target.parent, prefix=".staging-")
+    os.close(descriptor)
+    try:
+        shutil.copyfile(source, partial)
+        if checksum and (found := Workspace.checksum(partial)) != checksum.lower():
+            raise WorldError(
+                f"{target.name!r}, copied from {source}, has {found}, but the task expects {checksum}",
+                "checksum_mismatch",
+            )
+        os.chmod(partial, (mode & 0o777) | 0o600)
+        os.replace(partial, target)
+    finally:
+        Path(partial).unlink(missing_ok=True)
