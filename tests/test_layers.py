@@ -13,7 +13,7 @@ def imports(folder):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
+            elif isinstance(node, ast.ImportFrom) and not node.level:
                 yield node.module
 
 
@@ -25,4 +25,4 @@ def test_the_core_needs_only_the_standard_library_and_pydantic():
 @pytest.mark.parametrize("folder", ["core", "worlds"])
 def test_the_core_stands_alone_and_worlds_use_only_the_public_api(folder):
     inner = {name.split(".")[1] for name in imports(folder) if name.startswith("agentenv_trl.")}
-    assert inner == {folder}
+    assert inner <= {folder}

@@ -57,7 +57,8 @@ class Outcome:
     def completion(self) -> Messages:
         """The play as chat messages, one call to a turn, as far as the episode saw it."""
         messages: Messages = []
-        for event in self.history:
+        reply = [Message(role="assistant", content=self.reply)] if self.reply else []
+        for event in self.history or (*self.calls, *reply):
             if isinstance(event, Call):
                 messages.append(assistant_message(calls=[(event.name, event.arguments)]))
                 messages.append({"role": "tool", "name": event.name, "content": event.result})
