@@ -1,18 +1,17 @@
 """A model's tokenizer and template, set up as `AgentGRPOTrainer` would. Importing this loads transformers and TRL."""
 
 import copy
-import json
 import os
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Self
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
-from transformers.utils import find_adapter_config_file
 from trl import chat_template_utils
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.records import Messages
+from agentenv_trl.rollout.models import base_model
 from agentenv_trl.trl.templates import control_token_defuser, ensure_tool_template, training_template
 from agentenv_trl.trl.warm_start import sft_dataset
 
@@ -90,14 +89,6 @@ class Chat:
     def _render(self, messages: Messages, **options: Any) -> list[int]:
         options |= {"chat_template": self.template, "return_dict": False, **self._template_kwargs}
         return list(self.tokenizer.apply_chat_template(messages, **options))
-
-
-def base_model(name: str) -> str | None:
-    """The model below an adapter, or `None` if `name` is no adapter."""
-    if (path := find_adapter_config_file(name)) is None:
-        return None
-    with open(path, encoding="utf-8") as file:
-        return str(json.load(file)["base_model_name_or_path"])
 
 
 def _load_tokenizer(name: str, base: str | None) -> Any:

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoTokenizer, set_seed
 from trl import SFTConfig, SFTTrainer
 
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
+from agentenv_trl.rollout.models import base_model, load_model
 from agentenv_trl.trl.templates import ensure_tool_template
 
 
@@ -20,15 +21,12 @@ def load_policy(path: str | Path, options: Options, config: Any) -> tuple[Any, A
     trust = {"trust_remote_code": config.trust_remote_code}
     tokenizer = AutoTokenizer.from_pretrained(path, padding_side="left", **trust)
     ensure_tool_template(tokenizer)
-    is_adapter = Path(path, "adapter_config.json").exists()
+    is_adapter = base_model(str(path)) is not None
     # Weights that are trained stay in float32: small updates vanish in 16 bits.
     half = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else None
     keywords = {"dtype": (half if options.use_peft or is_adapter else None) or torch.float32, **trust}
-    base = PeftConfig.from_pretrained(path).base_model_name_or_path if is_adapter else str(path)
-    model = AutoModelForCausalLM.from_pretrained(base, **keywords | (config.model_init_kwargs or {}))
-    if is_adapter:
-        return PeftModel.from_pretrained(model, path, is_trainable=True), tokenizer
-    if options.use_peft:
+    model = load_model(path, is_trainable=True, **keywords | (config.model_init_kwargs or {}))
+    if options.use_peft and not is_adapter:
         lora = LoraConfig(
             r=options.lora_r, lora_alpha=options.lora_r, target_modules="all-linear", task_type="CAUSAL_LM"
         )

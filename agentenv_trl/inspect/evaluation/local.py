@@ -6,13 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, StoppingCriteriaList
+from transformers import GenerationConfig, StoppingCriteriaList
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, ToolError
-from agentenv_trl.inspect.chat import Chat, base_model
+from agentenv_trl.inspect.chat import Chat
 from agentenv_trl.inspect.evaluation.players import Game, Games, Job, Player, Sampling
 from agentenv_trl.inspect.records import Messages
+from agentenv_trl.rollout.models import load_model
 from agentenv_trl.trl.batch import Batch, Seat
 from agentenv_trl.trl.prompts import add_observations
 from agentenv_trl.trl.turns import Sampled, Turn, TurnFormat, TurnStopper, sample_turns
@@ -151,13 +152,4 @@ def _full_name(name: str) -> str:
 
 def _load(name: str) -> Any:
     options = {"dtype": "auto", "device_map": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
-    try:
-        base = base_model(name)
-        model = AutoModelForCausalLM.from_pretrained(base or name, **options)
-        if base is None:
-            return model
-        from peft import PeftModel
-
-        return PeftModel.from_pretrained(model, name)
-    except (OSError, ValueError) as error:
-        raise SetupError(f"Cannot load the weights of {name!r}: {error}") from error
+    return load_model(name, **options)

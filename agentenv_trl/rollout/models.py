@@ -1,0 +1,47 @@
+"""Loads a model with the class that TRL would pick. Importing this loads transformers, peft and TRL.
+
+The class decides the names of the parameters, and vLLM's weight sync goes by those names. `AutoModelForCausalLM` gives
+Qwen3.5 and Gemma 3 a text-only class, whose names vLLM does not know.
+"""
+
+import json
+import os
+from typing import Any
+
+from peft import PeftModel, load_peft_weights
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import find_adapter_config_file
+from trl.trainer.utils import create_model_from_path
+
+from agentenv_trl.core.errors import SetupError
+
+
+def base_model(name: str) -> str | None:
+    """The model below an adapter, or `None` if `name` is no adapter."""
+    if (path := find_adapter_config_file(name)) is None:
+        return None
+    with open(path, encoding="utf-8") as file:
+        return str(json.load(file)["base_model_name_or_path"])
+
+
+def load_model(name_or_path: str | os.PathLike[str], *, is_trainable: bool = False, **keywords: Any) -> Any:
+    """A model, or a LoRA adapter on its base. `keywords` go to `from_pretrained`; the default is float32 on the CPU."""
+    name, keywords = os.fspath(name_or_path), {"device_map": None, **keywords}
+    try:
+        base = base_model(name)
+        config = AutoConfig.from_pretrained(
+            base or name, revision=keywords.get("revision"), trust_remote_code=keywords.get("trust_remote_code", False)
+        )
+        text_only = not config.architectures or (base is not None and _adapts_text_only_class(name, config))
+        model = create_model_from_path(base or name, AutoModelForCausalLM if text_only else None, **keywords)
+        return model if base is None else PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot load the weights of {name!r}: {error}") from error
+
+
+def _adapts_text_only_class(adapter: str, config: Any) -> bool:
+    """Such an adapter names no module of the whole model, so peft would only warn and leave its weights out."""
+    return config.get_text_config() is not config and all(
+        key.startswith(("base_model.model.model.layers.", "base_model.model.lm_head."))
+        for key in load_peft_weights(adapter, device="cpu")
+    )
