@@ -12,8 +12,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from agentenv_trl import AgentEnv, SetupError
-from agentenv_trl.inspect.evaluation import client, evaluate
+from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.records import read_traces
+from agentenv_trl.rollout import client
 from tests.support.training import View, call, next_turn, spell, tiny_model, tiny_tokenizer, train
 from tests.support.worlds import Counter, counter_tasks
 
@@ -155,8 +156,9 @@ def server(answer):
                 requests.append({**request, "key": self.headers["Authorization"]})
                 self.reply(*answer(request))
 
-        def reply(self, status, content):
+        def reply(self, status, content, pause_ms=1):
             self.send_response(status)
+            self.send_header("retry-after-ms", str(pause_ms))
             self.end_headers()
             self.wfile.write(json.dumps(content).encode())
 
@@ -199,8 +201,7 @@ def test_several_calls_in_a_turn_can_be_allowed(tmp_path):
     assert (episode["reward"], len(requests)) == (1, 1)
 
 
-def test_a_strict_busy_server_is_accommodated(tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "_RETRY_SECONDS", 0)
+def test_a_strict_busy_server_is_accommodated(tmp_path):
     busy = [429, 503]
 
     def answer(request):
@@ -214,6 +215,66 @@ def test_a_strict_busy_server_is_accommodated(tmp_path, monkeypatch):
 
     episode, requests = served_episode(tmp_path, answer, api_key="key", output=None)
     assert (episode["reward"], requests[-1]["key"], requests[-1]["max_completion_tokens"]) == (1, "Bearer key", 4096)
+
+
+def solve(request):
+    return completion([call("add", amount=3)], request, parses=True)
+
+
+def test_a_long_rate_limit_is_waited_out_at_the_pace_that_the_server_asks_for(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(client, "_RATE_LIMIT_PAUSE", 10**6)  # a client that ignored the header would give up
+    busy = [(429, {})] * 40
+    episode, requests = served_episode(tmp_path, lambda request: busy.pop() if busy else solve(request))
+    assert (episode["reward"], len(requests), caplog.text.count("HTTP 429")) == (1, 41, 1)
+
+
+def test_a_rate_limit_that_never_lifts_stops_the_evaluation(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_RATE_LIMIT_SECONDS", 0)
+    with pytest.raises(SetupError, match=r"(?s)429.*`concurrency`"):
+        served_episode(tmp_path, lambda request: (429, {}))
+
+
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "repetition_penalty": 1.1}])
+def test_a_server_is_told_every_sampling_setting_so_that_the_models_defaults_do_not_apply(tmp_path, options):
+    expected = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1} | options
+    assert served_episode(tmp_path, solve, **options)[1][0].items() >= expected.items()
+
+
+@pytest.mark.parametrize(("field", "spelling"), [("top_p", "`top_p`"), ("top_p", "topP"), ("repetition_penalty", None)])
+def test_a_refused_sampling_setting_is_left_out_only_if_it_is_off(tmp_path, field, spelling):
+    def answer(request):
+        return (400, {"error": f"{spelling or field} is not supported"}) if field in request else solve(request)
+
+    assert served_episode(tmp_path, answer)[0]["reward"] == 1
+    with pytest.raises(SetupError, match=f"`{field}`, leave it at 1"):
+        served_episode(tmp_path, answer, **{field: 0.9})
+
+
+def test_a_local_model_gets_the_sampling_settings(tmp_path):
+    model, configs = tiny_model(tokenizer()), []
+    generate = model.generate
+    model.generate = lambda **options: configs.append(options["generation_config"]) or generate(**options)
+    options = OPTIONS | {"tokenizer": tokenizer(), "max_completion_length": 4, "top_p": 0.9, "repetition_penalty": 2}
+    first_episode(tmp_path, lambda env: evaluate(env, model, **options))
+    assert (configs[0].top_p, configs[0].repetition_penalty) == (0.9, 2)
+
+
+@pytest.mark.parametrize("options", [{"top_p": 0}, {"top_p": 95}, {"repetition_penalty": 0}])
+def test_a_sampling_setting_out_of_range_is_refused(options):
+    with pytest.raises(SetupError, match=f"`{min(options)}` must be"):
+        evaluate("wordle", policy="random", **options)
+
+
+def test_a_folder_from_before_the_new_sampling_settings_resumes(tmp_path):
+    with server(solve) as (url, _), AgentEnv.local(Counter, counter_tasks()) as env:
+        options = OPTIONS | {"base_url": url, "output": tmp_path}
+        evaluate(env, **options)
+        settings = json.loads((tmp_path / "eval.json").read_text())
+        del settings["top_p"], settings["repetition_penalty"]
+        (tmp_path / "eval.json").write_text(json.dumps(settings))
+        with pytest.raises(SetupError, match=r"repetition_penalty was 1\.0, now 1\.2"):
+            evaluate(env, repetition_penalty=1.2, **options)
+        assert evaluate(env, **options).resumed == 2
 
 
 def test_a_full_context_is_the_end_of_the_budget(tmp_path):
@@ -231,14 +292,15 @@ def test_a_full_context_is_the_end_of_the_budget(tmp_path):
     [
         ((401, {}), "OPENAI_API_KEY"),
         ((500, {"error": "out of memory"}), "500.*out of memory"),
+        ((429, {"error": {"code": "insufficient_quota"}}), "Check your quota"),
+        ((429, {}, 3_600_000), "Check your quota"),
         ((400, {"error": "auto tool choice requires --tool-call-parser"}), "Start vLLM with"),
         ((400, {"error": "maximum context length"}), "does not fit"),
         ((200, {"choices": []}), "no chat completion"),
         ((200, "hello"), "no JSON object"),
     ],
 )
-def test_a_failing_server_stops_the_evaluation_and_scores_nothing(tmp_path, monkeypatch, reply, words):
-    monkeypatch.setattr(client, "_RETRY_SECONDS", 0)
+def test_a_failing_server_stops_the_evaluation_and_scores_nothing(tmp_path, reply, words):
     with pytest.raises(SetupError, match=words):
         served_episode(tmp_path, lambda request: reply)
     assert list(tmp_path.iterdir()) == []

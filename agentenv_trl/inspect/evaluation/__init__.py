@@ -44,6 +44,8 @@ def evaluate(
     concurrency: int = 16,
     max_completion_length: int = 4096,
     temperature: float = 1.0,
+    top_p: float = 1.0,
+    repetition_penalty: float = 1.0,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     stop_at_tool_call: bool = True,
     seed: int = 0,
@@ -62,9 +64,10 @@ def evaluate(
         concurrency: Episodes at once, which for a local model is the batch size.
     """
     counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": max_completion_length}
-    _check_numbers(counts | ({} if limit is None else {"limit": limit}), temperature)
+    template = dict(chat_template_kwargs or {})
+    sampling = Sampling(max_completion_length, temperature, stop_at_tool_call, template, top_p, repetition_penalty)
+    _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
-    sampling = Sampling(max_completion_length, temperature, stop_at_tool_call, dict(chat_template_kwargs or {}))
     with opened(source) as env:
         split, seats = _tasks(env, split)
         chosen = dict(itertools.islice(seats.items(), limit))
@@ -86,12 +89,16 @@ def evaluate(
 Seats = dict[str, tuple[Source, Task]]
 
 
-def _check_numbers(counts: Mapping[str, object], temperature: float) -> None:
+def _check_numbers(counts: Mapping[str, object], sampling: Sampling) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise SetupError(f"`{name}` must be a whole number from 1, not {count!r}.")
-    if not 0 <= temperature < math.inf:
-        raise SetupError(f"`temperature` must be 0 (greedy) or more, not {temperature!r}.")
+    if not 0 <= sampling.temperature < math.inf:
+        raise SetupError(f"`temperature` must be 0 (greedy) or more, not {sampling.temperature!r}.")
+    if not 0 < sampling.top_p <= 1:
+        raise SetupError(f"`top_p` must be above 0 and at most 1 (off), not {sampling.top_p!r}.")
+    if not 0 < sampling.repetition_penalty < math.inf:
+        raise SetupError(f"`repetition_penalty` must be above 0, where 1 is off, not {sampling.repetition_penalty!r}.")
 
 
 def _check_choice(policy: str | None, model: Any, base_url: str | None) -> None:

@@ -125,12 +125,12 @@ class LocalPlayer(Player):
 
     def _config(self, most_tokens: int, turn_format: TurnFormat, padding: int) -> Any:
         """GRPO samples from the whole distribution, whatever the model's own defaults say."""
-        temperature = self.sampling.temperature
-        drawing = {"temperature": temperature, "top_k": 0, "top_p": 1.0, "min_p": 0.0} if temperature else {}
+        temperature, top_p = self.sampling.temperature, self.sampling.top_p
+        drawing = {"temperature": temperature, "top_k": 0, "top_p": top_p, "min_p": 0.0} if temperature else {}
         return GenerationConfig(
             max_new_tokens=most_tokens,
             do_sample=temperature > 0,
-            repetition_penalty=1.0,
+            repetition_penalty=float(self.sampling.repetition_penalty),
             use_cache=True,
             eos_token_id=sorted(turn_format.end_ids),
             pad_token_id=padding,

@@ -14,6 +14,8 @@ from agentenv_trl.rollout.source import Source
 
 VERSION = 1
 SETTINGS, SUMMARY, TRACES = "eval.json", "summary.json", "traces"
+# The first release did not record these settings, and always played with these values.
+_ADDED_LATER = {"top_p": 1.0, "repetition_penalty": 1.0}
 
 
 def digest(tasks: Mapping[str, tuple[Source, Task]]) -> str:
@@ -41,7 +43,7 @@ def resume(folder: Path, settings: dict[str, Any]) -> list[Trace]:
 
 def _check_same(folder: Path, settings: dict[str, Any]) -> None:
     try:
-        earlier = dict(json.loads((folder / SETTINGS).read_bytes()))
+        earlier = _ADDED_LATER | dict(json.loads((folder / SETTINGS).read_bytes()))
     except (OSError, ValueError, TypeError):
         raise SetupError(f"{folder} holds traces that are not an evaluation's. Choose another `output`.") from None
     changes = [

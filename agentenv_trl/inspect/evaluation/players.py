@@ -41,6 +41,8 @@ class Sampling:
     temperature: float
     stop_at_tool_call: bool
     chat_template_kwargs: Mapping[str, Any]
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
 
 
 Games = Generator[tuple[Job, Game], None, None]

@@ -7,9 +7,9 @@ from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending, opening_messages
 from agentenv_trl.inspect.evaluation.answers import Answer
-from agentenv_trl.inspect.evaluation.client import Client, ContextFullError
 from agentenv_trl.inspect.evaluation.players import Game, OneByOnePlayer, Sampling
 from agentenv_trl.inspect.records import Messages
+from agentenv_trl.rollout.client import Client, ContextFullError
 from agentenv_trl.rollout.reading import STOP, ending_of
 
 
@@ -56,7 +56,8 @@ class ServerPlayer(OneByOnePlayer):
     async def _ask(self, episode: Episode, messages: Messages, room: int, seed: int) -> Answer:
         sampling, tools = self.sampling, episode.tools.schemas
         request: dict[str, Any] = {"model": self.name, "messages": messages, "max_tokens": room, "seed": seed}
-        request |= {"temperature": sampling.temperature, "top_p": 1.0, "top_k": 0}
+        request |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0.0}
+        request["repetition_penalty"] = sampling.repetition_penalty
         if sampling.chat_template_kwargs:
             request["chat_template_kwargs"] = dict(sampling.chat_template_kwargs)
         if tools:
