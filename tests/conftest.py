@@ -5,6 +5,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+pytest_plugins = ["tests.support.real_vllm"]
+
 
 def pytest_addoption(parser):
-    parser.addoption("--real-vllm", action="store_true", help="also run the test under real vLLM (make test-vllm)")
+    parser.addoption("--real-vllm", action="store_true", help="also run the tests under real vLLM (make test-vllm)")
