@@ -38,6 +38,8 @@ SAVED = {
     "blank lines": lambda text: f"\n\n{text}\n \n\n".encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
 }
 
 
@@ -171,6 +173,7 @@ BAD = [
     ("jsonl", "[" * 100_000, "line 1: This is nested too deeply"),
     ("jsonl", "9" * 5000, "line 1: .*too many digits"),
     ("jsonl", "é\n".encode() + b"\xff", "line 2: This is not valid UTF-8"),
+    ("jsonl", b"\xef\xbb\xbfa\n\xe9", "line 2: This is not valid UTF-8"),
     ("jsonl", "\n", "no tasks"),
     ("json", f'[\n{GOOD},\n{{"id": "b", "prompt": "p", "max_calls": 0}}]', "line 4, field `max_calls`"),
     ("json", f"[\n{GOOD}{GOOD}]", "line 3: This is not valid JSON"),

@@ -1,20 +1,12 @@
 """Bytes to text, however an editor or a spreadsheet saved them."""
 
-import codecs
+import json
 import re
 import warnings
 from pathlib import Path
 
 from agentenv_trl.tasks.rows import MAX_FILE_BYTES, Place
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15")
 
 
@@ -40,24 +32,15 @@ def read_text(path: Path) -> str:
 
 
 def _decode(data: bytes, source: str) -> str:
-    declared = _declared_encoding(data)
+    # This reads a byte-order mark. It also knows UTF-16 without one, since our formats begin with an ASCII character.
+    encoding = json.detect_encoding(data)
     try:
-        return data.decode(declared or "utf-8")
+        return data.decode(encoding)
     except UnicodeDecodeError as error:
-        before = data[: error.start].decode(declared or "utf-8", errors="ignore")
-        place = Place(source, before.count("\n") + 1)
-    # Beside valid UTF-8, a stray byte is damage, and Windows-1252 would garble all the rest.
-    if declared or not data.decode(errors="ignore").isascii() or re.search(rb"[\x00\x81\x8d\x8f\x90\x9d]", data):
-        raise place.error(f"This is not valid {(declared or 'utf-8').upper()}. Save the file as UTF-8.")
+        place = Place(source, error.object[: error.start].decode(encoding, errors="ignore").count("\n") + 1)
+    # A stray byte among valid UTF-8 means a damaged file. Reading that as Windows-1252 would garble the rest of it.
+    is_damaged = not data.decode(errors="ignore").isascii() or re.search(rb"[\x00\x81\x8d\x8f\x90\x9d]", data)
+    if encoding != "utf-8" or is_damaged:
+        raise place.error(f"This is not valid {encoding.removesuffix('-sig').upper()}. Save the file as UTF-8.")
     warnings.warn(f"{place}: not UTF-8, so read as Windows-1252. If it is not, save it as UTF-8.", stacklevel=2)
     return data.decode("cp1252")
-
-
-def _declared_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Every format here starts with an ASCII character, which gives UTF-16 away even without its mark.
-    if data[:2].count(0) == 1:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return None
