@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.openenv import RemoteWorld, Step
-from agentenv_trl.backends.openenv.address import Address
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.backends.openenv.web import Web
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
@@ -25,15 +25,11 @@ _TASKS = {"train": 1536, "eval": 512}
 
 def connect_wordle(url: str, tasks: TaskInput | None = None, **options: Any) -> AgentEnv:
     """Wordle at `url`, with the splits `train` and `eval` and the tool `guess(word)`. Options are `AgentEnv`'s."""
-    wire = Options.of({name: value for name, value in options.items() if name in Options.model_fields})
-    with contextlib.closing(Web(Address.of(url, wire), wire)) as web:
+    connection = Options.of({name: value for name, value in options.items() if name in Options.model_fields})
+    with contextlib.closing(Web(Address(url, connection))) as web:
         web.wake()
         is_textarena = "message" in web.action_schema().get("properties", {})
-    if is_textarena:
-        # A new session costs TextArena seconds, and a reset on an open one next to nothing.
-        env = AgentEnv(url, tasks, **{"world": TextArenaWordle, "max_connection_age": 1800, **options})
-    else:
-        env = AgentEnv(url, tasks, **options)
+    env = AgentEnv(url, tasks, **({"world": TextArenaWordle} if is_textarena else {}) | options)
     try:
         with env.episode(next(iter(env.tasks))) as game:
             game.next_turn()  # a server with another game is refused here, before the model loads

@@ -8,6 +8,7 @@ import json
 import queue
 import shutil
 import socket
+import ssl
 import threading
 import uuid
 from dataclasses import dataclass, field
@@ -67,12 +68,28 @@ class Session:
 class Host:
     """`new` adds the data plane and mends two bugs. `scope` says whose episode ids count: "session" or "host"."""
 
-    def __init__(self, *, new=False, scope=None, batch=False, caps=("env", "tools"), token=None, baseline=None):
+    def __init__(
+        self,
+        *,
+        new=False,
+        scope=None,
+        batch=False,
+        caps=("env", "tools"),
+        token=None,
+        baseline=None,
+        certificate=None,
+        hub_token=None,
+    ):
         self.new, self.scope, self.batch, self.caps, self.token = new, scope, batch, caps, token
         self.baseline, self.tools, self.data_hooks, self.fixed_root = baseline, TOOLS, True, None
         self.sessions, self.created, self.received, self.silent = {}, 0, [], set()
         self.gate, self.late_reply_sent = threading.Event(), threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
+        self.hub_token, self.headers_seen = hub_token, []
+        if certificate is not None:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            tls.load_cert_chain(certificate)
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self._server.host, self._server.connections = self, set()
         self.url = f"http://127.0.0.1:{self._server.server_port}"
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.01,))
@@ -267,9 +284,17 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data)
 
+    def is_hidden(self):
+        """With a `hub_token`, the host stands for a private Space."""
+        host = self.server.host
+        host.headers_seen.append(self.headers)
+        return host.hub_token and self.headers["X-HF-Authorization"] != f"Bearer {host.hub_token}"
+
     def do_POST(self):
         host = self.server.host
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.is_hidden():
+            return self.answer(404, {})
         if self.path == "/session":
             host.sessions[name := uuid.uuid4().hex] = Session()
             host.created += 1
@@ -281,6 +306,12 @@ class _Handler(BaseHTTPRequestHandler):
         return self.answer(200, {"ok": True})
 
     def do_GET(self):
+        if self.is_hidden():
+            return self.answer(404, {})
+        if self.path == "/health":
+            return self.answer(200, {"status": "ok"})
+        if "X-Session-Id" not in self.headers:
+            return self.answer(400, {"detail": "Missing X-Session-Id"})
         if (session := self.server.host.sessions.get(self.headers["X-Session-Id"])) is None:
             return self.answer(404, {"detail": "Session not found"})
         self.send_response(200)

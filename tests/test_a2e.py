@@ -181,7 +181,7 @@ def test_an_unanswered_close_keeps_the_reward(host):
         episode = started(env)
         episode.call("add", amount=1)
         [only] = link(env).pool._open
-        only.address = only.address.model_copy(update={"request_timeout": 0.1})
+        only.options = only.options.model_copy(update={"request_timeout": 0.1})
         host.silent.add("env/close/req")
         assert (episode.result().reward, env.counts["failed_teardowns"]) == (0.25, 1)
 

@@ -13,9 +13,11 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from agentenv_trl.backends.fleet_driver import Driver, Simulator
+from agentenv_trl.backends.waiting import WaitingLine
+from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import World
+from agentenv_trl.core.world import Context, World
 
 __all__ = ["Fleet", "FleetWorld", "Lease", "Simulator"]
 
@@ -46,10 +48,24 @@ class Fleet:
         self._lock = threading.RLock()
         self._free = list(range(self.slots))
         self._leases: dict[int, Lease] = {}
+        self._line = WaitingLine(self._free.__len__)
         self._finalizer = weakref.finalize(self, self._driver.close, _CLOSE_SECONDS)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._uid, self.simulator, self.slots, self.gather_seconds)
+        return Fleet._restore, (self._uid, self.simulator, self.slots, self.gather_seconds)
+
+    @classmethod
+    def _restore(cls, uid: str, simulator: Callable[[int], Simulator], slots: int, gather_seconds: float) -> "Fleet":
+        """All copies of a fleet in one process are the same fleet, or their rollouts would not share a step."""
+        fleet: Fleet | None = _fleets.get(uid)
+        if fleet is None:
+            fleet = cls(simulator, slots, gather_seconds=gather_seconds)
+            fleet._uid, _fleets[uid] = uid, fleet
+        return fleet
+
+    def restart_after_fork(self) -> None:
+        self._finalizer.detach()
+        self._start_afresh()
 
     @property
     def steps(self) -> int:
@@ -61,16 +77,33 @@ class Fleet:
         return len(self._free)
 
     def lease(self) -> "Lease":
-        """Take a free slot. This never waits: the rollouts of a batch would wait for each other for good."""
+        """Take a free slot, or raise if there is none. In lockstep, waiting for one would never end."""
         with self._lock:
             if not self._free:
                 raise SetupError(
                     f"All {self.slots} slots of the fleet are in use. Give `Fleet(..., slots=)` one for each rollout "
                     "that this process plays at once: per_device_train_batch_size * steps_per_generation in training."
                 )
-            lease = Lease(self, heapq.heappop(self._free))
-            self._leases[lease.slot] = lease
+            slot = heapq.heappop(self._free)
+            lease = self._leases[slot] = Lease(self, slot, self._driver, self._lock, self._free_slot)
             return lease
+
+    async def lease_when_free(self, context: Context) -> "Lease":
+        """Take a slot for an episode that can wait, once the episodes that came before it have theirs."""
+        notice = f"All {self.slots} slots of the fleet are in use, so episodes wait. More `slots` would be faster."
+        with self._line.join() as ticket:
+            while True:
+                await self._line.wait_for_turn(ticket, context, lambda: notice)
+                with self._lock:
+                    if self._free:  # another thread may have taken the slot
+                        return self.lease()
+
+    def _free_slot(self, slot: int) -> None:
+        del self._leases[slot]
+        self._driver.vacate(slot)
+        heapq.heappush(self._free, slot)
+        if self._line:
+            runtime.post(self._line.wake)
 
     def reset(self, slot: int, start: Any) -> "Future[Any]":
         """Drop the slot's queued commands and reset it. If it is leased, the holder's next step is a fault."""
@@ -102,7 +135,7 @@ class Fleet:
     def _reset(self, starts: dict[int, Any]) -> "list[Future[Any]]":
         with self._lock:
             for slot in starts.keys() & self._leases.keys():
-                self._leases[slot]._disturbed = True
+                self._leases[slot].was_reset = True
             return self._driver.reset(starts)
 
     def _checked(self, slot: Any) -> int:
@@ -113,35 +146,36 @@ class Fleet:
 
 
 class Lease:
-    """One holder's use of one slot. Once released, it cannot touch the slot's next game."""
+    """The right to use one slot. Once it is released, it cannot touch the slot's next game."""
 
-    def __init__(self, fleet: Fleet, slot: int) -> None:
-        self._fleet, self.slot = fleet, slot
-        self._disturbed = False
+    def __init__(self, fleet: Fleet, slot: int, driver: Driver, lock: Any, free_slot: Callable[[int], None]) -> None:
+        self.fleet, self.slot = fleet, slot
+        self.was_reset = False
+        """Whether someone else has reset the slot in the middle of its game."""
+        self._driver, self._lock, self._free_slot = driver, lock, free_slot
+        self._held = True
 
     def reset(self, start: Any) -> "Future[Any]":
-        with self._fleet._lock:
+        with self._lock:
             self._check_held()
-            self._disturbed = False
-            return self._fleet._driver.reset({self.slot: start})[0]
+            self.was_reset = False
+            return self._driver.reset({self.slot: start})[0]
 
     def step(self, action: Any) -> "Future[Any]":
-        with self._fleet._lock:
+        with self._lock:
             self._check_held()
-            if self._disturbed:
+            if self.was_reset:
                 raise WorldError(f"slot {self.slot} was reset from outside, in the middle of its game", "slot_reset")
-            return self._fleet._driver.step(self.slot, action)
+            return self._driver.step(self.slot, action)
 
     def release(self) -> None:
-        fleet = self._fleet
-        with fleet._lock:
-            if fleet._leases.get(self.slot) is self:
-                del fleet._leases[self.slot]
-                fleet._driver.vacate(self.slot)
-                heapq.heappush(fleet._free, self.slot)
+        with self._lock:
+            if self._held:
+                self._held = False
+                self._free_slot(self.slot)
 
     def _check_held(self) -> None:
-        if self._fleet._leases.get(self.slot) is not self:
+        if not self._held:
             raise WorldError(f"the lease of slot {self.slot} has been released", "slot_released")
 
 
@@ -161,19 +195,36 @@ class FleetWorld(World):
 
     @property
     def lease(self) -> Lease:
-        if self._lease is None:
-            if not isinstance(self.fleet, Fleet):
-                raise SetupError(f'{type(self).__name__} needs world_kwargs={{"fleet": Fleet(simulator, slots)}}.')
-            self._lease = self.fleet.lease()
-            # Not left to `close`: the next batch may start while this episode's teardown still runs.
-            self._context.on_end.append(self._lease.release)
-        return self._lease
+        if not isinstance(self.fleet, Fleet):
+            raise SetupError(f'{type(self).__name__} needs world_kwargs={{"fleet": Fleet(simulator, slots)}}.')
+        if self._lease and self._lease.fleet is self.fleet:
+            return self._lease
+        return self._hold_lease(self.fleet.lease())
+
+    async def wait_for_slot(self) -> None:
+        """If the episode can wait, take a slot when one is free. This runs before `reset`, so `lease` never waits."""
+        fleet = self.fleet
+        if self._context.can_wait and isinstance(fleet, Fleet) and not (self._lease and self._lease.fleet is fleet):
+            self._release_lease()
+            self._hold_lease(await fleet.lease_when_free(self._context))
+
+    def _hold_lease(self, lease: Lease) -> Lease:
+        self._release_lease()  # a world's `reset` may choose another fleet than its class's
+        self._lease = lease
+        # The next batch may start while this episode's teardown still runs, so `close` would be too late.
+        self._context.on_end.append(lease.release)
+        return lease
+
+    def _release_lease(self) -> None:
+        if self._lease is not None:
+            self._lease.release()
 
     async def reset(self, task: Task) -> None:
         """Hand the simulator the task as this slot's start. Override this to hand it something else."""
         await self.reset_slot(task)
 
     async def reset_slot(self, start: Any) -> Any:
+        await self.wait_for_slot()
         self.state = await asyncio.wrap_future(self.lease.reset(start))
         return self.state
 
@@ -183,23 +234,13 @@ class FleetWorld(World):
         return self.state
 
     async def close(self) -> None:
-        if self._lease is not None:
-            self._lease.release()
+        self._release_lease()
 
 
-def _restore(uid: str, simulator: Callable[[int], Simulator], slots: int, gather_seconds: float) -> Fleet:
-    """All copies of a fleet in one process are the same fleet, or their rollouts would not share a step."""
-    if (fleet := _fleets.get(uid)) is None:
-        fleet = _fleets[uid] = Fleet(simulator, slots, gather_seconds=gather_seconds)
-        fleet._uid = uid
-    return fleet
-
-
-def _forget_after_fork() -> None:
+def _restart_after_fork() -> None:
     for fleet in set(_fleets.values()):
-        fleet._finalizer.detach()
-        fleet._start_afresh()
+        fleet.restart_after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_after_fork)
+    os.register_at_fork(after_in_child=_restart_after_fork)

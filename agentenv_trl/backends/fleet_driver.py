@@ -8,14 +8,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, InvalidStateError
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from agentenv_trl.core.errors import SetupError, WorldError, logger
 
-Mask = NDArray[np.bool_]
+if TYPE_CHECKING:
+    import numpy as np
+
+Mask: TypeAlias = "np.typing.NDArray[np.bool_]"
 
 _MAX_MISSES = 3
 """A slot that has sat out this many steps in a row has stopped, and no step waits for it."""
@@ -189,6 +189,8 @@ class Driver:
         return {slot: command for slot, command in steps.items() if command.future.set_running_or_notify_cancel()}
 
     def _call(self, method: str, batch: _Batch) -> Any:
+        import numpy as np  # it is slow to load, and `import agentenv_trl` loads this module
+
         if self._simulator is None:
             try:
                 built = self._build(self._slots)

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from agentenv_trl.backends.fleet import FleetWorld
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
@@ -40,9 +41,13 @@ class ClassBackend(Backend):
         return SerialExecutor(pinned=self._blocks)
 
     def preparation(self, world: World, context: Context) -> Callable[[], object] | None:
-        if world.baseline is None and not context.task.files:
-            return None
-        return lambda: Workspace(context.workspace.path).prepare(world.baseline, context.task.files)
+        wait = world.wait_for_slot if isinstance(world, FleetWorld) and context.can_wait else None
+
+        def prepare() -> object:
+            Workspace(context.workspace.path).prepare(world.baseline, context.task.files)
+            return None if wait is None else wait()  # the executor awaits this on the loop
+
+        return prepare if world.baseline is not None or context.task.files else wait
 
     def observes(self, task: Task) -> bool:
         return overrides(self.world, "observe")

@@ -19,11 +19,11 @@ _Return = tuple[Any, BaseException | None]
 class SerialExecutor:
     """With `pinned`, blocking methods share one thread, as a `sqlite3` connection or a browser driver needs."""
 
-    __slots__ = ("_home", "_home_busy", "_pinned", "_running", "_timed")
+    __slots__ = ("_home", "_home_busy", "_pinned", "_running", "timed")
     _homes = threading.Semaphore(MAX_PINNED_THREADS)
 
     def __init__(self, pinned: bool = False, timed: bool = True) -> None:
-        self._pinned, self._timed = pinned, timed
+        self._pinned, self.timed = pinned, timed
         self._home: Worker | None = None
         self._home_busy: asyncio.Future[_Return] | None = None
         self._running: asyncio.Future[_Return] | None = None
@@ -35,7 +35,7 @@ class SerialExecutor:
 
     async def run(self, function: Callable[..., Any], timeout: float | None) -> Any:
         """Call `function`, without arguments. Past `timeout`, it is cancelled or, if it blocks, left behind."""
-        timeout = timeout if self._timed else None
+        timeout = timeout if self.timed else None
         if inspect.iscoroutinefunction(function):
             value = await self._await(function(), timeout)
         else:

@@ -3,12 +3,14 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import cast
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import as_text, defuse
+from agentenv_trl.core.errors import DeadlineError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Context, World, attach, overrides
 
@@ -31,37 +33,40 @@ class WorldRunner:
         assert self._world is not None
         return self._world
 
+    @property
+    def waits_for_a_place(self) -> bool:
+        return self.context.reset_deadline is not None and self.context.reset_deadline.when() == math.inf
+
     async def open(self, timeout: float | None) -> str:
         """Build and reset the world within `timeout` in all, and return its observation."""
-        loop = asyncio.get_running_loop()
-        started = loop.time()
-
-        async def step(function: Callable[..., Any]) -> Any:
-            spent = round(loop.time() - started, 1)
-            return await self.executor.run(function, None if timeout is None else max(timeout - spent, 0.001))
-
-        task = self.context.task
+        task, step = self.context.task, partial(self.executor.run, timeout=None)
         if task.config:  # a world that changes its config must not change the next rollout's
             task = self.context.task = task.model_copy(update={"config": copy.deepcopy(task.config)})
-        await step(self._build_async if inspect.iscoroutinefunction(self._backend.make) else self._build)
-        if preparation := self._backend.preparation(self.world, self.context):
-            await step(preparation)
-        if overrides(type(self.world), "reset"):
-            await step(partial(self.world.reset, task))
-        observation = await step(self.world.observe) if self._backend.observes(task) else None
+        deadline = self.context.reset_deadline = asyncio.timeout(timeout if self.executor.timed else None)
+        try:
+            async with deadline:
+                await step(self._build_async if inspect.iscoroutinefunction(self._backend.make) else self._build)
+                if preparation := self._backend.preparation(self.world, self.context):
+                    await step(preparation)
+                if overrides(type(self.world), "reset"):
+                    await step(partial(self.world.reset, task))
+                observation = await step(self.world.observe) if self._backend.observes(task) else None
+        except TimeoutError:
+            if deadline.expired():
+                raise DeadlineError(f"no answer within {timeout:g} s") from None
+            raise
+        finally:
+            self.context.reset_deadline = None
         self._opened = True
         return "" if observation is None else defuse(as_text(observation))
 
     def _build(self) -> None:
-        self._adopt(self._backend.make())
+        self._world = cast(World, self._backend.make())
+        attach(self._world, self.context)
 
     async def _build_async(self) -> None:
-        making = self._backend.make()
-        self._adopt(await making if inspect.isawaitable(making) else making)
-
-    def _adopt(self, world: Any) -> None:
-        attach(world, self.context)
-        self._world = world
+        self._world = await cast(Awaitable[World], self._backend.make())
+        attach(self._world, self.context)
 
     async def close(self, timeout: float | None, close_again: Callable[[], object]) -> None:
         """Tear down. A reset that outlasts its grace may still take things, so `close_again` runs when it returns."""

@@ -1,11 +1,10 @@
 """One pydantic model per tool gives both the schema that the model is shown and the check of its arguments."""
 
 import inspect
-import math
 import re
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
@@ -17,8 +16,6 @@ _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs")
 _LITERALS = ("default", "const", "enum", "examples")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MAX_PROBLEMS = 3
-_MAX_DEPTH = 64
 
 
 def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
@@ -89,25 +86,27 @@ def parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[s
     try:
         parsed = model.model_validate(arguments)
     except ValidationError as error:
-        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:_MAX_PROBLEMS]]
-        raise ToolError(f"Invalid arguments. {'; '.join(problems)}.") from None
+        raise invalid_arguments((problem["loc"], problem["msg"]) for problem in error.errors()) from None
     values = {field.alias or name: getattr(parsed, name) for name, field in model.model_fields.items()}
-    _check_value(values, 0)
+    check_arguments(values)
     return values
 
 
-def _check_value(value: Any, depth: int) -> None:
-    """Refuse what would break a tool or a score from afar, and so let the model choose to go unscored."""
-    if depth > _MAX_DEPTH:
+def invalid_arguments(problems: Iterable[tuple[Iterable[Any], Any]]) -> ToolError:
+    lines = [": ".join(filter(None, (".".join(map(str, path)), f"{text!s:.1000}"))) for path, text in problems]
+    return ToolError(f"Invalid arguments. {'; '.join(lines[:3])}.")
+
+
+def check_arguments(value: Any, max_depth: int = 64, depth_only: bool = False) -> None:
+    """Refuse values that could crash a tool, a score or a server. Sending one would get the model out of its score."""
+    if max_depth < 0:
         raise ToolError("Invalid arguments. They are nested too deeply.")
-    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
-        raise ToolError("Invalid arguments. Text must be valid Unicode.")
-    if isinstance(value, float) and not math.isfinite(value):
-        raise ToolError("Invalid arguments. Numbers must be finite.")
-    if isinstance(value, int) and abs(value) > sys.float_info.max:
-        raise ToolError("Invalid arguments. A number is too large.")
     if isinstance(value, BaseModel) or hasattr(value, "__dataclass_fields__"):
         value = getattr(value, "__dict__", {})
     if isinstance(value, dict | list | tuple | set | frozenset):
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
-            _check_value(item, depth + 1)
+            check_arguments(item, max_depth - 1, depth_only)
+    elif isinstance(value, str) and not (depth_only or value.isascii()) and _SURROGATE.search(value):
+        raise ToolError("Invalid arguments. Text must be valid Unicode.")
+    elif isinstance(value, int | float) and not (depth_only or abs(value) <= sys.float_info.max):
+        raise ToolError("Invalid arguments. Numbers must be finite, and not too large for a float.")

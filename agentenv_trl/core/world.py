@@ -1,5 +1,6 @@
 """What an author writes: a world, with its state, its tools and its score."""
 
+import asyncio
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -42,6 +43,8 @@ class Context:
     task: Task
     can_wait: bool = False
     """Whether the episode may wait for a place on a full server. In lockstep, that wait would never end."""
+    reset_deadline: asyncio.Timeout | None = None
+    """The deadline of the reset that is running. A backend moves it to infinity while it waits for a place."""
     calls: list[Call] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
     workspace: TemporaryFolder = field(default_factory=TemporaryFolder)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -65,12 +64,12 @@ class AgentEnv:
         return cls._of(backend, bundle.tasks, checked)
 
     @classmethod
-    def a2e(cls, url: str, tasks: TaskInput, **options: Any) -> Self:
-        """Worlds on an A2E host."""
+    def a2e(cls, url: str, tasks: TaskInput | None, **options: Any) -> Self:
+        """Worlds on an A2E host, which has no tasks of its own."""
         from agentenv_trl.backends import a2e
 
         settings = _take_settings(options)
-        return cls._of(*a2e.connect(url, load_tasks(tasks), settings, **options), settings)
+        return cls._of(*a2e.connect(url, [] if tasks is None else load_tasks(tasks), settings, **options), settings)
 
     @classmethod
     def wrap(cls, environment: type, dataset: "Dataset | Sequence[Mapping[str, Any]]", **options: Any) -> Self:
@@ -82,10 +81,16 @@ class AgentEnv:
 
     @classmethod
     def open(cls, source: LocalSource, tasks: TaskInput | None = None, **options: Any) -> Self:
-        """Whatever a command line names: a URL (or `hf://owner/space`), or anything that `local` takes."""
-        if isinstance(source, str) and re.match(r"(?i)(https?|wss?|hf)://", source):
-            return cls(source, tasks, **options)
-        return cls.local(source, tasks, **options)
+        """Whatever a command line names: an OpenEnv server, an A2E host, a Space, or anything that `local` takes."""
+        from agentenv_trl.backends.address import is_address
+
+        if not (isinstance(source, str) and is_address(source)):
+            return cls.local(source, tasks, **options)
+        from agentenv_trl.backends.a2e import is_host
+
+        if "env_name" in options or is_host(source, options):
+            return cls.a2e(source, tasks, **options)
+        return cls(source, tasks, **options)
 
     @classmethod
     def mix(

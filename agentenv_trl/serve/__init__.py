@@ -7,7 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl import extras
-from agentenv_trl.backends.wire import is_loopback
+from agentenv_trl.backends.address import is_loopback
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.tasks.bundle import LocalSource, TaskInput

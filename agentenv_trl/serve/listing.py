@@ -92,6 +92,6 @@ def _facts(source: Source, task: Task) -> TaskFacts:
         turns=task.turns,
         max_calls=task.max_calls,
         observes=source.backend.observes(task),
-        needs_reply=END_TURN in toolset,
+        needs_reply=source.backend.needs_reply(task),
         timeouts=timeouts,
     )

@@ -156,7 +156,9 @@ class Session(Environment):  # type: ignore[misc]
 async def _play(episode: Episode, name: str, arguments: dict[str, Any], request: Request | None) -> Report:
     for refused in request.refused if request else ():
         await episode.call(*refused)
-    kind = request.kind if request else "score" if name == END_TURN and name not in episode.tools else "call"
+    kind = request.kind if request else "call"
+    if kind == "call" and name == END_TURN and name not in episode.tools:  # the world does not offer it as a tool
+        kind = "reply" if episode.supervisor.backend.needs_reply(episode.task) else kind if request else "score"
     reply = str(arguments.get("response") or "")
     if kind == "call":
         return await _report_on(episode, partial(episode.call, name, arguments))

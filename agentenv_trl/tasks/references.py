@@ -1,4 +1,4 @@
-"""Finds the world that a text names: `wordle`, `package.module:Class` or `path/file.py:Class`."""
+"""Finds the world or function that a text names: `wordle`, `package.module:Class` or `path/file.py:Class`."""
 
 import importlib
 import os
@@ -30,6 +30,16 @@ def find_world(reference: str, folder: Path) -> type[World]:
             f"({', '.join(BUILT_IN)}), `module:Class`, `file.py:Class`, or a folder with a bundle.toml."
         )
     return _world_in(_import(match, folder), match["name"], reference)
+
+
+def find_function(reference: str) -> object:
+    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    if match is None or not match["name"]:
+        raise SetupError(f"Name a function as `file.py:function` or `module:function`, not {reference!r}")
+    module = _import(match, Path.cwd())
+    if not hasattr(module, match["name"]):
+        raise SetupError(f"{match[1]} has no function {match['name']!r}.{did_you_mean(match['name'], vars(module))}")
+    return getattr(module, match["name"])
 
 
 def _nearest(reference: str, folder: Path) -> str:

@@ -11,9 +11,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from starlette.responses import HTMLResponse, RedirectResponse
 
 from agentenv_trl import AgentEnv, SetupError
-from agentenv_trl.backends.openenv.address import Address
+from agentenv_trl.backends.address import Address, is_address
 from agentenv_trl.backends.openenv.options import Options
+from tests.a2e_host import Host
 from tests.remote.servers import TASKS, plain, play
+from tests.test_a2e import add
 
 TOKEN = "hf_notARealToken"
 SPACE, OTHER = "owner-my-space.hf.space", "hf.space.example"
@@ -43,13 +45,18 @@ class Front:
 
     def __init__(self):
         self.requests, self.first = [], {"http": [], "websocket": []}
+        self.private, self.reached_the_app = False, []
 
     def __call__(self, app):
         async def front(scope, receive, send):
             if scope["type"] != "lifespan":
                 self.requests.append((scope["type"], dict(scope["headers"])))
+                headers = dict(scope["headers"])
+                if headers.pop(b"x-hf-authorization", None) != f"Bearer {TOKEN}".encode() and self.private:
+                    return await HTMLResponse("Not found", 404)(scope, receive, send)
+                self.reached_the_app.append((scope["type"], headers))
             waiting = self.first.get(scope["type"])
-            await (waiting.pop(0) if waiting else app)(scope, receive, send)
+            return await (waiting.pop(0) if waiting else app)(scope, receive, send)
 
         return front
 
@@ -57,16 +64,21 @@ class Front:
         return {(kind, headers.get(header)) for kind, headers in self.requests}
 
 
+def resolve_to(monkeypatch, url):
+    peer = "127.0.0.1", int(url.rpartition(":")[2])
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(socket.AF_INET, socket.SOCK_STREAM, 6, "", peer)])
+
+
 @pytest.fixture
 def front(tls, monkeypatch):
     front = Front()
     with plain(wrap=front, ssl_certfile=tls) as running:
-        peer = "127.0.0.1", int(running.url.rpartition(":")[2])
-        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: [(socket.AF_INET, socket.SOCK_STREAM, 6, "", peer)])
+        resolve_to(monkeypatch, running.url)
         yield front
 
 
-def test_a_space_that_is_waking_is_waited_for_and_gets_the_token_which_no_log_shows(front, tls, caplog):
+def test_a_private_space_is_waited_for_and_gets_the_token_which_no_log_or_app_sees(front, tls, caplog):
+    front.private = True
     front.first["http"] += [HTMLResponse("Sleeping", 503), HTMLResponse("<h1>Starting</h1>")]
     with caplog.at_level(logging.DEBUG), AgentEnv("Owner/my_space", TASKS, ca_file=tls) as env:
         front.first["websocket"] += [HTMLResponse("Restarting", 503), HTMLResponse("Restarting", 502)]
@@ -74,7 +86,48 @@ def test_a_space_that_is_waking_is_waited_for_and_gets_the_token_which_no_log_sh
         link = env.sources[0].backend.link
         assert TOKEN not in f"{caplog.text} {env!r} {link.sessions.address!r} {link.sessions.options!r}"
     assert front.sent(b"host") == {("http", SPACE.encode()), ("websocket", SPACE.encode())}
-    assert {value for _, value in front.sent(b"authorization")} == {f"Bearer {TOKEN}".encode()}
+    assert TOKEN not in str([headers for _, headers in front.reached_the_app])
+    assert ("websocket", f"Bearer {TOKEN}".encode()) in front.sent(b"x-hf-authorization")
+
+
+@pytest.mark.parametrize("open_env", [AgentEnv, AgentEnv.open])
+def test_a_public_space_gets_no_credential(front, tls, open_env):
+    with open_env("hf.co/spaces/owner/my-space/tree/main", TASKS, ca_file=tls) as env:
+        assert play(env, "to-3", WIN).reward == 1
+    assert TOKEN not in str(front.requests)
+
+
+def test_a_public_space_that_poses_as_a_private_one_never_sees_the_token(front, tls):
+    front.first["http"] += [HTMLResponse("No", 401)] * 9
+    with pytest.raises(SetupError, match="refused access"):
+        AgentEnv("owner/my-space", TASKS, ca_file=tls)
+    assert front.sent(b"authorization") == {("http", None)}
+
+
+def test_a_private_space_can_have_a_token_of_its_own_too(front, tls):
+    front.private = True
+    with AgentEnv("owner/my-space", TASKS, ca_file=tls, token="own") as env:
+        assert play(env, "to-3", WIN).reward == 1
+    assert {headers[b"authorization"] for _, headers in front.reached_the_app} == {b"Bearer own"}
+    with pytest.raises(SetupError, match="if it is private"):
+        AgentEnv("owner/my-space", TASKS, ca_file=tls, token=False)
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_an_a2e_host_on_a_space_gets_the_login_only_if_it_is_private(tls, monkeypatch, private):
+    with Host(certificate=tls, hub_token=TOKEN if private else None) as host:
+        resolve_to(monkeypatch, host.url)
+        with AgentEnv.open(
+            host.url.replace("http://127.0.0.1", f"https://{SPACE}"), TASKS, ca_file=tls, actions=[add]
+        ) as env:
+            assert play(env, "to-3", ("add", {"amount": 3})).reward is not None
+    assert not any("Authorization" in headers for headers in host.headers_seen)
+    assert any("X-HF-Authorization" in headers for headers in host.headers_seen) == private
+
+
+def test_the_address_of_a_servers_web_page_works():
+    with plain() as running, AgentEnv.open(f"{running.url}/web/", TASKS) as env:
+        assert play(env, "to-3", WIN).reward == 1
 
 
 def test_another_host_gets_its_headers_over_wss_and_not_the_token(front, tls):
@@ -94,7 +147,7 @@ def test_a_redirect_is_not_followed(front, tls, kind):
 
 @pytest.mark.parametrize(("status", "message"), [(404, "Check the Space's id"), (401, "hf auth login")])
 def test_a_missing_or_private_space_says_what_to_do(front, tls, status, message):
-    front.first["http"].append(HTMLResponse("No", status))
+    front.first["http"].extend([HTMLResponse("No", status)] * 2)  # with and without the login
     with pytest.raises(SetupError, match=message):
         AgentEnv("owner/my-space", TASKS, ca_file=tls)
 
@@ -119,9 +172,35 @@ def test_an_unknown_certificate_is_refused(front):
     ],
 )
 def test_where_an_address_leads_and_whether_the_token_goes_there(text, url, gets_token):
-    address = Address.of(text, Options())
-    assert (address.url, bool(address.headers)) == (url, gets_token)
-    assert not Address.of(text, Options(token=False)).headers
+    address = Address(text, Options())
+    assert (address.url, address.headers) == (url, {})
+    assert address.add_hub_login() == gets_token
+    assert not Address(text, Options(token=False)).add_hub_login()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hf.co/spaces/Owner/my_space",
+        "https://hf.co/spaces/owner/my-space/",
+        "huggingface.co/spaces/owner/my-space/tree/main",
+        "http://www.huggingface.co/spaces/owner/my-space/blob/main/README.md",
+        "https://huggingface.co/spaces/owner/my-space?logs=container",
+        "https://huggingface.co/spaces/owner/my-space/web",
+        " hf://owner/my-space\n",
+        "owner-my-space.hf.space",
+        "https://owner-my-space.hf.space/web",
+        "https://owner-my-space.hf.space/web/?__theme=dark",
+        "https://owner-my-space.hf.space/docs#/default",
+    ],
+)
+def test_a_spaces_address_works_as_people_paste_it(text):
+    assert (is_address(text), Address(text, Options()).url) == (True, f"https://{SPACE}")
+
+
+@pytest.mark.parametrize("text", ["wordle", "examples/countr", "world.py:Counter", "hf.co", "a.hf.space.example"])
+def test_other_sources_are_no_addresses(text):
+    assert not is_address(text)
 
 
 @pytest.mark.parametrize(
@@ -141,5 +220,5 @@ def test_where_an_address_leads_and_whether_the_token_goes_there(text, url, gets
 def test_a_bad_address_is_refused_without_quoting_a_secret(text, options, message, monkeypatch, request):
     monkeypatch.chdir(request.config.rootpath)
     with pytest.raises(SetupError, match=message) as caught:
-        Address.of(text, Options.of(options))
+        Address(text, Options.of(options))
     assert TOKEN not in str(caught.value)

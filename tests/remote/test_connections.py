@@ -108,6 +108,7 @@ def test_a_server_that_can_never_hold_the_batch_stops_the_run():
     for fault in filter(None, faults):
         assert fault.fatal
         assert all(words in fault.message for words in ("room for 4", "MAX_CONCURRENT_ENVS=24", "still closing"))
+        assert all(words in fault.message for words in ("max_concurrent_envs=24", "SUPPORTS_CONCURRENT_SESSIONS"))
 
 
 def test_the_other_ranks_games_count(monkeypatch):

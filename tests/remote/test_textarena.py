@@ -91,6 +91,18 @@ def test_ignored_seeds_are_warned_of_before_training(caplog):
     assert caplog.text.count("ignores seeds") == 1
 
 
+@pytest.mark.parametrize(("options", "connections"), [({}, 16), ({"max_connection_age": 1800}, 3)])
+def test_every_game_has_a_new_connection_unless_the_user_keeps_them(options, connections):
+    with plain(Arena, Say) as running, connect_wordle(running.url, **options) as env:
+        before = running.seen["websocket"]
+        for _ in range(4):
+            games = [env.episode("train-0") for _ in range(4)]
+            for game in games:
+                game.call("guess", word=SECRET)
+            assert all(game.result().solved for game in games)
+        assert running.seen["websocket"] - before in (connections, connections + bool(options))
+
+
 def test_our_own_wordle_is_played_as_it_is():
     with AgentEnv.local("wordle") as local, serving(local) as url, connect_wordle(url) as served:
         assert set(served.tasks) == set(local.tasks)

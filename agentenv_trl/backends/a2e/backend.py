@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,8 @@ from agentenv_trl.backends.a2e.session import Session
 from agentenv_trl.backends.a2e.stepping import Scope, Stepper, find_scope
 from agentenv_trl.backends.a2e.tools import Definition, Listing, build_tools, chosen
 from agentenv_trl.backends.a2e.world import HostWorld, Link, reset_request
+from agentenv_trl.backends.address import Address, ConnectionOptions
+from agentenv_trl.backends.connections import Http
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError, logger
@@ -28,6 +31,7 @@ from agentenv_trl.tasks.workspace import check_collect, destination
 class Offer:
     """What the host was found to offer, and is used for."""
 
+    address: Address
     tools: list[Definition]
     batch_scope: Scope
     data_root: str | None
@@ -48,7 +52,7 @@ class HostBackend(Backend):
 
     async def make(self) -> HostWorld:
         if (process := os.getpid()) not in self._links:  # a forked process must leave its parent's sessions alone
-            self._links[process] = self._new_link(Pool(self._options))
+            self._links[process] = self._new_link(Pool(self._offer.address, self._options))
         return HostWorld(self._links[process])
 
     def observes(self, task: Task) -> bool:
@@ -69,16 +73,24 @@ class HostBackend(Backend):
         return Link(self._options, pool, stepper, offer.data_root, reset_timeout, tool_timeout)
 
 
+def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
+    """Only an A2E host has the route `/stream`, where it refuses a request that names no session."""
+    shared = {name: value for name, value in keywords.items() if name in ConnectionOptions.model_fields}
+    with contextlib.closing(Http(Address(url, Options.of(shared)))) as http:
+        http.wake()
+        return re.search(r"(?i)x-session-id|session not found", http.refusal("/stream")) is not None
+
+
 def connect(url: str, tasks: Sequence[Task], settings: Settings, **keywords: Any) -> tuple[Backend, list[Task]]:
     """Shake hands, and check all that can be checked before a model loads."""
-    options = Options.of({"url": url, **keywords})
+    options = Options.of(keywords)
     _check_plan(options, tasks)
-    return runtime.run(_meet(options, tasks, settings)), list(tasks)
+    return runtime.run(_discover(Pool(options.reach(url), options), options, tasks, settings)), list(tasks)
 
 
 def _check_plan(options: Options, tasks: Sequence[Task]) -> None:
     if not tasks:
-        raise SetupError("An A2E host has no tasks of its own. Pass at least one.")
+        raise SetupError("An A2E host has no tasks of its own. Pass `tasks`, or --tasks FILE on the command line.")
     for task in tasks:
         reset_request(options, task)
         for file in task.files:
@@ -91,19 +103,18 @@ def _check_plan(options: Options, tasks: Sequence[Task]) -> None:
         logger.warning("A2E: the host's tools earn no reward. Without `actions` or `score`, only pushes can.")
 
 
-async def _meet(options: Options, tasks: Sequence[Task], settings: Settings) -> HostBackend:
-    pool = Pool(options)
+async def _discover(pool: Pool, options: Options, tasks: Sequence[Task], settings: Settings) -> HostBackend:
     try:
         session = await pool.acquire()
         tools = await _list_tools(session, options)
         data_root = await _find_data_root(session, options, tasks)
         await pool.release(session)
         scope = await _batch_scope(pool, options, tasks[0], settings, bool(tools))
-        return HostBackend(options, settings, Offer(tools, scope, data_root), pool)
+        return HostBackend(options, settings, Offer(pool.address, tools, scope, data_root), pool)
     except BaseException as error:
         await pool.close()
         if isinstance(error, WorldError | TimeoutError):
-            raise SetupError(f"Cannot use the A2E host at {options.url}: {error}. Is it running there?") from None
+            raise SetupError(f"Cannot use the A2E host at {pool.address.url}: {error}. Is it running there?") from None
         raise
 
 
@@ -113,7 +124,7 @@ async def _list_tools(session: Session, options: Options) -> list[Definition]:
         reply = await session.request("tool/list/req", include_deferred=wanted is not True)
         return chosen(checked(Listing, reply).tools, wanted)
     if wanted and wanted is not True:
-        raise SetupError(f"{options.url} lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
+        raise SetupError("The A2E host lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
     return []
 
 

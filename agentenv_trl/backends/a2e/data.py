@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from pydantic import BaseModel
 
 from agentenv_trl.backends.a2e.messages import HostError, Message, checked
-from agentenv_trl.backends.a2e.options import Address
+from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
@@ -113,7 +113,8 @@ class HostWorkspace:
 
     def __init__(self, url: str, root: str | None = None, *, timeout: float = 600, **options: Any) -> None:
         self.root = root or f"{DEFAULT_ROOT}/{uuid.uuid4().hex}"
-        self._pool = Pool(Address.of({"url": url, **options}))
+        checked = SessionOptions.of(options)
+        self._pool = Pool(checked.reach(url), checked)
         self._data = DataPlane(self._request, self.root, timeout)
 
     def restore(self) -> None:

@@ -1,65 +1,59 @@
 """The keywords of `AgentEnv.a2e`, beside the shared settings."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-import httpx
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, Field
 
-from agentenv_trl.backends import wire
+from agentenv_trl.backends.address import Address, ConnectionOptions
+from agentenv_trl.backends.connections import Http
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.keywords import checked_keywords
+from agentenv_trl.tasks.references import find_function
 
 LONGEST_WAIT = 3600.0
-"""Stands in for a deadline that was turned off, since a host may never answer."""
+"""This replaces a deadline that was turned off, since a host may never answer."""
+
+# A command line can only give text. It names a function as `file.py:name`, and a list as `a,b`.
+_Function = Annotated[Callable[..., Any], BeforeValidator(lambda it: find_function(it) if isinstance(it, str) else it)]
+_COMMAS = BeforeValidator(lambda it: [part.strip() for part in it.split(",")] if isinstance(it, str) else it)
 
 
-class Address(BaseModel):
-    """How to reach a host."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    url: str
-    auth_token: str = Field("", repr=False)
-    headers: dict[str, str] = Field({}, repr=False)
+class SessionOptions(ConnectionOptions):
+    auth_token: str = Field("", repr=False, coerce_numbers_to_str=True)
     request_timeout: Annotated[float, Field(gt=0)] = 30
-
-    @field_validator("url")
-    @classmethod
-    def _is_http(cls, url: str) -> str:
-        try:
-            parsed = httpx.URL(url)
-        except httpx.InvalidURL:
-            parsed = httpx.URL()
-        if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
-            raise ValueError("give an address such as http://localhost:8765")
-        return url
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> Self:
-        address = checked_keywords(
+        return checked_keywords(
             cls,
             keywords,
             unknown="A2E has no option {name!r}.",
             wrong="The A2E option `{name}` is wrong: {why}.",
             also_known=Settings.model_fields,
         )
-        wire.check_url(address.url)
-        wire.check_headers(address.headers)
+
+    def reach(self, url: str) -> Address:
+        """The host's address. If it is a Space, or `wake_timeout` is set, this waits until the host is up."""
+        address = Address(url, self)
+        if address.is_space or self.wake_timeout is not None:
+            with contextlib.closing(Http(address)) as http:
+                http.wake()
         return address
 
 
-class Options(Address):
+class Options(SessionOptions):
     env_name: str = "default"
-    actions: tuple[Callable[..., Any], ...] = ()
-    host_tools: bool | tuple[str, ...] = True
-    mistakes: frozenset[str] = frozenset()
+    actions: Annotated[tuple[_Function, ...], _COMMAS] = ()
+    host_tools: bool | Annotated[tuple[str, ...], _COMMAS] = True
+    mistakes: Annotated[frozenset[str], _COMMAS] = frozenset()
     observe: bool = True
     needs_reply: bool = False
-    render: Callable[[Any], Any] | None = None
-    on_push: Callable[..., Any] | None = None
+    render: _Function | None = None
+    on_push: _Function | None = None
     push_rewards: bool = True
-    score: Callable[..., Any] | None = None
+    score: _Function | None = None
     data_root: Annotated[str, Field(min_length=1)] | None = None
     collect: str | None = None
     collect_bytes: Annotated[int, Field(ge=0)] = 0

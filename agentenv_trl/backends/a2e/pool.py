@@ -3,8 +3,9 @@
 import asyncio
 import uuid
 
-from agentenv_trl.backends.a2e.options import Address
+from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.address import Address
 from agentenv_trl.core.errors import WorldError
 
 _MAX_WAITING = 64
@@ -14,9 +15,9 @@ _MAX_WAITING = 64
 class Pool:
     """Gives each episode a session to itself or, with `shared`, all of them the same one."""
 
-    def __init__(self, address: Address, shared: bool = False) -> None:
-        self.shared = shared
-        self._address = address
+    def __init__(self, address: Address, options: SessionOptions) -> None:
+        self.shared = False
+        self.address, self._options = address, options
         self._open: set[Session] = set()
         self._idle: list[Session] = []
         self._common: Session | None = None
@@ -58,7 +59,7 @@ class Pool:
             self._idle.remove(session)
             if session.failure is None or await self._revived(session):
                 return session
-        session = Session(self._address)
+        session = Session(self.address, self._options)
         self._open.add(session)
         try:
             await session.open()

@@ -11,9 +11,10 @@ from typing import Any
 
 import httpx
 
-from agentenv_trl.backends import wire
 from agentenv_trl.backends.a2e.messages import HostError, Message, protocol_error
-from agentenv_trl.backends.a2e.options import Address
+from agentenv_trl.backends.a2e.options import SessionOptions
+from agentenv_trl.backends.address import Address
+from agentenv_trl.backends.connections import client_settings
 from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
 MAX_MESSAGE_BYTES = 64 << 20
@@ -31,8 +32,8 @@ class _Request:
 
 
 class Session:
-    def __init__(self, address: Address) -> None:
-        self.address = address
+    def __init__(self, address: Address, options: SessionOptions) -> None:
+        self.address, self.options = address, options
         self.capabilities: set[str] = set()
         self.listeners: set[Callable[[Message], None]] = set()
         """Each is given every push."""
@@ -47,17 +48,10 @@ class Session:
         return bool(self._unanswered)
 
     async def open(self) -> None:
-        address = self.address
-        # A client for each session: a shared pool is searched through for every request, and never frees a stream.
-        self._client = client = httpx.AsyncClient(
-            base_url=address.url,
-            headers=address.headers,
-            timeout=None,
-            limits=_LIMITS,
-            verify=wire.tls_context(),
-            trust_env=wire.uses_proxy(httpx.URL(address.url).host),
-        )
-        async with _deadline(address.request_timeout, "POST /session"):
+        # Each session has its own client. A shared pool is searched for every request, and streams never leave it.
+        settings = client_settings(self.address)
+        self._client = client = httpx.AsyncClient(base_url=self.address.url, timeout=None, limits=_LIMITS, **settings)
+        async with _deadline(self.options.request_timeout, "POST /session"):
             with _transport_errors():
                 response = await client.post("/session")
         _check_status(response)
@@ -69,7 +63,7 @@ class Session:
         """Open the stream again, since a proxy may cut an idle one. This fails if the host has lost the session."""
         self.failure = None
         await self._listen()
-        await self.request("ping", min(self.address.request_timeout, BRIEF_SECONDS))
+        await self.request("ping", min(self.options.request_timeout, BRIEF_SECONDS))
 
     async def request(self, kind: str, timeout: float | None = None, /, **fields: Any) -> Message:
         """Send once, and wait for the reply for `timeout`, or else `request_timeout`."""
@@ -80,7 +74,7 @@ class Session:
         episodes = fields.get("episode_ids", [])
         request = _Request(reply_type, episodes, asyncio.get_running_loop().create_future())
         self._unanswered[message["id"]] = request
-        async with _deadline(timeout or self.address.request_timeout, kind):
+        async with _deadline(timeout or self.options.request_timeout, kind):
             await self._send(body)
             reply = await request.reply
         if reply is None:
@@ -102,7 +96,7 @@ class Session:
         try:
             if self.failure is None and self._reader is not None:
                 with contextlib.suppress(WorldError, SetupError, TimeoutError):
-                    async with asyncio.timeout(min(self.address.request_timeout, BRIEF_SECONDS)):
+                    async with asyncio.timeout(min(self.options.request_timeout, BRIEF_SECONDS)):
                         await self._send(json.dumps(_envelope("shutdown", {})))
         finally:
             self._fail(WorldError("the session was closed", "connection_lost"))
@@ -110,7 +104,7 @@ class Session:
             await self._client.aclose()
 
     async def _shake_hands(self) -> None:
-        token = self.address.auth_token
+        token = self.options.auth_token
         try:
             reply = await self.request(
                 "handshake/req", agent_id="agentenv_trl", agent_caps=["env", "tools"], auth_token=token

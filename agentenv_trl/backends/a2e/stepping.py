@@ -80,7 +80,7 @@ async def find_scope(pool: Pool, reset: Message, reset_timeout: float) -> Scope:
     """The protocol does not say which episodes a batch may name, so this tries it out, without any step."""
     first = await pool.acquire()
     try:
-        brief = min(first.address.request_timeout, BRIEF_SECONDS)
+        brief = min(first.options.request_timeout, BRIEF_SECONDS)
         try:
             await first.request("env/batch_step/req", brief, episode_ids=[], actions=[])
         except HostError as error:

@@ -7,20 +7,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jsonschema import Draft202012Validator
-from jsonschema.exceptions import best_match
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from agentenv_trl.backends.a2e.messages import Message
 from agentenv_trl.backends.a2e.options import Options
 from agentenv_trl.backends.a2e.world import HostWorld
-from agentenv_trl.backends.wire import defuse_schema
+from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
-from agentenv_trl.core.errors import SetupError, ToolError, did_you_mean
+from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.schema import check_arguments
 from agentenv_trl.core.tools import END_TURN, Tool, describe, is_reserved
 
 MAX_DEPTH = 32
+"""A host never answers a request that is nested too deeply for it to write back."""
 _JSON_TYPES = {name: name for name in ("string", "integer", "number", "boolean", "object", "array")}
 _JSON_TYPES |= {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"}
 
@@ -80,7 +80,8 @@ def _action_tool(declared: Callable[..., Any]) -> Tool:
             action = {"action_type": name, "payload": arguments}
         if not isinstance(action := _as_json(action), dict):
             raise SetupError(f"The action {name} must return a dict to send, or None; it returned {action!r:.80}.")
-        return await world.act(_sendable(action))
+        _guard(action)
+        return await world.act(action)
 
     @functools.wraps(declared)
     def method() -> None:
@@ -88,8 +89,7 @@ def _action_tool(declared: Callable[..., Any]) -> Tool:
 
     world = inspect.Parameter("_world", inspect.Parameter.POSITIONAL_ONLY)
     method.__dict__["__signature__"] = inspect.Signature([world, *inspect.signature(declared).parameters.values()])
-    described = describe(method, name)
-    return replace(described, function=act, parse=lambda arguments: described.parse(_sendable(arguments)))
+    return replace(describe(method, name), function=act)
 
 
 def _as_json(value: Any) -> Any:
@@ -101,13 +101,7 @@ def _as_json(value: Any) -> Any:
 
 def _host_tool(definition: Definition) -> Tool:
     schema = _object_schema({parameter.name: parameter for parameter in definition.input_parameters})
-    validator = Draft202012Validator({**schema, "additionalProperties": False})
-
-    def parse(arguments: Message) -> Message:
-        if problem := best_match(validator.iter_errors(_sendable(arguments))):
-            where = ".".join(map(str, problem.absolute_path))
-            raise ToolError(f"Invalid arguments. {where}{': ' if where else ''}{problem.message}.")
-        return arguments
+    parse = argument_parser({**schema, "additionalProperties": False}, _guard)
 
     async def use(world: HostWorld, /, **arguments: Any) -> str:
         return await world.use(definition.name, arguments)
@@ -140,16 +134,5 @@ def _typed(choice: Any) -> Any:
         return choice
 
 
-def _sendable(arguments: Message) -> Message:
-    """A host that cannot write these back never answers, which would let the model choose to go unscored."""
-    level: list[Any] = [arguments]
-    for _ in range(MAX_DEPTH):
-        nested = (value.values() if isinstance(value, dict) else value for value in level)
-        level = [child for children in nested for child in children if isinstance(child, dict | list)]
-    if level:
-        raise ToolError(f"Invalid arguments. They may be nested at most {MAX_DEPTH} deep.")
-    try:
-        json.dumps(arguments, ensure_ascii=False, allow_nan=False, default=str).encode()
-    except ValueError:
-        raise ToolError("Invalid arguments. Numbers must be finite, and text must be valid Unicode.") from None
-    return arguments
+def _guard(arguments: Message) -> None:
+    check_arguments(arguments, MAX_DEPTH)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.local import ClassBackend
-from agentenv_trl.backends.openenv.address import Address
 from agentenv_trl.backends.openenv.backend import RemoteBackend, checked_worlds
 from agentenv_trl.backends.openenv.connection import Step
 from agentenv_trl.backends.openenv.discovery import probed_plans, served_plans
@@ -21,7 +21,7 @@ from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tasks import Entry, given_entries, listed_entries, with_a_split_to_train_on
 from agentenv_trl.backends.openenv.tools import Offer
 from agentenv_trl.backends.openenv.web import Web
-from agentenv_trl.backends.openenv.world import RemoteWorld
+from agentenv_trl.backends.openenv.world import RemoteWorld, set_game_factory
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.settings import Settings
@@ -41,12 +41,12 @@ def connect(
 ) -> tuple[Backend, list[Task]]:
     """Wait for the server, and learn its tasks and tools. `keywords` are the fields of `Options`."""
     options, worlds = Options.of(keywords), checked_worlds(world, world_kwargs)
-    address = Address.of(url, options)
-    link = Link(Sessions(address, options), SeedWatch(address.url), settings.tool_timeout)
+    address = Address(url, options)
     if tasks is None and world.default_tasks.__func__ is not World.default_tasks.__func__:  # type: ignore[attr-defined]
         tasks = list(world.default_tasks())
-    with contextlib.closing(Web(address, options)) as web:
+    with contextlib.closing(Web(address)) as web:
         web.wake()
+        link = Link(Sessions(address, options), SeedWatch(address.url), settings.tool_timeout)
         name = web.name()
         listed = listed_entries(web.tasks(name) if name else {}, needs_prompts=tasks is None)
         entries = _entries(tasks, listed, settings, address)
@@ -76,5 +76,5 @@ def _reset_arguments(worlds: ClassBackend, link: Link, entry: Entry) -> dict[str
     world = worlds.make()
     assert isinstance(world, RemoteWorld)
     attach(world, Context(entry.task))
-    world._new_game = partial(Game, link, Plan(Offer(()), entry.selector))
+    set_game_factory(world, partial(Game, link, Plan(Offer(()), entry.selector)))
     return world.reset_arguments(entry.task)

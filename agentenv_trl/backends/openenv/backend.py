@@ -7,7 +7,7 @@ from typing import Any
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.game import Game, Link, Plan
 from agentenv_trl.backends.openenv.served import ServedGame
-from agentenv_trl.backends.openenv.world import RemoteWorld
+from agentenv_trl.backends.openenv.world import RemoteWorld, set_game_factory
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
@@ -27,8 +27,7 @@ class RemoteBackend(Backend):
 
     async def make(self) -> World:
         world = self._worlds.make()
-        assert isinstance(world, RemoteWorld)
-        world._new_game = self._new_game
+        set_game_factory(world, self._new_game)
         return world
 
     def observes(self, task: Task) -> bool:

@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 
-from agentenv_trl.backends.openenv.address import Address
+from agentenv_trl.backends.address import Address
 from agentenv_trl.core.errors import WorldError
 
 MAX_FRAME_BYTES = 64 * 2**20
@@ -73,7 +73,7 @@ class Connection:
         """Connect to `peer`, one of the host's own addresses, or without one through the environment's proxy."""
         route: dict[str, Any] = {} if peer is None else {"host": peer[0], "port": peer[1], "proxy": None}
         socket = await _ConnectWithoutRedirects(
-            address.socket_url,
+            f"ws{address.url.removeprefix('http')}/ws",
             additional_headers=address.headers,
             ssl=address.tls,
             compression=None,  # its buffers would cost more than the rest of a game

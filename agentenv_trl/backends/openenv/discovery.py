@@ -82,7 +82,7 @@ async def _probe_with_retries(arguments: dict[str, Any], sessions: Sessions, set
 
 async def _probe(arguments: dict[str, Any], sessions: Sessions) -> Any:
     """The server's list of tools, or `None` if it takes plain actions."""
-    connection, opening = await sessions.start(arguments)
+    connection, opening = await sessions.start(None, arguments, None)
     try:
         check_opened(opening)
         try:

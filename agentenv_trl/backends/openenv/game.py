@@ -7,10 +7,11 @@ from typing import Any
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, garbled
 from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tools import Offer, check_sendable, invalid
+from agentenv_trl.backends.openenv.tools import Offer, check_sendable
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
+from agentenv_trl.core.schema import invalid_arguments
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context, Score
 
@@ -46,6 +47,7 @@ class Game:
         self.done = False
         self.link, self._context = link, context
         self._options = link.sessions.options
+        self._key = object()
         self._connection: Connection | None = None
         self._opening: list[Any] | None = None
         self._replies_sent = 0
@@ -56,8 +58,8 @@ class Game:
         return {"seed": task.seed, **self.plan.selector, **task.config}
 
     async def open(self, arguments: dict[str, Any]) -> Step:
-        self.link.sessions.games.add(self)
-        self._connection, step = await self.link.sessions.start(arguments)
+        await self.close()  # a subclass may reset twice, and must not wait for its own session
+        self._connection, step = await self.link.sessions.start(self._key, arguments, self._context)
         await self._check_opening(step)
         self._opening = [arguments]
         self.link.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
@@ -115,10 +117,8 @@ class Game:
         return Score(sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1])
 
     async def close(self) -> None:
-        self.link.sessions.games.discard(self)
         connection, self._connection = self._connection, None
-        if connection is not None:
-            await self.link.sessions.release(connection, reusable=self._scored or self.done)
+        await self.link.sessions.release(self._key, connection, reusable=self._scored or self.done)
 
     def _has_final_reply(self) -> bool:
         return len(self._context.replies) > self._replies_sent
@@ -147,7 +147,7 @@ class Game:
     async def _act(self, action: dict[str, Any]) -> Step:
         if self.done:  # some servers would take the step, and repeat their reward
             raise ToolError(OVER)
-        check_sendable(action, strict=True)
+        check_sendable(action)
         opening, self._opening = self._opening, None
         try:
             step = await self._send(action)
@@ -170,7 +170,7 @@ class Game:
 
     def _blame(self, error: ServerError, action: dict[str, Any]) -> Exception:
         if error.code == "VALIDATION_ERROR" and (problems := self._problems(error, action)):
-            return invalid(problems)
+            return invalid_arguments(problems)
         if error.code == "SESSION_ERROR" and "serialize unknown type" in error.text and "Error'>" in error.text:
             # OpenEnv cannot report what an action's own validator raised, and ends the session.
             self._end_as_it_stands()

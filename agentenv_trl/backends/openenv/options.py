@@ -3,24 +3,17 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FilePath
+from pydantic import Field
 
+from agentenv_trl.backends.address import ConnectionOptions
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.keywords import checked_keywords
 
 
-class Options(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
-
+class Options(ConnectionOptions):
     reward: Literal["last", "sum"] = "last"
     observe: bool | None = None
     """Whether the reset's observation joins the prompt. By default, where a task has no prompt of its own."""
-    token: str | Literal[False] | None = Field(default=None, repr=False)
-    """A bearer token. A Hugging Face host gets your own by default, and none with `False`."""
-    headers: dict[str, str] = Field(default_factory=dict, repr=False)
-    ca_file: FilePath | None = None
-    wake_timeout: Annotated[float, Field(ge=0)] | None = None
-    """How long a server may take to start or to come back: by default 300 s for a Space, and 30 s for others."""
     full_timeout: Annotated[float, Field(ge=0)] = 120
     max_connection_age: Annotated[float, Field(gt=0)] | None = None
     """Keep a connection for later games until it is this old. By default, every game has a new one."""

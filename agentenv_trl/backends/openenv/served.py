@@ -46,7 +46,7 @@ class ServedGame(Game):
     async def call(self, name: str, arguments: dict[str, Any]) -> Step:
         if self.done:
             raise ToolError(OVER)
-        check_sendable(arguments)
+        check_sendable(arguments, depth_only=True)
         step, report = await self._request(call_action(name, arguments), "call")
         self._follow(report)
         if report.mistake:
@@ -95,7 +95,7 @@ class ServedGame(Game):
         name = defuse(str(call.name))[:200]
         offered = any(tool.name == name for tool in self.plan.offer.remote_tools)
         try:
-            check_sendable(call.arguments)
+            check_sendable(call.arguments, depth_only=True)
         except ToolError:
             return name, None
         return name, None if offered and isinstance(call.arguments, dict) else call.arguments

@@ -1,81 +1,92 @@
 """Gets each game a session that was just reset, from a server that may be full, waking or restarting."""
 
 import asyncio
+import contextlib
 import math
 import os
-import random
 import socket
+import sys
 import time
-from collections.abc import Coroutine, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Coroutine
+from functools import partial
 from typing import Any
 
 from websockets.exceptions import InvalidHandshake, InvalidStatus
 
-from agentenv_trl.backends.openenv.address import Address
-from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step
+from agentenv_trl.backends.address import Address
+from agentenv_trl.backends.connections import backoff
+from agentenv_trl.backends.openenv.connection import CLOSE_SECONDS, Connection, ServerError, Step
 from agentenv_trl.backends.openenv.options import Options
+from agentenv_trl.backends.waiting import WaitingLine, reset_deadline_paused
 from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.world import Context
 
 HEADROOM = 1.5
-"""Sessions to ask for, per game."""
-_COUNTING_SECONDS = 0.5  # for the rest of a batch to start, so that the advice covers it all
-_RANKS_SECONDS = 3.0  # other ranks' games are a guess, so a server that is only full by that guess gets longer
-_LOOKUP_SECONDS = 10.0
-
-
-def backoff(first: float = 0.05, longest: float = 2.0) -> Iterator[float]:
-    """Growing pauses, uneven so that a batch does not come back all at once."""
-    while True:
-        yield first * _jitter.uniform(0.5, 1)
-        first = min(2 * first, longest)
-
-
-_jitter = random.SystemRandom()  # drawing from `random` would shift a seeded training run
-
-
-@dataclass
-class _Shortage:
-    """One spell of a full server, shared by the games that wait it out."""
-
-    since: float = field(default_factory=time.monotonic)
-    most_games: int = 0
-    waiting: int = 0
+"""How many sessions we advise for each game, since some are still closing when the next batch starts."""
+_COUNTING_SECONDS = 0.5  # we let the rest of a batch start, so that the advice counts all its games
+_RANKS_SECONDS = 3.0  # we only guess at other ranks' games, so we wait longer before we blame them
+_REFUSAL_SECONDS = 5.0
 
 
 class Sessions:
-    """Everything here runs on the loop."""
+    """Everything here runs on the background loop."""
 
     def __init__(self, address: Address, options: Options) -> None:
         self.address, self.options = address, options
-        self.games: set[object] = set()
-        """This process's games that have a session or want one."""
         self.has_scored = False
+        self._games: set[object] = set()  # this process's games that have a session or want one
+        self._playing: set[object] = set()  # those that have one
+        self._trying: dict[asyncio.Event, float] = {}  # when each reset in flight began
+        self._line = WaitingLine(self._free_places)
+        self._capacity: int | None = None  # a server tells its capacity only when it is full
+        self._full_since: float | None = None
+        self._most_games = 0  # since the server has been full
         self._idle: dict[Connection, asyncio.TimerHandle] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._shortage: _Shortage | None = None
         self._down: tuple[float, float] | None = None  # the first and the last failure of an outage
         self._good_peer: tuple[str, int] | None = None
-        self._lookup: tuple[float, asyncio.Task[list[tuple[str, int]]]] | None = None
+        self._lookup: asyncio.Task[Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sessions, (self.address, self.options)
 
-    async def start(self, arguments: dict[str, Any]) -> tuple[Connection, Step]:
-        """A connection, and its answer to `reset(**arguments)`."""
-        try:
-            return await self._try_to_start(arguments)
-        except ServerError as error:
-            if error.code != "CAPACITY_REACHED":
-                raise
-            return await self._start_when_free(arguments, error)
+    async def start(self, game: object, arguments: dict[str, Any], context: Context | None) -> tuple[Connection, Step]:
+        """A connection, and its answer to `reset(**arguments)`. Without a `context`, this is a brief probe."""
+        if not self._line:
+            self._full_since, self._most_games = None, 0
+        with self._line.join() as ticket:
+            if context is None:
+                return await self._start_when_free(arguments, ticket, None)
+            self._games.add(game)
+            started = await self._start_when_free(arguments, ticket, context if context.can_wait else None)
+            self._playing.add(game)
+            self._capacity = self._capacity and max(self._capacity, len(self._playing))  # a server may have replicas
+        if context.can_wait:  # if a subclass's `close` never releases the session, the line must still move on
+            context.on_end.append(partial(asyncio.get_running_loop().call_later, 2 * CLOSE_SECONDS, self._leave, game))
+        return started
 
-    async def release(self, connection: Connection, reusable: bool) -> None:
+    async def release(self, game: object, connection: Connection | None, reusable: bool) -> None:
+        self._games.discard(game)
+        try:
+            if connection is not None and not (reusable and self._keep(connection)):
+                await connection.close()
+        finally:
+            self._leave(game)
+
+    def _leave(self, game: object) -> None:
+        if game in self._playing:
+            self._playing.remove(game)
+            self._full_since = None
+            if not (self._playing or self._line):
+                self._capacity = None  # the server may be restarted with more room before the next batch
+            self._line.wake()
+
+    def _keep(self, connection: Connection) -> bool:
         life_left = (self.options.max_connection_age or 0) - (time.monotonic() - connection.opened_at)
-        if reusable and connection.healthy and life_left > 0:
+        other_ranks_wait = self._capacity is not None and _ranks() > 1
+        if connection.healthy and life_left > 0 and not other_ranks_wait:
             self._idle[connection] = asyncio.get_running_loop().call_later(life_left, self._expire, connection)
-        else:
-            await connection.close()
+        return connection in self._idle
 
     async def close(self) -> None:
         for connection in list(self._idle):
@@ -84,9 +95,9 @@ class Sessions:
 
     def _expire(self, connection: Connection) -> None:
         self._idle.pop(connection).cancel()
-        self._behind(connection.close())
+        self._close_later(connection.close())
 
-    def _behind(self, closing: Coroutine[Any, Any, None]) -> None:
+    def _close_later(self, closing: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(closing)
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
@@ -107,52 +118,78 @@ class Sessions:
         try:
             return await connection.play("reset", arguments)
         except BaseException:
-            self._behind(connection.close())
+            self._close_later(connection.close())
             raise
 
-    async def _start_when_free(self, arguments: dict[str, Any], refusal: ServerError) -> tuple[Connection, Step]:
-        shortage = self._shortage = self._shortage or _Shortage()
-        shortage.waiting += 1
-        pauses = backoff()
-        try:
-            while True:
-                self._check_capacity(shortage, refusal.data.get("max_sessions"))
-                await asyncio.sleep(next(pauses))
-                try:
-                    return await self._try_to_start(arguments)
-                except ServerError as error:
-                    if error.code != "CAPACITY_REACHED":
-                        raise
-                    refusal = error
-        finally:
-            shortage.waiting -= 1
-            if not shortage.waiting:
-                self._shortage = None
+    def _free_places(self) -> int:
+        return sys.maxsize if self._capacity is None else max(0, self._capacity - len(self._playing))
 
-    def _check_capacity(self, shortage: _Shortage, capacity: Any) -> None:
-        """A batch plays in lockstep: its games free no session until they all have one, so waiting cannot help."""
-        games = shortage.most_games = max(shortage.most_games, len(self.games))
-        ranks, waited = _ranks(), time.monotonic() - shortage.since
-        known = isinstance(capacity, int)
-        if known and games * ranks > capacity and waited >= (_COUNTING_SECONDS if games > capacity else _RANKS_SECONDS):
+    async def _start_when_free(
+        self, arguments: dict[str, Any], ticket: asyncio.Event, waiter: Context | None
+    ) -> tuple[Connection, Step]:
+        """A `waiter` sleeps while our own games fill the server. It polls if others do, since they leave unseen."""
+        pauses = backoff()
+        while True:
+            if waiter is not None:
+                await self._line.wait_for_turn(ticket, waiter, self._notice)
+            ticket.clear()
+            tried_at = self._trying[ticket] = asyncio.get_running_loop().time()
+            try:
+                return await self._try_to_start(arguments)
+            except ServerError as error:
+                if error.code != "CAPACITY_REACHED":
+                    raise
+                capacity = error.data.get("max_sessions")
+            finally:
+                del self._trying[ticket]
+            self._handle_full(capacity, can_wait=waiter is not None)
+            paused = contextlib.nullcontext() if waiter is None else reset_deadline_paused(waiter, tried_at)
+            with paused, contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(next(pauses)):
+                    await ticket.wait()
+
+    def _handle_full(self, capacity: Any, can_wait: bool) -> None:
+        """Note that the server is full, and raise if waiting for it is pointless or has taken too long."""
+        capacity = capacity if isinstance(capacity, int) and capacity > 0 else 0
+        self._capacity = max(capacity, len(self._playing)) if capacity else None
+        self._full_since = self._full_since or time.monotonic()
+        games = self._most_games = max(self._most_games, len(self._games))
+        ranks, waited, limit = _ranks(), time.monotonic() - self._full_since, self.options.full_timeout
+        if can_wait:
+            self._line.warn_once(self._notice)
+            if self._has_a_session():
+                return
+            # We cannot see other ranks' games end, so we allow the limit for each round of them.
+            limit *= 1 + math.ceil(games * (ranks - 1) / (capacity or 1))
+        elif 0 < capacity < games * ranks and waited >= (_COUNTING_SECONDS if games > capacity else _RANKS_SECONDS):
+            # In lockstep, no game frees its session until all games have one.
             raise SetupError(f"{self.address.url} has room for {capacity} at once, too few. {_advice(games, ranks)}")
-        if waited >= self.options.full_timeout:
+        if waited >= limit:
             message = (
                 f"{self.address.url} has been full for {waited:.0f} s (`full_timeout`). Others may be using it. "
-                + _advice(max(games, 1), ranks, beside=capacity if known else 0)
+                + _advice(max(games, 1), ranks, beside=capacity)
             )
             raise WorldError(message, "server_full") if self.has_scored else SetupError(message)
 
+    def _has_a_session(self) -> bool:
+        """A full server refuses at once, so a reset that takes a while has a session too."""
+        long_ago = asyncio.get_running_loop().time() - min(self.options.full_timeout, _REFUSAL_SECONDS)
+        return bool(self._playing) or any(began <= long_ago for began in self._trying.values())
+
+    def _notice(self) -> str:
+        room = "is full" if self._capacity is None else f"has room for {self._capacity} at once"
+        return f"{self.address.url} {room}, so games wait for a session. {_advice(len(self._games), _ranks())}"
+
     async def _connect(self) -> Connection:
-        pauses, patience = backoff(), self.address.patience(self.options)
+        pauses = backoff()
         while True:
             try:
                 connection = await self._dial()
             except (OSError, EOFError, InvalidHandshake) as error:
                 status = error.response.status_code if isinstance(error, InvalidStatus) else 0
-                if hopeless := self.address.refusal(status) or self.address.distrust(error):
-                    raise hopeless from None
-                if (down := self._outage()) >= patience:
+                if fatal := self.address.status_error(status) or self.address.certificate_error(error):
+                    raise fatal from None
+                if (down := self._outage()) >= self.address.wake_timeout:
                     message = f"{self.address.url} has not answered for {down:.0f} s (`wake_timeout`): {error}"
                     raise WorldError(message, "server_unreachable") from None
                 await asyncio.sleep(next(pauses))
@@ -176,23 +213,19 @@ class Sessions:
             try:
                 connection = await Connection.open(self.address, peer)
             except OSError as error:
-                if not peers or self.address.distrust(error):
+                if not peers or self.address.certificate_error(error):
                     raise
             else:
                 self._good_peer = peer
                 return connection
 
     async def _peers(self) -> list[tuple[str, int]]:
-        """A batch shares one look-up of the host's name, since each takes a thread."""
-        now = time.monotonic()
-        if self._lookup is None or now - self._lookup[0] > _LOOKUP_SECONDS:
-            self._lookup = now, asyncio.create_task(self._look_up())
-        return await asyncio.shield(self._lookup[1])
-
-    async def _look_up(self) -> list[tuple[str, int]]:
-        loop = asyncio.get_running_loop()
-        found = await loop.getaddrinfo(self.address.host, self.address.port, type=socket.SOCK_STREAM)
-        return [(str(peer[0]), int(peer[1])) for *_, peer in found]
+        """A look-up of the host's name takes a thread, so games that connect at the same time share one."""
+        if self._lookup is None or self._lookup.done():
+            loop = asyncio.get_running_loop()
+            lookup = loop.getaddrinfo(self.address.host, self.address.port, type=socket.SOCK_STREAM)
+            self._lookup = asyncio.create_task(lookup)
+        return [(str(peer[0]), int(peer[1])) for *_, peer in await asyncio.shield(self._lookup)]
 
 
 def _ranks() -> int:
@@ -203,7 +236,9 @@ def _ranks() -> int:
 def _advice(games: int, ranks: int, beside: int = 0) -> str:
     needed = math.ceil(games * ranks * HEADROOM) + beside
     return (
-        f"Start the server with MAX_CONCURRENT_ENVS={needed} or more, or play fewer games at once. It must hold "
-        f"all ranks' games together ({games} started so far on this rank, times {ranks}), plus half as many again "
-        "for sessions that are still closing. A rank plays its whole share of a generation batch at once."
+        f"Give the server {needed} sessions or more, or play fewer games at once. In an OpenEnv server, pass "
+        f"`max_concurrent_envs={needed}` to `create_app`, and set `SUPPORTS_CONCURRENT_SESSIONS = True` on the "
+        f"environment's class. `agentenv-trl serve` and a few others read MAX_CONCURRENT_ENVS={needed} instead. That "
+        f"is all ranks' games ({games} started so far on this rank, times {ranks}), plus half as many again for "
+        "sessions that are still closing."
     )

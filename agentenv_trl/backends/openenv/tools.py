@@ -1,27 +1,21 @@
 """A server's tools, as data. Their names, descriptions and schemas are only ever text."""
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from jsonschema import Draft202012Validator, validators
-from referencing import Registry
-
 from agentenv_trl.backends.openenv.connection import encode, garbled
-from agentenv_trl.backends.wire import defuse_schema
+from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, ToolError
-from agentenv_trl.core.schema import tidy_schema
+from agentenv_trl.core.schema import check_arguments, tidy_schema
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
 
 STEP = "step"
 MAX_ARGUMENT_CHARS = 4_000_000
 """A server cuts the connection at a frame past its own limit, which would let the model go unscored."""
-MAX_ARGUMENT_DEPTH = 64
-_MAX_PROBLEMS = 3
 _NETWORK_SECONDS = 10.0
 
 
@@ -67,12 +61,12 @@ class Offer:
         return tuple(self._shown(tool, aliases[tool.name]) for tool in self.remote_tools)
 
     def _shown(self, remote: RemoteTool, alias: str) -> Tool:
-        run = partial(_forward, remote.name)
+        run = _take_action if self.takes_actions else partial(_call_tool, remote.name)
         if self.served:
             timeout = self.timeouts.get(remote.name)
             return Tool(alias, remote.description, remote.schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
         schema = defuse_schema(remote.schema)
-        return Tool(alias, defuse(remote.description), schema, run, partial(_validated, _validator(remote.schema)))
+        return Tool(alias, defuse(remote.description), schema, run, argument_parser(remote.schema, check_sendable))
 
     def check_same(self, listing: Any, task_id: str) -> None:
         """Stop the run if an episode is offered other tools than the model is shown."""
@@ -87,9 +81,12 @@ class Offer:
         )
 
 
-async def _forward(name: str, world: Any, /, **arguments: Any) -> str:
-    result: str = await world._forward(name, arguments)
-    return result
+async def _take_action(world: Any, /, **arguments: Any) -> Any:
+    return world.render(await world.step(arguments))
+
+
+async def _call_tool(name: str, world: Any, /, **arguments: Any) -> Any:
+    return await world.call(name, **arguments)
 
 
 def _by_name(tools: Iterable[RemoteTool]) -> dict[str, RemoteTool]:
@@ -138,49 +135,8 @@ def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:
         return fields
 
 
-def _validator(schema: dict[str, Any]) -> Any:
-    # Patterns are left to the server: one that backtracks would stop every game. The empty registry fetches no `$ref`.
-    kind = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]
-    return kind(_without_dialect(schema), registry=Registry())
-
-
-def _without_dialect(schema: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in schema.items() if key != "$schema"}
-
-
-def _validated(validator: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    check_sendable(arguments, strict=True)
-    try:
-        errors = list(validator.iter_errors(arguments))
-    except Exception:  # a schema that cannot be checked here is the server's to enforce
-        return arguments
-    if errors:
-        raise invalid((error.absolute_path, error.message) for error in errors)
-    return arguments
-
-
-def invalid(problems: Iterable[tuple[Iterable[Any], Any]]) -> ToolError:
-    """The model's mistake, from where each problem is and what it is."""
-    lines = [": ".join(filter(None, (".".join(map(str, path)), f"{text!s:.200}"))) for path, text in problems]
-    return ToolError(f"Invalid arguments. {'; '.join(lines[:_MAX_PROBLEMS])}.")
-
-
-def check_sendable(arguments: Any, strict: bool = False) -> None:
-    """Refuse what would break the connection, or, if `strict`, the server's own JSON."""
-    level = [arguments]
-    for _ in range(MAX_ARGUMENT_DEPTH):
-        if strict and not all(map(_is_plain_json, level)):
-            raise ToolError("Invalid arguments. Numbers must be finite, and text valid Unicode.")
-        level = [child for value in level for child in _children(value)]
-    if level or len(encode(arguments)) > MAX_ARGUMENT_CHARS:
-        raise ToolError("Invalid arguments. They are too long or too deeply nested.")
-
-
-def _children(value: Any) -> Iterable[Any]:
-    return [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-
-
-def _is_plain_json(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.isascii() or not re.search("[\ud800-\udfff]", value)
-    return not isinstance(value, float) or math.isfinite(value)
+def check_sendable(arguments: Any, depth_only: bool = False) -> None:
+    """A world that this package serves checks values itself, so `depth_only` is enough for it."""
+    check_arguments(arguments, depth_only=depth_only)
+    if len(encode(arguments)) > MAX_ARGUMENT_CHARS:
+        raise ToolError("Invalid arguments. They are too long.")

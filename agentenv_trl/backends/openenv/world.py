@@ -62,11 +62,11 @@ class RemoteWorld(World):
     async def close(self) -> None:
         await self._game.close()
 
-    async def _forward(self, name: str, arguments: dict[str, Any]) -> str:
-        if self._game.plan.offer.takes_actions:
-            return self.render(await self.step(arguments))
-        return await self.call(name, **arguments)
-
     @cached_property
     def _game(self) -> Game:
         return self._new_game(self._context)
+
+
+def set_game_factory(world: World, factory: Callable[[Context], Game]) -> None:
+    """This is no method of `RemoteWorld`, where it would take a name that an author may want for a tool."""
+    vars(world)["_new_game"] = factory

@@ -1,0 +1,122 @@
+"""HTTP requests to a server that may be asleep or restarting, and the back-off that all backends retry with."""
+
+import contextlib
+import json
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+from agentenv_trl.backends.address import Address
+from agentenv_trl.core.errors import SetupError, logger
+
+MAX_BODY_BYTES = 256 * 2**20
+_NOT_YET = (408, 425, 429, 502, 503, 504)
+_ABSENT = (404, 405, 426, 501)
+_CLOSED_PORT_SECONDS = 2.0  # a wrong port should fail sooner than a Space takes to wake
+_jitter = random.SystemRandom()  # drawing from `random` would change a seeded training run
+
+
+def backoff(first: float = 0.05, longest: float = 2.0) -> Iterator[float]:
+    """Growing pauses between tries. They are uneven, so that a batch does not come back all at once."""
+    while True:
+        yield first * _jitter.uniform(0.5, 1)
+        first = min(2 * first, longest)
+
+
+def client_settings(address: Address) -> dict[str, Any]:
+    """Keywords for an `httpx` client. Over plain http it loads no certificates, since it follows no redirect."""
+    return {"headers": address.headers, "verify": address.tls or False, "trust_env": address.uses_proxy}
+
+
+class _NotYetError(Exception):
+    pass
+
+
+class Http:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._client = httpx.Client(timeout=httpx.Timeout(120, connect=10), **client_settings(address))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def wake(self) -> None:
+        """Wait until the server answers. A Space gets the user's login only if it turns a visitor away."""
+        address = self.address
+        if self.json("/health") is not None:
+            return
+        if address.is_space:
+            raise SetupError(
+                f"There is no OpenEnv server or A2E host at {address.url}. Check the Space's id, and, if it is "
+                "private, run `hf auth login` or set HF_TOKEN."
+            )
+        if httpx.URL(address.url).path.endswith("/web"):  # the user pasted the address of OpenEnv's page for browsers
+            address.url = address.url.removesuffix("/web")
+
+    def refusal(self, path: str) -> str:
+        """What the server says when it turns down a GET request. This is empty for any other result."""
+        with contextlib.suppress(httpx.TransportError), self._client.stream("GET", self.address.url + path) as reply:
+            if reply.status_code in (400, 404, 422):
+                return _read(reply, path).decode(errors="replace")
+        return ""
+
+    def json(self, path: str, body: Any = None) -> Any:
+        """The JSON at `path`, or `None` if the server has no such route. A server that is starting is waited for."""
+        started, pauses, told = time.monotonic(), backoff(0.1, 5), False
+        while True:
+            try:
+                return self._fetch(path, body)
+            except (httpx.TransportError, _NotYetError) as error:
+                if untrusted := self.address.certificate_error(error):
+                    raise untrusted from None
+                waited = time.monotonic() - started
+                if waited >= self._timeout(error):
+                    raise SetupError(
+                        f"{self.address.url} did not answer in {waited:.0f} s ({str(error) or type(error).__name__}). "
+                        "Check the URL and that the server runs, or allow it more time with `wake_timeout`."
+                    ) from None
+                if waited > _CLOSED_PORT_SECONDS and not told:
+                    told = True
+                    logger.warning("Waiting up to %.0f s for %s to wake.", self._timeout(error), self.address.url)
+            time.sleep(next(pauses))
+
+    def _timeout(self, error: Exception) -> float:
+        may_be_asleep = self.address.is_space or self.address.options.wake_timeout is not None
+        if isinstance(error, httpx.ConnectError) and not may_be_asleep:
+            return _CLOSED_PORT_SECONDS
+        return self.address.wake_timeout
+
+    def _fetch(self, path: str, body: Any) -> Any:
+        address, url = self.address, self.address.url + path
+        with self._client.stream("GET" if body is None else "POST", url, json=body) as reply:
+            status = reply.status_code
+            if path == "/health" and status in (401, 403, 404) and address.is_space and address.add_hub_login():
+                self._client.headers.update(address.headers)
+                return self._fetch(path, body)
+            if refusal := address.status_error(status):
+                raise refusal
+            if status in _ABSENT:
+                return None
+            if status in _NOT_YET:
+                raise _NotYetError(f"HTTP {status}")
+            if not reply.is_success:
+                raise SetupError(f"{url} answered HTTP {status}. The server's log should say why.")
+            content = _read(reply, url)
+        try:
+            return json.loads(content)
+        except (ValueError, RecursionError):
+            if address.is_space:  # a Space that is starting shows a page
+                raise _NotYetError("it shows a page that is not the server's") from None
+            raise SetupError(f"{url} did not answer with JSON. Is this an OpenEnv server or an A2E host?") from None
+
+
+def _read(response: httpx.Response, url: str) -> bytearray:
+    content = bytearray()
+    for chunk in response.iter_bytes():
+        content += chunk
+        if len(content) > MAX_BODY_BYTES:
+            raise SetupError(f"{url} sent more than the limit of {MAX_BODY_BYTES >> 20} MB. Serve fewer tasks.")
+    return content
