@@ -1,4 +1,4 @@
-"""Wordle on a server: this package's own, or TextArena's, made to look the same to the model."""
+"""Connects to Wordle on this package's server or on TextArena's. Both look the same to the model."""
 
 import contextlib
 import re
@@ -7,8 +7,8 @@ from typing import Any
 
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.openenv import RemoteWorld, Step
+from agentenv_trl.backends.openenv.discovery import OpenEnvHttp
 from agentenv_trl.backends.openenv.options import Options
-from agentenv_trl.backends.openenv.web import Web
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import tool
@@ -26,7 +26,7 @@ _TASKS = {"train": 1536, "eval": 512}
 def connect_wordle(url: str, tasks: TaskInput | None = None, **options: Any) -> AgentEnv:
     """Wordle at `url`, with the splits `train` and `eval` and the tool `guess(word)`. Options are `AgentEnv`'s."""
     connection = Options.of({name: value for name, value in options.items() if name in Options.model_fields})
-    with contextlib.closing(Web(Address(url, connection))) as web:
+    with contextlib.closing(OpenEnvHttp(Address(url, connection))) as web:
         web.wake()
         is_textarena = "message" in web.action_schema().get("properties", {})
     env = AgentEnv(url, tasks, **({"world": TextArenaWordle} if is_textarena else {}) | options)
@@ -46,7 +46,7 @@ def connect_wordle(url: str, tasks: TaskInput | None = None, **options: Any) -> 
 class TextArenaWordle(RemoteWorld):
     """TextArena's `Wordle-v0`. It repeats the whole history in each answer, and pays part of a win for a loss.
 
-    It picks a secret at random whatever the seed, so `eval` holds no secret back, and a group plays different ones.
+    It picks a secret at random whatever the seed, so a group's rollouts differ, and `eval` is not held out.
     """
 
     @classmethod

@@ -117,7 +117,7 @@ class Driver:
             dropped = [command for slot in list(self._misses) for command in self._drain(slot)]
             self._changed.notify()
         _fail(dropped, _closed())
-        if thread is None:  # idle, so the simulator is bound to no thread
+        if thread is None:  # the fleet is idle, so any thread may close the simulator
             self._shut_down()
         elif thread is not threading.current_thread():
             thread.join(timeout)
@@ -149,7 +149,7 @@ class Driver:
         self.steps += 1
         self._settle(batch, lambda: self._call("step", batch))
         with self._changed:
-            # Those just served get their time to call again, or two halves of a batch would take turns for good.
+            # Give these slots time to call again. Otherwise two halves of a batch would keep taking turns.
             self._first_call = self._last_call = time.monotonic()
 
     def _next_work(self) -> tuple[_Batch, _Batch] | None:
@@ -225,7 +225,7 @@ class Driver:
                 self._held.difference_update(batch)
 
     def _settle(self, batch: _Batch, run: Callable[[], Any]) -> bool:
-        """Hand each slot its share of what `run` gives, and say whether it gave anything."""
+        """Give each slot its result from `run`. Returns `False` if `run` is a slow reset that has not finished."""
         try:
             if (results := run()) is _UNFINISHED:
                 return False
@@ -257,7 +257,7 @@ def _closed() -> WorldError:
 
 
 def _broken(error: BaseException) -> WorldError:
-    """A failure of a shared call cannot be laid at any one rollout's door, so it is never a mistake."""
+    """We cannot tell which rollout broke a shared call, so the failure is a fault and never a mistake."""
     fault = WorldError(f"the simulator raised {error!r}", "simulator_error")
     fault.__cause__ = error
     return fault

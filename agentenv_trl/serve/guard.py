@@ -1,4 +1,4 @@
-"""Who may use a server: whoever has its token, or, without one, any program but another site's page in a browser."""
+"""Checks a request's token. A server with no token admits anyone, except web pages of other sites."""
 
 import hmac
 import re

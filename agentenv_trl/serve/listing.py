@@ -42,7 +42,7 @@ class Listing:
         return self.splits[name]
 
     def choose(self, task_id: str | None, split: str | None, index: int | None, seed: int | None) -> Entry:
-        """The task that is named, else the one of the split that the seed picks, else any of the split."""
+        """The task that `task_id` or `index` names. Failing that, the seed picks one, or it is chosen at random."""
         if task_id is not None:
             if task_id not in self._by_id:
                 raise UnknownTaskError(f"There is no task {task_id!r:.80}.")

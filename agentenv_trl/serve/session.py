@@ -51,7 +51,7 @@ class Session(Environment):  # type: ignore[misc]
         self._playing: tuple[Source, Episode] | None = None
         self._recorded = False
         self._state = State()
-        self._turns = asyncio.Lock()  # OpenEnv's HTTP route for tools can call a session beside its socket
+        self._lock = asyncio.Lock()  # OpenEnv's HTTP route for tools can call a session beside its socket
 
     def list_splits(self) -> list[str]:
         return list(self._listing.splits)
@@ -90,7 +90,7 @@ class Session(Environment):  # type: ignore[misc]
         split: StrictStr | None = None,
         index: StrictInt | None = None,
     ) -> Any:
-        async with self._turns:
+        async with self._lock:
             last = self._leave()
             try:
                 source, task = self._listing.choose(task_id, split, index, seed)
@@ -102,12 +102,12 @@ class Session(Environment):  # type: ignore[misc]
             self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=source.task_id(task))
             observation = await episode.opened
             report = Report(text=observation, ending=episode.ending, tools=tool_list(source, task))
-            fields = await self._standing(report, scored=False)
+            fields = await self._status_fields(report, scored=False)
             fields["metadata"] |= prompt_fields(opening_messages(task, observation))
             return Observation(**fields)
 
     async def step_async(self, action: Any, timeout_s: float | None = None) -> Any:
-        async with self._turns:
+        async with self._lock:
             if isinstance(action, ListToolsAction):
                 return ListToolsObservation(tools=self._tools())
             if self._playing is None:
@@ -118,7 +118,7 @@ class Session(Environment):  # type: ignore[misc]
             request = Request.model_validate(action.metadata[KEY]) if KEY in action.metadata else None
             report = await _play(episode, action.tool_name, action.arguments, request)
             report.number = request.number if request else 0
-            fields = await self._standing(report, scored=request is None or request.kind == "score")
+            fields = await self._status_fields(report, scored=request is None or request.kind == "score")
             return CallToolObservation(**_result(episode, action.tool_name, report), **fields)
 
     def _tools(self) -> list[dict[str, Any]]:
@@ -126,8 +126,8 @@ class Session(Environment):  # type: ignore[misc]
             return tool_list(*self._listing.choose(None, None, 0, None))
         return tool_list(self._playing[0], self._playing[1].task)
 
-    async def _standing(self, report: Report, scored: bool) -> dict[str, Any]:
-        """How the episode stands. With `scored`, one that is over is waited for up to its score, not its teardown."""
+    async def _status_fields(self, report: Report, scored: bool) -> dict[str, Any]:
+        """An observation's `done`, `reward` and `metadata`. With `scored`, wait for a finished episode's score."""
         assert self._playing is not None
         source, episode = self._playing
         if report.ending is None or not (scored or report.ending == Ending.FAULT):
@@ -170,7 +170,7 @@ async def _play(episode: Episode, name: str, arguments: dict[str, Any], request:
 
 
 async def _report_on(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) -> Report:
-    """How things stand at the moment of the answer. A moment later, a score that fails may have changed the ending."""
+    """Make the report as soon as the call is answered. A score that fails just after would change the ending."""
     report: AwaitableFuture[Report] = AwaitableFuture()
     made = len(episode.calls)
 

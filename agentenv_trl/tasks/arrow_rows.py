@@ -12,7 +12,7 @@ _PANDAS_INDEX = "__index_level_0__"
 
 
 def is_dataset(value: object) -> bool:
-    """Without importing `datasets`, which takes seconds."""
+    """This avoids importing `datasets`, which takes seconds."""
     return hasattr(value, "with_format") and hasattr(value, "iter")
 
 
@@ -40,7 +40,7 @@ def _check_limits(path: Path, metadata: Any) -> None:
 
 
 def _parquet_records(file: Any) -> Iterator[dict[str, Any]]:
-    if "arrow.json" in str(file.schema_arrow):  # how `datasets` stores a field whose shape varies from row to row
+    if "arrow.json" in str(file.schema_arrow):  # `datasets` uses this type for a field whose shape varies by row
         from datasets import Dataset
 
         yield from _records(Dataset(file.read(), fingerprint="tasks"))

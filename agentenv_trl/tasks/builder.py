@@ -1,4 +1,4 @@
-"""Makes checked tasks from rows, and says where a bad one stands."""
+"""Makes checked tasks from rows, and names the file and line of a bad one."""
 
 import gc
 import os
@@ -16,8 +16,8 @@ from agentenv_trl.tasks.access import DEFAULT_ROLE, allowed_tools
 from agentenv_trl.tasks.arrow_rows import without_nones
 from agentenv_trl.tasks.csv_cells import structured
 from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row, field_name, split_name
-from agentenv_trl.tasks.shared import Shared
-from agentenv_trl.tasks.sources import Sources
+from agentenv_trl.tasks.shared import BundleDefaults
+from agentenv_trl.tasks.sources import FileResolver
 
 _FIELDS = frozenset(Task.model_fields)
 _NESTED_FIELDS = {"access": AccessRule.model_fields, "files": TaskFile.model_fields, "prompt": ("role", "content")}
@@ -25,15 +25,15 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Builder:
-    def __init__(self, shared: Shared | None = None, tools: Collection[str] | None = None) -> None:
+    def __init__(self, shared: BundleDefaults | None = None, tools: Collection[str] | None = None) -> None:
         """Access rules are checked here if the world's `tools` are known."""
         self.tasks: list[Task] = []
         self._shared, self._tools = shared, tools
         self._places: dict[str, Place] = {}
         self._good_rules: set[AccessRule] = set()
 
-    def add(self, rows: Iterable[Row], split: str | None = None, sources: Sources | None = None) -> None:
-        # Collections find nothing among so many new objects, and would double the time.
+    def add(self, rows: Iterable[Row], split: str | None = None, sources: FileResolver | None = None) -> None:
+        # The garbage collector would free nothing here, and would double the loading time.
         collecting = gc.isenabled()
         gc.disable()
         try:
@@ -42,7 +42,7 @@ class Builder:
             if collecting:
                 gc.enable()
 
-    def _add(self, rows: Iterable[Row], split: str | None, sources: Sources | None) -> None:
+    def _add(self, rows: Iterable[Row], split: str | None, sources: FileResolver | None) -> None:
         for place, data, listed_under in rows:
             if isinstance(data, Task) and self._shared is None and split is None:
                 task = data
@@ -54,7 +54,7 @@ class Builder:
     def check_rules(self, rules: Iterable[AccessRule], place: Place, task_id: str | None = None) -> None:
         for index, rule in enumerate(rules):
             if self._tools is not None and rule not in self._good_rules:
-                # Whether a task has `end_turn` is for its source to say.
+                # We do not know yet whether the task has `end_turn`, so a rule may name it.
                 names = [*self._tools, *([END_TURN] if END_TURN in rule.tools else [])]
                 try:
                     allowed_tools(names, None, [rule])
@@ -64,7 +64,7 @@ class Builder:
                 self._good_rules.add(rule)
 
     def _task(
-        self, fields: dict[str, Any], place: Place, splits: Iterable[str | None], sources: Sources | None
+        self, fields: dict[str, Any], place: Place, splits: Iterable[str | None], sources: FileResolver | None
     ) -> Task:
         for split in splits:
             if split is not None and fields.setdefault("split", split) != split:
@@ -132,7 +132,7 @@ def _with_key(config: Any, keys: list[str], value: Any, place: Place, field: str
     return {**config, key: _with_key(config.get(key, {}), rest, value, place, field) if rest else value}
 
 
-def resolved_files(files: Iterable[Any], sources: Sources, place: Place) -> list[Any]:
+def resolved_files(files: Iterable[Any], sources: FileResolver, place: Place) -> list[Any]:
     resolved = []
     for index, file in enumerate(files):
         if isinstance(file, Mapping) and isinstance(src := file.get("src"), str | bytes) and src:
@@ -150,14 +150,14 @@ def resolved_files(files: Iterable[Any], sources: Sources, place: Place) -> list
 
 
 def _check_prompt(task: Task, place: Place) -> None:
-    """JSON can spell half of an emoji, which neither Arrow nor a tokenizer takes."""
+    """JSON can hold a lone surrogate, such as half of an emoji. Arrow and tokenizers both refuse that."""
     texts = [task.prompt] if isinstance(task.prompt, str) else [message["content"] for message in task.prompt]
     if any(not text.isascii() and _SURROGATE.search(text) for text in texts):
         raise place.error("It holds half of a character (a lone surrogate). Remove it.", "prompt")
 
 
 def _check_role(task: Task, place: Place) -> None:
-    """A role that misses its rules by a capital letter would get every tool."""
+    """If a task says `Admin` and its rules say `admin`, no rule would apply, and it would get every tool."""
     role, ruled = task.role or DEFAULT_ROLE, {rule.role for rule in task.access}
     for other in ruled - {role}:
         if other.strip().lower() == role.strip().lower():
@@ -167,7 +167,7 @@ def _check_role(task: Task, place: Place) -> None:
 def explain(
     error: ValidationError, locate: Callable[[str], Place], model: type[BaseModel], shared_rules: int = 0
 ) -> SetupError:
-    """The most telling of pydantic's complaints: a misspelt field also goes missing, and a union fails every way."""
+    """Report only pydantic's most specific error. One misspelt field or one bad value can cause several."""
     problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))
     path = [part for part in problem["loc"][1:] if isinstance(part, int) or not re.fullmatch(r"str|.*\[.*", part)]
     top = str(problem["loc"][0]) if problem["loc"] else ""

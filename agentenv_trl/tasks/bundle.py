@@ -15,7 +15,7 @@ from agentenv_trl.tasks.builder import Builder
 from agentenv_trl.tasks.readers import READERS, by_split, read_file, read_objects
 from agentenv_trl.tasks.references import BUILT_IN, checked_world, find_world
 from agentenv_trl.tasks.rows import Place, Row
-from agentenv_trl.tasks.sources import Sources
+from agentenv_trl.tasks.sources import FileResolver
 
 LocalSource = type[World] | str | os.PathLike[str]
 _Tasks = Iterable[Task | Mapping[str, Any]] | str | os.PathLike[str]
@@ -85,12 +85,12 @@ def _own_rows(world: type[World], bundle: manifest.Manifest) -> list[Row]:
     return [Row(Place(source, n, "item"), bundle.content.overriding(dict(task))) for n, task in enumerate(tasks, 1)]
 
 
-def _build(builder: Builder, tasks: TaskInput, bundle: Sources | None = None) -> list[Task]:
+def _build(builder: Builder, tasks: TaskInput, bundle: FileResolver | None = None) -> list[Task]:
     for split, part in by_split(tasks):
         if isinstance(part, str | os.PathLike):
             path = Path(os.path.expanduser(part))
             in_bundle = bundle is not None and bundle.holds(path.parent)
-            builder.add(read_file(path), split, bundle if in_bundle else Sources(path.parent, confined=False))
+            builder.add(read_file(path), split, bundle if in_bundle else FileResolver(path.parent, confined=False))
         else:
             builder.add(read_objects(part), split)
     return builder.tasks

@@ -1,4 +1,4 @@
-"""What a CSV column's text means. A `config.x` column has one type, so that `007` beside `123` leaves both text."""
+"""Turns CSV cells into values. A `config.x` column has one type, so a column with `007` and `123` is all text."""
 
 import ast
 import re
@@ -64,7 +64,7 @@ def _literal(text: str) -> Any:
                 value = ast.literal_eval(text)
         except (ValueError, SyntaxError, TypeError, MemoryError):
             raise error from None
-        # Only what Python itself wrote: it would take NumPy's `['a' 'b']` for `['ab']`.
+        # Accept only what Python's `repr` wrote. Otherwise NumPy's `['a' 'b']` would be read as `['ab']`.
         if repr(value) != text or not isinstance(value, list | dict):
             raise
         return value
@@ -93,7 +93,7 @@ def _inferred(name: str, cells: list[Cell], separator: str) -> list[Any]:
 
 
 def _check_text(name: str, cells: list[Cell], not_numbers: list[Cell]) -> None:
-    """Stop, or warn, if a column that is about to be text looks meant as numbers."""
+    """Raise or warn if a column will be read as text, although it seems meant to hold numbers."""
     odd = [(place, text) for place, text in not_numbers if not text.isdigit()]  # 007 is text on purpose
     if not odd:
         return

@@ -21,12 +21,12 @@ def read_csv(path: Path) -> Iterator[Row]:
     source, text = str(path), read_text(path)
     if not text.strip():
         return
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))  # `csv` offers only this one, global, limit
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))  # `csv` has only this global limit
     lines = io.StringIO(text).readlines()
     skipped, separator = _find_header(lines, source)
     (place, header), *records = _records(lines, skipped, separator, source)
     names = _column_names(header, place)
-    records = [(place, cells) for place, cells in records if cells != header]  # as in files that were joined
+    records = [(place, cells) for place, cells in records if cells != header]  # joined files repeat the header
     rows = {place: Row(place, {}) for place, _ in records}
     for written, cells in _columns(names, records).items():
         name, values = read_column(written, cells, separator)
@@ -52,7 +52,7 @@ def _records(lines: list[str], skipped: int, separator: str, source: str) -> Ite
     place, count = Place(source, skipped + 1), 0
     try:
         for record in reader:
-            # Padding goes, but a cell of several lines may be indented on purpose.
+            # Strip padding, except from a cell of several lines, which may be indented on purpose.
             cells = [cell if "\n" in cell and cell.strip() else cell.strip() for cell in record]
             if any(cells):
                 yield place, cells

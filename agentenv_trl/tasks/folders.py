@@ -2,7 +2,7 @@
 
 Pickle stores a class as its module's name. Here that name spells the folder, as in
 `agentenv_trl.tasks.folders.%2Fdata%2Fmaze.world`, and importing it imports this module first, which installs the
-finder. So a spawned process or a Ray actor finds the file with no set-up, and two `world.py` files never meet.
+finder. So a spawned process or a Ray actor finds the file with no set-up, and two `world.py` files never clash.
 """
 
 import builtins

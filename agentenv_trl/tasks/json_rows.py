@@ -15,7 +15,7 @@ _PUNCTUATION = re.compile(r"[\s,:]*")
 
 
 class RepeatedKeyError(ValueError):
-    """`json` would keep the last value without a word."""
+    """An object has the same key twice. `json` would silently keep the last value."""
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

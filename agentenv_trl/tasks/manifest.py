@@ -13,8 +13,8 @@ from pydantic import Field, ValidationError
 from agentenv_trl.tasks.builder import explain, resolved_files
 from agentenv_trl.tasks.readers import READERS, by_split, read_file
 from agentenv_trl.tasks.rows import COMMON_SPLITS, Place, Row
-from agentenv_trl.tasks.shared import Shared
-from agentenv_trl.tasks.sources import Sources
+from agentenv_trl.tasks.shared import BundleDefaults
+from agentenv_trl.tasks.sources import FileResolver
 from agentenv_trl.tasks.text import read_text
 
 NAME = "bundle.toml"
@@ -25,7 +25,7 @@ _NEAR_MISS = re.compile(r"(?:tasks?|train(?:ing)?|eval(?:uation)?|test(?:s|ing)?
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".gz", ".txt")
 
 
-class Content(Shared):
+class Content(BundleDefaults):
     version: int = VERSION
     name: str = ""
     description: str = ""
@@ -37,7 +37,7 @@ class Content(Shared):
 class Manifest:
     def __init__(self, path: Path) -> None:
         self.path, self.folder = path, path.parent
-        self.sources = Sources(self.folder, confined=True)
+        self.sources = FileResolver(self.folder, confined=True)
         try:
             self._text = read_text(path)
             data = tomllib.loads(self._text)
@@ -91,7 +91,7 @@ class Manifest:
     def _found_by_name(self) -> Iterator[tuple[str | None, Path]]:
         for path in [*sorted(self.folder.glob("*")), *sorted(self.folder.glob("tasks/*"))]:
             split = _SHARD.sub("", path.stem).lower()
-            hidden = path.name.startswith((".", "~", "_"))  # as are the lock files of editors, and macOS's `._x`
+            hidden = path.name.startswith((".", "~", "_"))  # this covers editors' lock files and macOS's `._x`
             if path.suffix.lower() in READERS and not hidden and (split in _BESIDE or path.parent != self.folder):
                 yield None if split == "tasks" else split, path
             elif path.suffix.lower() in (*READERS, *_OTHER_FORMATS) and _NEAR_MISS.fullmatch(split):

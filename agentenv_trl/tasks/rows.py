@@ -1,4 +1,4 @@
-"""What every reader gives: a task's raw fields, and where they stood, so that an error can point there."""
+"""Every reader yields rows. A row has a task's raw fields, and their file and line for error messages."""
 
 import re
 import unicodedata

@@ -1,4 +1,4 @@
-"""What a bundle gives to each of its tasks."""
+"""The defaults that `bundle.toml` sets for all of its tasks."""
 
 import re
 import warnings
@@ -16,7 +16,7 @@ _BARE_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _DEFAULTS = ("turns", "role", "max_calls")
 
 
-class Shared(BaseModel):
+class BundleDefaults(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     prompt: str | Annotated[list[Message], Field(min_length=1)] | None = None
@@ -31,7 +31,7 @@ class Shared(BaseModel):
     files: tuple[TaskFile, ...] = ()
 
     def fill(self, fields: dict[str, Any], place: Place) -> None:
-        """Complete a task's fields. Its own win, and its rules come last, so that they override the bundle's."""
+        """Add the defaults to a task's fields. The task's own fields and access rules override the bundle's."""
         own_config = fields.get("config", {})
         if not isinstance(own_config, Mapping):
             raise place.error(f"It takes keys and values, not {own_config!r:.60}.", "config")
@@ -47,7 +47,7 @@ class Shared(BaseModel):
             fields["prompt"] = _with_system(fields["prompt"], _filled(self.system_prompt, fields, place))
 
     def overriding(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """A world's own task, less what the bundle sets: its author cannot edit the task, so here the bundle wins."""
+        """Apply the bundle to one of a world's default tasks. The user cannot edit that task, so the bundle wins."""
         replaced = [name for name in ("prompt", *_DEFAULTS) if getattr(self, name) is not None]
         kept = {name: value for name, value in fields.items() if name not in replaced}
         return {**kept, "config": {**kept.get("config", {}), **self.config}, "access": [*kept["access"], *self.access]}

@@ -1,10 +1,10 @@
-"""Where a task's `files[].src` leads. A bundle may come from anyone, so it must not reach this machine's files."""
+"""Resolves a task's `files[].src`. A bundle may come from anyone, so its paths must stay inside its own folder."""
 
 import os
 from pathlib import Path, PureWindowsPath
 
 
-class Sources:
+class FileResolver:
     def __init__(self, folder: Path, confined: bool) -> None:
         self.folder, self._confined = folder.resolve(), confined
         self._resolved: dict[str, str] = {}

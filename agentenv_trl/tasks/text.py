@@ -1,4 +1,4 @@
-"""Bytes to text, however an editor or a spreadsheet saved them."""
+"""Reads a text file, whichever way an editor or a spreadsheet saved it."""
 
 import json
 import re

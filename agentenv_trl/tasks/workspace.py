@@ -1,4 +1,4 @@
-"""An episode's own folder: restored to a baseline, given a task's files by reference, and searched for artifacts."""
+"""An episode's own folder. We restore it to a baseline, copy in the task's files, and collect artifacts from it."""
 
 import fnmatch
 import hashlib
@@ -189,7 +189,7 @@ def matches(path: str, pattern: str) -> bool:
 
 
 def _leads_out(relative: str) -> bool:
-    path = PureWindowsPath(relative)  # which knows both kinds of separator
+    path = PureWindowsPath(relative)  # this class understands both kinds of separator
     return bool(path.anchor) or ".." in path.parts or "\0" in relative
 
 
@@ -217,7 +217,7 @@ def _walk(root: Path, strict: bool) -> Iterator[Path]:
 
 
 def _readable_files(root: Path) -> Iterator[tuple[str, Path]]:
-    """Whatever a model left that is no plain file of its own (a pipe, a link that leads out) is no artifact."""
+    """The plain files under `root`. A model may also leave pipes, or links that lead out, and we skip those."""
     for path in _walk(root, strict=False):
         real = _real(path)
         if real.is_relative_to(root) and os.path.isfile(real) and os.access(real, os.R_OK):
@@ -229,7 +229,7 @@ def _copy_link(link: Path, source: Path, target: Path, top: Path) -> None:
     if not aim.is_relative_to(source):
         raise SetupError(f"The link {link} leads out of {source}. Put the file itself there, or list it in `files`.")
     target.unlink(missing_ok=True)
-    # Always relative: an absolute link would lead back to the original, which all episodes share.
+    # The new link is relative. An absolute one would lead back to the original, which all episodes share.
     target.symlink_to(os.path.relpath(top / aim.relative_to(source), target.parent))
 
 

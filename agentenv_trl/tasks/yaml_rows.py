@@ -1,7 +1,7 @@
 """YAML, built from the parser's events.
 
 PyYAML's own loaders read `no` as false, `007` as 7 and `1:30` as 90, keep the last of two equal keys, forget lines,
-and crash the process on deep nesting. Here all is text but `config`, whose values follow YAML 1.2.
+and crash the process on deep nesting. We read values as text, except in `config`, which follows YAML 1.2.
 """
 
 import re

@@ -337,3 +337,23 @@ def test_sigterm_ends_a_served_bundle_after_its_teardowns(tmp_path):
         finally:
             server.kill()
     assert (tmp_path / "closed").exists()
+
+
+@pytest.mark.parametrize("offered_to_the_model", [False, True])
+def test_a_server_that_hides_end_turn_still_takes_replies(offered_to_the_model):
+    class Chat(World):
+        def on_reply(self, reply):
+            return None if reply == "bye" else "Go on."
+
+        def score(self, reply):
+            return len(self.replies) / 2
+
+    with (
+        serving(Chat, tasks=[Task(id="t", prompt="Talk.")], offer_end_turn=False) as url,
+        AgentEnv(url, offer_end_turn=offered_to_the_model) as env,
+    ):
+        episode = env.sources[0].start(env.tasks["t"])
+        say = (lambda text: episode.call("end_turn", {"response": text})) if offered_to_the_model else episode.reply
+        assert say("hello").result() == "Go on."
+        say("bye")
+        assert episode.outcome.result().reward == 1

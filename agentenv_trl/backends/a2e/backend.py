@@ -1,4 +1,4 @@
-"""Meets an A2E host once, to learn what it offers, and then makes its worlds."""
+"""Connects to an A2E host, learns what it supports, and makes a world for each episode that is played on it."""
 
 import contextlib
 import os
@@ -28,8 +28,8 @@ from agentenv_trl.tasks.workspace import check_collect, destination
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What the host was found to offer, and is used for."""
+class HostFeatures:
+    """The features of the host that we use."""
 
     address: Address
     tools: list[Definition]
@@ -38,21 +38,21 @@ class Offer:
 
 
 class HostBackend(Backend):
-    def __init__(self, options: Options, settings: Settings, offer: Offer, pool: Pool | None = None) -> None:
+    def __init__(self, options: Options, settings: Settings, features: HostFeatures, pool: Pool | None = None) -> None:
         self.name = "A2E" if options.env_name == "default" else options.env_name
-        self._options, self._settings, self._offer = options, settings, offer
-        self._tools = build_tools(options, offer.tools)
+        self._options, self._settings, self._features = options, settings, features
+        self._tools = build_tools(options, features.tools)
         self._links = {} if pool is None else {os.getpid(): self._new_link(pool)}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HostBackend, (self._options, self._settings, self._offer)
+        return HostBackend, (self._options, self._settings, self._features)
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
 
     async def make(self) -> HostWorld:
         if (process := os.getpid()) not in self._links:  # a forked process must leave its parent's sessions alone
-            self._links[process] = self._new_link(Pool(self._offer.address, self._options))
+            self._links[process] = self._new_link(Pool(self._features.address, self._options))
         return HostWorld(self._links[process])
 
     def observes(self, task: Task) -> bool:
@@ -66,11 +66,11 @@ class HostBackend(Backend):
             await link.pool.close()
 
     def _new_link(self, pool: Pool) -> Link:
-        offer, settings = self._offer, self._settings
+        features, settings = self._features, self._settings
         reset_timeout, tool_timeout = settings.reset_timeout or LONGEST_WAIT, settings.tool_timeout or LONGEST_WAIT
-        pool.shared = offer.batch_scope == "session"
-        stepper = Stepper(offer.batch_scope, tool_timeout)
-        return Link(self._options, pool, stepper, offer.data_root, reset_timeout, tool_timeout)
+        pool.shared = features.batch_scope == "session"
+        stepper = Stepper(features.batch_scope, tool_timeout)
+        return Link(self._options, pool, stepper, features.data_root, reset_timeout, tool_timeout)
 
 
 def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
@@ -82,7 +82,7 @@ def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
 
 
 def connect(url: str, tasks: Sequence[Task], settings: Settings, **keywords: Any) -> tuple[Backend, list[Task]]:
-    """Shake hands, and check all that can be checked before a model loads."""
+    """Connect to the host, and check all that can be checked before a model loads."""
     options = Options.of(keywords)
     _check_plan(options, tasks)
     return runtime.run(_discover(Pool(options.reach(url), options), options, tasks, settings)), list(tasks)
@@ -110,7 +110,7 @@ async def _discover(pool: Pool, options: Options, tasks: Sequence[Task], setting
         data_root = await _find_data_root(session, options, tasks)
         await pool.release(session)
         scope = await _batch_scope(pool, options, tasks[0], settings, bool(tools))
-        return HostBackend(options, settings, Offer(pool.address, tools, scope, data_root), pool)
+        return HostBackend(options, settings, HostFeatures(pool.address, tools, scope, data_root), pool)
     except BaseException as error:
         await pool.close()
         if isinstance(error, WorldError | TimeoutError):
@@ -133,7 +133,7 @@ async def _find_data_root(session: Session, options: Options, tasks: Sequence[Ta
         return None
     root, nothing = options.data_root or DEFAULT_ROOT, uuid.uuid4().hex
     data = DataPlane(session.request, f"{root.rstrip('/')}/{nothing}", options.request_timeout)
-    # Without a data plane this raises a SetupError. A host that has one may still mind that there is no such folder.
+    # Without a data plane this raises a SetupError. A host that has one may report the missing folder.
     with contextlib.suppress(WorldError):
         await data.collect(nothing, False, 0)
     return root

@@ -1,4 +1,4 @@
-"""The data plane: a workspace that lives on the host. Only paths and checksums travel, never a staged file's bytes."""
+"""A2E's data plane is a workspace on the host. To stage a file we send its path and checksum, not its bytes."""
 
 import re
 import uuid
@@ -53,7 +53,7 @@ class DataPlane:
             )
 
     async def stage(self, files: Files) -> None:
-        # One at a time: a host's errors are free text, and need not say which file they are about.
+        # We stage one file at a time, since a host's error need not say which file it is about.
         for file in as_task_files(files):
             await self._add(file)
 

@@ -1,4 +1,4 @@
-"""What a host sends, checked where it enters, and what a user's callbacks are given."""
+"""The models that check a host's messages, and the objects that a user's callbacks get."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Sessions are used again and again, since the reference host never frees one."""
+"""A pool of sessions. We reuse them, since the reference host never frees one."""
 
 import asyncio
 import uuid
@@ -13,7 +13,7 @@ _MAX_WAITING = 64
 
 
 class Pool:
-    """Gives each episode a session to itself or, with `shared`, all of them the same one."""
+    """Gives each episode its own session. If `shared` is set, all episodes get the same session."""
 
     def __init__(self, address: Address, options: SessionOptions) -> None:
         self.shared = False
@@ -39,13 +39,13 @@ class Pool:
         if session is self._common or session not in self._open:
             return
         self._idle.append(session)
-        # A host ignores episode ids, so a step that it still owes an answer to could land in the next episode.
+        # A busy session is not reused. A host ignores episode ids, so its late step could land in the next episode.
         waiting = [idle for idle in self._idle if idle.busy]
-        hopeless = [idle for index, idle in enumerate(reversed(waiting)) if idle.failure or index >= _MAX_WAITING]
-        await asyncio.gather(*map(self._drop, hopeless))
+        unusable = [idle for index, idle in enumerate(reversed(waiting)) if idle.failure or index >= _MAX_WAITING]
+        await asyncio.gather(*map(self._drop, unusable))
 
     def take_folder(self) -> str:
-        """A name for a data root. These too are used again, since no message deletes one."""
+        """A name for a data root. Names are reused too, since no message deletes one."""
         return self._folders.pop() if self._folders else uuid.uuid4().hex
 
     def return_folder(self, folder: str) -> None:

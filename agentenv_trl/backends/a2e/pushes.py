@@ -1,4 +1,4 @@
-"""State that a host pushes: kept for the model's next result, and handed to the user's callback in order."""
+"""Keeps the state that a host pushes for the model's next result, and hands it to the user's callback in order."""
 
 import asyncio
 import inspect
@@ -27,7 +27,7 @@ class Inbox:
         self._callback = callback
         self._unseen: deque[Push] = deque()
         self._undelivered: deque[Push] = deque()
-        self._courier: asyncio.Task[None] | None = None
+        self._delivery: asyncio.Task[None] | None = None
 
     def add(self, push: Push) -> None:
         self._unseen.append(push)
@@ -36,8 +36,8 @@ class Inbox:
             self._unseen.appendleft(older.model_copy(update={"delta": oldest.delta | older.delta}))
         if self._callback is not None:
             self._undelivered.append(push.model_copy(deep=True))
-            if self._courier is None or self._courier.done():
-                self._courier = asyncio.create_task(self._deliver(self._callback))
+            if self._delivery is None or self._delivery.done():
+                self._delivery = asyncio.create_task(self._deliver(self._callback))
 
     def peek(self) -> list[str]:
         """A line for each push that the model has not seen."""
@@ -49,8 +49,8 @@ class Inbox:
         return lines
 
     async def delivered(self) -> None:
-        if self._courier is not None:
-            await self._courier
+        if self._delivery is not None:
+            await self._delivery
 
     async def _deliver(self, callback: Callable[[Push], Any]) -> None:
         while self._undelivered:

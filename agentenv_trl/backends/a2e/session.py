@@ -19,7 +19,7 @@ from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
 MAX_MESSAGE_BYTES = 64 << 20
 BRIEF_SECONDS = 5.0
-"""The most to wait for an answer that one can do without."""
+"""How long we wait for an answer that we can do without."""
 # Servers drop an idle connection after 5 s. A step sent just then would fail, and a step must never be sent twice.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4, keepalive_expiry=2)
 
@@ -36,7 +36,7 @@ class Session:
         self.address, self.options = address, options
         self.capabilities: set[str] = set()
         self.listeners: set[Callable[[Message], None]] = set()
-        """Each is given every push."""
+        """Each of these functions is called with every push."""
         self.failure: WorldError | None = None
         self._client: httpx.AsyncClient | None = None
         self._reader: asyncio.Task[None] | None = None
@@ -136,7 +136,7 @@ class Session:
     async def _listen(self) -> None:
         assert self._client is not None
         await self._stop_reading()
-        # In a task of its own, since a proxy may hold back even the headers until there is a first event.
+        # The stream opens in its own task, since a proxy may hold back even the headers until there is a first event.
         self._reader = asyncio.create_task(self._read(self._client))
 
     async def _stop_reading(self) -> None:
@@ -174,7 +174,7 @@ class Session:
         """Replies to a batch, and older hosts' replies to a close, do not say which request they answer."""
         named = {(result.get("obs") or {}).get("episode_id") for result in reply.get("results") or ()} - {None}
         of_type = {name: it for name, it in self._unanswered.items() if it.reply_type == reply.get("type")}
-        # A late reply goes to the oldest request for those episodes: the one that was given up on.
+        # A late reply belongs to the oldest request for those episodes, which is the one that timed out.
         by_episode = (name for name, request in of_type.items() if named.intersection(request.episodes))
         return next(by_episode, next(iter(of_type), None))
 

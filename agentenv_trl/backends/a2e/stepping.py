@@ -9,7 +9,7 @@ from agentenv_trl.backends.a2e.session import BRIEF_SECONDS, Session
 from agentenv_trl.core.errors import WorldError, logger
 
 Scope = Literal["host", "session", "off"]
-"""Whose episodes one batch may name: the whole host's, one session's, or nobody's."""
+"""A batch may name any episode on the host, or only one session's episodes. With "off" there are no batches."""
 
 _GATHER_SECONDS = 0.005
 _MAX_GATHERS = 10
@@ -54,7 +54,7 @@ class Stepper:
             if len(steps) > 1:
                 results[:] = await self._send(steps)
         except HostError as error:
-            # From here on, an error can be laid at the door of the one rollout that caused it.
+            # With single steps, we can tell which rollout caused an error.
             self._batching = False
             logger.warning("A2E: going on with single steps, since %s", error)
             if not error.unserved:  # some may have run, so none is sent again

@@ -85,7 +85,7 @@ def _action_tool(declared: Callable[..., Any]) -> Tool:
 
     @functools.wraps(declared)
     def method() -> None:
-        """Stands for `declared` as a method, which is what `describe` reads."""
+        """`describe` expects a method, so this has the signature of `declared` with an added `self`."""
 
     world = inspect.Parameter("_world", inspect.Parameter.POSITIONAL_ONLY)
     method.__dict__["__signature__"] = inspect.Signature([world, *inspect.signature(declared).parameters.values()])

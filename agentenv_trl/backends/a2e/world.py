@@ -65,13 +65,13 @@ class HostWorld(World):
     def __init__(self, link: Link) -> None:
         self._link, self._options = link, link.options
         self._connected = False
-        self._settled = True  # no request of ours is without an answer
+        self._all_answered = True  # every request that we sent has been answered
         self._episode_id: str | None = None
         self._early_pushes: list[Message] = []
         self._data: DataPlane | None = None
         self._folder = ""
         self._state: Any = None
-        self._ahead: Message = {}  # pushed after a step whose reply is still on its way here
+        self._ahead: Message = {}  # state that was pushed after a step, but arrived before that step's reply
         self._step_rewards: list[float] = []
         self._push_reward = 0.0
         self._done = self._truncated = False
@@ -134,7 +134,7 @@ class HostWorld(World):
         raise self._mistake(why)
 
     async def score(self, reply: str) -> Score | float:
-        if self._link.stepper.scope == "host" and self._settled:
+        if self._link.stepper.scope == "host" and self._all_answered:
             # A batch is answered on another session's stream, so its pushes may still be on their way on this one.
             await self._session.request("ping")
         self._session.listeners.discard(self._take_push)
@@ -157,8 +157,8 @@ class HostWorld(World):
         self._session.listeners.discard(self._take_push)
         try:
             await self._close_episode()
-            if self._data is not None and self._settled and self._session.failure is None:
-                await self._data.restore()  # or the files would lie on the host until the root's next use
+            if self._data is not None and self._all_answered and self._session.failure is None:
+                await self._data.restore()  # otherwise the files stay on the host until the root is next used
                 self._link.pool.return_folder(self._folder)
         finally:
             await self._link.pool.release(self._session)
@@ -166,7 +166,7 @@ class HostWorld(World):
 
     @property
     def _over(self) -> bool:
-        return self._done or self._truncated or not self._settled
+        return self._done or self._truncated or not self._all_answered
 
     async def _request(self, kind: str, deadline: float | None = None, /, **fields: Any) -> Message:
         with self._in_flight():
@@ -174,16 +174,16 @@ class HostWorld(World):
 
     @contextlib.contextmanager
     def _in_flight(self) -> Iterator[None]:
-        settled, self._settled = self._settled, False
+        all_answered, self._all_answered = self._all_answered, False
         try:
             yield
         except HostError:
-            self._settled = settled
+            self._all_answered = all_answered
             raise
         except (TimeoutError, asyncio.CancelledError):
-            self.finish()  # the host may yet act on it, so even where this is a mistake, the game cannot go on
+            self.finish()  # the host may still run the request, so the game ends even if this is a mistake
             raise
-        self._settled = settled
+        self._all_answered = all_answered
 
     async def _close_episode(self) -> None:
         # A session of its own takes one request at a time. Its next reset closes the episode in any case.
@@ -196,7 +196,7 @@ class HostWorld(World):
         options = self._options
         if self._data is None or options.collect is None:
             return []
-        await self._close_episode()  # which is when an environment flushes its files
+        await self._close_episode()  # an environment writes out its files when it closes
         return await self._data.collect(options.collect, options.collect_bytes > 0, options.collect_bytes)
 
     def _take(self, observation: Observation) -> None:
@@ -233,7 +233,7 @@ class HostWorld(World):
             self._state = self._state | delta
 
     def _refused(self, error: HostError) -> str:
-        if self._done:  # a terminal push crossed with the request
+        if self._done:  # a push ended the game while the request was on its way
             return self._with_updates(OVER)
         if error.code in MISTAKES | self._options.mistakes:
             raise self._mistake(error.text or error.code)
@@ -247,7 +247,7 @@ class HostWorld(World):
         return ToolError(message)
 
     def _with_updates(self, text: str) -> str:
-        # First, since they came first, and so that a long result is cut before they are.
+        # Updates go first. They happened first, and a long result is cut from its end.
         return "\n".join([*self._inbox.read(), text])
 
     def _view(self, state: Any) -> str:

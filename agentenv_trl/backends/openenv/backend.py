@@ -1,18 +1,28 @@
-"""Worlds on a server, as the core sees them."""
+"""Connects to an OpenEnv server, and makes a world for each episode that is played on it."""
 
+import contextlib
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.local import ClassBackend
+from agentenv_trl.backends.openenv.discovery import OpenEnvHttp, probed_plans, served_plans
 from agentenv_trl.backends.openenv.game import Game, Link, Plan
+from agentenv_trl.backends.openenv.options import Options
+from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.openenv.served import ServedGame
+from agentenv_trl.backends.openenv.sessions import Sessions
+from agentenv_trl.backends.openenv.tasks import RemoteTask, given_entries, listed_entries, with_a_split_to_train_on
+from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.backends.openenv.world import RemoteWorld, set_game_factory
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, marked_tools
-from agentenv_trl.core.world import Context, World
+from agentenv_trl.core.world import Context, World, attach
 
 
 class RemoteBackend(Backend):
@@ -36,9 +46,7 @@ class RemoteBackend(Backend):
         return self._plan(task).observes or self._overrides("observe") or not task.messages[-1]["content"]
 
     def needs_reply(self, task: Task) -> bool:
-        if task.turns or self._worlds.world.needs_reply or self._overrides("on_reply"):
-            return True
-        return self._plan(task).needs_reply
+        return bool(task.turns) or self._worlds.world.needs_reply or self.hears_replies or self._plan(task).needs_reply
 
     async def close(self) -> None:
         await self.link.sessions.close()
@@ -56,7 +64,7 @@ class RemoteBackend(Backend):
         return (ServedGame if plan.offer.served else Game)(self.link, plan, context)
 
 
-def checked_worlds(world: Any, world_kwargs: Mapping[str, Any] | None) -> ClassBackend:
+def _checked_worlds(world: Any, world_kwargs: Mapping[str, Any] | None) -> ClassBackend:
     if not (isinstance(world, type) and issubclass(world, RemoteWorld)):
         raise SetupError(f"`world` must be a subclass of RemoteWorld, not {world!r:.80}.")
     worlds = ClassBackend(world, world_kwargs)
@@ -68,3 +76,54 @@ def checked_worlds(world: Any, world_kwargs: Mapping[str, Any] | None) -> ClassB
         if not inspect.iscoroutinefunction(getattr(world, name)):
             raise SetupError(f"{worlds.name}.{name} must be `async def`, so that it can await the server.")
     return worlds
+
+
+def connect(
+    url: str,
+    tasks: list[Task] | None,
+    settings: Settings,
+    world: type[RemoteWorld] = RemoteWorld,
+    world_kwargs: Mapping[str, Any] | None = None,
+    **keywords: Any,
+) -> tuple[Backend, list[Task]]:
+    """Wait for the server, and learn its tasks and tools. `keywords` are the fields of `Options`."""
+    options, worlds = Options.of(keywords), _checked_worlds(world, world_kwargs)
+    address = Address(url, options)
+    if tasks is None and world.default_tasks.__func__ is not World.default_tasks.__func__:  # type: ignore[attr-defined]
+        tasks = list(world.default_tasks())
+    with contextlib.closing(OpenEnvHttp(address)) as web:
+        web.wake()
+        link = Link(Sessions(address, options), SeedWatch(address.url), settings.tool_timeout)
+        name = web.name()
+        listed = listed_entries(web.tasks(name) if name else {}, needs_prompts=tasks is None)
+        entries = _entries(tasks, listed, settings, address)
+        try:
+            if all(entry.facts for entry in entries):
+                plans = served_plans(entries)
+            else:
+                plans = probed_plans(entries, partial(_reset_arguments, worlds, link), link.sessions, web, settings)
+        except WorldError as error:
+            raise SetupError(f"Cannot learn the tools of {address.url}: {error}") from None
+    return RemoteBackend(name or "remote", link, plans, worlds), [entry.task for entry in entries]
+
+
+def _entries(
+    tasks: list[Task] | None, listed: list[RemoteTask], settings: Settings, address: Address
+) -> list[RemoteTask]:
+    if tasks is not None:
+        return given_entries(tasks, listed)
+    if not listed:
+        raise SetupError(
+            f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is the "
+            'prompt: AgentEnv(url, [Task(id=str(n), prompt="") for n in range(1000)]).'
+        )
+    return with_a_split_to_train_on(listed, settings)
+
+
+def _reset_arguments(worlds: ClassBackend, link: Link, entry: RemoteTask) -> dict[str, Any]:
+    """The reset arguments for this task. We build a world to get them, since a subclass may change them."""
+    world = worlds.make()
+    assert isinstance(world, RemoteWorld)
+    attach(world, Context(entry.task))
+    set_game_factory(world, partial(Game, link, Plan(ServerTools(()), entry.selector)))
+    return world.reset_arguments(entry.task)

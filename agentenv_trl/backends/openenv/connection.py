@@ -47,7 +47,7 @@ class ServerError(WorldError):
         super().__init__(f"the server answered {self.code:.40}: {self.text:.1000}", "server_error")
 
 
-def garbled(what: str) -> WorldError:
+def bad_reply(what: str) -> WorldError:
     return WorldError(f"the server sent {what}", "bad_reply")
 
 
@@ -70,7 +70,7 @@ class Connection:
 
     @classmethod
     async def open(cls, address: Address, peer: tuple[str, int] | None) -> "Connection":
-        """Connect to `peer`, one of the host's own addresses, or without one through the environment's proxy."""
+        """Connect to `peer`, which is one of the host's IP addresses. With no `peer`, connect through the proxy."""
         route: dict[str, Any] = {} if peer is None else {"host": peer[0], "port": peer[1], "proxy": None}
         socket = await _ConnectWithoutRedirects(
             f"ws{address.url.removeprefix('http')}/ws",
@@ -94,7 +94,7 @@ class Connection:
         answer = await self.request({"type": kind, "data": data}, "observation")
         observation, reward, done = answer.get("observation"), answer.get("reward"), answer.get("done", False)
         if not (isinstance(observation, dict) and isinstance(reward, int | float | None) and isinstance(done, bool)):
-            raise self.drop(garbled(f"a malformed observation: {answer!r:.200}"))
+            raise self.drop(bad_reply(f"a malformed observation: {answer!r:.200}"))
         inner = observation.pop("metadata", None)
         metadata = answer.get("metadata") or inner
         return Step(observation, reward, done, metadata if isinstance(metadata, dict) else {})
@@ -106,7 +106,7 @@ class Connection:
                 raise error if error.code in _SURVIVED else self.drop(error)
             case {"type": kind, "data": dict(data)} if kind == expected:
                 return data
-        raise self.drop(garbled(f"{reply!r:.200} where {expected!r} was due"))
+        raise self.drop(bad_reply(f"{reply!r:.200} where {expected!r} was due"))
 
     def drop(self, error: WorldError) -> WorldError:
         """Cut the connection, so that every later request fails as this one did."""
@@ -115,7 +115,7 @@ class Connection:
         return error
 
     async def close(self) -> None:
-        """The server hangs up once it has freed the session, so waiting for that leaves room for the next game."""
+        """Wait for the server to hang up, since only then has it freed the session for the next game."""
         try:
             if self.healthy:
                 with contextlib.suppress(ConnectionClosed, TimeoutError):
@@ -134,7 +134,7 @@ class Connection:
         answer: asyncio.Future[str | bytes | None] = asyncio.get_running_loop().create_future()
         self._answer = answer
         try:
-            with contextlib.suppress(ConnectionClosed):  # the reader tells why
+            with contextlib.suppress(ConnectionClosed):  # `_read` records why it closed
                 await self._socket.send(text)
             frame = await answer
         except BaseException:
@@ -151,14 +151,14 @@ class Connection:
         try:
             return json.loads(frame)
         except (ValueError, RecursionError):
-            raise self.drop(garbled(f"something that is not JSON: {frame[:80]!r}")) from None
+            raise self.drop(bad_reply(f"something that is not JSON: {frame[:80]!r}")) from None
 
     async def _read(self) -> None:
         try:
             while True:
                 frame = await self._socket.recv()
                 if self._answer is None or self._answer.done():
-                    self.drop(garbled(f"a message that nothing asked for: {frame[:200]!r}"))
+                    self.drop(bad_reply(f"a message that nothing asked for: {frame[:200]!r}"))
                     return
                 self._answer.set_result(frame)
         except ConnectionClosed as closed:

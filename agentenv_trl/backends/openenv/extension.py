@@ -22,11 +22,11 @@ class TaskFacts(BaseModel):
     observes: bool = False
     needs_reply: bool = False
     timeouts: dict[str, float] = {}
-    """The tools whose deadline is the server's to enforce."""
+    """The deadlines of the tools that the server times itself."""
 
 
 class Request(BaseModel):
-    """Sent with an action. The server then answers a game's last call at once, and is asked for the score apart."""
+    """Sent with an action. The server then answers a game's last call at once, and we ask for the score later."""
 
     number: int
     kind: Literal["call", "reply", "score"] = "call"
@@ -43,7 +43,7 @@ class Report(BaseModel):
     mistake: bool = False
     ending: str | None = None
     fault: str | None = None
-    """The cause alone: a fault's message may quote the task's `config`."""
+    """Only the cause is sent, since a fault's message may quote the task's `config`."""
     solved: bool | None = None
     metrics: dict[str, float] = {}
     tools: list[dict[str, Any]] | None = None

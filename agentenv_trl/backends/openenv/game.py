@@ -1,13 +1,13 @@
-"""One game on any OpenEnv server: what is sent, whose doing each error is, and what the game earned."""
+"""Plays one game on any OpenEnv server. It sends the actions, sorts mistakes from faults, and adds up the reward."""
 
 import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, garbled
+from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tools import Offer, check_sendable
+from agentenv_trl.backends.openenv.tools import ServerTools, check_sendable
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
@@ -24,7 +24,7 @@ _BROKEN = ("timeout", "transport_error")
 class Plan:
     """How to play one task."""
 
-    offer: Offer
+    offer: ServerTools
     selector: dict[str, Any]
     """The reset arguments that name the task on the server."""
     observes: bool = False
@@ -113,7 +113,7 @@ class Game:
             await self._check_alive()
         if self.done and not self.rewards:
             raise WorldError("the game ended, and the server never gave a reward", "no_reward")
-        self._settle()
+        self._mark_scored()
         return Score(sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1])
 
     async def close(self) -> None:
@@ -124,23 +124,23 @@ class Game:
         return len(self._context.replies) > self._replies_sent
 
     def _end_as_it_stands(self) -> None:
-        """The model has left no way to go on. Were that a fault, it could choose to go unscored."""
+        """The model caused the end, so the game is scored. If this were a fault, the model could dodge a bad score."""
         self.done = self._cut_short = self._context.finished = True
         self.rewards = self.rewards or [0.0]
 
-    def _settle(self) -> None:
+    def _mark_scored(self) -> None:
         self._scored = self.link.sessions.has_scored = True
 
     @property
-    def _wire(self) -> Connection:
+    def _open_connection(self) -> Connection:
         if self._connection is None:
             raise WorldError("the game was not reset. An own `reset` must `await super().reset(task)`", "not_reset")
         return self._connection
 
     async def _send(self, action: dict[str, Any]) -> Step:
         try:
-            return await self._wire.play("step", action)
-        except asyncio.CancelledError:  # a missed deadline costs the session, even where a tool calls it a mistake
+            return await self._open_connection.play("step", action)
+        except asyncio.CancelledError:  # a missed deadline ends the session, even if it counts as a mistake
             self._end_as_it_stands()
             raise
 
@@ -152,11 +152,13 @@ class Game:
         try:
             step = await self._send(action)
         except ServerError as error:
-            raise self._blame(error, action) from None
+            raise self._classify(error, action) from None
         if action.get("type") == "call_tool" and not self.plan.offer.takes_actions:
             self._check_answers(step, action)
         if step.done and step.reward is None and step.metadata.get("status") == "error":
-            raise self._wire.drop(WorldError(f"the server gave up: {step.metadata.get('error')}", "server_error"))
+            raise self._open_connection.drop(
+                WorldError(f"the server gave up: {step.metadata.get('error')}", "server_error")
+            )
         if step.reward is not None:
             self.rewards.append(float(step.reward))
         self.done = step.done
@@ -166,9 +168,11 @@ class Game:
 
     def _check_answers(self, step: Step, action: dict[str, Any]) -> None:
         if (answered := step.observation.get("tool_name", action["tool_name"])) != action["tool_name"]:
-            raise self._wire.drop(garbled(f"the result of {answered!r:.80} for a call of {action['tool_name']!r}"))
+            raise self._open_connection.drop(
+                bad_reply(f"the result of {answered!r:.80} for a call of {action['tool_name']!r}")
+            )
 
-    def _blame(self, error: ServerError, action: dict[str, Any]) -> Exception:
+    def _classify(self, error: ServerError, action: dict[str, Any]) -> Exception:
         if error.code == "VALIDATION_ERROR" and (problems := self._problems(error, action)):
             return invalid_arguments(problems)
         if error.code == "SESSION_ERROR" and "serialize unknown type" in error.text and "Error'>" in error.text:
@@ -179,10 +183,10 @@ class Game:
             return ToolError(error.text)
         if error.code == "EXECUTION_ERROR":
             error.args = (f"{error} (if the model can cause this, match it with the option `mistakes`)",)
-        return self._wire.drop(error)
+        return self._open_connection.drop(error)
 
     def _problems(self, error: ServerError, action: dict[str, Any]) -> list[tuple[Any, Any]]:
-        """What is wrong with the action. Nothing, if the server failed to build an object of its own."""
+        """What is wrong with the action. This is empty if the invalid object was the server's own."""
         fields = set(action)
         if self.plan.offer.takes_actions:
             fields |= set(self.plan.offer.remote_tools[0].schema["properties"])
@@ -193,7 +197,7 @@ class Game:
         return problems if all(not path or path[0] in fields for path, _ in problems) else []
 
     def _checked(self, step: Step) -> Step:
-        """Raise what a tool's error stands for. As in MCP, it is meant for the model, unless the plumbing broke."""
+        """Raise a tool's error. As in MCP, it is the model's mistake, unless it reports a timeout or an outage."""
         error, result = step.observation.get("error"), step.observation.get("result")
         if isinstance(error, dict):
             kind, message = error.get("error_type"), str(error.get("message"))
@@ -203,11 +207,13 @@ class Game:
             return step
         mistakes, faults = self._options.mistakes, self._options.faults
         if (kind in _BROKEN and not (mistakes and mistakes.search(message))) or (faults and faults.search(message)):
-            raise self._wire.drop(WorldError(f"the tool failed on the server: {message:.1000}", "server_error"))
+            raise self._open_connection.drop(
+                WorldError(f"the tool failed on the server: {message:.1000}", "server_error")
+            )
         raise ToolError(message)
 
     async def _end_open_turns(self, reply: str) -> None:
-        """Such a server scores only once every turn has its reply."""
+        """A server with `end_turn` gives its score only after every turn has had a reply."""
         for _ in range(_MAX_OPEN_TURNS):
             if self.done:
                 return
@@ -219,11 +225,11 @@ class Game:
         """An open game's last reward only counts if the server still has the game."""
         try:
             async with asyncio.timeout(self.link.tool_timeout):
-                await self._wire.request({"type": "state"}, "state")
+                await self._open_connection.request({"type": "state"}, "state")
         except TimeoutError:
             raise WorldError("the server no longer answers", "connection_lost") from None
         except ServerError:
-            if not self._wire.healthy:  # else it merely has no state to show
+            if not self._open_connection.healthy:  # on a healthy connection, the server just has no state to show
                 raise
 
 

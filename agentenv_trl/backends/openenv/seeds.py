@@ -1,4 +1,4 @@
-"""Notices a server that ignores seeds, where two plays of one task show it."""
+"""Warns that a server ignores seeds, if two plays of one task get different answers."""
 
 import json
 from typing import Any
@@ -19,7 +19,7 @@ class SeedWatch:
         return SeedWatch, (self._url,)
 
     def see(self, task_id: str, asked: Any, answer: Any) -> None:
-        """`asked` is all that a game has sent so far. A server that honours seeds has one answer to it."""
+        """`asked` is all that a game has sent so far. A server that uses seeds always answers it alike."""
         if self._warned:
             return
         key, digest = hash(encode(asked)), hash(json.dumps(answer, sort_keys=True))

@@ -1,10 +1,10 @@
-"""A game on a world that this package serves. The server's episode decides, and the client's mirrors it."""
+"""A game on a world that this package serves. The real episode runs on the server, and ours follows it."""
 
 from typing import Any
 
 from pydantic import ValidationError
 
-from agentenv_trl.backends.openenv.connection import ServerError, Step, garbled
+from agentenv_trl.backends.openenv.connection import ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.extension import KEY, Report, Request
 from agentenv_trl.backends.openenv.game import Game, call_action
 from agentenv_trl.backends.openenv.tools import check_sendable
@@ -69,9 +69,9 @@ class ServedGame(Game):
         action = call_action(END_TURN, {"response": reply})
         step, report = await self._request(action, "score", final_reply=self._has_final_reply())
         if step.reward is None:
-            raise self._wire.drop(garbled("no reward for a finished episode"))
+            raise self._open_connection.drop(bad_reply("no reward for a finished episode"))
         self.rewards.append(step.reward)
-        self._settle()
+        self._mark_scored()
         return Score(step.reward, report.solved, report.metrics)
 
     async def _request(self, action: dict[str, Any], kind: Any, final_reply: bool = False) -> tuple[Step, Report]:
@@ -82,16 +82,18 @@ class ServedGame(Game):
         try:
             step = await self._send({**action, "metadata": {KEY: dict(request)}})
         except ServerError as error:
-            raise self._wire.drop(error) from None
+            raise self._open_connection.drop(error) from None
         report = self._report(step)
         if report.number != request.number:
-            raise self._wire.drop(garbled(f"the answer to request {report.number} for request {request.number}"))
+            raise self._open_connection.drop(
+                bad_reply(f"the answer to request {report.number} for request {request.number}")
+            )
         if self._requests == 1 and self._opening is not None:
             self.link.seeds.see(self._context.task.id, [*self._opening, refused, kind, action], report.text)
         return step, report
 
     def _as_refused(self, call: Call) -> tuple[str, Any]:
-        """The call in a form that the server refuses too: one that only this side forbids must not run there."""
+        """Rewrite a call that we refused so that the server refuses it too, and counts it without running it."""
         name = defuse(str(call.name))[:200]
         offered = any(tool.name == name for tool in self.plan.offer.remote_tools)
         try:
@@ -101,7 +103,7 @@ class ServedGame(Game):
         return name, None if offered and isinstance(call.arguments, dict) else call.arguments
 
     def _follow(self, report: Report) -> None:
-        """End the episode here if it ended there, leaving the endings that this side finds by itself to it."""
+        """End our episode if the server's has ended. Ours counts `max_calls` itself, so that ending is left to it."""
         self.done = report.ending is not None
         limit = self._context.task.max_calls
         at_limit = report.ending == Ending.MAX_CALLS and limit is not None and self._calls_told >= limit
@@ -112,7 +114,7 @@ class ServedGame(Game):
         try:
             report = Report.model_validate(step.metadata.get(KEY))
         except ValidationError:
-            raise self._wire.drop(garbled("an answer that is not a served world's")) from None
+            raise self._open_connection.drop(bad_reply("an answer that is not a served world's")) from None
         if report.fault is None:
             return report
         message = f"{self.link.sessions.address.url}: {step.metadata.get('error')}"
@@ -122,6 +124,6 @@ class ServedGame(Game):
 
 
 def _as_written(text: str) -> str:
-    """Undo the server's `defuse`. This side does it again, after it has measured the text as a local episode would."""
+    """Undo the server's `defuse`, so that the text is cut as a local one is. Our episode then defuses it again."""
     plain = text.replace(f"<{ZERO_WIDTH_SPACE}", "<").replace(f"[{ZERO_WIDTH_SPACE}", "[")
     return plain if plain != text and defuse(plain) == text else text

@@ -109,7 +109,7 @@ class Sessions:
             try:
                 return connection, await self._reset(connection, arguments)
             except WorldError as error:
-                if error.cause != "connection_lost":  # else it died while it was idle, which is no game's loss
+                if error.cause != "connection_lost":  # if it died while it was idle, we just try the next one
                     raise
         connection = await self._connect()
         return connection, await self._reset(connection, arguments)
@@ -184,7 +184,7 @@ class Sessions:
         pauses = backoff()
         while True:
             try:
-                connection = await self._dial()
+                connection = await self._connect_once()
             except (OSError, EOFError, InvalidHandshake) as error:
                 status = error.response.status_code if isinstance(error, InvalidStatus) else 0
                 if fatal := self.address.status_error(status) or self.address.certificate_error(error):
@@ -198,13 +198,13 @@ class Sessions:
                 return connection
 
     def _outage(self) -> float:
-        """How long the server has been away. Games share this, or each would wait out a dead server by itself."""
+        """How long the server has been away. Games share this clock, so they do not each wait it out."""
         now = time.monotonic()
         first, last = self._down or (now, now)
         self._down = (first if now - last < 60 else now, now)
         return now - self._down[0]
 
-    async def _dial(self) -> Connection:
+    async def _connect_once(self) -> Connection:
         if self.address.uses_proxy:
             return await Connection.open(self.address, None)
         peers = sorted(await self._peers(), key=lambda peer: peer != self._good_peer)

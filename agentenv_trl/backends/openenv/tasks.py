@@ -15,7 +15,7 @@ from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 
 
 @dataclass(frozen=True)
-class Entry:
+class RemoteTask:
     task: Task
     selector: dict[str, Any]
     """The reset arguments that name the task on the server."""
@@ -24,7 +24,7 @@ class Entry:
     facts: TaskFacts | None = None
 
 
-def listed_entries(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[Entry]:
+def listed_entries(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[RemoteTask]:
     """Without `needs_prompts`, a prompt in a form that a task cannot hold is left out."""
     rows = [
         (split, index, row if isinstance(row, dict) else {"prompt": row} if isinstance(row, str) else {})
@@ -47,7 +47,7 @@ def listed_entries(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list
     return entries
 
 
-def with_a_split_to_train_on(entries: list[Entry], settings: Settings) -> list[Entry]:
+def with_a_split_to_train_on(entries: list[RemoteTask], settings: Settings) -> list[RemoteTask]:
     """A server's only split, such as `all`, is its training split, unless its name says that it is held out."""
     splits = {entry.task.split for entry in entries}
     chosen = "split" in settings.model_fields_set
@@ -56,10 +56,10 @@ def with_a_split_to_train_on(entries: list[Entry], settings: Settings) -> list[E
     return [replace(entry, task=entry.task.model_copy(update={"split": settings.split})) for entry in entries]
 
 
-def given_entries(tasks: list[Task], listed: list[Entry]) -> list[Entry]:
+def given_entries(tasks: list[Task], listed: list[RemoteTask]) -> list[RemoteTask]:
     """The caller's tasks. Each is joined to the server's task that its `config` or its id names, if any."""
     by_id = {entry.task.id: entry for entry in listed}
-    by_split: dict[str, list[Entry]] = {}
+    by_split: dict[str, list[RemoteTask]] = {}
     for entry in listed:
         by_split.setdefault(entry.task.split, []).append(entry)
     entries = []
@@ -68,12 +68,12 @@ def given_entries(tasks: list[Task], listed: list[Entry]) -> list[Entry]:
         match = _named(task, by_id, by_split)
         if match is None and listed and listed[0].facts:
             match = _picked_by_seed(task, by_split)
-        entries.append(Entry(task, {}, {}) if match is None else replace(match, task=_joined(task, match)))
+        entries.append(RemoteTask(task, {}, {}) if match is None else replace(match, task=_joined(task, match)))
     return entries
 
 
 def _ids(rows: list[tuple[str, int, dict[str, Any]]]) -> list[str]:
-    """The server's own ids where they are unique, else with the split before them, else positions."""
+    """Use the server's ids if they are unique. Failing that, use `split/id`, and failing that, `split/index`."""
     if all(isinstance(row.get("id"), str | int) and row["id"] != "" for *_, row in rows):
         for ids in ([str(row["id"]) for *_, row in rows], [f"{split}/{row['id']}" for split, _, row in rows]):
             if len(set(ids)) == len(ids):
@@ -81,20 +81,20 @@ def _ids(rows: list[tuple[str, int, dict[str, Any]]]) -> list[str]:
     return [f"{split}/{index}" for split, index, _ in rows]
 
 
-def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> Entry:
+def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> RemoteTask:
     prompt = row.get("prompt") or ""
     if row.get("system_prompt") and isinstance(prompt, str):
         prompt = [{"role": "system", "content": row["system_prompt"]}, {"role": "user", "content": prompt}]
     seed = {"seed": row["seed"]} if isinstance(row.get("seed"), int) else {}
-    return Entry(Task(id=task_id, split=split, prompt=prompt, **seed), {"split": split, "index": index}, row)
+    return RemoteTask(Task(id=task_id, split=split, prompt=prompt, **seed), {"split": split, "index": index}, row)
 
 
-def _served(task_id: str, split: str, index: int, row: dict[str, Any]) -> Entry:
+def _served(task_id: str, split: str, index: int, row: dict[str, Any]) -> RemoteTask:
     if not isinstance(row[KEY], dict) or row[KEY].get("version") != VERSION:
         raise SetupError("The server runs another version of agentenv-trl. Install the same one on both sides.")
     facts = TaskFacts.model_validate(row[KEY])
     task = Task(id=task_id, split=split, prompt=facts.prompt, turns=facts.turns, max_calls=facts.max_calls)
-    return Entry(task, {"task_id": task_id}, row, facts)
+    return RemoteTask(task, {"task_id": task_id}, row, facts)
 
 
 def _check_playable(task: Task) -> None:
@@ -106,14 +106,14 @@ def _check_playable(task: Task) -> None:
         raise SetupError(f"Task {task.id!r}: its config goes to the server's reset, so must be JSON: {error}") from None
 
 
-def _named(task: Task, by_id: dict[str, Entry], by_split: dict[str, list[Entry]]) -> Entry | None:
+def _named(task: Task, by_id: dict[str, RemoteTask], by_split: dict[str, list[RemoteTask]]) -> RemoteTask | None:
     split, index = str(task.config.get("split", task.split)), task.config.get("index")
     if isinstance(index, int):
         return by_split[split][index] if 0 <= index < len(by_split.get(split, ())) else None
     return by_id.get(str(task.config.get("task_id", task.id)))
 
 
-def _picked_by_seed(task: Task, by_split: dict[str, list[Entry]]) -> Entry:
+def _picked_by_seed(task: Task, by_split: dict[str, list[RemoteTask]]) -> RemoteTask:
     if task.config or task.split not in by_split:
         example = next(iter(by_split.values()))[0].task.id
         raise SetupError(
@@ -125,7 +125,7 @@ def _picked_by_seed(task: Task, by_split: dict[str, list[Entry]]) -> Entry:
     return replace(entry, selector={**entry.selector, "seed": task.seed})
 
 
-def _joined(task: Task, match: Entry) -> Task:
+def _joined(task: Task, match: RemoteTask) -> Task:
     update: dict[str, Any] = {} if task.prompt else {"prompt": match.task.prompt}
     if match.facts is not None:
         if task.turns and task.turns != match.task.turns:

@@ -1,4 +1,4 @@
-"""A server's tools, as data. Their names, descriptions and schemas are only ever text."""
+"""Turns a server's list of tools into tools for the model. Nothing that the server sends is run as code."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from agentenv_trl.backends.openenv.connection import encode, garbled
+from agentenv_trl.backends.openenv.connection import bad_reply, encode
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, ToolError
@@ -15,7 +15,7 @@ from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
 
 STEP = "step"
 MAX_ARGUMENT_CHARS = 4_000_000
-"""A server cuts the connection at a frame past its own limit, which would let the model go unscored."""
+"""A server cuts the connection if a message is too large. The model could use that to dodge a bad score."""
 _NETWORK_SECONDS = 10.0
 
 
@@ -27,7 +27,7 @@ class RemoteTool:
 
 
 @dataclass(frozen=True, eq=False)
-class Offer:
+class ServerTools:
     """What a server offers for a task."""
 
     remote_tools: tuple[RemoteTool, ...]
@@ -40,14 +40,14 @@ class Offer:
     timeouts: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def listed(cls, listing: Any, **facts: Any) -> "Offer":
+    def listed(cls, listing: Any, **facts: Any) -> "ServerTools":
         tools = _parse_listing(listing)
         # A board game's own `end_turn()` takes no reply, and is a tool like any other.
         reply = [t for t in tools if t.name == END_TURN and "response" in (t.schema.get("properties") or ())]
         return cls(tuple(tool for tool in tools if tool not in reply), bool(reply), **facts)
 
     @classmethod
-    def of_action(cls, schema: dict[str, Any]) -> "Offer":
+    def of_action(cls, schema: dict[str, Any]) -> "ServerTools":
         description = schema.get("description") or "Take one action, and see what follows."
         return cls((RemoteTool(STEP, str(description), _action_fields(schema)),), takes_actions=True)
 
@@ -56,7 +56,7 @@ class Offer:
 
     @cached_property
     def tools(self) -> tuple[Tool, ...]:
-        """As the model is shown them."""
+        """The tools as the model sees them."""
         aliases = _aliases([tool.name for tool in self.remote_tools])
         return tuple(self._shown(tool, aliases[tool.name]) for tool in self.remote_tools)
 
@@ -70,7 +70,7 @@ class Offer:
 
     def check_same(self, listing: Any, task_id: str) -> None:
         """Stop the run if an episode is offered other tools than the model is shown."""
-        now = Offer.listed(listing, served=self.served)
+        now = ServerTools.listed(listing, served=self.served)
         if now.takes_reply == self.takes_reply and _by_name(now.remote_tools) == _by_name(self.remote_tools):
             return
         difference = Toolset(now.tools).difference(Toolset(self.tools)) or f"changed: {END_TURN}"
@@ -95,14 +95,14 @@ def _by_name(tools: Iterable[RemoteTool]) -> dict[str, RemoteTool]:
 
 def _parse_listing(listing: Any) -> list[RemoteTool]:
     if not isinstance(listing, list):
-        raise garbled(f"{listing!r:.80} for its list of tools")
+        raise bad_reply(f"{listing!r:.80} for its list of tools")
     tools = []
     for entry in listing:
         if not (isinstance(entry, dict) and isinstance(entry.get("name"), str)):
-            raise garbled(f"a tool without a name: {entry!r:.80}")
+            raise bad_reply(f"a tool without a name: {entry!r:.80}")
         schema = entry.get("input_schema") or entry.get("inputSchema") or {"type": "object", "properties": {}}
         if not (isinstance(schema, dict) and isinstance(schema.get("properties", {}), dict)):
-            raise garbled(f"a malformed schema for the tool {entry['name']!r:.80}")
+            raise bad_reply(f"a malformed schema for the tool {entry['name']!r:.80}")
         tools.append(RemoteTool(entry["name"], str(entry.get("description") or ""), schema))
     return list(_by_name(tools).values())
 

@@ -1,4 +1,4 @@
-"""The world of a game on a server."""
+"""The `World` that an episode plays when its game runs on a server."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -33,7 +33,7 @@ class RemoteWorld(World):
         return self._game.opening_text(self.opening)
 
     def render(self, step: Step) -> str:
-        """What the model sees of a step, where the server's own tools are offered, and what `call` returns."""
+        """The text of a step. The model sees this when it uses the server's tools, and `call` returns it."""
         return self._game.text(step)
 
     async def step(self, action: dict[str, Any]) -> Step:
@@ -56,7 +56,7 @@ class RemoteWorld(World):
         return None if prompt is None else str(prompt)
 
     async def score(self, reply: str) -> Score:
-        """The last reward, or the sum. An own `score` should await this one, which finds a lost connection."""
+        """The last reward, or the sum. If you override this, await it too, since it detects a lost connection."""
         return await self._game.score(reply)
 
     async def close(self) -> None:

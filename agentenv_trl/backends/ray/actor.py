@@ -1,4 +1,4 @@
-"""The trainer's side of one actor: its start, its queue, its death and the sweeping up."""
+"""The trainer's handle on one Ray actor. It starts the actor, queues its calls, and cleans up after it dies."""
 
 import asyncio
 import contextlib
@@ -24,16 +24,16 @@ class Actor:
     def __init__(self, create: Callable[[], Any], concurrency: int) -> None:
         self.episodes: dict[int, Callable[[], None]] = {}
         """For each episode placed here, its world's `finish`."""
-        self.turns = asyncio.Semaphore(concurrency)
-        """Calls queue here, where no deadline runs."""
-        self.settled = asyncio.Event()
+        self.call_slots = asyncio.Semaphore(concurrency)
+        """Calls queue here. Their deadlines start only when they leave the queue."""
+        self.start_ended = asyncio.Event()
         """Set once it has started, or has failed to."""
         self.started = self.overdue = self.retired = False
         self._handle: Any = None
         self._used = False
-        self._whereabouts: tuple[str, str] | None = None
+        self._location: tuple[str, str] | None = None
         self._loss: Exception | None = None
-        self._doomed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.life = asyncio.create_task(self._live(create))
 
     @property
@@ -53,7 +53,7 @@ class Actor:
         return answer
 
     async def responds(self) -> bool:
-        return await self._call("whereabouts", 0) is not None
+        return await self._call("location", 0) is not None
 
     def kill(self, why: str) -> None:
         self._lose(WorldError(f"its Ray actor was killed, since {why}", "actor_killed"))
@@ -64,18 +64,18 @@ class Actor:
             self.kill("it was retired")
 
     async def _call(self, method: str, timeout: float | None, *arguments: Any) -> Any:
-        if not ray.is_initialized():  # or Ray would start a new cluster, unasked
+        if not ray.is_initialized():  # otherwise Ray would start a new cluster by itself
             self._lose(SetupError("Ray was shut down while worlds were in use. Close the AgentEnv first."))
         self.raise_if_lost()
         result = asyncio.wrap_future(getattr(self._handle, method).remote(*arguments).future())
         limit = None if timeout is None else timeout + GRACE_SECONDS
         try:
-            await asyncio.wait([result, self._doomed], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([result, self._lost], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
             if result.done():
                 return result.result()
         except RayError as error:
             if isinstance(error, ray.exceptions.RayTaskError) and self.started:
-                raise  # one request could not be unpickled, and the actor is well
+                raise  # one request could not be unpickled, but the actor is still healthy
             self._lose(_explain(error, self.started))
         finally:
             result.cancel()
@@ -85,35 +85,35 @@ class Actor:
     def _lose(self, loss: Exception) -> None:
         if self._loss is None:
             self._loss, self.retired = loss, True
-            self._doomed.set_result(None)
-            self.settled.set()
+            self._lost.set_result(None)
+            self.start_ended.set()
 
     async def _live(self, create: Callable[[], Any]) -> None:
         try:
             self._handle = await asyncio.to_thread(create)
-            self._whereabouts = await self._call("whereabouts", None)
+            self._location = await self._call("location", None)
             self.started = True
-            self.settled.set()
-            while True:  # this call also tells at once of a death between calls
+            self.start_ended.set()
+            while True:  # this open call also fails at once if the actor dies while it is idle
                 episode = await self._call("next_finished", None)
                 if finish := self.episodes.get(episode):
                     finish()
         except Exception as error:
             self._lose(_explain(error, self.started))
         try:
-            await asyncio.wait_for(self._bury(), _SWEEP_SECONDS)
+            await asyncio.wait_for(self._kill_and_clean_up(), _SWEEP_SECONDS)
         except (RayError, OSError) as error:
-            logger.warning("Could not clean up after a Ray actor (node, folder: %s): %r", self._whereabouts, error)
+            logger.warning("Could not clean up after a Ray actor (node, folder: %s): %r", self._location, error)
 
-    async def _bury(self) -> None:
+    async def _kill_and_clean_up(self) -> None:
         if self._handle is not None and ray.is_initialized():
             await asyncio.to_thread(ray.kill, self._handle)
             with contextlib.suppress(RayError):
                 while True:  # until Ray confirms the death
                     await self._handle.next_finished.remote()
         self._handle = None
-        if self._used and self._whereabouts is not None:
-            await sweep(*self._whereabouts)
+        if self._used and self._location is not None:
+            await sweep(*self._location)
 
 
 async def sweep(node: str, folder: str) -> None:

@@ -1,5 +1,6 @@
-"""The stand-in that an episode plays against here, while the real world lives in an actor."""
+"""The episode plays against a proxy world in this process, which forwards each call to the real world in an actor."""
 
+import asyncio
 import itertools
 import random
 from collections.abc import AsyncGenerator
@@ -9,7 +10,7 @@ from typing import Any
 
 from agentenv_trl.backends.ray.actor import Actor
 from agentenv_trl.backends.ray.host import Answer, Phase, Request
-from agentenv_trl.backends.ray.parcel import Parcel
+from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.backends.ray.pool import FIXED_OPTIONS, Options, Pool, actor_class
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError
@@ -28,7 +29,7 @@ class RayBackend(Backend):
         self._inner, self._settings, self._runner_kwargs = inner, settings, runner_kwargs
         self.name, self.has_expert, self.hears_replies = inner.name, inner.has_expert, inner.hears_replies
         self._options = _checked_options(runner_kwargs)
-        self._parcel = Parcel.pack(inner)
+        self._packed = PackedBackend.pack(inner)
         self._tools: dict[tuple[Tool, ...], tuple[Tool, ...]] = {}
         self._pool: Pool | None = None
 
@@ -38,15 +39,15 @@ class RayBackend(Backend):
     def tools(self, task: Task) -> tuple[Tool, ...]:
         tools = self._inner.tools(task)
         if tools not in self._tools:
-            self._tools[tools] = tuple(map(_stand_in, tools))
+            self._tools[tools] = tuple(map(_proxy_tool, tools))
         return self._tools[tools]
 
     async def make(self) -> World:
-        self._pool = self._pool or Pool(self._parcel, self._options)
+        self._pool = self._pool or Pool(self._packed, self._options)
         return ActorWorld(self._pool, self._settings, getattr(self._inner, "world", World))
 
     def executor(self) -> SerialExecutor:
-        # A call may first wait for its actor, which must not count, so the actor keeps the deadlines.
+        # The actor enforces the deadlines, so that time in its queue does not count.
         return SerialExecutor(timed=False)
 
     def observes(self, task: Task) -> bool:
@@ -91,8 +92,8 @@ class ActorWorld(World):
     async def expert(self, rng: random.Random) -> AsyncGenerator[Move, str]:
         result = None
         while True:
-            move, luck = await self._run("expert", (result, rng.getstate()), self._settings.tool_timeout)
-            rng.setstate(luck)
+            move, rng_state = await self._run("expert", (result, rng.getstate()), self._settings.tool_timeout)
+            rng.setstate(rng_state)
             if move is None:
                 return
             result = yield move
@@ -117,20 +118,16 @@ class ActorWorld(World):
         """With `may_be_late`, a missed deadline is the model's mistake, and the world must live on to be scored."""
         actor = self._actor
         assert actor is not None
-        async with actor.turns:
-            self._interrupted = True
+        async with actor.call_slots:
             try:
                 answer = await actor.ask(self._request(phase, arguments, timeout))
-                self._interrupted = False
-            except Exception:
-                self._interrupted = False
+            except asyncio.CancelledError:
+                self._interrupted = actor.retired = True
                 raise
-            finally:
-                actor.retired |= self._interrupted
             if answer is not None and not answer.late:
                 return self._take(answer)
             if answer is not None and may_be_late:
-                actor.retired = True  # it is killed, and the call with it, once its episodes are over
+                actor.retired = True  # once its episodes are over it is killed, which ends the late call
                 raise DeadlineError(f"no answer within {timeout:g} s")
             actor.kill(f"a call in it missed its deadline of {timeout:g} s")
             raise WorldError(f"no answer within {timeout:g} s, so its Ray actor was killed", f"{phase}_timeout")
@@ -156,9 +153,9 @@ def _as_error(fault: Fault) -> Exception:
     return error
 
 
-def _stand_in(tool: Tool) -> Tool:
+def _proxy_tool(tool: Tool) -> Tool:
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
-        tool.parse(arguments)  # bad arguments need no actor; good ones travel as JSON, and are parsed there
+        tool.parse(arguments)  # bad arguments are refused here, and good ones are parsed again in the actor
         return {"arguments": arguments}
 
     async def function(world: ActorWorld, arguments: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""This process's one connection to Ray: the program's own, one to an address, or one to a cluster that we start."""
+"""A process has one connection to Ray. We use the program's own, join an address, or start a private cluster."""
 
 import asyncio
 import atexit
@@ -31,7 +31,7 @@ atexit.register(shutdown.close_all)
 
 
 class Connection:
-    """Shared by all pools, and undone when the last has left. Everything here runs on the loop."""
+    """All pools share this, and it disconnects when the last one leaves. Everything here runs on the loop."""
 
     def __init__(self) -> None:
         self._users = 0

@@ -1,4 +1,4 @@
-"""Inside an actor: the real worlds, each with a runner of its own, as they would be in the trainer's process."""
+"""The code that runs inside an actor. Each world has a `WorldRunner`, as it would in the trainer's process."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import ray
 
-from agentenv_trl.backends.ray.parcel import Parcel
+from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.errors import DeadlineError, Fault, classify, is_mistake
@@ -51,14 +51,14 @@ class Answer:
 class Host:
     """Ray calls the public methods on a loop of its own, and they pass the work to ours."""
 
-    def __init__(self, parcel: Parcel) -> None:
-        self._backend = parcel.unpack()
+    def __init__(self, packed: PackedBackend) -> None:
+        self._backend = packed.unpack()
         self._folder = os.path.join(tempfile.gettempdir(), f"agentenv-actor-{secrets.token_hex(6)}")
-        self._guests: dict[int, _Guest] = {}
+        self._worlds: dict[int, _HostedWorld] = {}
         self._finished: asyncio.Queue[int] = asyncio.Queue()
 
-    async def whereabouts(self) -> tuple[str, str]:
-        """The node, and the folder on it."""
+    async def location(self) -> tuple[str, str]:
+        """The id of the actor's node, and the actor's temporary folder there."""
         return ray.get_runtime_context().get_node_id(), self._folder
 
     async def next_finished(self) -> int:
@@ -75,22 +75,22 @@ class Host:
             tempfile.tempdir = self._folder
             runner = WorldRunner(self._backend, request.arguments[0])
             tools = {tool.name: tool for tool in self._backend.tools(runner.context.task)}
-            self._guests[request.episode] = guest = _Guest(runner, tools)
+            self._worlds[request.episode] = hosted = _HostedWorld(runner, tools)
             runner.context.on_finish = partial(runtime.post, self._tell_finished, request.episode)
         elif request.phase == "close":
-            if request.episode not in self._guests:
+            if request.episode not in self._worlds:
                 return Answer()
-            guest = self._guests.pop(request.episode)
+            hosted = self._worlds.pop(request.episode)
         else:
-            guest = self._guests[request.episode]
-        return await guest.serve(request)
+            hosted = self._worlds[request.episode]
+        return await hosted.serve(request)
 
     def _tell_finished(self, episode: int) -> None:
-        if (guest := self._guests.get(episode)) is not None and guest.running is None:
+        if (hosted := self._worlds.get(episode)) is not None and hosted.running is None:
             self._finished.put_nowait(episode)
 
 
-class _Guest:
+class _HostedWorld:
     """One episode's world."""
 
     def __init__(self, runner: WorldRunner, tools: dict[str, Tool]) -> None:
@@ -137,14 +137,14 @@ class _Guest:
         prompt = await self._runner.executor.run(partial(self._runner.world.on_reply, reply), timeout)
         return None if prompt is None else as_text(prompt)
 
-    async def _expert(self, result: str | None, luck: Any, timeout: float | None) -> tuple[Any, Any]:
-        """The next move. The state of the caller's generator goes there and back."""
+    async def _expert(self, result: str | None, rng_state: Any, timeout: float | None) -> tuple[Any, Any]:
+        """The expert's next move, and the state of the random generator after it."""
 
         def next_move() -> Any:
             self._script = self._script or self._runner.world.expert(self._rng)
             return advance(self._script, result)
 
-        self._rng.setstate(luck)
+        self._rng.setstate(rng_state)
         return await self._runner.executor.run(next_move, timeout), self._rng.getstate()
 
     async def _score(self, reply: str, timeout: float | None) -> Any:

@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from agentenv_trl.backends.ray.actor import Actor
 from agentenv_trl.backends.ray.cluster import connection
 from agentenv_trl.backends.ray.host import Host
-from agentenv_trl.backends.ray.parcel import Parcel
+from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core.errors import SetupError, logger
 
-# Reserving no CPU means that two pools, or a pool and a trainer's own actors, can never wait for each other.
+# Actors reserve no CPU, so a pool never waits for another pool or for the trainer's own actors.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 # An actor that Ray restarted would have forgotten its worlds. Calls are limited on our side.
 FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 100_000, "lifetime": None, "name": None}
@@ -41,9 +41,9 @@ def actor_class(options: Options) -> Any:
 class Pool:
     """Everything here runs on the loop. Actors start as episodes need them."""
 
-    def __init__(self, parcel: Parcel, options: Options) -> None:
+    def __init__(self, packed: PackedBackend, options: Options) -> None:
         self._options = options
-        self._create = partial(_create, actor_class(options), parcel)
+        self._create = partial(_create, actor_class(options), packed)
         self._joining = asyncio.create_task(connection.join(options.address))
         self._actors: list[Actor] = []
         self._size = 0
@@ -56,7 +56,7 @@ class Pool:
             actor.episodes[episode] = finish
             try:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(actor.settled.wait(), self._options.start_timeout)
+                    await asyncio.wait_for(actor.start_ended.wait(), self._options.start_timeout)
                 if not actor.started:
                     actor.raise_if_lost()
             except BaseException:
@@ -88,7 +88,7 @@ class Pool:
         return best
 
     def _pass_over(self, actor: Actor) -> None:
-        """It stays in Ray's queue, and is used once the cluster has room for it."""
+        """Stop placing episodes on an actor that is slow to start. It is used again once it has started."""
         if actor.alive and not actor.overdue:
             actor.overdue = True
             logger.warning("A Ray actor has not started yet, so its episodes go to others. Is the cluster full?")
@@ -104,7 +104,7 @@ class Pool:
 
     def _replace(self, actor: Actor) -> None:
         self._actors.remove(actor)
-        # One that never started is tried again only when an episode asks, or this would spin.
+        # An actor that never started is replaced only on demand. Otherwise a failing start would loop forever.
         if actor.started and len(self._serving()) < self._size and ray.is_initialized():
             self._start()
 
@@ -121,7 +121,7 @@ class Pool:
             await connection.leave()
 
 
-def _create(remote_class: Any, parcel: Parcel) -> Any:
-    if not ray.is_initialized():  # or Ray would start a new cluster, unasked
+def _create(remote_class: Any, packed: PackedBackend) -> Any:
+    if not ray.is_initialized():  # otherwise Ray would start a new cluster by itself
         raise SetupError("Ray was shut down while worlds were in use. Close the AgentEnv first.")
-    return remote_class.remote(parcel)
+    return remote_class.remote(packed)

@@ -185,7 +185,7 @@ def _task(index: int, row: object, split: str) -> Task:
 
 
 def _plain_message(message: Mapping[str, Any]) -> dict[str, str]:
-    """For play by hand and for traces. A trainer gets the row's own prompt."""
+    """A text-only copy of a message, for play by hand and for traces. A trainer gets the row's own prompt."""
     role, content = message["role"], message.get("content") or ""
     if not isinstance(content, str):
         content = "".join(block.get("text") or "" for block in content)

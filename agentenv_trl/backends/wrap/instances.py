@@ -1,4 +1,4 @@
-"""Instances of the user's class. They outlive episodes: reward functions read them, and TRL's classes expect reuse."""
+"""Instances of the user's class outlive episodes, since reward functions read them and TRL's classes expect reuse."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -15,21 +15,21 @@ class Instance:
 
     def __init__(self) -> None:
         self.target: Any = None
-        self.sound = True
-        """False once a method has faulted or was given up on. Its state is then anyone's guess."""
+        self.healthy = True
+        """False once a method has faulted or was cancelled. The object's state is then unknown, so it is not reused."""
         self.closed = False
         self._executor = SerialExecutor(pinned=True)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def build(self, factory: Callable[[], Any]) -> None:
         await self.run(lambda: setattr(self, "target", factory()))
 
     async def run(self, function: Callable[[], Any]) -> Any:
-        async with self._turn:
-            return await self._executor.run(function, None)  # the episode keeps the deadlines
+        async with self._lock:
+            return await self._executor.run(function, None)  # the episode enforces the deadlines
 
     async def close(self, timeout: float | None, on_late_return: Callable[[], object]) -> None:
-        """A method that is still running may yet take things, so `on_late_return` should close once more."""
+        """A method that is still running may open more resources, so `on_late_return` should close again."""
         self.closed = True
         may_close = self.target is None or has_close(type(self.target))
         if may_close and (late := self._executor.overdue) is not None:
@@ -66,7 +66,7 @@ class Pool:
     async def give_back(self, instance: Instance) -> None:
         if instance not in self._open:
             return
-        if self.reuse and instance.sound:
+        if self.reuse and instance.healthy:
             self._idle.append(instance)
         else:
             await self._close_one(instance)

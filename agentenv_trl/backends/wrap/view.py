@@ -13,7 +13,7 @@ from agentenv_trl.core import runtime
 
 
 class View:
-    """Passes for the instance. Its properties and methods run where its tools ran, as `sqlite3` needs."""
+    """A proxy for the instance. It runs properties and methods on the tools' thread, as `sqlite3` requires."""
 
     def __init__(self, instance: Instance) -> None:
         object.__setattr__(self, "instance", instance)
@@ -76,6 +76,6 @@ UNKNOWN = Unknown(math.nan)
 
 
 def read_faulted(instance: Instance | None, name: str) -> Any:
-    """No code of a broken instance runs, and none of its numbers gets out. Text and collections stay usable."""
+    """Read an attribute of a faulted instance without running its code. Numbers become NaN, so they earn nothing."""
     value = getattr(instance and instance.target, "__dict__", {}).get(name)
     return UNKNOWN if value is None or isinstance(value, numbers.Number) else value

@@ -19,7 +19,7 @@ ROUTE = "agentenv_task_id"
 
 @dataclass(eq=False)
 class Hold:
-    """A trainer's claim on an episode's instance, which keeps it as it is until the rewards have been computed."""
+    """Keeps an episode's instance from being reused or closed until the trainer has computed its rewards."""
 
     row: dict[str, Any]
     instance: Instance | None = None
@@ -53,7 +53,7 @@ class WrappedWorld(World):
         backend, instance = self._backend, self._instance
         hold = backend.holds.get(task.config.get("hold", ""))
         row = copy.deepcopy(backend.rows[task.config["row"]] if hold is None else hold.row)
-        instance.sound = False  # until the reset is through
+        instance.healthy = False  # this stays false if the reset fails
         if instance.target is None:
             await instance.build(backend.factory)
         _check_row(instance.target, row)
@@ -64,7 +64,7 @@ class WrappedWorld(World):
                 f"{backend.name}.reset returned text, but nothing waits for it, because of its `-> None` or of "
                 "`observe=False`. Pass `observe=True`."
             )
-        instance.sound = True
+        instance.healthy = True
         if hold is not None:
             hold.instance, self._held = instance, True
 
@@ -74,24 +74,24 @@ class WrappedWorld(World):
     async def run_tool(self, name: str, arguments: dict[str, Any]) -> str:
         instance = self._instance
         method = getattr(instance.target, name)
-        was_sound, instance.sound = instance.sound, False  # and so it stays, if the call is cancelled
+        was_healthy, instance.healthy = instance.healthy, False  # this stays false if the call is cancelled
         try:
             result = await instance.run(partial(method, **arguments))
         except Exception as error:
             if isinstance(error, (SetupError, WorldError, *self._backend.faults)) and _fits(method, arguments):
                 raise _as_fault(error) from error
-            instance.sound = was_sound
+            instance.healthy = was_healthy
             raise ToolError(str(error)) from None
-        instance.sound = was_sound
+        instance.healthy = was_healthy
         return _as_text(result, f"{self._backend.name}.{name}")
 
     async def score(self, reply: str) -> Any:
         if not self._backend.has_reward:
             return NO_SCORE
         instance = self._instance
-        was_sound, instance.sound = instance.sound, False
+        was_healthy, instance.healthy = instance.healthy, False
         reward = await instance.run(instance.target.get_reward)
-        instance.sound = was_sound
+        instance.healthy = was_healthy
         return NO_SCORE if reward is None else reward
 
     async def close(self) -> None:

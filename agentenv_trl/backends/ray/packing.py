@@ -1,4 +1,4 @@
-"""How a world's class gets to an actor."""
+"""Pickles a world's class so that an actor can load it, even on a node that lacks its source file."""
 
 import contextlib
 import os
@@ -14,16 +14,16 @@ from agentenv_trl.tasks import folders
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedBackend:
     by_name: bytes
-    """Classes of `__main__` and of notebooks travel whole even here; all others by their module's name."""
+    """Refers to classes by their module's name. Classes from `__main__` or a notebook are included in full."""
     whole: bytes | None
-    """For a host that lacks the world's module."""
+    """Includes the world's module in full, for a node that cannot import it."""
     paths: list[str]
     folder: str
 
     @classmethod
-    def pack(cls, backend: Backend) -> "Parcel":
+    def pack(cls, backend: Backend) -> "PackedBackend":
         try:
             by_name = cloudpickle.dumps(backend)
         except Exception as error:
@@ -34,7 +34,7 @@ class Parcel:
         return cls(by_name, _pack_whole(backend), [os.path.abspath(path) for path in sys.path], os.getcwd())
 
     def unpack(self) -> Backend:
-        """On the trainer's machine, or with a shared disk, imports and relative paths then work as they do there."""
+        """Also adopt the trainer's `sys.path` and folder where they exist, so that imports and paths work alike."""
         sys.path += [path for path in self.paths if path not in sys.path and os.path.exists(path)]
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
