@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from agentenv_trl.inspect.records import read_traces
     from agentenv_trl.inspect.reports import report
     from agentenv_trl.inspect.reuse import filter_by_pass_rate, good_episodes, sft_from_traces
+    from agentenv_trl.rollout.templates import ensure_tool_template
     from agentenv_trl.serve import serving
-    from agentenv_trl.trl.templates import ensure_tool_template
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
     from agentenv_trl.trl.warm_start import expert_dataset
 
@@ -43,7 +43,7 @@ _LAZY = {
     "FleetWorld": "backends.fleet",
     "Simulator": "backends.fleet",
     "AgentGRPOTrainer": "trl.trainer",
-    "ensure_tool_template": "trl.templates",
+    "ensure_tool_template": "rollout.templates",
     "expert_dataset": "trl.warm_start",
 }
 

@@ -95,10 +95,10 @@ class Episode:
     def over(self) -> bool:
         return self.ending is not None
 
-    async def begin(self, prompt: Messages | None = None) -> None:
-        """Start `messages` with the task's prompt, or with `prompt`. This waits only for a world that observes."""
+    async def begin(self, prompt: Messages | None, make_safe: Callable[[str], str]) -> None:
+        """Start `messages`, which waits only for a world that observes. All the world's text passes `make_safe`."""
         observation = await self.opened if self._backend.observes(self.task) else ""
-        self.messages = opening_messages(self.task, observation, prompt)
+        self.messages, self._make_safe = opening_messages(self.task, make_safe(observation), prompt), make_safe
 
     async def step(self, action: Action) -> None:
         """Add the action's message, and then the results of its calls or the user's next message."""
@@ -106,11 +106,12 @@ class Episode:
             self.messages.append(action.message)
         for name, arguments in action.calls:
             result = await self.other_tools.get(name, partial(self.call, name))(arguments)
-            self.messages.append({"role": "tool", "name": defuse(name), "content": result})
+            content = self._make_safe(result) if isinstance(result, str) else result
+            self.messages.append({"role": "tool", "name": self._make_safe(defuse(name)), "content": content})
         if action.ending is not None or not (action.calls or self._takes_replies):
             await self._request(partial(self._end_with_reply, action.ending or Ending.REPLY, action.reply), None)
         elif not action.calls and (prompt := await self.reply(action.reply)) is not None and not self.over:
-            self.messages.append({"role": "user", "content": prompt})
+            self.messages.append({"role": "user", "content": self._make_safe(prompt)})
 
     def call(self, name: str, arguments: Any) -> AwaitableFuture[str]:
         """Run a tool, and give what the model sees."""

@@ -10,7 +10,7 @@ from typing import Any
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Toolset
-from agentenv_trl.env.factory import ClassSpec, Ledger, Rollout, environment_class
+from agentenv_trl.env.factory import BaseEnvironment, BatchCounter, ClassSpec, environment_class
 from agentenv_trl.env.wrapped import base_class
 from agentenv_trl.rollout.source import Source
 
@@ -20,17 +20,17 @@ _MAX_NAME = 64
 
 class Catalog:
     def __init__(self, sources: Sequence[Source]) -> None:
-        self.classes: dict[str, type[Rollout]] = {}
+        self.classes: dict[str, type[BaseEnvironment]] = {}
         self.sources = sources
         self._names: dict[tuple[Source, str], str] = {}
-        ledger = Ledger()
+        counter = BatchCounter()
         for source in sources:
             samples = {source.toolset(task).key: task for task in source.tasks.values()}
             toolsets = [source.toolset(task) for task in samples.values()]
             base = base_class(source)
             for name, toolset in sorted(zip(class_names(source, toolsets), toolsets, strict=True)):
                 name = self._names[source, toolset.key] = self._unused(name)
-                self.classes[name] = environment_class(ClassSpec(name, source, samples[toolset.key], ledger, base))
+                self.classes[name] = environment_class(ClassSpec(name, source, samples[toolset.key], counter, base))
 
     def _unused(self, name: str) -> str:
         return self._unused(f"{name}_") if name in self.classes else name

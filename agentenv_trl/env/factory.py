@@ -1,16 +1,18 @@
-"""The classes that TRL is handed: one per toolset, each a thin shell round an episode.
+"""The classes that TRL is handed, one for each toolset. An instance plays one episode after another.
 
-TRL offers the model every public function of the class, so all that is not a tool starts with an underscore.
+TRL offers the model every public function of the class as a tool. All other methods therefore start with an
+underscore, and other modules reach them through the functions at the end of this one.
 """
 
 import copyreg
 import threading
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
@@ -22,34 +24,53 @@ from agentenv_trl.core.tools import Tool, Toolset
 from agentenv_trl.rollout.health import FaultMonitor, Health, raise_if_fatal
 from agentenv_trl.rollout.source import Source
 
-driven: ContextVar[bool] = ContextVar("driven", default=False)
-"""Set while `AgentGRPOTrainer` resets a batch. It waits for observations, and watches faults, for all at once."""
+_batch_can_wait: ContextVar[bool | None] = ContextVar("batch_can_wait", default=None)
 
 
-class Ledger:
-    """Finds batches for the fault monitor, which TRL's own trainers do not announce: as many as were out at once."""
+@contextmanager
+def resetting_batch(can_wait: bool | None) -> Iterator[None]:
+    """Tell the environments that `AgentGRPOTrainer` is resetting them, or, with `None`, that it no longer is.
+
+    That trainer waits for observations and watches for faults itself, so `reset` only has to start the episode.
+    """
+    token = _batch_can_wait.set(can_wait)
+    try:
+        yield
+    finally:
+        _batch_can_wait.reset(token)
+
+
+def is_resetting_batch() -> bool:
+    return _batch_can_wait.get() is not None
+
+
+class BatchCounter:
+    """Groups episodes into batches for the fault monitor, since TRL's own trainers do not say where a batch ends.
+
+    A batch counts as complete once as many episodes have ended as were ever open together.
+    """
 
     def __init__(self) -> None:
         self.batches = 0
         self._monitor = FaultMonitor()
         self._lock = threading.Lock()
-        self._out = self._most_out = 0
-        self._back: list[Health] = []
+        self._open = self._most_open = 0
+        self._ended: list[Health] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ledger, ()
+        return BatchCounter, ()
 
-    def went_out(self) -> None:
+    def started(self) -> None:
         with self._lock:
-            self._out += 1
-            self._most_out = max(self._most_out, self._out)
+            self._open += 1
+            self._most_open = max(self._most_open, self._open)
 
-    def came_back(self, health: Health) -> None:
+    def ended(self, health: Health) -> None:
         with self._lock:
-            self._out -= 1
-            self._back.append(health)
-            if len(self._back) >= self._most_out:
-                batch, self._back, self._most_out = self._back, [], self._out
+            self._open -= 1
+            self._ended.append(health)
+            if len(self._ended) >= self._most_open:
+                batch, self._ended, self._most_open = self._ended, [], self._open
                 self.batches += 1
                 self._monitor.check(batch)
 
@@ -62,21 +83,21 @@ class ClassSpec:
     source: Source
     sample: Task
     """Any task that has this class's toolset."""
-    ledger: Ledger
-    base: "type[Rollout]"
+    counter: BatchCounter
+    base: "type[BaseEnvironment]"
     uid: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class BoundTool(dict[str, Any]):
     """A tool's exact schema, which chat templates render as it is, that can also be awaited like a method."""
 
-    def __init__(self, rollout: "Rollout", tool: Tool) -> None:
+    def __init__(self, environment: "BaseEnvironment", tool: Tool) -> None:
         super().__init__(tool.schema)
-        self._rollout = rollout
+        self._environment = environment
         self.__name__ = tool.name
 
     async def __call__(self, /, **arguments: Any) -> str:
-        return await self._rollout._playing().call(self.__name__, arguments)
+        return await self._environment._playing().call(self.__name__, arguments)
 
     # With these, `inspect.iscoroutinefunction` says yes, and TRL runs the calls of a whole batch together.
     __code__ = __call__.__code__
@@ -84,8 +105,8 @@ class BoundTool(dict[str, Any]):
     __annotations__ = {}
 
 
-class Rollout:
-    """One seat in a batch. TRL resets it again and again, and each reset starts a new episode."""
+class BaseEnvironment:
+    """TRL keeps these in a pool and resets them again and again. Each reset starts a new episode."""
 
     _spec: ClassVar[ClassSpec]
     _toolset: ClassVar[Toolset]
@@ -101,12 +122,12 @@ class Rollout:
         """Start the row's task. This waits only for a world that has `observe()`."""
         source = self._spec.source
         task = self._task_for(row)
-        self._episode = episode = source.start(task, after=self._leave())
-        if driven.get():
+        self._episode = episode = source.start(task, self._leave(), can_wait=bool(_batch_can_wait.get()))
+        if is_resetting_batch():
             return None
         if not self._unreported:
             self._unreported = True
-            self._spec.ledger.went_out()
+            self._spec.counter.started()
         if not source.backend.observes(task):
             return None
         observation = runtime.wait(episode.opened)
@@ -116,7 +137,7 @@ class Rollout:
 
     @classmethod
     def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
-        """`AgentGRPOTrainer`'s reward functions, for a class whose rollouts they must be shielded from."""
+        """A wrapped class overrides this, to keep its faulted instances away from the reward functions."""
         return functions
 
     def _task_for(self, row: dict[str, Any]) -> Task:
@@ -135,7 +156,7 @@ class Rollout:
         return task
 
     def _leave(self) -> AwaitableFuture[None] | None:
-        """Give up the last episode, and return its teardown."""
+        """Abort the last episode if it is still open, and return its teardown."""
         if self._episode is None:
             return None
         return self._episode.closed if self._episode.over else self._episode.abort()
@@ -150,14 +171,14 @@ class Rollout:
         outcome = runtime.wait(self._playing().end())
         if self._unreported:
             self._unreported = False
-            source, ledger = self._spec.source, self._spec.ledger
-            source.record(outcome, phase="train", step=ledger.batches)
-            ledger.came_back(source.health(outcome))
+            source, counter = self._spec.source, self._spec.counter
+            source.record(outcome, phase="train", step=counter.batches)
+            counter.ended(source.health(outcome))
             raise_if_fatal([outcome.fault])
         return outcome
 
 
-class Environment(Rollout):
+class Environment(BaseEnvironment):
     def get_reward(self) -> float | None:
         """The score, or `fault_reward` if the world broke. This never waits for the teardown."""
         return self._report().reward
@@ -167,10 +188,10 @@ class _EnvironmentType(type):
     """A metaclass is the only hook that pickle offers for a class made at run time."""
 
 
-_classes: "weakref.WeakValueDictionary[str, type[Rollout]]" = weakref.WeakValueDictionary()
+_classes: "weakref.WeakValueDictionary[str, type[BaseEnvironment]]" = weakref.WeakValueDictionary()
 
 
-def environment_class(spec: ClassSpec) -> type[Rollout]:
+def environment_class(spec: ClassSpec) -> type[BaseEnvironment]:
     if (cls := _classes.get(spec.uid)) is None:
         toolset = spec.source.toolset(spec.sample)
         namespace = {name: _method(tool) for name, tool in toolset.items()}
@@ -182,7 +203,7 @@ def environment_class(spec: ClassSpec) -> type[Rollout]:
 def _method(tool: Tool) -> Callable[..., Any]:
     """TRL takes the names of tools from the class, and the tools themselves from the instance."""
 
-    async def method(self: Rollout, /, **arguments: Any) -> str:
+    async def method(self: BaseEnvironment, /, **arguments: Any) -> str:
         return await BoundTool(self, tool)(**arguments)
 
     method.__name__ = method.__qualname__ = tool.name
@@ -197,3 +218,18 @@ def _reduce(cls: Any) -> Any:
 
 
 copyreg.pickle(_EnvironmentType, _reduce)
+
+
+def playing_in(environment: object) -> tuple[Source, Episode] | None:
+    """The source and the episode of an environment that has been reset, or `None` for a plain TRL class."""
+    return (environment._spec.source, environment._playing()) if isinstance(environment, BaseEnvironment) else None
+
+
+def leave(environment: object) -> None:
+    if isinstance(environment, BaseEnvironment):
+        environment._leave()
+
+
+def guard_rewards(factory: object, functions: list[Any]) -> list[Any]:
+    is_ours = isinstance(factory, type) and issubclass(factory, BaseEnvironment)
+    return cast("type[BaseEnvironment]", factory)._guard_rewards(functions) if is_ours else functions

@@ -9,7 +9,7 @@ from agentenv_trl.backends.wrap.view import View
 from agentenv_trl.backends.wrap.world import ROUTE
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.env.factory import Rollout
+from agentenv_trl.env.factory import BaseEnvironment, playing_in
 
 RewardFunction = Callable[..., Any]
 
@@ -74,7 +74,7 @@ def _sound_columns(columns: dict[str, Any]) -> tuple[list[bool], Any]:
     if not environments:  # AsyncGRPOTrainer passes none
         return [], columns
     # A score may fault too, so all are asked for first, and at once.
-    outcomes = [each._playing().end() if isinstance(each, Rollout) else None for each in environments]
+    outcomes = [playing[1].end() if (playing := playing_in(each)) else None for each in environments]
     faulted = [outcome is not None and runtime.wait(outcome).fault is not None for outcome in outcomes]
     if all(faulted):
         return faulted, None
@@ -92,7 +92,7 @@ def _sound_columns(columns: dict[str, Any]) -> tuple[list[bool], Any]:
 def _unwrap(columns: dict[str, Any]) -> None:
     """Put in the user's instances, and the values of theirs that a mix had to replace with its own."""
     for place, environment in enumerate(columns["environments"]):
-        hold = getattr(environment, "_agentenv_hold", None) if isinstance(environment, Rollout) else None
+        hold = getattr(environment, "_agentenv_hold", None) if isinstance(environment, BaseEnvironment) else None
         if hold is not None and hold.instance is not None:
             columns["environments"][place] = View(hold.instance)
             for name in columns.keys() & hold.row.keys() & {"task_id", "environment"}:

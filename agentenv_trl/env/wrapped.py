@@ -13,12 +13,12 @@ from agentenv_trl.core.errors import classify
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
-from agentenv_trl.env.factory import Environment, Rollout, driven
+from agentenv_trl.env.factory import BaseEnvironment, Environment, is_resetting_batch
 from agentenv_trl.env.rewards import skip_faults_in_all
 from agentenv_trl.rollout.source import Source
 
 
-class WrappedRollout(Rollout):
+class WrappedEnvironment(BaseEnvironment):
     """Attributes that it does not have are the instance's. Its own have long names, so as to hide none of those."""
 
     _agentenv_hold: Hold | None = None
@@ -77,21 +77,25 @@ class WrappedRollout(Rollout):
             self._agentenv_left = episode, done
             runtime.post(backend.pool.in_background, _give_back(backend, episode, hold, done))
         # TRL's own trainers wait for each observation in turn, and would then wait for the sum of all `close` calls.
-        one_by_one = backend.observes(episode.task) and not driven.get()
+        one_by_one = backend.observes(episode.task) and not is_resetting_batch()
         closes = not backend.pool.reuse or episode.ending is Ending.FAULT
         return None if one_by_one and closes else self._agentenv_left[1]
 
 
-class ScoredRollout(WrappedRollout, Environment):
+class ScoredEnvironment(WrappedEnvironment, Environment):
     """With a `get_reward`, and so with a reward column."""
 
 
-def base_class(source: Source) -> type[Rollout]:
+def base_class(source: Source) -> type[BaseEnvironment]:
     """The class that the source's environment classes derive from."""
     if not isinstance(source.backend, WrapBackend):
         return Environment
     # TRL takes a reward only from a class that has `get_reward`, and `fault_reward` must reach TRL too.
-    return ScoredRollout if source.backend.has_reward or source.settings.fault_reward is not None else WrappedRollout
+    return (
+        ScoredEnvironment
+        if source.backend.has_reward or source.settings.fault_reward is not None
+        else WrappedEnvironment
+    )
 
 
 async def _give_back(backend: WrapBackend, episode: Episode, hold: Hold, done: AwaitableFuture[None]) -> None:

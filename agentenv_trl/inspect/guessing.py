@@ -7,10 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from agentenv_trl.core.content import Messages, ToolCall, as_text, assistant_message
+from agentenv_trl.core.episode import Action
+from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.tools import END_TURN, Toolset
+from agentenv_trl.rollout.policy import Policy, Tools, calling
 
 Schema = Mapping[str, Any]
-ToolCall = tuple[str, dict[str, Any]]
 
 _WORD = re.compile(r"\[[^\[\]\n]{1,24}\]|\w{1,24}")  # text games show their moves in brackets
 _PLAIN_WORDS = ("up", "down", "left", "yes", "no", "1", "apple", "house", "stone", "crane", "light", "garden")
@@ -131,6 +134,22 @@ class Guesser:
         # A prompt's `[guess]` is as often a pattern as an example.
         pools = [words, words, _PLAIN_WORDS, moves, [f"[{word}]" for word in _PLAIN_WORDS if moves]]
         return self._rng.choice(self._rng.choice([pool for pool in pools if pool]))
+
+
+class RandomPolicy(Policy):
+    """Makes up `calls` calls from the words that it has been shown, and then a last reply."""
+
+    def __init__(self, tools: Toolset, rng: random.Random, calls: int) -> None:
+        self._guesser, self._names, self._rng = Guesser(tools, rng), list(tools), rng
+        self._calls_left = calls if tools else 0
+
+    async def act(self, messages: Messages, tools: Tools) -> Action:
+        self._guesser.read(as_text(messages[-1]["content"]))
+        if self._calls_left:
+            self._calls_left -= 1
+            return calling(self._guesser.call(self._rng.choice(self._names)))
+        reply = self._guesser.reply()
+        return Action(assistant_message(reply), reply=reply, ending=Ending.REPLY)
 
 
 def _kind(schema: Schema) -> str:

@@ -1,27 +1,28 @@
 """Playing a task at the keyboard. What the model would see is printed as it is; hints of our own are dim."""
 
-import contextlib
 import json
 import shlex
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from rich.console import Console
 
 from agentenv_trl.core import runtime
-from agentenv_trl.core.content import as_text
-from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.outcome import Outcome, opening_messages
+from agentenv_trl.core.content import Messages, as_text, assistant_message
+from agentenv_trl.core.episode import Action
+from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import Toolset
-from agentenv_trl.inspect.records import Messages
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.rollout import policy
+from agentenv_trl.rollout.driver import Driver
 from agentenv_trl.rollout.health import raise_if_fatal
-from agentenv_trl.rollout.reading import ending_of, read_turn
+from agentenv_trl.rollout.reading import action_of, read_turn
 
 _HELP = (
     'Call a tool as `tool value`, `tool name=value ...` or `tool {"name": value}`. '
-    "`/reply TEXT` gives your final reply, and `/quit` scores the game as it stands."
+    "`/reply TEXT` answers the user, and `/quit` scores the game as it stands."
 )
 
 
@@ -43,41 +44,66 @@ def play(
     with opened(source) as env:
         own = (m.task_id(t) for m in env.sources for t in m.tasks.values() if t.split == m.settings.split)
         worlds, task = env.find(next(own, next(iter(env.tasks))) if task_id is None else task_id)
-        episode = worlds.start(task)
+        episode, driver = worlds.start(task), Driver()
         try:
             screen.hint(f"{worlds.name}, task {worlds.task_id(task)}")
-            screen.opening(opening_messages(task, runtime.wait(episode.opened)), episode.tools)
-            screen.hint(_HELP)
-            with contextlib.suppress(EOFError):
-                while not episode.over and _move(episode, read("> ").strip(), screen):
-                    pass
-            outcome = runtime.wait(episode.end())
+            runtime.wait(episode.opened)
+            trajectory = driver.run(policy.play(episode, _Person(episode.tools, screen, read, driver)))
         finally:
             runtime.wait(episode.abort())
-        worlds.record(outcome)
+        worlds.record(outcome := trajectory.outcome)
     raise_if_fatal([outcome.fault])
     screen.outcome(outcome)
     return outcome
 
 
-def _move(episode: Episode, line: str, screen: "_Screen") -> bool:
-    """Act on a line, and say whether to read another."""
-    name, rest = [*line.split(maxsplit=1), "", ""][:2]
-    if name == "/quit":
-        return False
-    if name in ("/reply", "<done>"):
-        episode.end(*ending_of(read_turn(rest if name == "/reply" else line), complete=True))
-        return False
-    if name.startswith("/"):
-        screen.hint(_HELP)
-    elif name:
+class _Person(policy.Policy):
+    """Reads and prints on the caller's thread, which is where a notebook has its keyboard and its output."""
+
+    def __init__(self, tools: Toolset, screen: "_Screen", read: Callable[[str], str], driver: Driver) -> None:
+        self._tools, self._screen, self._read, self._driver = tools, screen, read, driver
+        self._shown = 0
+
+    def defuse(self, text: str) -> str:
+        return self._screen.defuse(text)
+
+    async def act(self, messages: Messages, tools: policy.Tools) -> Action:
+        self._show(messages)
+        action = None
+        while action is None:
+            action = await self._driver.call(self._read_action)
+        return action
+
+    def finish(self, messages: Messages, tools: policy.Tools) -> tuple[Messages, Sequence[policy.Segment]]:
+        self._show(messages)
+        return messages, ()
+
+    def _show(self, messages: Messages) -> None:
+        show = self._screen.answers if self._shown else partial(self._screen.opening, tools=self._tools)
+        self._driver.post(partial(show, messages[self._shown :]))
+        self._shown = len(messages)
+
+    def _read_action(self) -> Action | None:
+        """What the next line asks for, or `None` if it asks for nothing."""
         try:
-            arguments = parse_arguments(rest, episode.tools[name].parameters if name in episode.tools else None)
-        except (ValueError, RecursionError) as error:
-            screen.hint(f"That was not sent: {error}. {_HELP}")
-        else:
-            screen.result(name, runtime.wait(episode.call(name, arguments)))
-    return True
+            line = self._read("> ").strip()
+        except EOFError:
+            line = "/quit"
+        name, rest = [*line.split(maxsplit=1), "", ""][:2]
+        if name == "/quit":
+            return Action(ending=Ending.STOPPED)
+        if name in ("/reply", "<done>"):
+            text = rest if name == "/reply" else line
+            return action_of(assistant_message(text), read_turn(text))
+        if name.startswith("/"):
+            self._screen.hint(_HELP)
+        elif name:
+            try:
+                parameters = self._tools[name].parameters if name in self._tools else None
+                return policy.calling((name, parse_arguments(rest, parameters)))
+            except (ValueError, RecursionError) as error:
+                self._screen.hint(f"That was not sent: {error}. {_HELP}")
+        return None
 
 
 def parse_arguments(text: str, parameters: Mapping[str, Any] | None) -> Any:
@@ -115,32 +141,42 @@ def json_or_text(text: str) -> Any:
 class _Screen:
     def __init__(self, model: Any, template_kwargs: Mapping[str, Any] | None) -> None:
         self._console = Console()
-        self._chat = None
+        self._renderer = None
         if model is not None:
-            from agentenv_trl.inspect.chat import Chat
+            from agentenv_trl.rollout.renderer import Renderer
 
-            self._chat = Chat.of(model, template_kwargs)
+            self._renderer = Renderer.load(model, template_kwargs)
+
+    def defuse(self, text: str) -> str:
+        return text if self._renderer is None else self._renderer.defuse(text)
 
     def hint(self, text: str) -> None:
         self._print(text, "dim")
 
     def opening(self, messages: Messages, tools: Toolset) -> None:
-        if (chat := self._chat) is not None:
-            self._print(chat.tokenizer.decode(chat.prompt_ids(messages, tools.schemas)))
-            return
-        self._print("tools", "bold cyan")
-        for schema in tools.schemas:
-            self._print(as_text(schema))
-        for message in messages:
-            self._print(message["role"], "bold cyan")
-            self._print(as_text(message["content"]))
+        if (renderer := self._renderer) is not None:
+            self._print(renderer.tokenizer.decode(renderer.prompt_ids(messages, tools.schemas)))
+        else:
+            self._print("tools", "bold cyan")
+            for schema in tools.schemas:
+                self._print(as_text(schema))
+            for message in messages:
+                self._message(message)
+        self.hint(_HELP)
 
-    def result(self, name: str, text: str) -> None:
-        if (chat := self._chat) is not None:
-            text = chat.tokenizer.decode(
-                chat.result_ids([{"role": "tool", "name": name, "content": chat.defuse(text)}])
-            )
-        self._print(text)
+    def answers(self, messages: Messages) -> None:
+        """Show the results, or the user's message, that followed the person's own."""
+        for message in messages:
+            if message["role"] == "user":
+                self._message(message)
+            elif message["role"] == "tool" and (renderer := self._renderer) is not None:
+                self._print(renderer.tokenizer.decode(renderer.result_ids([message])))
+            elif message["role"] == "tool":
+                self._print(message["content"])
+
+    def _message(self, message: dict[str, Any]) -> None:
+        self._print(message["role"], "bold cyan")
+        self._print(as_text(message["content"]))
 
     def outcome(self, outcome: Outcome) -> None:
         if outcome.fault is not None:

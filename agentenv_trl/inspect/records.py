@@ -8,10 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.rollout.traces import FILES, NO_STEP, VERSION
-
-Messages = list[dict[str, Any]]
+from agentenv_trl.rollout.traces import FILES, NO_STEP, VERSION, unscored_cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +53,6 @@ class Trace:
             row = json.loads(file.readline())
         prompt, completion, calls, tools = (json.loads(row[key]) for key in ("prompt", "completion", "calls", "tools"))
         return Transcript(prompt, completion, calls, tools, row["fault_message"], row["fault_traceback"])
-
-
-def unscored_cause(fault: str | None, reward: float | None) -> str | None:
-    """A wrapped class may give no score without any fault, and leave that to reward functions."""
-    return fault or ("no_score" if reward is None else None)
 
 
 def trace_files(folder: str | os.PathLike[str]) -> list[Path]:

@@ -31,6 +31,10 @@ def good_episodes(
     Args:
         split: Only tasks of this split, so that a model is not taught its test. `None` takes all.
     """
+    return [{"messages": game["messages"], "tools": game["tools"]} for game in _good_games(traces, min_reward, split)]
+
+
+def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> "list[Conversation]":
     conversations: dict[str, Conversation] = {}
     for trace in _read(traces):
         good = trace.solved if min_reward is None else trace.fault is None and (trace.reward or 0) >= min_reward
@@ -39,6 +43,7 @@ def good_episodes(
             if _was_played(transcript):
                 messages = transcript.prompt + transcript.completion
                 conversation: Conversation = {"messages": messages, "tools": transcript.tools}
+                conversation["prompt_length"] = len(transcript.prompt)
                 conversations.setdefault(json.dumps(conversation), conversation)
     if not conversations:
         wanted = "was solved" if min_reward is None else f"earned {min_reward:g}"
@@ -62,7 +67,7 @@ def sft_from_traces(
     """`good_episodes` as a dataset for `SFTTrainer`, in the tokens that GRPO would see."""
     from agentenv_trl.trl.warm_start import sft_dataset
 
-    return sft_dataset(good_episodes(traces, min_reward=min_reward, split=split), tokenizer, chat_template_kwargs)
+    return sft_dataset(_good_games(traces, min_reward, split), tokenizer, chat_template_kwargs)
 
 
 def filter_by_pass_rate(

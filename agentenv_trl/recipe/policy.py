@@ -12,7 +12,7 @@ from trl import SFTConfig, SFTTrainer
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
 from agentenv_trl.rollout.models import base_model, load_model
-from agentenv_trl.trl.templates import ensure_tool_template
+from agentenv_trl.rollout.templates import ensure_tool_template
 
 
 def load_policy(path: str | Path, options: Options, config: Any) -> tuple[Any, Any]:

@@ -9,9 +9,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
-from agentenv_trl.inspect.guessing import Guesser
-from agentenv_trl.trl.templates import set_tool_template
+from agentenv_trl.inspect.guessing import RandomPolicy
+from agentenv_trl.rollout.policy import Policy
+from agentenv_trl.rollout.templates import set_tool_template
 from agentenv_trl.trl.warm_start import Conversation
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -21,14 +21,9 @@ _COMMON = 0.04
 """Text that stands in this share of the games becomes one token, so a prompt that never changes costs only a few."""
 
 
-async def play_at_random(episode: Episode, rng: random.Random) -> Outcome:
+def play_at_random(episode: Episode, rng: random.Random) -> Policy:
     """Where a world has no expert, a few random calls at least teach a new policy to write one."""
-    guesser = Guesser(episode.tools, rng)
-    guesser.read(str(opening_messages(episode.task, await episode.opened)[-1]["content"]))
-    for _ in range(rng.randint(1, 4) if episode.tools else 0):
-        if not episode.over:
-            await episode.call(*guesser.call())
-    return await episode.end(Ending.REPLY, guesser.reply())
+    return RandomPolicy(episode.tools, rng, calls=rng.randint(1, 4))
 
 
 def scratch_tokenizer(games: Sequence[Conversation]) -> Any:

@@ -1,15 +1,18 @@
-"""Playing an episode with the world's own scripted expert."""
+"""The world's own scripted expert, as a policy."""
 
 import inspect
 import random
 from collections.abc import AsyncGenerator, Generator
+from functools import partial
 from typing import Any
 
-from agentenv_trl.core.episode import Episode
+from agentenv_trl.core.content import Messages, assistant_message
+from agentenv_trl.core.episode import Action, Episode
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Move, World
+from agentenv_trl.rollout.policy import Policy, Tools, calling, play
 from agentenv_trl.rollout.source import Source
 
 _MAX_MOVES = 10_000
@@ -23,26 +26,33 @@ def require_expert(source: Source) -> None:
         )
 
 
-async def play_expert(episode: Episode, rng: random.Random) -> Outcome:
-    """Play to the end, on any event loop. An expert that crashes is a fault."""
-    script: Generator[Move, str, object] | AsyncGenerator[Move, str] | None = None
-    result: Any = None
+class ExpertPolicy(Policy):
+    """The expert's generator runs as a method of the world, so one that crashes is a fault."""
 
-    def next_move(world: World) -> Any:
-        nonlocal script
-        script = script or world.expert(rng)
-        return advance(script, result)
+    def __init__(self, episode: Episode, rng: random.Random) -> None:
+        self._episode, self._rng = episode, rng
+        self._script: Generator[Move, str, object] | AsyncGenerator[Move, str] | None = None
+        self._moves = 0
 
-    for _ in range(_MAX_MOVES):
-        move = None if episode.over else await episode.with_world(next_move)
+    async def act(self, messages: Messages, tools: Tools) -> Action:
+        result = messages[-1]["content"] if self._moves else None
+        self._moves += 1
+        move = await self._episode.with_world(partial(self._next_move, result)) if self._moves <= _MAX_MOVES else None
         if move is None:
-            break
-        if isinstance(move, str) and END_TURN not in episode.tools:
-            episode.end(Ending.REPLY, move)
-            break
-        name, arguments = (END_TURN, {"response": move}) if isinstance(move, str) else move
-        result = await episode.call(name, arguments)
-    return await episode.end()
+            return Action(ending=Ending.STOPPED)
+        if not isinstance(move, str):
+            return calling(move)
+        if END_TURN in self._episode.tools:
+            return calling((END_TURN, {"response": move}))
+        return Action(assistant_message(move), reply=move)
+
+    def _next_move(self, result: str | None, world: World) -> Any:
+        self._script = self._script or world.expert(self._rng)
+        return advance(self._script, result)
+
+
+async def play_expert(episode: Episode, rng: random.Random) -> Outcome:
+    return (await play(episode, ExpertPolicy(episode, rng))).outcome
 
 
 def advance(script: Any, result: str | None) -> Any:

@@ -4,13 +4,16 @@ The class decides the names of the parameters, and vLLM's weight sync goes by th
 Qwen3.5 and Gemma 3 a text-only class, whose names vLLM does not know.
 """
 
+import contextlib
 import json
 import os
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from peft import PeftModel, load_peft_weights
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.utils import find_adapter_config_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.utils import create_model_from_path
 
 from agentenv_trl.core.errors import SetupError
@@ -37,6 +40,39 @@ def load_model(name_or_path: str | os.PathLike[str], *, is_trainable: bool = Fal
         return model if base is None else PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot load the weights of {name!r}: {error}") from error
+
+
+@contextlib.contextmanager
+def evaluation_mode(model: Any) -> Iterator[None]:
+    """No dropout and no gradients, as sampling needs."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)
+
+
+def load_config_and_tokenizer(model: Any, tokenizer: Any = None) -> tuple[Any, Any]:
+    """For a loaded model, or the name or folder of a model or an adapter. A `tokenizer` that is given is kept."""
+    is_name = isinstance(model, str | os.PathLike)
+    name = os.fspath(model) if is_name else model.config.name_or_path
+    try:
+        base = base_model(name) if is_name else None
+        config = AutoConfig.from_pretrained(base or name) if is_name else model.config
+        return config, _load_tokenizer(name, base) if tokenizer is None else tokenizer
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"Cannot load the model {name!r}: {str(error).partition(chr(10))[0]}\n"
+            "Give a model's name on the Hub, or a folder with a model or an adapter, and its tokenizer."
+        ) from error
+
+
+def _load_tokenizer(name: str, base: str | None) -> Any:
+    """An adapter need not bring a tokenizer, and then uses that of its base."""
+    has_own = base is None or has_file(name, "tokenizer_config.json")
+    return AutoTokenizer.from_pretrained(name if has_own else base)
 
 
 def _adapts_text_only_class(adapter: str, config: Any) -> bool:

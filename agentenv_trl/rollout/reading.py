@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
+from agentenv_trl.core.episode import Action
 from agentenv_trl.core.outcome import Ending
 
 STOP = "</tool_call>"
@@ -55,11 +57,17 @@ def read_turn(text: str, thinking: bool = False) -> Reading:
     return Reading("".join(said), closed_calls, inside)
 
 
-def ending_of(reading: Reading, *, complete: bool, has_call_tags: bool = True) -> tuple[Ending, str]:
-    """How a turn with no call to run ends its episode, and the reply. It is not `complete` if the budget cut it."""
-    tried = reading.tried_a_call or (not has_call_tags and bool(_BARE_CALL.match(reading.said)))
-    if not complete:
-        return Ending.TOKEN_BUDGET, "" if tried else reading.reply
-    if tried:
-        return Ending.MALFORMED, ""
-    return Ending.DONE if reading.done else Ending.REPLY, reading.reply
+def action_of(
+    message: dict[str, Any], reading: Reading, *, complete: bool = True, has_call_tags: bool = True
+) -> Action:
+    """What a model's message asks for. It is not `complete` if the token budget cut it short."""
+    calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls") or ()]
+    if not calls:
+        tried = reading.tried_a_call or (not has_call_tags and bool(_BARE_CALL.match(reading.said)))
+        ending = Ending.MALFORMED if tried else Ending.DONE if reading.done else None
+        return Action(message, reply="" if tried else reading.reply, ending=ending if complete else Ending.TOKEN_BUDGET)
+    # A parser also returns a call that was cut short, which must not run.
+    whole = reading.closed_calls if has_call_tags else len(calls) - (not complete)
+    if whole < len(calls):
+        return Action(message, calls[:whole], ending=Ending.TOKEN_BUDGET)
+    return Action(message, calls, reading.reply, Ending.DONE) if reading.done else Action(message, calls)

@@ -1,7 +1,7 @@
 """A source joins a backend, its tasks and the settings. An `AgentEnv` has one, and a mix has one for each world."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Self
 
 from agentenv_trl.core.backend import Backend
@@ -14,10 +14,8 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Toolset, describe
 from agentenv_trl.rollout.health import Health
 from agentenv_trl.rollout.supervisor import EpisodeSupervisor
-from agentenv_trl.rollout.traces import Played, TraceWriter
+from agentenv_trl.rollout.traces import Played, Result, TraceWriter, unscored_cause
 from agentenv_trl.tasks.access import allowed_tools
-
-Recorder = Callable[[Played], None]
 
 
 def _end_turn(world: object, response: str) -> None:
@@ -35,7 +33,7 @@ class Source:
     def __init__(self, backend: Backend, tasks: Iterable[Task], settings: Settings) -> None:
         self.prefix = ""
         """The world's name in a mix, which stands before its task ids."""
-        self.recorder: Recorder | None = None if settings.trace_dir is None else TraceWriter(settings.trace_dir)
+        self.recorder: TraceWriter | None = None if settings.trace_dir is None else TraceWriter(settings.trace_dir)
         self.supervisor = EpisodeSupervisor(backend, settings)
         self._toolsets: dict[tuple[Any, ...], Toolset] = {}
         self.tasks = self._index(tasks)
@@ -43,7 +41,7 @@ class Source:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_toolsets": {}}  # Tools do not pickle, and the backend makes them again.
 
-    def renamed(self, prefix: str, recorder: Recorder | None = None) -> Self:
+    def renamed(self, prefix: str, recorder: TraceWriter | None = None) -> Self:
         """The same worlds under another name, or with another recorder. Closing either source closes both."""
         other = copy.copy(self)
         other.prefix, other.recorder = prefix, recorder or self.recorder
@@ -113,6 +111,11 @@ class Source:
 
     def health(self, outcome: Outcome) -> Health:
         return Health(self.name, self.settings.max_fault_rate, outcome.fault)
+
+    def result(self, outcome: Outcome, group: str) -> Result:
+        fault = unscored_cause(outcome.fault.cause if outcome.fault else None, outcome.reward)
+        task_id = self.task_id(outcome.task)
+        return Result(self.name, task_id, group, outcome.ending.value, outcome.reward, outcome.solved, fault)
 
     def record(self, outcome: Outcome, **context: Any) -> None:
         """Write the episode's trace, if traces are on. `context` holds further fields of `Played`."""

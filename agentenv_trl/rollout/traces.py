@@ -5,16 +5,17 @@ is ever null, and whatever has a shape of its own (messages, arguments, metrics)
 """
 
 import contextlib
+import csv
 import json
 import os
 import sys
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import Fault, logger
@@ -22,6 +23,8 @@ from agentenv_trl.core.outcome import Outcome
 
 VERSION = 1
 FILES = "episodes-rank*.jsonl"
+STEPS_FILE = "steps.csv"
+STEP_PHASES = ("generation", "waiting", "learning")
 NO_STEP = -1
 PHASES_OF_WAITING = ("queue", "reset", "tools", "score")
 
@@ -51,6 +54,23 @@ class Played:
     tools: Sequence[dict[str, Any]] = ()
 
 
+class Result(NamedTuple):
+    """The part of an episode that statistics need."""
+
+    world: str
+    task_id: str
+    group: str | None
+    ending: str
+    reward: float | None
+    solved: bool | None
+    fault: str | None
+
+
+def unscored_cause(fault: str | None, reward: float | None) -> str | None:
+    """A wrapped class may give no score without any fault, and leave that to reward functions."""
+    return fault or ("no_score" if reward is None else None)
+
+
 class TraceWriter:
     """Appends each episode with one write, so a kill loses no earlier one. It never raises: a reward comes first."""
 
@@ -75,6 +95,13 @@ class TraceWriter:
                     "Free some space, or give `trace_dir` a folder that can be written to.",
                     *(self.folder, self.lost, error),
                 )
+
+    def write_step(self, step: int, seconds: Mapping[str, float]) -> None:
+        """Add a training step's seconds. They go into a CSV file, which a search for the traces' JSON does not find."""
+        # A full disk is reported by the episodes, which are written to the same folder.
+        with contextlib.suppress(OSError), open(self.folder / STEPS_FILE, "a", newline="", encoding="utf-8") as file:
+            header = [] if file.tell() else [["version", "step", *STEP_PHASES]]
+            csv.writer(file).writerows([*header, [VERSION, step, *(_us(seconds[name]) for name in STEP_PHASES)]])
 
 
 def _rank() -> int:

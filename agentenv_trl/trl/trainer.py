@@ -1,38 +1,54 @@
-"""`AgentGRPOTrainer`, for what an environment cannot do from inside.
+"""`AgentGRPOTrainer` plays its rollouts with this package's engine, and leaves the learning to TRL.
 
-This is the only module that uses TRL's private names. Each override calls the method that it extends.
+This is the only module that uses TRL's private names. It copies none of TRL's methods, and patches no class.
 """
 
 import inspect
+import time
 import weakref
-from collections.abc import Sequence, Sized
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any, Literal
 
+import torch
 import trl
 from accelerate.utils import gather_object
+from transformers import AutoTokenizer, ProcessorMixin
 from trl import GRPOTrainer
+from trl.trainer.utils import pad
 
-from agentenv_trl.core.content import defuse
+from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.env.factory import BoundTool, Rollout, driven
+from agentenv_trl.core.outcome import Ending
+from agentenv_trl.core.tools import is_reserved
+from agentenv_trl.env.factory import BoundTool, guard_rewards, leave, resetting_batch
 from agentenv_trl.rollout.health import FaultMonitor
-from agentenv_trl.trl import metrics
-from agentenv_trl.trl.batch import Batch, Messages, ToolRouter
-from agentenv_trl.trl.engines import configure_stops, context_length, limited, select_rows, tolerant_parser
-from agentenv_trl.trl.prompts import add_observations, share_group_prompts
-from agentenv_trl.trl.templates import control_token_defuser, tokenizer_with_tools
-from agentenv_trl.trl.turns import Sampled, TurnFormat, sample_turns
+from agentenv_trl.rollout.model_policy import ModelPolicy, images_in
+from agentenv_trl.rollout.policy import Trajectory
+from agentenv_trl.rollout.renderer import Renderer
+from agentenv_trl.rollout.samplers.base import Sampler
+from agentenv_trl.rollout.traces import Result
+from agentenv_trl.trl import metrics, segments
+from agentenv_trl.trl.rollouts import Rollout, play_batch
+from agentenv_trl.trl.sampling import OwnSamplers, TRLSampler, configure_stops, on_any_rank, replaced
 
+# Each private method that is extended, called or stood in for, with the leading arguments that we rely on.
 PRIVATE_METHODS = {
     "_generate_and_score_completions": "inputs",
     "_generate": "prompts",
-    "_generate_single_turn": "prompt_ids images multimodal_fields num_generations has_tool_images",
-    "_get_tool_suffix_ids": "tool_messages",
+    "_tokenize_prompts": "prompts",
+    "_generate_single_turn": "prompt_ids images multimodal_fields num_generations",
     "_tool_call_loop": "prompts prompt_ids completion_ids completions logprobs sampling_mask images multimodal_fields",
     "_calculate_rewards": "inputs prompts completions completion_ids_list",
+    "_compute_loss": "model inputs",
+    "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep batch_size",
 }
-PRIVATE_ATTRIBUTES = ("_tokenizer", "_metrics", "_sync_tool_dicts", "_async_tool_dicts")
+PRIVATE_ATTRIBUTES = (
+    *("_tokenizer", "_metrics", "_last_loaded_step"),
+    *("_sync_tool_dicts", "_async_tool_dicts", "_env_tools", "_batch_environments"),
+)
+_SEGMENT_LABELS = "segment_labels"
 
 
 def check_trl() -> None:
@@ -41,11 +57,10 @@ def check_trl() -> None:
     used = {name for method in methods.values() for name in method.__code__.co_names}
     moved = [name for name in PRIVATE_ATTRIBUTES if name not in used]
     for name, expected in PRIVATE_METHODS.items():
-        parameters = inspect.signature(methods[name]).parameters.values() if name in methods else ()
-        passes_on = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
-        # Someone's own wrapper may name the arguments as it likes; TRL's method must not.
+        parameters = inspect.signature(methods[name]).parameters if name in methods else {}
+        # Someone's own wrapper may name the arguments as it likes. TRL's method must not.
         theirs = name in methods and not methods[name].__module__.startswith("trl.")
-        if not (theirs or passes_on or [parameter.name for parameter in parameters][1:] == expected.split()):
+        if not (theirs or " ".join(list(parameters)[1:]).startswith(expected)):
             moved.append(name)
     if moved:
         raise SetupError(
@@ -55,53 +70,61 @@ def check_trl() -> None:
 
 
 class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
-    """`GRPOTrainer`, with the same arguments, that ends turns at `</tool_call>` and episodes when they are over.
+    """`GRPOTrainer`, with the same arguments, in which no rollout waits for another.
 
     Args:
         stop_at_tool_call: Stop each turn at its first call. Turn this off to allow several calls in a turn.
+        sampler: `"trl"` generates through `GRPOTrainer._generate_single_turn`, in lockstep. `"auto"` does so only
+            for a set-up that no faster sampler covers, and logs why.
     """
 
     off_the_record = False
     """Set it to try out a model that is not the one in training: no traces are written, and no advice is given."""
 
-    def __init__(self, *args: Any, stop_at_tool_call: bool = True, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, stop_at_tool_call: bool = True, sampler: Literal["auto", "trl"] = "auto", **kwargs: Any
+    ) -> None:
         check_trl()
         given = inspect.signature(GRPOTrainer).bind(*args, **kwargs).arguments
         if given.get("rollout_func") is not None or not (given.get("environment_factory") or given.get("tools")):
             raise SetupError("AgentGRPOTrainer needs `environment_factory=env.factory`, and takes no `rollout_func`.")
-        given["processing_class"] = tokenizer_with_tools(
-            given["model"], given.get("processing_class"), given.get("args")
-        )
+        if sampler not in ("auto", "trl"):
+            raise SetupError(f'`sampler` is "auto" or "trl", not {sampler!r}.')
+        given["processing_class"] = _checked_processing_class(given)
         super().__init__(**given)
-        template = self.chat_template or self.processing_class.chat_template
-        self._turn_format = TurnFormat(self._tokenizer, template, self.eos_token_ids, stop_at_tool_call)
-        self._defuse = control_token_defuser(self._tokenizer)
-        self._cached_suffix = lru_cache(maxsize=4096)(self._render_suffix)
-        self._monitor = FaultMonitor()
-        self._batch: Batch | None = None
+        self.sampler = sampler
+        self.evaluated: list[Result] = []
+        """The rollouts of the last `evaluate()`, from all ranks."""
+        self._renderer = Renderer(
+            self.processing_class,
+            self.chat_template_kwargs,
+            stop_at_tool_call=stop_at_tool_call,
+            parses_calls=bool(self.tools),
+        )
+        self._samplers, self._monitor = OwnSamplers(), FaultMonitor()
+        self._lockstep_reasons: set[str] = set()
+        self._segment_labels: Any = None
         self._batches = 0
-        configure_stops(self, self._turn_format)
-        if loop := getattr(self, "async_loop", None):  # TRL would keep a thread for each trainer until exit
+        configure_stops(self, self._renderer)
+        self._clock = metrics.StepClock(partial(self._metrics.__getitem__, "train"))
+        self.add_callback(self._clock)
+        if loop := getattr(self, "async_loop", None):  # TRL would keep a thread for each trainer until exit.
             weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         for factory in (self.environment_factories or {}).values():
-            if isinstance(factory, type) and issubclass(factory, Rollout):
-                self.reward_funcs: list[Any] = factory._guard_rewards(self.reward_funcs)
-
-    @property
-    def _group_size(self) -> int:
-        return int(self.num_generations if self.model.training else self.num_generations_eval)
-
-    @property
-    def _uses_server(self) -> bool:
-        return bool(self.use_vllm and self.vllm_mode == "server")
+            self.reward_funcs: list[Any] = guard_rewards(factory, self.reward_funcs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # After `evaluate()`, accelerate takes the model for prepared and never wraps it, so ranks would train apart.
         unwrapped = self.model_wrapped is self.model and not (self.is_deepspeed_enabled or self.is_fsdp_enabled)
-        if self.accelerator.num_processes > 1 and unwrapped and "_is_accelerate_prepared" in vars(self.model):
+        several = self.accelerator.num_processes > 1
+        if several and unwrapped and "_is_accelerate_prepared" in vars(self.model):
             del self.model._is_accelerate_prepared
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         return super().train(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self.evaluated = []
+        return super().evaluate(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         prompts = self.args.generation_batch_size // self.num_generations
@@ -113,146 +136,209 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return super().get_train_dataloader()
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
-        was_driven = driven.set(True)
+        self._lockstep = self._needs_lockstep(inputs)
         try:
-            return super()._generate_and_score_completions(inputs)
+            with resetting_batch(can_wait=not self._lockstep):
+                batch = super()._generate_and_score_completions(inputs)
+            if self._segment_labels is not None:
+                batch[_SEGMENT_LABELS] = self._segment_labels
+            return batch
         finally:
-            driven.reset(was_driven)
-            self._batch = None
+            self._segment_labels = None
             for environment in self.environments or ():
-                if isinstance(environment, Rollout):
-                    environment._leave()  # in a notebook, nothing else would end an interrupted step's episodes
+                leave(environment)  # In a notebook, nothing else would end the episodes of an interrupted step.
+
+    def _needs_lockstep(self, inputs: list[dict[str, Any]]) -> bool:
+        if self.sampler == "trl":
+            return True
+        if not _is_trls_own(self._generate_single_turn):
+            reason: str | None = "`_generate_single_turn` was overridden"
+        elif isinstance(self.processing_class, ProcessorMixin) and on_any_rank(self._may_show_images(inputs)):
+            reason = "the prompts hold images, or a tool of the trainer's own could return some"
+        else:
+            reason = self._why_no_sampler_fits
+        if reason and reason not in self._lockstep_reasons and self.accelerator.is_main_process:
+            self._lockstep_reasons.add(reason)
+            logger.warning('Generating in lockstep, as with sampler="trl", because %s.', reason)
+        return on_any_rank(reason is not None)
+
+    @cached_property
+    def _why_no_sampler_fits(self) -> str | None:
+        return self._samplers.why_not(self)
+
+    def _may_show_images(self, inputs: list[dict[str, Any]]) -> bool:
+        in_rows = (
+            row.get("image") is not None or row.get("images") or images_in(row.get("prompt", [])) for row in inputs
+        )
+        return any(in_rows) or not all(isinstance(tool, BoundTool) for tool in self.tools)
 
     def _generate(self, prompts: list[Messages]) -> Any:
-        driven.set(False)
-        environments = self.environments or [None] * len(prompts)
-        self._batch = batch = Batch(environments, self._turn_format, self.max_completion_length)
-        suffixes = batch.prompt_suffixes()
-        add_observations(prompts, [self._defuse(suffix or "") for suffix in suffixes])
-        if self._uses_server:
-            broken = [suffix is None for suffix in suffixes]
-            share_group_prompts(prompts, broken, self._group_size, self.accelerator.process_index)
-        for index, seat in enumerate(batch.seats):
-            if seat.episode is not None and self.tools:
-                blocking, awaited = self._sync_tool_dicts[index], self._async_tool_dicts[index]
-                others = (name for name, tool in {**blocking, **awaited}.items() if not isinstance(tool, BoundTool))
-                seat.other_tools = frozenset(others)
-                self._sync_tool_dicts[index] = ToolRouter(batch, seat, blocking)
-        with tolerant_parser(self._tokenizer):
-            generated = super()._generate(prompts)
-        if self.tools:
-            return generated
-        # Without any tool, TRL has no loop and no mask: the one turn is the reply.
-        prompt_ids, completion_ids, _, completions, *rest = generated
-        loss_masks = [[1] * len(ids) for ids in completion_ids]
-        batch.follow(completions)
-        batch.finish(loss_masks)
-        return prompt_ids, completion_ids, loss_masks, completions, *rest
+        mode, started = "train" if self.model.training else "eval", time.perf_counter()
+        group_size = self.num_generations if self.model.training else self.num_generations_eval
+        self._renderer.context_length = self._samplers.context_length(self)
+        with self._clock.not_learning():
+            with resetting_batch(None), self._open_sampler(len(prompts), group_size) as sampler:
+                rollouts = self._rollouts(prompts, sampler)
+                trajectories = play_batch(rollouts, sampler)
+            timing = time.perf_counter() - started, sampler.waited
+            self._summaries = self._share(rollouts, trajectories, timing, mode, group_size)
+            # Reward functions and logs get this very list, and should see the observations that the model saw.
+            prompts[:] = [trajectory.prompt for trajectory in trajectories]
+            with self._handing_over(rollouts, trajectories, sampler):
+                return super()._generate(prompts)
 
-    def _generate_single_turn(
-        self,
-        prompt_ids: list[list[int]],
-        images: Any,
-        multimodal_fields: Any,
-        num_generations: int,
-        has_tool_images: bool = False,
-    ) -> Sampled:
-        if self._batch is None:
-            turns = [self._turn_format.begin(prompt, self.max_completion_length) for prompt in prompt_ids]
-        else:
-            turns = self._batch.begin_turns(prompt_ids)
-        # Which of log-probabilities and candidates TRL expects, even if nothing is generated.
-        gives = [self.use_vllm, self.use_vllm and self.vllm_generation.return_sampling_mask]
-        generate_rows = super()._generate_single_turn
+    @contextmanager
+    def _open_sampler(self, rollouts: int, group_size: int) -> Iterator[Sampler]:
+        """The weights are synced here, before any rollout starts, since that is a collective operation."""
+        sleeps = self.use_vllm and self.vllm_mode == "colocate" and self.args.vllm_enable_sleep_mode
+        if self._lockstep:
+            yield TRLSampler(self, self._generate_single_turn, rollouts, group_size)
+            return
+        if self.use_vllm and (sleeps or self._last_loaded_step != self.state.global_step):  # type: ignore[has-type]
+            self.vllm_generation.sync_weights()
+            self._last_loaded_step = self.state.global_step
+            self.accelerator.wait_for_everyone()  # The main process alone sends a server its weights.
+        if sleeps:
+            self.vllm_generation.llm.wake_up(tags=["kv_cache"])
+        try:
+            with self._samplers.open(self) as sampler:
+                yield sampler
+        finally:
+            if sleeps:
+                self.vllm_generation.llm.sleep(level=2)
+                self.vllm_generation._llm_weights_sleeping = True
 
-        def generate(wanted: list[int], most_tokens: int) -> Sampled:
-            nonlocal num_generations
-            # A server samples a group from its first prompt, so the first turn must keep every group whole.
-            rows, arguments = select_rows(
-                turns, wanted, images, multimodal_fields, self._uses_server and num_generations > 1
-            )
-            with limited(self, [turns[row] for row in rows], self._turn_format, most_tokens):
-                sampled = generate_rows(*arguments, num_generations if len(rows) == len(turns) else 1, has_tool_images)
-            num_generations = 1
-            gives[:] = [part is not None for part in sampled[1:]]
-            place = {row: position for position, row in enumerate(rows)}
-            ids, logprobs, candidates = (part and [part[place[row]] for row in wanted] for part in sampled)
-            return ids, logprobs, candidates
+    def _rollouts(self, prompts: list[Messages], sampler: Sampler) -> list[Rollout]:
+        rollouts, budget = [], self.max_completion_length
+        limit = self.args.max_tool_calling_iterations if self.tools else 0
+        # The seeds come from torch's generator, which differs between ranks and is saved in checkpoints.
+        for index, seed in enumerate(torch.randint(2**62, (len(prompts),)).tolist()):
+            policy = ModelPolicy(self._renderer, sampler, budget or _NO_BUDGET, seed, limit)
+            tools = self._env_tools[self._batch_environments[index]] if self.environments else self.tools
+            rollout = Rollout.of(self.environments and self.environments[index], policy, prompts[index], tools)
+            if self.tools:
+                callables = self._sync_tool_dicts[index] | self._async_tool_dicts[index]
+                rollout.add_tools(callables, sampler, getattr(self, "async_loop", None))
+            rollouts.append(rollout)
+        return rollouts
 
-        sample_turns(turns, self._turn_format, generate, context_length(self), self._largest_over_ranks)
-        if self._batch is not None:
-            self._batch.take_turns(turns)
-        return (
-            [list(turn.ids) for turn in turns],
-            [turn.logprobs for turn in turns] if gives[0] else None,
-            [turn.candidates for turn in turns] if gives[1] else None,
+    def _handing_over(self, rollouts: Sequence[Rollout], trajectories: Sequence[Trajectory], sampler: Sampler) -> Any:
+        """While this is open, the methods that TRL's `_generate` calls give it the finished rollouts, which it logs."""
+        end_of_turn = self._renderer.turns.end_of_turn
+        rows, labels = zip(*(segments.as_row(each.segments, end_of_turn) for each in trajectories), strict=True)
+        if any(map(any, labels)):
+            tensors = [torch.tensor(row, device=self.accelerator.device) for row in labels]
+            self._segment_labels = pad(tensors, pad_to_multiple_of=self.pad_to_multiple_of)
+        images = [images_in(each.prompt) or None for each in trajectories]
+        played = (
+            [row.loss_mask for row in rows],
+            [each.completion or [{"role": "assistant", "content": ""}] for each in trajectories],
+            [row.ids for row in rows],
+            [row.logprobs for row in rows] if sampler.gives_logprobs else None,
+            [row.candidates for row in rows] if sampler.gives_candidates else None,
+            sum(message["role"] == "tool" for each in rollouts for message in each.episode.messages),
+            sum(each.failed_calls + sum(call.mistake for call in each.episode.calls) for each in rollouts),
+            [images_in(each.completion) for each in trajectories],
+        )
+        prompt_ids = [each.segments[0].context for each in trajectories]
+        return replaced(
+            self,
+            _tokenize_prompts=lambda prompts: (prompt_ids, images if any(images) else None, {}),
+            _generate_single_turn=lambda *_: ([[end_of_turn]] * len(rows), None, None),
+            _tool_call_loop=lambda *_: played,
+            tools=self.tools or [None],  # With no tools, TRL would not ask for the loop's result.
         )
 
-    def _largest_over_ranks(self, number: int) -> int:
-        """Where ranks share an engine, each must reach every generation call, even with no prompt of its own."""
-        syncs_weights = self._batch is not None and self._batch.first_turn  # which gathers them, if they are sharded
-        shared = self._uses_server or (self.use_vllm and (syncs_weights or self.args.vllm_tensor_parallel_size > 1))
-        return int(max(gather_object([number]))) if shared else number
-
-    def _get_tool_suffix_ids(self, tool_messages: Messages) -> Any:
-        for message in tool_messages:
-            message["name"] = defuse(message["name"])  # the model wrote it, and some templates render it
-        if not all(isinstance(message["content"], str) for message in tool_messages):
-            return super()._get_tool_suffix_ids(tool_messages)
-        for message in tool_messages:
-            message["content"] = self._defuse(message["content"])
-        return self._cached_suffix(tuple((message["name"], message["content"]) for message in tool_messages))
-
-    def _render_suffix(self, results: Sequence[tuple[str, str]]) -> Any:
-        return super()._get_tool_suffix_ids([{"role": "tool", "name": name, "content": text} for name, text in results])
-
-    def _tool_call_loop(self, prompts: Any, prompt_ids: Any, completion_ids: Any, completions: Any, *rest: Any) -> Any:
-        assert self._batch is not None
-        self._batch.follow(completions)
-        result = super()._tool_call_loop(prompts, prompt_ids, completion_ids, completions, *rest)
-        loss_masks, _, all_ids, logprobs, candidates, *_ = result
-        self._batch.finish(loss_masks)
-        for index, seat in enumerate(self._batch.seats):
-            if seat.left_early:  # TRL has opened a turn that nobody took, which would count as clipped
-                length = self._turn_format.length_to_last_end(all_ids[index])
-                for column in filter(None, (loss_masks, all_ids, logprobs, candidates)):
-                    del column[index][length:]
-        return result
-
-    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
-        summaries = self._score_batch(prompts)
-        rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        # TRL leaves a rollout out of its group only if every reward function does.
-        rewards[[index for index, summary in enumerate(summaries) if summary and summary.unscored]] = float("nan")
-        return rewards
-
-    def _score_batch(self, prompts: list[Messages]) -> list[metrics.Summary | None]:
-        """Wait for this rank's scores, and share them, so that all ranks log the same and stop together."""
-        assert self._batch is not None
-        batch, mode = self._batch, "train" if self.model.training else "eval"
-        outcomes = batch.outcomes()
-        mine = [
-            seat.source and outcome and metrics.summarize(seat, seat.source, outcome)
-            for seat, outcome in zip(batch.seats, outcomes, strict=True)
-        ]
-        if not self.off_the_record:
-            step, first = self.state.global_step, self.accelerator.process_index * len(mine)
-            groups = [f"{step}-{self._batches}-{(first + index) // self._group_size}" for index in range(len(mine))]
-            batch.record(outcomes, prompts, groups, phase=mode, step=step)
-        ranks = gather_object([(mine, batch.waited, sum(seat.out_of_tokens for seat in batch.seats))])
-        summaries = [summary for rank in ranks for summary in rank[0]]
-        metrics.add_to(self._metrics[mode], list(filter(None, summaries)), [rank[1] for rank in ranks])
-        self._monitor.check([summary.health for summary in summaries if summary])
+    def _share(
+        self, rollouts: Sequence[Rollout], trajectories: Sequence[Trajectory], timing: Any, mode: str, group_size: int
+    ) -> list[metrics.Summary | None]:
+        """Write this rank's traces and gather every rank's outcomes, so that all log the same and stop together."""
+        step, first = self.state.global_step, self.accelerator.process_index * len(rollouts)
+        waited, mine = sum(timing[1].values()) / len(rollouts), list[metrics.Summary | None]()
+        for index, (rollout, trajectory) in enumerate(zip(rollouts, trajectories, strict=True)):
+            source, group = rollout.source, f"{step}-{self._batches}-{(first + index) // group_size}"
+            mine.append(None if source is None else metrics.summarize(source, rollout, trajectory, group))
+            if source is not None and source.recorder is not None and not self.off_the_record:
+                messages = {"prompt": trajectory.prompt, "completion": trajectory.completion}
+                source.record(trajectory.outcome, phase=mode, step=step, group=group, waited=waited, **messages)
+                self._clock.writers.add(source.recorder)
+        out_of_tokens = sum(each.outcome.ending is Ending.TOKEN_BUDGET for each in trajectories)
+        ranks = gather_object([(mine, timing, out_of_tokens)])
+        everyone = [summary for rank in ranks for summary in rank[0]]
+        summaries = list(filter(None, everyone))
+        metrics.add_rollouts(self._metrics[mode], summaries)
+        self._clock.add_batch(self._metrics[mode], [rank[1] for rank in ranks])
+        self.evaluated += [summary.result for summary in summaries if mode == "eval"]
+        self._monitor.check([summary.health for summary in summaries])
         if self._batches == 0 and not self.off_the_record:
-            self._warn_of_budget(sum(rank[2] for rank in ranks), len(summaries))
+            self._warn_of_budget(sum(rank[2] for rank in ranks), len(everyone))
         self._batches += 1
-        return summaries
+        return everyone
 
     def _warn_of_budget(self, out_of_tokens: int, rollouts: int) -> None:
         if 2 * out_of_tokens > rollouts and self.accelerator.is_main_process:
             logger.warning(
-                "%d of the first %d rollouts ran out of tokens. max_completion_length=%d is the budget for a whole "
+                "%d of the first %d rollouts ran out of tokens. max_completion_length=%s is the budget for a whole "
                 "episode, tool results included: raise it, turn thinking off with "
                 "chat_template_kwargs={'enable_thinking': False}, or give the model a warm start.",
                 *(out_of_tokens, rollouts, self.max_completion_length),
             )
+
+    def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
+        with self._clock.not_learning():
+            rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        # TRL leaves a rollout out of its group only if every reward function does.
+        rewards[[index for index, summary in enumerate(self._summaries) if summary and summary.unscored]] = torch.nan
+        return rewards
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
+        with replaced(self, _segment_labels=inputs.get(_SEGMENT_LABELS)):
+            return super()._compute_loss(model, inputs)
+
+    def _get_per_token_logps_and_entropies(
+        self,
+        model: Any,
+        input_ids: Any,
+        attention_mask: Any,
+        logits_to_keep: int,
+        batch_size: Any = None,
+        **options: Any,
+    ) -> segments.Scores:
+        score = partial(super()._get_per_token_logps_and_entropies, model, **options)
+        if self._segment_labels is None:
+            return score(input_ids, attention_mask, logits_to_keep, batch_size)  # type: ignore[no-any-return]
+        if options.get("pixel_values") is not None:
+            raise SetupError("A batch cannot hold both images and conversations that this chat template rewrites.")
+        labels, candidates = self._segment_labels[:, :logits_to_keep], options.get("sampling_mask")
+        columns = input_ids, attention_mask, labels, candidates
+        return segments.score_in_chunks(score, columns, batch_size or len(input_ids), self._tokenizer.pad_token_id)
+
+
+_NO_BUDGET = 2**31
+
+
+def _is_trls_own(method: Any) -> bool:
+    """`functools.wraps` copies a function's name and module, and so only its globals show where it was written."""
+    return getattr(method, "__globals__", {}).get("__name__") == GRPOTrainer.__module__ and not hasattr(
+        method, "__wrapped__"
+    )
+
+
+def _checked_processing_class(given: dict[str, Any]) -> Any:
+    """Refuse an unusable chat template before any weights load. `None` leaves the choice of a processor to TRL."""
+    model, args, processing_class = given["model"], given.get("args"), given.get("processing_class")
+    candidate = processing_class or AutoTokenizer.from_pretrained(
+        model if isinstance(model, str) else model.config.name_or_path,
+        revision=(getattr(args, "model_init_kwargs", None) or {}).get("revision"),
+        trust_remote_code=getattr(args, "trust_remote_code", False),
+        padding_side="left",
+    )
+    factories = given.get("environment_factory") or {}
+    factories = factories.values() if isinstance(factories, dict) else [factories]
+    has_tools = bool(given.get("tools")) or any(map(_has_tools, factories))
+    renderer = Renderer(candidate, getattr(args, "chat_template_kwargs", None), parses_calls=has_tools)
+    return candidate if renderer.borrowed_template else processing_class
+
+
+def _has_tools(factory: Any) -> bool:
+    return any(not is_reserved(name) for name, _ in inspect.getmembers(factory, inspect.isfunction))

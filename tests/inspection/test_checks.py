@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from agentenv_trl import AgentEnv, SetupError, Task, ToolError, World, tool
 from agentenv_trl.inspect.checks import QUICK, check, probe
-from agentenv_trl.tasks.references import BUILT_IN
+from agentenv_trl.tasks.references import BUILT_IN, find_world
 from agentenv_trl.worlds import wordle
 from tests.inspection.runs import Echo
 from tests.support.training import tiny_model, tiny_tokenizer

@@ -81,7 +81,8 @@ def scripted_model(script, prompts):
             wanted = [turn[min(ids.shape[1] - input_ids.shape[1], len(turn) - 1)] for turn in turns]
             return torch.nn.functional.one_hot(torch.tensor(wanted), scores.shape[1]).log()
 
-        return generate(input_ids=input_ids, attention_mask=attention_mask, logits_processor=[steer], **options)
+        options["logits_processor"] = [steer, *options["logits_processor"]]
+        return generate(input_ids=input_ids, attention_mask=attention_mask, **options)
 
     model.generate = steered
     return model
@@ -119,7 +120,7 @@ def completion(script, request, parses):
     messages = json.loads(json.dumps(request["messages"]))
     for function in (each["function"] for message in messages for each in message.get("tool_calls", ())):
         function["arguments"] = json.loads(function["arguments"])
-    from agentenv_trl.trl.templates import training_template
+    from agentenv_trl.rollout.templates import training_template
 
     options = {"tools": request["tools"], "chat_template": training_template(tokenizer()), "tokenize": False}
     prompt = tokenizer().apply_chat_template(messages, add_generation_prompt=True, enable_thinking=False, **options)
@@ -251,12 +252,13 @@ def test_a_refused_sampling_setting_is_left_out_only_if_it_is_off(tmp_path, fiel
 
 
 def test_a_local_model_gets_the_sampling_settings(tmp_path):
-    model, configs = tiny_model(tokenizer()), []
-    generate = model.generate
-    model.generate = lambda **options: configs.append(options["generation_config"]) or generate(**options)
-    options = OPTIONS | {"tokenizer": tokenizer(), "max_completion_length": 4, "top_p": 0.9, "repetition_penalty": 2}
-    first_episode(tmp_path, lambda env: evaluate(env, model, **options))
-    assert (configs[0].top_p, configs[0].repetition_penalty) == (0.9, 2)
+    def text(name, **options):
+        options |= OPTIONS | {"max_completion_length": 12, "tokenizer": tokenizer()}
+        return first_episode(tmp_path / name, lambda env: evaluate(env, tiny_model(tokenizer()), **options))[1]
+
+    greedy = text("greedy", temperature=0)
+    assert text("narrow", top_p=1e-6) == greedy != text("wide")
+    assert text("rewarded", temperature=0, repetition_penalty=0.01) != greedy
 
 
 @pytest.mark.parametrize("options", [{"top_p": 0}, {"top_p": 95}, {"repetition_penalty": 0}])

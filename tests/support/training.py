@@ -6,9 +6,11 @@
 A script is a list of turns, or a function `(view) -> turn`. A turn is text, a `call(...)`, or a list of those.
 """
 
+import contextlib
 import functools
 import json
 import math
+import random
 import re
 import tempfile
 from dataclasses import dataclass, field
@@ -20,6 +22,9 @@ from trl import GRPOConfig, GRPOTrainer, chat_template_utils
 
 from agentenv_trl import AgentGRPOTrainer
 from agentenv_trl.recipe.options import CHECKPOINTING
+from agentenv_trl.rollout.policy import Tokens
+from agentenv_trl.rollout.samplers.base import Sampler
+from agentenv_trl.trl.sampling import OwnSamplers
 
 TEMPLATES = ("qwen2_5", "qwen3", "qwen3_5_think")
 END = "<|im_end|>"
@@ -90,7 +95,7 @@ def spell(turn, template):
 
 @dataclass
 class View:
-    """What the model has in front of it. `row` is the prompt's place in this call to the engine."""
+    """What the model has in front of it. `row` is the prompt's place in this call to the engine, or in the batch."""
 
     text: str
     row: int
@@ -115,20 +120,56 @@ def next_turn(script, view):
     return script[view.turn] if view.turn < len(script) else "Done."
 
 
+def scripted_ids(trainer, prompt_ids, row):
+    tokenizer = trainer.processing_class
+    view = View(tokenizer.decode(prompt_ids), row)
+    text = spell(next_turn(trainer.script, view), tokenizer.chat_template)
+    trainer.run.views.append(view)
+    # Like vLLM, it ends on the stop string, with no end-of-turn token.
+    stops = isinstance(trainer, AgentGRPOTrainer) and trainer._renderer.turns.stops and "</tool_call>" in text
+    text = text[: text.index("</tool_call>")] + "</tool_call>" if stops else text + tokenizer.eos_token
+    return tokenizer.encode(text, add_special_tokens=False)[: trainer.max_completion_length]
+
+
 class Scripted(GRPOTrainer):
-    """Stands where the engine does, below `AgentGRPOTrainer`'s own methods, and records each batch."""
+    """Overrides TRL's generation, as a user might, which also puts `AgentGRPOTrainer` in lockstep."""
 
     def _generate_single_turn(self, prompt_ids, images, multimodal_fields, num_generations, has_tool_images=False):
-        tokenizer, completions = self.processing_class, []
-        for row, ids in enumerate(prompt_ids):
-            view = View(tokenizer.decode(ids), row)
-            text = spell(next_turn(self.script, view), tokenizer.chat_template)
-            self.run.views.append(view)
-            # Like vLLM, it ends on the stop string, with no end-of-turn token.
-            stops = isinstance(self, AgentGRPOTrainer) and self._turn_format.stops and "</tool_call>" in text
-            text = text[: text.index("</tool_call>")] + "</tool_call>" if stops else text + tokenizer.eos_token
-            completions.append(tokenizer.encode(text, add_special_tokens=False)[: self.max_completion_length])
-        return completions, None, None
+        return [scripted_ids(self, ids, row) for row, ids in enumerate(prompt_ids)], None, None
+
+
+class ScriptedSampler(Sampler):
+    """Answers each request as it comes. With `shuffled`, it lets all rollouts ask and then answers one at random."""
+
+    def __init__(self, trainer, shuffled):
+        super().__init__()
+        self.trainer, self.shuffled, self.requests, self.rng = trainer, shuffled, [], random.Random(0)
+
+    def _add(self, request):
+        self.requests.append(request)
+
+    def _has_work(self):
+        return bool(self.requests) and (len(self.requests) == len(self._open) or not self.shuffled)
+
+    def _work(self):
+        request = self.requests.pop(self.rng.randrange(len(self.requests)) if self.shuffled else 0)
+        ids = scripted_ids(self.trainer, request.prompt, request.rollout)
+        request.answer.set_result(Tokens.sampled(ids[: request.max_tokens]))
+
+
+class ScriptedSamplers(OwnSamplers):
+    def __init__(self, shuffled):
+        super().__init__()
+        self.shuffled = shuffled
+
+    def why_not(self, trainer):
+        return None
+
+    def open(self, trainer):
+        return contextlib.nullcontext(ScriptedSampler(trainer, self.shuffled))
+
+
+DEFAULT_PATH = "lockstep"
 
 
 class Recording:
@@ -200,10 +241,16 @@ def make_trainer(
     tokenizer=None,
     model=None,
     trainer_kwargs=None,
+    path=None,
     **config,
 ):
-    """`trainer` is "ours" or "trl". Without a script, the model really samples. `config` goes to `GRPOConfig`."""
-    bases = [Recording, *([AgentGRPOTrainer] if trainer == "ours" else []), GRPOTrainer if script is None else Scripted]
+    """`trainer` is "ours" or "trl". Without a script, the model really samples. `config` goes to `GRPOConfig`.
+
+    `path` says how our trainer gets a script's turns: in "lockstep", or from a sampler, "eager" or "shuffled".
+    """
+    path = (path or DEFAULT_PATH) if trainer == "ours" and script is not None else "lockstep"
+    generation = Scripted if script is not None and path == "lockstep" else GRPOTrainer
+    bases = [Recording, *([AgentGRPOTrainer] if trainer == "ours" else []), generation]
     tokenizer = tokenizer or tiny_tokenizer(template)
     folder = tempfile.TemporaryDirectory()
     defaults = {
@@ -229,6 +276,8 @@ def make_trainer(
         processing_class=tokenizer,
         **arguments,
     )
+    if path != "lockstep":
+        made._samplers = ScriptedSamplers(path == "shuffled")
     made.remove_callback(PrinterCallback)
     made.script, made.run, made.folder = script, Run(made), folder
     return made

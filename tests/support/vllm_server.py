@@ -2,7 +2,7 @@
 
 from trl.generation.vllm_generation import VLLMGeneration
 
-from agentenv_trl.trl.engines import configure_stops
+from agentenv_trl.trl.sampling import configure_stops
 from tests.support.training import View, next_turn, spell
 
 
@@ -41,6 +41,6 @@ def use_scripted_server(trainer, script, **generation_kwargs):
         sync_weights=lambda: None,
         vllm_client=ScriptedClient(trainer.processing_class, script),
     )
-    vars(trainer).update(use_vllm=True, vllm_mode="server", vllm_generation=engine, _last_loaded_step=-1)
-    configure_stops(trainer, trainer._turn_format)
+    vars(trainer).update(sampler="trl", use_vllm=True, vllm_mode="server", vllm_generation=engine, _last_loaded_step=-1)
+    configure_stops(trainer, trainer._renderer)
     return engine.vllm_client

@@ -9,6 +9,7 @@ from tests.support.worlds import Probe, happened, probe_env
 
 both_trainers = pytest.mark.parametrize("trainer", ["ours", "trl"])
 every_template = pytest.mark.parametrize("template", TEMPLATES)
+pytestmark = pytest.mark.usefixtures("each_path")
 ECHO = call("echo", text="hi")
 
 
@@ -57,7 +58,7 @@ def test_malformed_calls_and_early_text_are_scored_and_counted(trainer, template
     scripts = [ECHO, 'Look: <tool_call>\n{"name": oops}\n</tool_call>'], ["Just text."]
     with probe_env(tasks) as env:
         run = train(env, one_script_each(*scripts), trainer, template=template)
-        assert env.counts["turns_left_open"] == (6 if trainer == "ours" else 8)
+        assert env.counts["turns_left_open"] == (4 if trainer == "ours" else 8)
     assert run.rewards == pytest.approx([0.1, 0.1, 0, 0])
     if trainer == "ours":
         assert sorted(happened(env, "score")) == ["", "", "Just text.", "Just text."]
@@ -190,8 +191,8 @@ def test_a_plain_final_reply_reaches_on_reply_as_end_turn_does():
         def score(self, reply):
             return self.right + (reply == "42")
 
-    with AgentEnv.local(Grader, [Task(id=str(n), prompt="?") for n in range(2)]) as env:
-        assert train(env, ["42"]).rewards == [2] * 4
+    with AgentEnv.local(Grader, [Task(id=str(n), prompt="?") for n in range(2)], max_turns=3) as env:
+        assert train(env, ["42"]).rewards == [2, 2, 4, 4]
 
 
 @pytest.mark.parametrize(

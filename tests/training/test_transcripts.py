@@ -12,6 +12,7 @@ from agentenv_trl import AgentEnv, SetupError, Task, ensure_tool_template, exper
 from tests.support.training import END, TEMPLATES, call, spell, tiny_model, tiny_tokenizer, train
 from tests.support.worlds import Counter, Probe, counter_tasks, happened, probe_env
 
+pytestmark = pytest.mark.usefixtures("each_path")
 ECHO = call("echo", text="hi")
 
 

@@ -71,12 +71,12 @@ def check(
 def _for_model(model: Any, budget: int | None, template_kwargs: Mapping[str, Any] | None) -> dict[str, Check]:
     if model is None:
         return {}
-    from agentenv_trl.inspect.chat import Chat
+    from agentenv_trl.rollout.renderer import Renderer
 
-    chat = Chat.of(model, template_kwargs)
+    renderer = Renderer.load(model, template_kwargs)
     return {
-        "template": partial(model_checks.template, chat=chat),
-        "budget": partial(model_checks.budget, chat=chat, limit=budget),
+        "template": partial(model_checks.template, renderer=renderer),
+        "budget": partial(model_checks.budget, renderer=renderer, limit=budget),
     }
 
 

@@ -11,13 +11,13 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from agentenv_trl.core import runtime
-from agentenv_trl.core.content import as_text
+from agentenv_trl.core.content import ToolCall, as_text
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import Fault
 from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call
-from agentenv_trl.inspect.guessing import Guesser, ToolCall
+from agentenv_trl.inspect.guessing import Guesser
 from agentenv_trl.rollout.expert import play_expert
 from agentenv_trl.rollout.health import FailureLog
 from agentenv_trl.rollout.source import Source
@@ -105,9 +105,12 @@ class Probe:
 
     def play(self, task: Task, calls: Sequence[ToolCall], ending: Ending = Ending.REPLY, reply: str = "") -> Outcome:
         with self.episode(task) as episode:
-            for name, arguments in calls:
-                episode.call(name, copy.deepcopy(arguments))
-            return self.wait(episode.end(ending, reply))
+            return self._play_calls(episode, calls, ending, reply)
+
+    def _play_calls(self, episode: Episode, calls: Sequence[ToolCall], ending: Ending, reply: str) -> Outcome:
+        for name, arguments in calls:
+            episode.call(name, copy.deepcopy(arguments))
+        return self.wait(episode.end(ending, reply))
 
     def replay(self, game: Outcome, task: Task | None = None) -> Outcome:
         """The same calls and the same last word."""
@@ -120,10 +123,9 @@ class Probe:
     def random(self, task: Task, seed: int = 0, first: Sequence[ToolCall] = (), reply: str | None = None) -> Outcome:
         with self.episode(task) as episode:
             guesser = self.guesser(task, self.wait(episode.opened), seed)
-            for number in range(0 if not guesser.names else 3 if self._brief else _RANDOM_CALLS):
-                if not episode.over:
-                    self.wait(episode.call(*(first[number] if number < len(first) else guesser.call())))
-            return self.wait(episode.end(Ending.REPLY, guesser.reply() if reply is None else reply))
+            count = 0 if not guesser.names else 3 if self._brief else _RANDOM_CALLS
+            calls = [*first[:count], *(guesser.call() for _ in range(count - len(first)))]
+            return self._play_calls(episode, calls, Ending.REPLY, guesser.reply() if reply is None else reply)
 
     def guesser(self, task: Task, observation: str, seed: int = 0) -> Guesser:
         guesser = Guesser(self.source.toolset(task), random.Random(f"{task.id}-{seed}"))

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator
 from statistics import fmean
 
+from agentenv_trl.core.content import ToolCall
 from agentenv_trl.core.errors import ToolError
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.inspect.checks.findings import Verdict
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, moves, spell, telling
-from agentenv_trl.inspect.guessing import ToolCall
 
 _MAX_EDGES_OF_A_TOOL = 80
 _NONSENSE = "qzx vlorp"

@@ -1,12 +1,11 @@
 """Measures a policy through the same episodes as training."""
 
-import contextlib
 import hashlib
 import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -15,14 +14,14 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.evaluation import output as folder
-from agentenv_trl.inspect.evaluation.players import POLICIES, Job, Player, Sampling, ScriptedPlayer
-from agentenv_trl.inspect.evaluation.results import Evaluation, Rollout
-from agentenv_trl.inspect.records import unscored_cause
+from agentenv_trl.inspect.evaluation.players import SCRIPTED, Player, endpoint_player, local_player, scripted_player
+from agentenv_trl.inspect.evaluation.results import Evaluation
+from agentenv_trl.inspect.evaluation.running import Job, play_jobs
 from agentenv_trl.inspect.sources import EnvOrSource, opened
+from agentenv_trl.rollout.endpoint import Sampling
 from agentenv_trl.rollout.expert import require_expert
-from agentenv_trl.rollout.health import MIN_WINDOW, FaultMonitor, Health, raise_if_fatal
 from agentenv_trl.rollout.source import Source
-from agentenv_trl.rollout.traces import TraceWriter
+from agentenv_trl.rollout.traces import Result, TraceWriter
 from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 
 __all__ = ["Evaluation", "evaluate"]
@@ -61,7 +60,7 @@ def evaluate(
         limit: Play only the first tasks. The worlds of a mix take turns.
         output: A folder for traces and a summary. An evaluation that it holds already is resumed.
         retry_unscored: On resuming, play another rollout for each unscored one.
-        concurrency: Episodes at once, which for a local model is the batch size.
+        concurrency: Episodes at once. For a local model, this is the largest batch.
     """
     counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": max_completion_length}
     template = dict(chat_template_kwargs or {})
@@ -69,24 +68,24 @@ def evaluate(
     _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
     with opened(source) as env:
-        split, seats = _tasks(env, split)
-        chosen = dict(itertools.islice(seats.items(), limit))
+        split, by_id = _tasks(env, split)
+        chosen = dict(itertools.islice(by_id.items(), limit))
         player = _player(chosen, policy, model, base_url, tokenizer, api_key, sampling)
         path = None if output is None else Path(output).absolute()
-        earlier = [] if path is None else _resume(path, player, split, seats, seed)
+        earlier = [] if path is None else _resume(path, player, split, by_id, seed)
         results = [result for result in earlier if result.task_id in chosen]
         resumed = len(results)
         have = Counter(result.task_id for result in results if result.fault is None or not retry_unscored)
         # The salt keeps a resumed run from drawing a rollout that it already has.
         jobs = _jobs(chosen, rollouts, have, f"{seed}-{len(earlier)}", path)
-        results += _play(player, jobs, concurrency, resumed, progress)
+        results += play_jobs(player, jobs, concurrency, resumed, progress)
     evaluation = Evaluation(player.name, split, tuple(results), resumed, path)
     if path is not None:
         folder.write_json(path / folder.SUMMARY, {"version": folder.VERSION, **evaluation.as_dict()})
     return evaluation
 
 
-Seats = dict[str, tuple[Source, Task]]
+TasksById = dict[str, tuple[Source, Task]]
 
 
 def _check_numbers(counts: Mapping[str, object], sampling: Sampling) -> None:
@@ -104,97 +103,71 @@ def _check_numbers(counts: Mapping[str, object], sampling: Sampling) -> None:
 def _check_choice(policy: str | None, model: Any, base_url: str | None) -> None:
     if (policy is None) == (model is None and base_url is None):
         raise SetupError("Say who plays, with just one of: `policy` (expert or random), `model`, or `base_url`.")
-    if policy is not None and policy not in POLICIES:
+    if policy is not None and policy not in SCRIPTED:
         raise SetupError(f"`policy` is expert or random, not {policy!r}.")
     if base_url is not None and not isinstance(model, str | None):
         raise SetupError("With `base_url`, `model` is the name that the server knows it by.")
 
 
-def _tasks(env: AgentEnv, split: str | None) -> tuple[str, Seats]:
+def _tasks(env: AgentEnv, split: str | None) -> tuple[str, TasksById]:
     worlds = []
-    for member in env.sources:
-        tasks = member.tasks.values()
+    for source in env.sources:
+        tasks = source.tasks.values()
         held_out = (name for name in HELD_OUT_SPLITS if any(task.split == name for task in tasks))
-        wanted = split or next(held_out, member.settings.split)
-        worlds.append([(member, task) for task in tasks if task.split == wanted])
-    seats = [seat for turn in itertools.zip_longest(*worlds) for seat in turn if seat is not None]
-    if not seats:
+        wanted = split or next(held_out, source.settings.split)
+        worlds.append([(source, task) for task in tasks if task.split == wanted])
+    mixed = [each for turn in itertools.zip_longest(*worlds) for each in turn if each is not None]
+    if not mixed:
         known = ", ".join(sorted({task.split for task in env.tasks.values()}))
         raise SetupError(f"There is no task in the split {wanted!r}. Set `split` to one of: {known}.")
-    return "+".join(sorted({task.split for _, task in seats})), {m.task_id(task): (m, task) for m, task in seats}
+    by_id = {source.task_id(task): (source, task) for source, task in mixed}
+    return "+".join(sorted({task.split for _, task in mixed})), by_id
 
 
 def _player(
-    seats: Seats, policy: Any, model: Any, base_url: str | None, tokenizer: Any, api_key: str | None, sampling: Sampling
+    by_id: TasksById,
+    policy: Any,
+    model: Any,
+    base_url: str | None,
+    tokenizer: Any,
+    api_key: str | None,
+    sampling: Sampling,
 ) -> Player:
     if policy == "expert":
-        for member in {member for member, _ in seats.values()}:
-            require_expert(member)
+        for source in {source for source, _ in by_id.values()}:
+            require_expert(source)
     if policy is not None:
-        return ScriptedPlayer(policy)
+        return scripted_player(policy)
     if base_url is not None:
-        from agentenv_trl.inspect.evaluation.server import ServerPlayer
-
-        return ServerPlayer(base_url, model, api_key, sampling)
-    from agentenv_trl.inspect.evaluation.local import LocalPlayer
-
-    return LocalPlayer(model, tokenizer, sampling)
+        return endpoint_player(base_url, model, api_key, sampling)
+    return local_player(model, tokenizer, sampling)
 
 
-def _resume(path: Path, player: Player, split: str, seats: Seats, seed: int) -> list[Rollout]:
+def _resume(path: Path, player: Player, split: str, by_id: TasksById, seed: int) -> list[Result]:
     settings = {
         "policy": player.name,
-        "worlds": sorted({member.name for member, _ in seats.values()}),
+        "worlds": sorted({source.name for source, _ in by_id.values()}),
         "split": split,
-        "tasks": folder.digest(seats),
+        "tasks": folder.digest(by_id),
         "seed": seed,
         **({} if player.sampling is None else asdict(player.sampling)),
     }
-    return [Rollout(*(getattr(trace, name) for name in Rollout._fields)) for trace in folder.resume(path, settings)]
+    return [Result(*(getattr(trace, name) for name in Result._fields)) for trace in folder.resume(path, settings)]
 
 
-def _jobs(seats: Seats, rollouts: int, have: Mapping[str, int], salt: str, path: Path | None) -> list[Job]:
-    if len(seats) * rollouts > _MAX_ROLLOUTS:
+def _jobs(by_id: TasksById, rollouts: int, have: Mapping[str, int], salt: str, path: Path | None) -> list[Job]:
+    if len(by_id) * rollouts > _MAX_ROLLOUTS:
         raise SetupError(
-            f"That is {len(seats) * rollouts:,} rollouts, and the limit is {_MAX_ROLLOUTS:,}. Set `limit`."
+            f"That is {len(by_id) * rollouts:,} rollouts, and the limit is {_MAX_ROLLOUTS:,}. Set `limit`."
         )
     writer = None if path is None else TraceWriter(path / folder.TRACES)
-    members = {
-        m: m if writer is None else m.renamed(m.prefix, writer) for m in {member for member, _ in seats.values()}
-    }
+    recording = {source: source.renamed(source.prefix, writer) for source in {source for source, _ in by_id.values()}}
     return [
-        Job(members[member], task, _seed(f"{salt}-{task_id}-{number}"))
-        for task_id, (member, task) in seats.items()
+        Job(recording[source], task, _seed(f"{salt}-{task_id}-{number}"))
+        for task_id, (source, task) in by_id.items()
         for number in range(have.get(task_id, 0), rollouts)
     ]
 
 
 def _seed(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:4]) >> 2
-
-
-def _play(player: Player, jobs: Sequence[Job], concurrency: int, resumed: int, shown: bool) -> Iterator[Rollout]:
-    from tqdm.auto import tqdm
-
-    if not jobs:
-        return
-    monitor, window, tally = FaultMonitor(), list[Health](), Counter({"solved": 0, "unscored": 0})
-    # A log file gets a line now and then, and a terminal a moving bar.
-    pace = 0.1 if os.isatty(2) else 5
-    bar = tqdm(total=resumed + len(jobs), initial=resumed, unit=" rollouts", disable=not shown, mininterval=pace)
-    with bar, contextlib.closing(player.play(jobs, concurrency)) as games:
-        for (member, task, _), (outcome, prompt, completion) in games:
-            raise_if_fatal([outcome.fault])
-            task_id, fault = (
-                member.task_id(task),
-                unscored_cause(outcome.fault.cause if outcome.fault else None, outcome.reward),
-            )
-            member.record(outcome, phase="eval", group=task_id, prompt=prompt, completion=completion)
-            yield Rollout(member.name, task_id, task_id, outcome.ending.value, outcome.reward, outcome.solved, fault)
-            tally.update(solved=bool(outcome.solved), unscored=fault is not None)
-            bar.set_postfix(tally, refresh=False)
-            bar.update()
-            window.append(member.health(outcome))
-            if len(window) == MIN_WINDOW:
-                monitor.check(window)
-                window = []

@@ -5,27 +5,18 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 from agentenv_trl.inspect.stats import Estimate, Summary, grouped, summarize
 from agentenv_trl.inspect.terminal import printable
-
-
-class Rollout(NamedTuple):
-    world: str
-    task_id: str
-    group: str | None
-    ending: str
-    reward: float | None
-    solved: bool | None
-    fault: str | None
+from agentenv_trl.rollout.traces import Result
 
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
     policy: str
     split: str
-    results: tuple[Rollout, ...]
+    results: tuple[Result, ...]
     resumed: int
     """How many of the results were in `output` already."""
     output: Path | None

@@ -5,13 +5,14 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
+from agentenv_trl.core.content import Messages, ToolCall, assistant_message
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.inspect.guessing import ToolCall
 from agentenv_trl.rollout.reading import STOP, Reading, read_turn
 
 _START = "<tool_call>"
 _ENDS_A_CALL = re.compile(re.escape(STOP))
 _CHARS_PER_TOKEN = 4
+_JSON_CALLS = {"start_anchor": "\0", "fields": {"tool_calls": {"content": "json"}}}
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Answer:
         return cls(
             said,
             {key: _encodable(message[key]) for key in ("reasoning", "reasoning_content") if message.get(key)},
-            calls,
+            _typed(calls, request.get("tools")),
             [call.get("id") for call in parsed] or [None] * len(calls),
             read_turn(said),
             cut and not calls,
@@ -68,21 +69,33 @@ class Answer:
         silent = bool(self.reasoning) and not self.text.strip()
         return not (self.cut or self.calls) and (silent or self.reading.inside == "think")
 
-    def for_trace(self) -> dict[str, Any]:
-        calls = [{"type": "function", "function": {"name": name, "arguments": values}} for name, values in self.calls]
+    @property
+    def message(self) -> dict[str, Any]:
         reasoning = {"reasoning_content": max(self.reasoning.values())} if self.reasoning else {}
-        return {"role": "assistant", "content": self.text, **reasoning, **({"tool_calls": calls} if calls else {})}
+        return assistant_message(self.text, self.calls) | reasoning
 
-    def for_server(self, results: list[str], turn: int) -> list[dict[str, Any]]:
-        calls, answers = [], []
-        for index, ((name, values), given, result) in enumerate(zip(self.calls, self.ids, results, strict=True)):
+    def for_server(self, following: Messages, turn: int) -> Messages:
+        """This answer and the messages that followed it, in the form that the server wants them back."""
+        if not self.calls:
+            return [{"role": "assistant", "content": self.text, **self.reasoning}, *following]
+        calls, results = [], []
+        for index, ((name, values), given, result) in enumerate(zip(self.calls, self.ids, following, strict=True)):
             call_id = given or f"call{turn:03}{index:02}"
             # Templates take nothing but an object. The result tells the model of its mistake.
             arguments = json.dumps(values if isinstance(values, dict) else {}, ensure_ascii=False)
             function = {"name": _encodable(name), "arguments": _encodable(arguments)}
             calls.append({"id": call_id, "type": "function", "function": function})
-            answers.append({"role": "tool", "tool_call_id": call_id, "content": result})
-        return [{"role": "assistant", "content": self.text, **self.reasoning, "tool_calls": calls}, *answers]
+            results.append({"role": "tool", "tool_call_id": call_id, "content": result["content"]})
+        return [{"role": "assistant", "content": self.text, **self.reasoning, "tool_calls": calls}, *results]
+
+
+def _typed(calls: list[ToolCall], tools: Any) -> list[ToolCall]:
+    """Read the arguments by their schemas, with the parser that training uses: `"[1, 2]"` becomes a list."""
+    from transformers.utils.chat_parsing import parse_response
+
+    written = json.dumps(assistant_message(calls=calls).get("tool_calls", []))
+    parsed = parse_response(written, _JSON_CALLS, prefix="", tools=tools).get("tool_calls", [])
+    return [(call["function"]["name"], call["function"]["arguments"]) for call in parsed]
 
 
 def _encodable(text: str) -> str:

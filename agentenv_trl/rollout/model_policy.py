@@ -1,0 +1,93 @@
+"""A language model as a policy: a renderer turns the messages into tokens, and a sampler continues them."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from agentenv_trl.core.content import Messages
+from agentenv_trl.core.episode import Action
+from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.outcome import Ending
+from agentenv_trl.rollout.policy import Policy, Segment, Tokens, Tools
+from agentenv_trl.rollout.reading import action_of, read_turn
+from agentenv_trl.rollout.renderer import Renderer
+from agentenv_trl.rollout.samplers.base import Request, Sampler
+from agentenv_trl.rollout.segments import SegmentBuilder
+
+
+class ModelPolicy(Policy):
+    def __init__(
+        self, renderer: Renderer, sampler: Sampler, budget: int, seed: int, max_call_turns: int | None = None
+    ) -> None:
+        """`budget` is in tokens, for the whole episode. `max_call_turns` is TRL's `max_tool_calling_iterations`."""
+        self.call_turns = 0
+        """How many of its turns had calls that were run."""
+        self._renderer, self._sampler, self._max_call_turns = renderer, sampler, max_call_turns
+        self._tokens = SegmentBuilder(renderer, budget, renderer.context_length)
+        self._rollout = sampler.open()
+        self._rng = random.Random(seed)
+        self._stopped = False
+
+    def defuse(self, text: str) -> str:
+        return self._renderer.defuse(text)
+
+    async def act(self, messages: Messages, tools: Tools) -> Action:
+        if (ending := self._read_messages(messages, tools)) is not None:
+            self._stopped = True
+            return Action(ending=ending)
+        prompt, turns = self._tokens.ids, self._renderer.turns
+        thinking = turns.opens_thinking(prompt)
+        images = images_in(messages)
+        turn = await self._sample_turn(prompt, thinking, images)
+        if not turn.ids:
+            return Action(ending=Ending.TOKEN_BUDGET)
+        self._tokens.add_turn(turn)
+        message = self._renderer.parse(turn.ids, prompt, tools)
+        reading = turns.read(turn.ids, thinking) if turns.has_call_tags else read_turn(message["content"])
+        action = action_of(message, reading, complete=turns.is_ended(turn.ids), has_call_tags=turns.has_call_tags)
+        if action.calls and self.call_turns == self._max_call_turns:
+            return Action(message, ending=Ending.MAX_CALLS)
+        self.call_turns += bool(action.calls)
+        if images and not (action.calls or action.ending):  # A new segment would have to show the images again.
+            return replace(action, ending=Ending.REPLY)
+        return action
+
+    def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
+        self._sampler.close(self._rollout)
+        has_unread_results = len(messages) > self._tokens.messages_read and messages[-1]["role"] == "tool"
+        if not self._tokens.segments or (has_unread_results and not self._stopped):
+            self._tokens.add_context(messages, tools)
+            self._tokens.close()
+        return messages[: self._tokens.messages_read], self._tokens.segments
+
+    def _read_messages(self, messages: Messages, tools: Tools) -> Ending | None:
+        """Add the new messages to the context, or say why the episode must end."""
+        try:
+            fits = self._tokens.add_context(messages, tools)
+        except Exception as error:
+            if isinstance(error, SetupError) or not self._tokens.segments or messages[-1]["role"] != "user":
+                raise
+            # A user's turn makes the template read the model's own messages again, and it may refuse one of those.
+            logger.debug("The chat template cannot render what the model wrote: %r", error)
+            return Ending.MALFORMED
+        return None if fits and self._tokens.room > 0 else Ending.TOKEN_BUDGET
+
+    async def _sample_turn(self, prompt: list[int], thinking: bool, images: list[Any]) -> Tokens:
+        turn, turns, budget = Tokens(), self._renderer.turns, self._tokens.room
+
+        def should_stop(ids: list[int]) -> bool:
+            return turns.should_stop(turn.ids + ids if turn.ids else ids, thinking)
+
+        while True:
+            room, seed = budget - len(turn.ids), self._rng.getrandbits(64)
+            request = Request(self._rollout, prompt + turn.ids, room, should_stop, seed, images)
+            sampled = await self._sampler.sample(request)
+            turn.extend(sampled)
+            if not (sampled.ids and turns.settle(turn, budget, thinking)):
+                return turn
+
+
+def images_in(messages: Messages) -> list[Any]:
+    blocks = (block for message in messages if isinstance(message.get("content"), list) for block in message["content"])
+    return [block.get("image") for block in blocks if isinstance(block, dict) and block.get("type") == "image"]

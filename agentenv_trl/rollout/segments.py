@@ -1,0 +1,87 @@
+"""A conversation in tokens. Sampled tokens are kept as they are, and the chat template gives those between them."""
+
+import math
+
+from agentenv_trl.core.content import Messages
+from agentenv_trl.rollout.policy import Segment, Tokens, Tools
+from agentenv_trl.rollout.renderer import Renderer
+
+
+class SegmentBuilder:
+    """`budget` covers the turns, results and user messages after the prompt. History that is read again is free."""
+
+    def __init__(self, renderer: Renderer, budget: float = math.inf, context_length: int | None = None) -> None:
+        self.segments: list[Segment] = []
+        self.messages_read = 0
+        self._renderer, self._budget = renderer, budget
+        self._context_length = context_length or math.inf
+
+    @property
+    def ids(self) -> list[int]:
+        """What the model reads before its next token."""
+        return self.segments[-1].ids
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be sampled."""
+        left = self._context_length - len(self.ids)
+        return int(min(self._budget, left if left > 0 else math.inf))  # A prompt past the context gets one turn.
+
+    def add_context(self, messages: Messages, tools: Tools) -> bool:
+        """Add the messages since the last turn, and the opening of the next. Returns false if they do not fit."""
+        new = messages[self.messages_read :]
+        if not self.segments:
+            self.segments.append(Segment(self._renderer.prompt_ids(messages, tools)))
+        elif new and new[-1]["role"] == "tool":
+            if not self._append(self._renderer.result_ids(new)):
+                return False
+        elif not self._add_user_turn(messages, tools):
+            return False
+        self.messages_read = len(messages)
+        return True
+
+    def add_turn(self, turn: Tokens) -> None:
+        self.segments[-1].completion.extend(turn)
+        self._budget -= len(turn.ids)
+        self.messages_read += 1
+
+    def close(self) -> None:
+        """Take back the opening of a turn that nobody took. TRL would count a row that ends on one as cut short."""
+        completion, turns = self.segments[-1].completion, self._renderer.turns
+        last_end = next(
+            (at for at in reversed(range(len(completion.ids))) if completion.ids[at] in turns.end_ids), None
+        )
+        completion.cut(len(completion.ids) if last_end is None else last_end + 1)
+
+    def _add_user_turn(self, messages: Messages, tools: Tools) -> bool:
+        """Many templates rewrite earlier turns once a user speaks, as Qwen3's does when it drops their reasoning."""
+        served, so_far = self._renderer.served_text(messages, tools), self._renderer.turns.decode(self.ids)
+        if served.startswith(so_far):
+            return self._append(self._renderer.encode(served[len(so_far) :]))
+        context = self._renderer.encode(served)
+        cost = len(self._renderer.encode(messages[-1]["content"]))
+        if cost >= self._budget or len(context) >= self._context_length:
+            return False
+        self.segments.append(Segment(context))
+        self._budget -= cost
+        return True
+
+    def _append(self, ids: list[int]) -> bool:
+        fits = len(ids) <= self._budget and len(self.ids) + len(ids) < self._context_length
+        if fits:
+            self.segments[-1].completion.extend(Tokens.given(ids))
+            self._budget -= len(ids)
+        return fits
+
+
+def segments_of(renderer: Renderer, prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
+    """The tokens that a model would have left if it had written this conversation's assistant messages."""
+    builder, messages = SegmentBuilder(renderer), list(prompt)
+    for message in completion:
+        if message["role"] != "assistant":
+            messages.append({**message, "content": renderer.defuse(message["content"])})
+        else:
+            builder.add_context(messages, tools)
+            builder.add_turn(Tokens.sampled(renderer.turn_ids(message)))
+            messages.append(message)
+    return builder.segments

@@ -1,0 +1,74 @@
+"""Where a model's turn ends, in tokens: at its end token, or at a `</tool_call>` that stands outside `<think>`."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from agentenv_trl.rollout.policy import Tokens
+from agentenv_trl.rollout.reading import STOP, Reading, read_turn
+
+_TAIL_TOKENS = len(STOP) + 1  # This is enough to spell the stop string a character at a time.
+
+
+class TurnFormat:
+    """`thinking` means, in every method here, that the prompt has already opened `<think>`."""
+
+    def __init__(self, tokenizer: Any, call_turn: str, end_ids: Collection[int], stop_at_tool_call: bool) -> None:
+        """`call_turn` is a turn with one call, as the chat template writes it."""
+        self._tokenizer = tokenizer
+        self.end_ids = frozenset(end_ids)
+        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode_short = lru_cache(maxsize=8192)(lambda ids: self._decode(list(ids)))
+        self._may_finish_stop = lru_cache(maxsize=None)(lambda token: STOP[-1] in self._decode([token]))
+        _, tag, after_call = call_turn.rpartition(STOP)
+        self.has_call_tags = bool(tag)
+        self._closing: list[int] = tokenizer.encode(after_call, add_special_tokens=False) if tag else []
+        # We can close a turn ourselves only if nothing but white space stands between a call and the end token.
+        closes = (
+            bool(self._closing) and self._closing[-1] in self.end_ids and not self.decode(self._closing[:-1]).strip()
+        )
+        self.stops = stop_at_tool_call and closes
+        self.end_of_turn: int = self._closing[-1] if closes else tokenizer.eos_token_id
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The ends of prompts and of calls recur in every rollout, so short runs are remembered."""
+        return str(self._decode_short(tuple(ids)) if len(ids) <= _TAIL_TOKENS else self._decode(ids))
+
+    def opens_thinking(self, prompt: Sequence[int]) -> bool:
+        return self.decode(prompt[-_TAIL_TOKENS:]).rstrip().endswith("<think>")
+
+    def is_ended(self, ids: Sequence[int]) -> bool:
+        return bool(ids) and ids[-1] in self.end_ids
+
+    def read(self, ids: Sequence[int], thinking: bool) -> Reading:
+        return read_turn(self.decode(ids[:-1] if self.is_ended(ids) else ids), thinking)
+
+    def should_stop(self, ids: Sequence[int], thinking: bool) -> bool:
+        """Whether the turn is complete with its newest token."""
+        return self.is_ended(ids) or (self._ends_on_stop_string(ids) and self._has_call(ids, thinking))
+
+    def settle(self, turn: Tokens, budget: int, thinking: bool) -> bool:
+        """Cut the turn after its first call and close it. Returns whether it must go on, after a drafted call."""
+        turn.cut(budget)
+        if not (self.stops and self._has_call(turn.ids, thinking)):
+            return len(turn.ids) < budget and self._ends_on_stop_string(turn.ids)
+        end = bisect_left(range(len(turn.ids)), True, key=lambda n: self._has_call(turn.ids[:n], thinking))
+        # Padding also follows a stop, so an end token that doubles as padding may not have been sampled.
+        closed_itself = turn.ids[end:] == self._closing != [self._tokenizer.pad_token_id]
+        if not closed_itself:
+            turn.cut(end)
+            # The token that completes the tag may also hold the white space that the template puts after it.
+            has_space = not self.decode(turn.ids[-1:]).endswith(STOP[-1])
+            turn.extend(Tokens.given(self._closing[-1:] if has_space else self._closing))
+            turn.cut(budget)
+        return False
+
+    def _ends_on_stop_string(self, ids: Sequence[int]) -> bool:
+        """Whether the last token completes `</tool_call>`. That token may hold more text after it."""
+        if not (self.stops and ids and self._may_finish_stop(ids[-1])):
+            return False
+        return self.decode(ids[-_TAIL_TOKENS:]).count(STOP) > self.decode(ids[-_TAIL_TOKENS:-1]).count(STOP)
+
+    def _has_call(self, ids: Sequence[int], thinking: bool) -> bool:
+        return read_turn(self.decode(ids), thinking).closed_calls > 0
