@@ -9,8 +9,9 @@ from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import END_TURN, Tool, is_reserved, marked_tools
+from agentenv_trl.core.tools import END_TURN, Tool, is_reserved
 from agentenv_trl.core.world import Context, World, overrides
+from agentenv_trl.signatures import marked_tools
 from agentenv_trl.tasks.workspace import Workspace
 
 

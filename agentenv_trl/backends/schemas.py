@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator, validators
 from referencing import Registry
 
 from agentenv_trl.core.content import defuse
-from agentenv_trl.core.schema import invalid_arguments
+from agentenv_trl.signatures import invalid_arguments
 
 # Patterns are left to the server, since one that backtracks would stop every game here.
 _Validator = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]

@@ -170,7 +170,8 @@ class Episode:
         if not self.over:
             self._end(Ending.FAULT, _ABORTED)
         if not self.outcome.done():
-            asyncio.get_running_loop().call_later(GRACE_SECONDS, self._interrupt)
+            grace = 0 if self._runner.waits_for_a_place else GRACE_SECONDS
+            asyncio.get_running_loop().call_later(grace, self._interrupt)
 
     def _interrupt(self) -> None:
         if self._life is not None and not self.outcome.done():

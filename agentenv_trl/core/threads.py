@@ -46,6 +46,11 @@ class Worker:
         """Offer the thread to others. Call this only when it has no job left but the one that is calling."""
         _idle[self] = None
 
+    def retire(self) -> None:
+        if self._thread.ident is not None:
+            self._jobs.put(None)
+            self._thread.join()
+
     def _work(self) -> None:
         while True:
             try:
@@ -61,13 +66,8 @@ class Worker:
 
 
 def retire_idle_workers() -> None:
-    retired = []
     while _idle:
-        retired.append(worker := Worker.lease())
-        worker._jobs.put(None)
-    for worker in retired:
-        if worker._thread.ident is not None:
-            worker._thread.join()
+        Worker.lease().retire()
 
 
 class ElasticExecutor(ThreadPoolExecutor):

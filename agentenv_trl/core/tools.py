@@ -1,6 +1,5 @@
 """Tools: the `@tool` mark on a world's methods, and the description that episodes and trainers work from."""
 
-import functools
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, overload
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.schema import arguments_model, json_schema, parse_arguments, read_docstring
 
 END_TURN = "end_turn"
-_MARK = "__agentenv_tool__"
+MARK = "__agentenv_tool__"
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Mistakes = tuple[type[BaseException], ...]
@@ -93,7 +91,7 @@ def tool(
     def mark(method: Method) -> Method:
         if not inspect.isfunction(method):
             raise SetupError(f"@tool goes on a plain method, not on {method!r}. To rename one, use @tool(name=...).")
-        setattr(method, _MARK, {"name": name or method.__name__, "timeout": timeout, "mistakes": types})
+        setattr(method, MARK, {"name": name or method.__name__, "timeout": timeout, "mistakes": types})
         return method
 
     return mark if method is None else mark(method)
@@ -102,26 +100,3 @@ def tool(
 def is_reserved(name: str) -> bool:
     """Whether TRL would hide a tool of this name, or take it for something else."""
     return name in ("reset", "get_reward") or name.startswith("_")
-
-
-def describe(method: Callable[..., Any], name: str, timeout: float | None = None, mistakes: Mistakes = ()) -> Tool:
-    """The tool for an unbound method, from its hints and docstring."""
-    description, argument_texts = read_docstring(method)
-    try:
-        model = arguments_model(method)
-        parameters = json_schema(model, argument_texts)
-    except Exception as error:
-        raise SetupError(f"Cannot build a schema for the tool {method.__qualname__}: {error}") from error
-    return Tool(name, description, parameters, method, functools.partial(parse_arguments, model), timeout, mistakes)
-
-
-def marked_tools(cls: type) -> dict[str, Tool]:
-    """A class's tools by attribute name. A method that overrides a tool is still that tool."""
-    marks = {
-        attribute: getattr(member, _MARK)
-        for base in reversed(cls.__mro__)
-        for attribute, member in vars(base).items()
-        if inspect.isfunction(member) and hasattr(member, _MARK)
-    }
-    methods = {attribute: getattr(cls, attribute) for attribute in marks}
-    return {name: describe(method, **marks[name]) for name, method in methods.items() if method is not None}

@@ -1,5 +1,7 @@
 """Reads traces back."""
 
+import contextlib
+import csv
 import json
 import os
 from collections import defaultdict
@@ -10,7 +12,7 @@ from typing import Any
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.rollout.traces import FILES, NO_STEP, VERSION, unscored_cause
+from agentenv_trl.rollout.traces import FILES, NO_STEP, STEP_PHASES, STEPS_FILE, VERSION, unscored_cause
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +74,16 @@ def read_traces(folder: str | os.PathLike[str], *, superseded: bool = False) -> 
             "or of a run whose AgentEnv had a `trace_dir`."
         )
     return [trace for path in files for trace in (_read(path) if superseded else _latest(_read(path)))]
+
+
+def read_step_seconds(folder: Path) -> dict[int, list[float]]:
+    """For each training step in one folder of traces, the seconds of its `STEP_PHASES`. A later play replaces one."""
+    steps = {}
+    with contextlib.suppress(FileNotFoundError), (folder / STEPS_FILE).open(newline="", encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            with contextlib.suppress(ValueError, TypeError):  # A kill can tear the last line.
+                steps[int(row["step"])] = [float(row[phase]) for phase in STEP_PHASES]
+    return steps
 
 
 def _read(path: Path) -> Iterator[Trace]:

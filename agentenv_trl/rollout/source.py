@@ -11,10 +11,11 @@ from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import END_TURN, Toolset, describe
+from agentenv_trl.core.tools import END_TURN, Toolset
 from agentenv_trl.rollout.health import Health
 from agentenv_trl.rollout.supervisor import EpisodeSupervisor
 from agentenv_trl.rollout.traces import Played, Result, TraceWriter, unscored_cause
+from agentenv_trl.signatures import describe
 from agentenv_trl.tasks.access import allowed_tools
 
 

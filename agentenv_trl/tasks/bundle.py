@@ -8,8 +8,8 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import marked_tools
 from agentenv_trl.core.world import World
+from agentenv_trl.signatures import marked_tools
 from agentenv_trl.tasks import manifest
 from agentenv_trl.tasks.builder import Builder
 from agentenv_trl.tasks.readers import READERS, by_split, read_file, read_objects

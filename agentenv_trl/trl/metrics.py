@@ -1,22 +1,38 @@
 """What `AgentGRPOTrainer` logs. Each metric is a list of values that TRL averages."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
+from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Ending
-from agentenv_trl.rollout.health import Health
+from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.policy import Trajectory
 from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import Result, TraceWriter
-from agentenv_trl.trl.rollouts import Rollout
+from agentenv_trl.trl.rollouts import Rollout, group_size
 
 UNSCORED = "unscored_rate"
-Metrics = dict[str, list[float]]
+_OUT_OF_TOKENS = (
+    "%d of the first %d rollouts ran out of tokens. max_completion_length=%s is the budget for a whole episode, tool "
+    "results included: raise it, turn thinking off with chat_template_kwargs={'enable_thinking': False}, or give the "
+    "model a warm start."
+)
+
+Metrics = defaultdict[str, list[float]]
+
+
+class Timing(NamedTuple):
+    """How long one rank took to play its batch, and how much of that it waited for worlds."""
+
+    seconds: float
+    waits: Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -32,7 +48,7 @@ class Summary:
         return self.health.fault is not None and self.result.reward is None
 
 
-def summarize(source: Source, rollout: Rollout, trajectory: Trajectory, group: str) -> Summary:
+def _summarize(source: Source, rollout: Rollout, trajectory: Trajectory, group: str) -> Summary:
     outcome = trajectory.outcome
     values: dict[str, float] = {UNSCORED: outcome.fault is not None}
     world = f"/{source.prefix}" if source.prefix else ""
@@ -54,27 +70,70 @@ def summarize(source: Source, rollout: Rollout, trajectory: Trajectory, group: s
     return Summary(source.health(outcome), source.result(outcome, group), values)
 
 
-def add_rollouts(metrics: Metrics, summaries: Sequence[Summary]) -> None:
+def _add_rollouts(metrics: Metrics, summaries: Sequence[Summary]) -> None:
     for summary in summaries:
         for name, value in summary.values.items():
-            metrics.setdefault(name, []).append(float(value))
+            metrics[name].append(float(value))
         if (fault := summary.health.fault) is not None:
-            metrics.setdefault(f"{UNSCORED}/{fault.cause}", []).append(1.0)
+            metrics[f"{UNSCORED}/{fault.cause}"].append(1.0)
     for name, values in metrics.items():
         if name.startswith(f"{UNSCORED}/"):  # It is a share of all rollouts, also of the batches without this cause.
             values += [0.0] * (len(metrics[UNSCORED]) - len(values))
 
 
-class StepClock(TrainerCallback):  # type: ignore[misc]
-    """Splits each training step into generation, waiting for worlds, and learning."""
+class RunLog(TrainerCallback):  # type: ignore[misc]
+    """Turns each batch into metrics and traces, stops a run that faults too often, and times each training step."""
 
-    def __init__(self, train_metrics: Callable[[], Metrics]) -> None:
-        self.writers: set[TraceWriter] = set()
+    def __init__(self, train_metrics: Metrics) -> None:
+        self.evaluated: list[Result] = []
         self._train_metrics = train_metrics
+        self._monitor = FaultMonitor()
+        self._writers: set[TraceWriter] = set()
+        self._batches = 0
         self.on_step_begin()
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._started, self._seconds = time.perf_counter(), {"generation": 0.0, "waiting": 0.0}
+    def add_batch(
+        self, trainer: Any, played: Sequence[tuple[Rollout, Trajectory]], timing: Timing, metrics: Metrics
+    ) -> list[int]:
+        """Gather every rank's outcomes, so that all log the same and stop together. Returns the unscored rows."""
+        mine = self._record(trainer, played, waited=sum(timing.waits.values()) / len(played))
+        out_of_tokens = sum(trajectory.outcome.ending is Ending.TOKEN_BUDGET for _, trajectory in played)
+        by_rank, timings, counts = zip(*gather_object([(mine, timing, out_of_tokens)]), strict=True)
+        everyone = [summary for rank in by_rank for summary in rank]
+        summaries = list(filter(None, everyone))
+        _add_rollouts(metrics, summaries)
+        self._add_seconds(metrics, max(timings, key=lambda each: each.seconds))
+        self.evaluated += [summary.result for summary in summaries if not trainer.model.training]
+        self._monitor.check([summary.health for summary in summaries])
+        advises = self._batches == 0 and trainer.accelerator.is_main_process and not trainer.off_the_record
+        if advises and 2 * sum(counts) > len(everyone):
+            logger.warning(_OUT_OF_TOKENS, sum(counts), len(everyone), trainer.max_completion_length)
+        self._batches += 1
+        return [row for row, summary in enumerate(everyone) if summary and summary.unscored]
+
+    def _record(
+        self, trainer: Any, played: Sequence[tuple[Rollout, Trajectory]], waited: float
+    ) -> list[Summary | None]:
+        """Write this rank's traces. A plain TRL class has neither a trace nor a summary."""
+        phase, step = "train" if trainer.model.training else "eval", trainer.state.global_step
+        summaries: list[Summary | None] = []
+        for row, (rollout, trajectory) in enumerate(played, trainer.accelerator.process_index * len(played)):
+            source, group = rollout.source, f"{step}-{self._batches}-{row // group_size(trainer)}"
+            summaries.append(None if source is None else _summarize(source, rollout, trajectory, group))
+            if source is not None and source.recorder is not None and not trainer.off_the_record:
+                messages = {"prompt": trajectory.prompt, "completion": trajectory.completion}
+                source.record(trajectory.outcome, phase=phase, step=step, group=group, waited=waited, **messages)
+                self._writers.add(source.recorder)
+        return summaries
+
+    def _add_seconds(self, metrics: Metrics, slowest: Timing) -> None:
+        waiting = sum(slowest.waits.values())
+        metrics["generation_seconds"].append(slowest.seconds - waiting)
+        metrics["world_wait_seconds"].append(waiting)
+        for phase, seconds in slowest.waits.items():
+            metrics[f"world_wait_seconds/{phase}"].append(seconds)
+        self._seconds["generation"] += slowest.seconds - waiting
+        self._seconds["waiting"] += waiting
 
     @contextmanager
     def not_learning(self) -> Iterator[None]:
@@ -84,18 +143,11 @@ class StepClock(TrainerCallback):  # type: ignore[misc]
         finally:
             self._started += time.perf_counter() - started
 
-    def add_batch(self, metrics: Metrics, ranks: Sequence[tuple[float, Mapping[str, float]]]) -> None:
-        """Each rank gives the seconds that its batch took, and its waits. The slowest rank's figures are the step's."""
-        seconds, waits = max(ranks, key=lambda rank: rank[0])
-        waiting = sum(waits.values())
-        figures = {"generation_seconds": seconds - waiting, "world_wait_seconds": waiting}
-        for name, value in (figures | {f"world_wait_seconds/{phase}": wait for phase, wait in waits.items()}).items():
-            metrics.setdefault(name, []).append(value)
-        self._seconds["generation"] += seconds - waiting
-        self._seconds["waiting"] += waiting
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._started, self._seconds = time.perf_counter(), {"generation": 0.0, "waiting": 0.0}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         learning = time.perf_counter() - self._started
-        self._train_metrics().setdefault("learning_seconds", []).append(learning)
-        for writer in self.writers if state.is_world_process_zero else ():
+        self._train_metrics["learning_seconds"].append(learning)
+        for writer in self._writers if state.is_world_process_zero else ():
             writer.write_step(state.global_step - 1, {**self._seconds, "learning": learning})

@@ -81,3 +81,7 @@ def play_batch(rollouts: Sequence[Rollout], sampler: Sampler) -> list[Trajectory
         for rollout in rollouts:
             rollout.episode.abort()
         raise
+
+
+def group_size(trainer: Any) -> int:
+    return int(trainer.num_generations if trainer.model.training else trainer.num_generations_eval)

@@ -13,24 +13,22 @@ from typing import Any, Literal
 
 import torch
 import trl
-from accelerate.utils import gather_object
 from transformers import AutoTokenizer, ProcessorMixin
 from trl import GRPOTrainer
 from trl.trainer.utils import pad
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.tools import is_reserved
 from agentenv_trl.env.factory import BoundTool, guard_rewards, leave, resetting_batch
-from agentenv_trl.rollout.health import FaultMonitor
 from agentenv_trl.rollout.model_policy import ModelPolicy, images_in
 from agentenv_trl.rollout.policy import Trajectory
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
 from agentenv_trl.rollout.traces import Result
-from agentenv_trl.trl import metrics, segments
-from agentenv_trl.trl.rollouts import Rollout, play_batch
+from agentenv_trl.trl import segments
+from agentenv_trl.trl.metrics import RunLog, Timing
+from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
 from agentenv_trl.trl.sampling import OwnSamplers, TRLSampler, configure_stops, on_any_rank, replaced
 
 # Each private method that is extended, called or stood in for, with the leading arguments that we rely on.
@@ -49,6 +47,7 @@ PRIVATE_ATTRIBUTES = (
     *("_sync_tool_dicts", "_async_tool_dicts", "_env_tools", "_batch_environments"),
 )
 _SEGMENT_LABELS = "segment_labels"
+_NO_BUDGET = 2**31
 
 
 def check_trl() -> None:
@@ -93,21 +92,18 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         given["processing_class"] = _checked_processing_class(given)
         super().__init__(**given)
         self.sampler = sampler
-        self.evaluated: list[Result] = []
-        """The rollouts of the last `evaluate()`, from all ranks."""
         self._renderer = Renderer(
             self.processing_class,
             self.chat_template_kwargs,
             stop_at_tool_call=stop_at_tool_call,
             parses_calls=bool(self.tools),
         )
-        self._samplers, self._monitor = OwnSamplers(), FaultMonitor()
+        self._samplers = OwnSamplers()
         self._lockstep_reasons: set[str] = set()
         self._segment_labels: Any = None
-        self._batches = 0
         configure_stops(self, self._renderer)
-        self._clock = metrics.StepClock(partial(self._metrics.__getitem__, "train"))
-        self.add_callback(self._clock)
+        self._log = RunLog(self._metrics["train"])
+        self.add_callback(self._log)
         if loop := getattr(self, "async_loop", None):  # TRL would keep a thread for each trainer until exit.
             weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         for factory in (self.environment_factories or {}).values():
@@ -122,8 +118,13 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
         return super().train(*args, **kwargs)
 
+    @property
+    def evaluated(self) -> list[Result]:
+        """The rollouts of the last `evaluate()`, from all ranks."""
+        return self._log.evaluated
+
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        self.evaluated = []
+        self._log.evaluated = []
         return super().evaluate(*args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
@@ -173,26 +174,25 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return any(in_rows) or not all(isinstance(tool, BoundTool) for tool in self.tools)
 
     def _generate(self, prompts: list[Messages]) -> Any:
-        mode, started = "train" if self.model.training else "eval", time.perf_counter()
-        group_size = self.num_generations if self.model.training else self.num_generations_eval
+        metrics, started = self._metrics["train" if self.model.training else "eval"], time.perf_counter()
         self._renderer.context_length = self._samplers.context_length(self)
-        with self._clock.not_learning():
-            with resetting_batch(None), self._open_sampler(len(prompts), group_size) as sampler:
+        with self._log.not_learning():
+            with resetting_batch(None), self._open_sampler(len(prompts)) as sampler:
                 rollouts = self._rollouts(prompts, sampler)
                 trajectories = play_batch(rollouts, sampler)
-            timing = time.perf_counter() - started, sampler.waited
-            self._summaries = self._share(rollouts, trajectories, timing, mode, group_size)
+            timing = Timing(time.perf_counter() - started, sampler.waited)
+            self._unscored = self._log.add_batch(self, list(zip(rollouts, trajectories, strict=True)), timing, metrics)
             # Reward functions and logs get this very list, and should see the observations that the model saw.
             prompts[:] = [trajectory.prompt for trajectory in trajectories]
             with self._handing_over(rollouts, trajectories, sampler):
                 return super()._generate(prompts)
 
     @contextmanager
-    def _open_sampler(self, rollouts: int, group_size: int) -> Iterator[Sampler]:
+    def _open_sampler(self, rollouts: int) -> Iterator[Sampler]:
         """The weights are synced here, before any rollout starts, since that is a collective operation."""
         sleeps = self.use_vllm and self.vllm_mode == "colocate" and self.args.vllm_enable_sleep_mode
         if self._lockstep:
-            yield TRLSampler(self, self._generate_single_turn, rollouts, group_size)
+            yield TRLSampler(self, self._generate_single_turn, rollouts, group_size(self))
             return
         if self.use_vllm and (sleeps or self._last_loaded_step != self.state.global_step):  # type: ignore[has-type]
             self.vllm_generation.sync_weights()
@@ -249,46 +249,11 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             tools=self.tools or [None],  # With no tools, TRL would not ask for the loop's result.
         )
 
-    def _share(
-        self, rollouts: Sequence[Rollout], trajectories: Sequence[Trajectory], timing: Any, mode: str, group_size: int
-    ) -> list[metrics.Summary | None]:
-        """Write this rank's traces and gather every rank's outcomes, so that all log the same and stop together."""
-        step, first = self.state.global_step, self.accelerator.process_index * len(rollouts)
-        waited, mine = sum(timing[1].values()) / len(rollouts), list[metrics.Summary | None]()
-        for index, (rollout, trajectory) in enumerate(zip(rollouts, trajectories, strict=True)):
-            source, group = rollout.source, f"{step}-{self._batches}-{(first + index) // group_size}"
-            mine.append(None if source is None else metrics.summarize(source, rollout, trajectory, group))
-            if source is not None and source.recorder is not None and not self.off_the_record:
-                messages = {"prompt": trajectory.prompt, "completion": trajectory.completion}
-                source.record(trajectory.outcome, phase=mode, step=step, group=group, waited=waited, **messages)
-                self._clock.writers.add(source.recorder)
-        out_of_tokens = sum(each.outcome.ending is Ending.TOKEN_BUDGET for each in trajectories)
-        ranks = gather_object([(mine, timing, out_of_tokens)])
-        everyone = [summary for rank in ranks for summary in rank[0]]
-        summaries = list(filter(None, everyone))
-        metrics.add_rollouts(self._metrics[mode], summaries)
-        self._clock.add_batch(self._metrics[mode], [rank[1] for rank in ranks])
-        self.evaluated += [summary.result for summary in summaries if mode == "eval"]
-        self._monitor.check([summary.health for summary in summaries])
-        if self._batches == 0 and not self.off_the_record:
-            self._warn_of_budget(sum(rank[2] for rank in ranks), len(everyone))
-        self._batches += 1
-        return everyone
-
-    def _warn_of_budget(self, out_of_tokens: int, rollouts: int) -> None:
-        if 2 * out_of_tokens > rollouts and self.accelerator.is_main_process:
-            logger.warning(
-                "%d of the first %d rollouts ran out of tokens. max_completion_length=%s is the budget for a whole "
-                "episode, tool results included: raise it, turn thinking off with "
-                "chat_template_kwargs={'enable_thinking': False}, or give the model a warm start.",
-                *(out_of_tokens, rollouts, self.max_completion_length),
-            )
-
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
-        with self._clock.not_learning():
+        with self._log.not_learning():
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         # TRL leaves a rollout out of its group only if every reward function does.
-        rewards[[index for index, summary in enumerate(self._summaries) if summary and summary.unscored]] = torch.nan
+        rewards[self._unscored] = torch.nan
         return rewards
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
@@ -312,9 +277,6 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         labels, candidates = self._segment_labels[:, :logits_to_keep], options.get("sampling_mask")
         columns = input_ids, attention_mask, labels, candidates
         return segments.score_in_chunks(score, columns, batch_size or len(input_ids), self._tokenizer.pad_token_id)
-
-
-_NO_BUDGET = 2**31
 
 
 def _is_trls_own(method: Any) -> bool:

@@ -271,3 +271,34 @@ def test_the_core_works_without_the_training_stack():
         "print(sorted({'torch', 'trl', 'transformers', 'datasets', 'numpy'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+@pytest.mark.parametrize("then", ["score", "tool"])
+@pytest.mark.parametrize("kind", ["blocking", "waiting"])
+def test_after_a_missed_deadline_that_is_a_mistake_a_broken_world_is_still_scored(kind, then, monkeypatch):
+    monkeypatch.setattr("agentenv_trl.core.episode.GRACE_SECONDS", 0)
+    release = threading.Event()
+
+    class HalfDone(World):
+        @tool(timeout=0.01, mistakes=(TimeoutError,))
+        def blocking(self) -> bool:
+            return release.wait(30)
+
+        @tool(timeout=0.01, mistakes=(TimeoutError,))
+        async def waiting(self) -> None:
+            await asyncio.Event().wait()
+
+        @tool
+        def read(self) -> str:
+            return self.result
+
+        def score(self, reply):
+            return self.result
+
+    with AgentEnv.local(HalfDone, [Task(id="t", prompt="")]) as env, env.episode("t") as episode:
+        for name in (kind, "read")[: 1 + (then == "tool")]:
+            episode.call(name)
+        outcome = episode.result(teardown=False)
+        release.set()
+    assert (outcome.reward, outcome.fault, env.counts["overruns"]) == (0, None, 1)
+    assert all(call.mistake for call in outcome.calls)

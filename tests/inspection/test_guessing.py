@@ -3,8 +3,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from agentenv_trl.core.tools import Toolset, describe
+from agentenv_trl.core.tools import Toolset
 from agentenv_trl.inspect.guessing import Guesser
+from agentenv_trl.signatures import describe
 
 
 class Tree(BaseModel):

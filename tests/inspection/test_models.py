@@ -11,7 +11,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from agentenv_trl import AgentEnv, SetupError
+from agentenv_trl import AgentEnv, SetupError, World, tool
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.records import read_traces
 from agentenv_trl.rollout import client
@@ -313,3 +313,38 @@ def test_a_server_that_is_down_is_named():
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(SetupError, match=r"Cannot reach http://127\.0\.0\.1"):
             evaluate("wordle", base_url=f"http://me:hidden@127.0.0.1:{reserved.getsockname()[1]}")
+
+
+class Sums(World):
+    @tool
+    def total(self, items: list[int], label: str) -> int:
+        """Add up."""
+        return sum(items)
+
+    def score(self, reply):
+        return float([(each.arguments, each.result) for each in self.calls] == [({"items": [1, 2], "label": "7"}, "3")])
+
+
+@pytest.mark.parametrize("parses", [True, False])
+def test_arguments_are_read_as_in_training(parses):
+    script = [call("total", items="[1, 2]", label="7")]
+    with (
+        AgentEnv.local(Sums, counter_tasks()) as env,
+        server(lambda each: completion(script, each, parses)) as (url, _),
+    ):
+        assert train(env, script).rewards == [1] * 4
+        assert evaluate(env, base_url=url, **OPTIONS).summary.reward.value == 1
+
+
+def test_a_served_model_hears_the_users_next_turn(tmp_path):
+    answer = functools.partial(completion, [ONE, "One so far."], parses=True)
+    with AgentEnv.local(Listens, counter_tasks(turns=["Sure?"])) as env, server(answer) as (url, requests):
+        assert evaluate(env, base_url=url, **OPTIONS | {"rollouts": 1}).summary.endings == {"reply": 1}
+    assert [message["role"] for message in requests[-1]["messages"]] == [
+        "user",
+        "assistant",
+        "tool",
+        "assistant",
+        "user",
+    ]
+    assert [message["content"] for message in requests[-1]["messages"][-2:]] == ["One so far.", "Sure?"]

@@ -9,7 +9,8 @@ from datasets import load_dataset
 
 from agentenv_trl import AgentEnv, Call, Ending, Fault, SetupError
 from agentenv_trl.inspect.evaluation import evaluate
-from agentenv_trl.inspect.records import read_traces
+from agentenv_trl.inspect.records import read_step_seconds, read_traces
+from agentenv_trl.inspect.reports import report
 from agentenv_trl.inspect.reuse import filter_by_pass_rate, good_episodes, sft_from_traces
 from agentenv_trl.rollout.traces import TraceWriter
 from agentenv_trl.trl.warm_start import sft_dataset
@@ -189,3 +190,16 @@ def test_pass_rates_filter_a_dataset(tmp_path):
             filter_by_pass_rate(env, tmp_path, 0.6, 0.7)
     with pytest.raises(SetupError, match="split='train'"):
         filter_by_pass_rate("wordle", evaluate("wordle", policy="random", limit=1, progress=False))
+
+
+def test_each_step_logs_where_its_time_went_and_the_report_shows_it(tmp_path):
+    with AgentEnv.local(Counter, counter_tasks(), trace_dir=tmp_path) as env:
+        log = train(env, [call("add", amount=3)], steps=2, path="eager").log
+    logged = [log[f"{name}_seconds"] for name in ("generation", "world_wait", "learning")]
+    assert read_step_seconds(tmp_path)[1] == pytest.approx(logged, abs=1e-5)
+    assert 0 < min(logged) < sum(logged) < log["step_time"] + log["learning_seconds"]
+    with open(tmp_path / "steps.csv", "a") as file:
+        file.write("1,2,0.")
+    assert list(read_step_seconds(tmp_path)) == [0, 1]
+    page = report(tmp_path).read_text()
+    assert all(f"<td>{part}</td>" in page for part in ("Generation", "Waiting for worlds", "Learning"))

@@ -121,7 +121,7 @@ def next_turn(script, view):
 
 
 def scripted_ids(trainer, prompt_ids, row):
-    tokenizer = trainer.processing_class
+    tokenizer = trainer._tokenizer
     view = View(tokenizer.decode(prompt_ids), row)
     text = spell(next_turn(trainer.script, view), tokenizer.chat_template)
     trainer.run.views.append(view)

@@ -12,7 +12,11 @@ class ScriptedClient:
     def __init__(self, tokenizer, script):
         self.tokenizer, self.script, self.requests = tokenizer, script, []
 
-    def generate(self, prompts, n, max_tokens, generation_kwargs, **options):
+    def get_server_info(self):
+        return {"model_config": {"max_model_len": 4096}}
+
+    def generate(self, prompts, generation_kwargs, n=1, max_tokens=None, **options):
+        max_tokens = generation_kwargs.get("max_tokens", max_tokens)
         self.requests.append({"prompts": len(prompts), "n": n, "max_tokens": max_tokens, **generation_kwargs})
         completions = []
         for row, ids in enumerate(prompts):
@@ -27,7 +31,7 @@ class ScriptedClient:
         }
 
 
-def use_scripted_server(trainer, script, **generation_kwargs):
+def use_scripted_server(trainer, script, sampler="trl", **generation_kwargs):
     engine = object.__new__(VLLMGeneration)
     unused = dict.fromkeys(["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "logprobs"])
     vars(engine).update(
@@ -41,6 +45,10 @@ def use_scripted_server(trainer, script, **generation_kwargs):
         sync_weights=lambda: None,
         vllm_client=ScriptedClient(trainer.processing_class, script),
     )
-    vars(trainer).update(sampler="trl", use_vllm=True, vllm_mode="server", vllm_generation=engine, _last_loaded_step=-1)
+    vars(trainer).update(
+        sampler=sampler, use_vllm=True, vllm_mode="server", vllm_generation=engine, _last_loaded_step=-1
+    )
     configure_stops(trainer, trainer._renderer)
+    if sampler == "auto":
+        trainer._samplers._server, trainer._why_no_sampler_fits = engine.vllm_client, None
     return engine.vllm_client

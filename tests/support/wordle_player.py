@@ -11,7 +11,7 @@ from agentenv_trl import AgentEnv
 from agentenv_trl.recipe.scratch import scratch_model, scratch_tokenizer
 from agentenv_trl.trl.warm_start import expert_games, sft_dataset
 from agentenv_trl.worlds.wordle import reduced_tasks
-from tests.support.training import train
+from tests.support.training import Run, make_trainer
 
 
 @functools.cache
@@ -38,12 +38,17 @@ def wordle_player():
     return copy.deepcopy(_taught())
 
 
-def greedy_wordle(model, tokenizer, sampler, **config):
-    """One step over all 16 secrets. The weights stay as they are."""
+def greedy_wordle(model, tokenizer, **config):
+    """All 16 secrets with `sampler="auto"`, and again with `"trl"`. The weights stay as they are."""
     greedy = {"generation_kwargs": {"temperature": 0} if config.get("use_vllm") else {"do_sample": False}}
     options = {"rollouts": 32, "max_completion_length": 128, "learning_rate": 0, **greedy, **config}
     with AgentEnv.local("wordle", reduced_tasks()) as env:
-        return train(env, None, model=model, tokenizer=tokenizer, trainer_kwargs={"sampler": sampler}, **options)
+        trainer, runs = make_trainer(env, None, model=model, tokenizer=tokenizer, **options), []
+        for sampler in ("auto", "trl"):
+            trainer.sampler, trainer.run = sampler, Run(trainer)
+            trainer.train()
+            runs.append(trainer.run)
+    return runs
 
 
 def assert_same_games(run, expected):

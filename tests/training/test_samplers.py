@@ -32,7 +32,7 @@ def small(kind, **options):
 
 
 def test_greedy_wordle_is_the_same_as_through_trl():
-    lockstep, cached = (greedy_wordle(*wordle_player(), sampler=sampler) for sampler in ("trl", "auto"))
+    cached, lockstep = greedy_wordle(*wordle_player())
     assert_same_games(cached, lockstep)
     assert logprob_errors(cached).max() < 1e-4
     assert "sampling_per_token_logps" not in lockstep.batches[0]

@@ -8,7 +8,8 @@ from tests.support.vllm_server import use_scripted_server
 from tests.support.worlds import Probe, probe_env
 
 
-def test_stops_drafts_and_log_probabilities():
+@pytest.mark.parametrize("sampler", ["trl", "auto"])
+def test_stops_drafts_and_log_probabilities(sampler):
     draft = f"<think>\nPerhaps {spell(call('crash'), '')}"
 
     def script(view):
@@ -20,11 +21,13 @@ def test_stops_drafts_and_log_probabilities():
 
     with probe_env() as env:
         trainer = make_trainer(env, None, chat_template_kwargs={})
-        client = use_scripted_server(trainer, script, stop_token_ids=[7], stop=["<done>"])
+        client = use_scripted_server(trainer, script, sampler, stop_token_ids=[7], stop=["<done>"])
         trainer.train()
     assert trainer.run.rewards == pytest.approx([1, 1, 0.1, 0.1])
-    assert [(request["prompts"], request["n"]) for request in client.requests] == [(2, 2), (2, 1), (2, 1)]
-    assert client.requests[0]["max_tokens"] > client.requests[1]["max_tokens"] > client.requests[2]["max_tokens"]
+    sizes = [(request["prompts"], request["n"]) for request in client.requests]
+    assert sizes == ([(2, 2), (2, 1), (2, 1)] if sampler == "trl" else [(1, 1)] * 8)
+    if sampler == "trl":
+        assert client.requests[0]["max_tokens"] > client.requests[1]["max_tokens"] > client.requests[2]["max_tokens"]
     assert client.requests[0]["stop"] == ["</tool_call>"]
     assert client.requests[0]["stop_token_ids"] == [trainer.processing_class.eos_token_id, 7]
     (batch,) = trainer.run.batches

@@ -20,13 +20,13 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("case", ["ours", "trl", "evaluated", "server"])
+@pytest.mark.parametrize("case", ["ours", "trl", "evaluated", "server", "server_auto"])
 def test_faults_on_one_rank_neither_hang_nor_diverge(ranks, case):
     healthy, broken = (rank[case] for rank in ranks)
     assert healthy["weights"] == broken["weights"]
     assert None not in healthy["rewards"]
     assert set(broken["rewards"]) == {None}
-    if case != "server":
+    if "server" not in case:
         assert healthy["log"]["grad_norm"] == broken["log"]["grad_norm"] > 0
     if case != "trl":
         assert healthy["log"]["unscored_rate/tool_error"] == broken["log"]["unscored_rate/tool_error"] == 0.5
@@ -35,3 +35,10 @@ def test_faults_on_one_rank_neither_hang_nor_diverge(ranks, case):
 @pytest.mark.parametrize("case", ["lasting", "setup"])
 def test_every_rank_stops_with_the_cause(ranks, case):
     assert all("only on rank 1" in rank[case]["stopped"] for rank in ranks)
+
+
+def test_ranks_whose_rollouts_have_different_numbers_of_turns_stay_together(ranks):
+    short, long = (rank["uneven"] for rank in ranks)
+    assert max(short["messages"]) < min(long["messages"])
+    assert short["weights"] == long["weights"]
+    assert ranks[0]["sampled"]["weights"] == ranks[1]["sampled"]["weights"] != short["weights"]

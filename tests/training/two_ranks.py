@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from agentenv_trl import SetupError, TooManyFaultsError
+from agentenv_trl import SetupError, Task, TooManyFaultsError
 from tests.support.training import call, make_trainer
 from tests.support.vllm_server import use_scripted_server
 from tests.support.worlds import Probe, probe_env
@@ -31,13 +31,31 @@ def uneven(view):
     return call("echo", text="a") if view.turn <= view.row % 2 else "Bye."
 
 
+def first_token(completion_ids, **columns):
+    return [float(ids[0]) for ids in completion_ids]
+
+
+def talkative(view):
+    """Rank 1 plays more turns, and only its conversations need a second segment."""
+    return call("echo", text="a") if view.turn < 1 + 3 * RANK + view.row % 2 else "Bye."
+
+
+def run_uneven(script, **options):
+    tasks = [Task(id=str(number), prompt="Go.", turns=["More."]) for number in range(8)]
+    with probe_env(tasks, max_turns=1 + RANK) as env:
+        made = make_trainer(env, script, steps=2, learning_rate=0.01, num_iterations=2, **options)
+        made.train()
+    weights = [parameter.sum().item() for parameter in made.model.parameters()]
+    return {"weights": weights, "messages": [len(rollout.completion) for rollout in made.run.rollouts]}
+
+
 def run(world, trainer="ours", server=False, steps=2, evaluate_first=False, **settings):
     with probe_env(world=world, **settings) as env:
         made = make_trainer(
             env, None if server else uneven, trainer, rollouts=8, num_generations=16, steps=steps, learning_rate=0.01
         )
         if server:
-            use_scripted_server(made, lambda view: call("echo", text="a") if view.turn < 3 else "Bye.")
+            use_scripted_server(made, lambda view: call("echo", text="a") if view.turn < 3 else "Bye.", server)
         if evaluate_first:
             made.evaluate(env.dataset.select(range(1)))
         try:
@@ -53,7 +71,10 @@ if __name__ == "__main__":
         "ours": run(Lopsided),
         "trl": run(Lopsided, "trl", max_fault_rate=None),
         "evaluated": run(Lopsided, evaluate_first=True),
-        "server": run(Lopsided, server=True),
+        "server": run(Lopsided, server="trl"),
+        "server_auto": run(Lopsided, server="auto"),
+        "uneven": run_uneven(talkative, path="shuffled"),
+        "sampled": run_uneven(None, max_completion_length=8 + 30 * RANK, trainer_kwargs={"reward_funcs": first_token}),
         "lasting": run(Lopsided, steps=5, max_fault_rate=0.3),
         "setup": run(Unlicensed),
     }

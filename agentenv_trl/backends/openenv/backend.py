@@ -21,8 +21,9 @@ from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import Tool, marked_tools
+from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context, World, attach
+from agentenv_trl.signatures import marked_tools
 
 
 class RemoteBackend(Backend):

@@ -11,9 +11,9 @@ from agentenv_trl.backends.openenv.tools import ServerTools, check_sendable
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
-from agentenv_trl.core.schema import invalid_arguments
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context, Score
+from agentenv_trl.signatures import invalid_arguments
 
 LIST_TOOLS = {"type": "list_tools"}
 _MAX_OPEN_TURNS = 100

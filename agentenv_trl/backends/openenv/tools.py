@@ -10,8 +10,8 @@ from agentenv_trl.backends.openenv.connection import bad_reply, encode
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, ToolError
-from agentenv_trl.core.schema import check_arguments, tidy_schema
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
+from agentenv_trl.signatures import check_arguments, tidy_schema
 
 STEP = "step"
 MAX_ARGUMENT_CHARS = 4_000_000

@@ -2,13 +2,13 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from agentenv_trl.inspect.records import Trace
+from agentenv_trl.inspect.records import Trace, read_step_seconds
 from agentenv_trl.inspect.stats import Summary, grouped, summarize
 from agentenv_trl.rollout.traces import PHASES_OF_WAITING
 
@@ -17,11 +17,13 @@ ENDINGS = {
     "done": "The model wrote <done>",
     "reply": "The model gave a reply",
     "max_calls": "Out of calls",
+    "max_turns": "Out of turns",
     "token_budget": "Out of tokens",
     "malformed": "A malformed call",
     "stopped": "Scored while still open",
 }
 _WAITS = {"queue": "Queue for a reset", "reset": "Reset", "tools": "Tools", "score": "Score"}
+_STEP_PHASES = ("Generation", "Waiting for worlds", "Learning")
 _MAX_ROWS = 20
 
 
@@ -61,7 +63,8 @@ def tables(series: Sequence[Series]) -> dict[str, Any]:
         "steps": len({trace.step for trace in traces if trace.phase == "train"}),
         "results": [_result(each) for each in series],
         "outcomes": _outcomes(traces),
-        "waits": _waits(traces),
+        "step_times": _step_times(traces),
+        "waits": _shares({_WAITS[name]: [trace.seconds[name] for trace in traces] for name in PHASES_OF_WAITING}),
         "waited": sum(trace.seconds["waited"] for trace in traces),
         "tools": _tools(series),
     }
@@ -128,8 +131,15 @@ def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (not row["scored"], -row["count"]))
 
 
-def _waits(traces: Sequence[Trace]) -> list[dict[str, Any]]:
-    rows = [{"label": _WAITS[name], **_spread([trace.seconds[name] for trace in traces])} for name in PHASES_OF_WAITING]
+def _step_times(traces: Sequence[Trace]) -> list[dict[str, Any]]:
+    played = {(trace.path.parent, trace.step) for trace in traces if trace.phase == "train"}
+    timed = {folder: read_step_seconds(folder) for folder in {folder for folder, _ in played}}
+    steps = [seconds for folder, its in timed.items() for step, seconds in its.items() if (folder, step) in played]
+    return _shares(dict(zip(_STEP_PHASES, zip(*steps, strict=True), strict=False)))
+
+
+def _shares(seconds: Mapping[str, Sequence[float]]) -> list[dict[str, Any]]:
+    rows = [{"label": label, **_spread(its)} for label, its in seconds.items()]
     total = sum(row["total"] for row in rows)
     return [{**row, "share": row["total"] / total if total else 0} for row in rows]
 
@@ -149,7 +159,7 @@ def _tools(series: Sequence[Series]) -> list[dict[str, Any]]:
     ]
 
 
-def _spread(seconds: list[float]) -> dict[str, Any]:
+def _spread(seconds: Sequence[float]) -> dict[str, Any]:
     seconds = sorted(seconds)
     count = len(seconds)
     return {"count": count, "total": sum(seconds), "median": seconds[count // 2], "slowest": seconds[-1]}

@@ -1,5 +1,6 @@
-"""One pydantic model per tool gives both the schema that the model is shown and the check of its arguments."""
+"""Makes a `Tool` of a method. One pydantic model gives both its schema and the check of its arguments."""
 
+import functools
 import inspect
 import re
 import sys
@@ -9,7 +10,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
-from agentenv_trl.core.errors import ToolError
+from agentenv_trl.core.errors import SetupError, ToolError
+from agentenv_trl.core.tools import MARK, Mistakes, Tool
 
 _SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):[ \t]*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
@@ -18,7 +20,30 @@ _LITERALS = ("default", "const", "enum", "examples")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+def describe(method: Callable[..., Any], name: str, timeout: float | None = None, mistakes: Mistakes = ()) -> Tool:
+    """The tool for an unbound method, from its hints and docstring."""
+    description, argument_texts = _read_docstring(method)
+    try:
+        model = _arguments_model(method)
+        parameters = _json_schema(model, argument_texts)
+    except Exception as error:
+        raise SetupError(f"Cannot build a schema for the tool {method.__qualname__}: {error}") from error
+    return Tool(name, description, parameters, method, functools.partial(_parse_arguments, model), timeout, mistakes)
+
+
+def marked_tools(cls: type) -> dict[str, Tool]:
+    """A class's tools by attribute name. A method that overrides a tool is still that tool."""
+    marks = {
+        attribute: getattr(member, MARK)
+        for base in reversed(cls.__mro__)
+        for attribute, member in vars(base).items()
+        if inspect.isfunction(member) and hasattr(member, MARK)
+    }
+    methods = {attribute: getattr(cls, attribute) for attribute in marks}
+    return {name: describe(method, **marks[name]) for name, method in methods.items() if method is not None}
+
+
+def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """The description, and the text for each argument under a Google-style `Args:`."""
     description, *rest = _SECTION.split(inspect.getdoc(function) or "")
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
@@ -26,7 +51,7 @@ def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     return description.strip(), {name: " ".join(text.split()) for _, name, text in arguments}
 
 
-def arguments_model(method: Callable[..., Any]) -> type[BaseModel]:
+def _arguments_model(method: Callable[..., Any]) -> type[BaseModel]:
     hints = typing.get_type_hints(method, include_extras=True)
     fields: dict[str, Any] = {}
     for index, parameter in enumerate(list(inspect.signature(method).parameters.values())[1:]):
@@ -40,7 +65,7 @@ def arguments_model(method: Callable[..., Any]) -> type[BaseModel]:
     return create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
 
 
-def json_schema(model: type[BaseModel], descriptions: dict[str, str]) -> dict[str, Any]:
+def _json_schema(model: type[BaseModel], descriptions: dict[str, str]) -> dict[str, Any]:
     schema = model.model_json_schema()
     schema.pop("additionalProperties")
     tidy = tidy_schema(schema)
@@ -81,7 +106,7 @@ def _without(node: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in node.items() if key not in keys}
 
 
-def parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
+def _parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for the tool, or a `ToolError` that the model can act on."""
     try:
         parsed = model.model_validate(arguments)
