@@ -1,5 +1,6 @@
 """A built wheel and a git install each work from an empty folder. Their dependencies come from this environment."""
 
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -32,7 +33,7 @@ def checkout(tmp_path_factory):
     """A repository of its own, so that the build leaves nothing in this one."""
     folder = tmp_path_factory.mktemp("checkout")
     shutil.copytree(ROOT / "agentenv_trl", folder / "agentenv_trl")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
@@ -54,6 +55,9 @@ def test_an_install_runs_a_grpo_step_from_an_empty_folder(kind, checkout, tmp_pa
     environment = os.environ | {"PYTHONPATH": str(site)}
     subprocess.run([sys.executable, "-c", PROGRAM, site], cwd=empty, env=environment, check=True)
     assert list((site / "bin").glob("agentenv-trl*"))
+    (installed,) = importlib.metadata.distributions(path=[str(site)])
+    assert installed.metadata["License-Expression"] == "Apache-2.0"
+    assert "Version 2.0, January 2004" in installed.read_text("licenses/LICENSE")
 
 
 @pytest.mark.parametrize(("extra", "command"), [("ray", 'pip install "ray'), ("serve", 'pip install "openenv')])
