@@ -1,5 +1,6 @@
 """The `agentenv-trl` command. Each command imports what it needs, so that `--help` is quick."""
 
+import importlib.metadata
 import json
 import logging
 import os
@@ -15,14 +16,14 @@ from typer import Argument, Option
 
 from agentenv_trl.core.errors import SetupError, TooManyFaultsError, logger
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.inspect.playing import json_or_text
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.keywords import json_or_text, keywords_from_pairs
 
 if TYPE_CHECKING:
     from agentenv_trl.inspect.checks import Finding
 
 app = typer.Typer(
-    help="Check, play, evaluate and serve worlds, and report on runs.",
+    help="Train on worlds; check, play, evaluate and serve them; and report on runs.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -37,6 +38,31 @@ Options = Annotated[
 TemplateKwargs = Annotated[str | None, Option(metavar="JSON", help='Such as {"enable_thinking": false}.')]
 _BUDGET = "Tokens for a whole episode, results included."
 _STYLES = {"passed": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
+
+
+@app.callback(invoke_without_command=True)
+def _version(version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False) -> None:
+    if version:
+        print(f"agentenv-trl {importlib.metadata.version('agentenv-trl')}")
+        raise typer.Exit
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
+def train(context: typer.Context) -> None:
+    """Evaluate, warm start, run GRPO and evaluate again."""
+    from agentenv_trl.recipe import Run, SourceOptions, parse_command_line
+    from agentenv_trl.worlds.wordle import reduced_tasks
+
+    # TRL's parser reads the flags, since most of them are GRPOConfig's.
+    options, config = parse_command_line("train", SourceOptions, argv=context.args, prog="agentenv-trl train")
+    if not options.source:
+        raise SetupError("Name what to train on, as in `agentenv-trl train wordle`. --help lists the kinds of source.")
+    keywords: dict[str, Any] = {"tasks": options.tasks, "trace_dir": f"{config.output_dir}/traces"}
+    # The tiny policy can learn only a reduced Wordle, which holds no secret back, from a teacher that leaves it room.
+    if reduced := options.from_scratch and options.source == "wordle" and not options.tasks:
+        keywords |= {"tasks": reduced_tasks(), "world_kwargs": {"expert_lapses": 0.5}}
+    with AgentEnv.open(options.source, **options.env_keywords(**keywords)) as env, Run(env, options, config) as run:
+        run.all_steps(skip_checks=["splits"] if reduced else [])
 
 
 @app.command()
@@ -101,6 +127,7 @@ def play(
 
 @app.command("eval")
 def evaluate(
+    context: typer.Context,
     source: Source,
     policy: Annotated[str | None, Option(metavar="expert|random", help="Play by script.")] = None,
     model: Annotated[str | None, Option(help="A model or an adapter. With --base-url, the served name.")] = None,
@@ -125,27 +152,11 @@ def evaluate(
     """Measure a model or a scripted policy, through the same episodes as training."""
     from agentenv_trl.inspect import evaluation, reports
 
-    keywords: dict[str, Any] = {"policy": policy, "chat_template_kwargs": _json_object(chat_template_kwargs)}
+    # The other flags are named after the function's keywords.
+    keywords = {name: value for name, value in context.params.items() if name not in ("source", "tasks", "option")}
+    keywords["chat_template_kwargs"] = _json_object(chat_template_kwargs)
     with _open(source, tasks, option) as env:
-        result = evaluation.evaluate(
-            env,
-            model,
-            base_url=base_url,
-            split=split,
-            limit=limit,
-            rollouts=rollouts,
-            output=output,
-            retry_unscored=retry_unscored,
-            concurrency=concurrency,
-            max_completion_length=max_completion_length,
-            temperature=temperature,
-            top_p=top_p,
-            repetition_penalty=repetition_penalty,
-            stop_at_tool_call=stop_at_tool_call,
-            seed=seed,
-            api_key=api_key,
-            **keywords,
-        )
+        result = evaluation.evaluate(env, **keywords)
     print(result)
     if output is not None:
         print(f"Report: {reports.report(output)}")
@@ -182,12 +193,7 @@ def serve(
 
 
 def _open(source: str, tasks: str | None, options: list[str] | None) -> AgentEnv:
-    keywords = {}
-    for name, equals, value in (option.partition("=") for option in options or ()):
-        if not equals:
-            raise SetupError(f"--option takes NAME=VALUE, such as tool_timeout=5; {name!r} has no value.")
-        keywords[name] = value if name == "token" else json_or_text(value)
-    return AgentEnv.open(source, tasks, **keywords)
+    return AgentEnv.open(source, tasks, **keywords_from_pairs(options))
 
 
 def _json_object(text: str | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A caller's keywords become a pydantic model, or an error that names the keyword and the fix."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -8,6 +9,23 @@ from pydantic import BaseModel, ValidationError
 from agentenv_trl.core.errors import SetupError, did_you_mean
 
 Model = TypeVar("Model", bound=BaseModel)
+
+
+def keywords_from_pairs(pairs: Iterable[str] | None) -> dict[str, Any]:
+    """What `-o NAME=VALUE` gave. A value is JSON if it can be, and else text."""
+    keywords: dict[str, Any] = {}
+    for name, equals, value in (pair.partition("=") for pair in pairs or ()):
+        if not equals:
+            raise SetupError(f"--option takes NAME=VALUE, such as tool_timeout=5; {name!r} has no value.")
+        keywords[name] = value if name == "token" else json_or_text(value)
+    return keywords
+
+
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 def checked_keywords(

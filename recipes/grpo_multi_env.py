@@ -20,14 +20,16 @@ class MixOptions(Options):
     env_url: list[str] | None = field(default=None, metadata={"help": "OpenEnv servers to add to the mix."})
 
 
-def built_in_worlds(small: bool) -> dict[str, AgentEnv]:
+def built_in_worlds(small: bool, keywords: dict) -> dict[str, AgentEnv]:
     lapses = {"expert_lapses": 0.5 if small else 0}  # an imperfect teacher leaves GRPO something to learn
-    return {
-        "wordle": AgentEnv.local("wordle", reduced_tasks() if small else None, world_kwargs=lapses),
-        "sudoku": AgentEnv.local("sudoku", sudoku_tasks(4, blanks=1) if small else sudoku_tasks(6, train=1000)),
-        "grid": AgentEnv.local("grid", grid_tasks(4, capacity=1, power=1, fee=0) if small else grid_tasks(12)),
-        "catch": AgentEnv.local("catch", world_kwargs=lapses),
+    worlds = {
+        "wordle": {"tasks": reduced_tasks() if small else None, "world_kwargs": lapses},
+        "sudoku": {"tasks": sudoku_tasks(4, blanks=1) if small else sudoku_tasks(6, train=1000)},
+        "grid": {"tasks": grid_tasks(4, capacity=1, power=1, fee=0) if small else grid_tasks(12)},
+        "catch": {"world_kwargs": lapses},
     }
+    shared = {name: value for name, value in keywords.items() if name not in ("token", "headers")}  # for servers alone
+    return {name: AgentEnv.local(name, **own | shared) for name, own in worlds.items()}
 
 
 def main() -> None:
@@ -37,13 +39,15 @@ def main() -> None:
         scratch={"warm_start_steps": 1000, "learning_rate": 1e-4, "max_steps": 80, "eval_games": 512},
         pretrained={"max_completion_length": 1536},
     )
-    worlds = built_in_worlds(small=options.from_scratch)
-    worlds |= {f"remote{number}": AgentEnv(url) for number, url in enumerate(options.env_url or [], 1)}
+    keywords = options.env_keywords()  # `-o NAME=VALUE` goes to every world
+    trace_dir = keywords.pop("trace_dir", f"{config.output_dir}/traces")
+    worlds = built_in_worlds(options.from_scratch, keywords)
+    worlds |= {f"remote{number}": AgentEnv(url, **keywords) for number, url in enumerate(options.env_url or [], 1)}
     equal_shares = dict.fromkeys(worlds, 1)
-    with AgentEnv.mix(worlds, equal_shares, trace_dir=f"{config.output_dir}/traces") as env:
+    with AgentEnv.mix(worlds, equal_shares, trace_dir=trace_dir) as env, Run(env, options, config) as run:
         # The reduced Wordle holds no secret back, and a server that ignores seeds gets a warning of its own.
         skip = ["splits"] * options.from_scratch + ["determinism"] * bool(options.env_url)
-        Run(env, options, config).all_steps(skip)
+        run.all_steps(skip)
 
 
 if __name__ == "__main__":

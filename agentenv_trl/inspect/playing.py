@@ -15,6 +15,7 @@ from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import Toolset
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.keywords import json_or_text
 from agentenv_trl.rollout import policy
 from agentenv_trl.rollout.driver import Driver
 from agentenv_trl.rollout.health import raise_if_fatal
@@ -129,13 +130,6 @@ def parse_arguments(text: str, parameters: Mapping[str, Any] | None) -> Any:
 
 def _is_text(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "string"
-
-
-def json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text
 
 
 class _Screen:

@@ -1,8 +1,10 @@
 """The output folder: `summary.json` says which run it holds, so that a run resumes and is never overwritten."""
 
 import dataclasses
+import hashlib
 import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,12 +20,17 @@ _DEFINING = (
     *("seed", "learning_rate", "beta", "loss_type", "temperature", "num_generations", "max_completion_length"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "chat_template_kwargs"),
 )
-_NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback")
+_NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback", "sampler", "option", "left_at")
+# So may the keywords of `-o` that only say how to reach a world, and how long to wait for it.
+_OPERATIONAL = re.compile(r"token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
 
 
 def defining_settings(options: Any, config: Any) -> dict[str, Any]:
     settings = {name: value for name, value in dataclasses.asdict(options).items() if name not in _NOT_DEFINING}
     settings |= {name: getattr(config, name) for name in _DEFINING}
+    keywords = {name: value for name, value in options.env_keywords().items() if not _OPERATIONAL.fullmatch(name)}
+    # A world's keywords may hold a key, so the summary keeps only their digest.
+    settings["option"] = hashlib.sha256(json.dumps(keywords, sort_keys=True).encode()).hexdigest()[:12]
     return {name: _without_secrets(value) for name, value in json.loads(json.dumps(settings)).items()}
 
 

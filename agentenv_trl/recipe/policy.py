@@ -1,37 +1,53 @@
 """Loading the model that a run trains, and its supervised warm start."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoTokenizer, set_seed
+from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
-from agentenv_trl.rollout.models import base_model, load_model
+from agentenv_trl.rollout.models import base_model, is_text_only, load_config_and_tokenizer, load_model
 from agentenv_trl.rollout.templates import ensure_tool_template
 
 
-def load_policy(path: str | Path, options: Options, config: Any) -> tuple[Any, Any]:
-    """A model and its tokenizer. An adapter is trained on; a whole model gets a new one if `use_peft` is set."""
-    set_seed(config.seed)
-    trust = {"trust_remote_code": config.trust_remote_code}
-    tokenizer = AutoTokenizer.from_pretrained(path, padding_side="left", **trust)
+def describe_policy(name: str, config: Any) -> tuple[Any, Any]:
+    """A model's configuration and its tokenizer, which are small downloads."""
+    revision = (config.model_init_kwargs or {}).get("revision")
+    model, tokenizer = load_config_and_tokenizer(name, revision=revision, trust_remote_code=config.trust_remote_code)
     ensure_tool_template(tokenizer)
-    is_adapter = base_model(str(path)) is not None
+    tokenizer.padding_side = "left"
+    return model, tokenizer
+
+
+def load_policy(path: str, options: Options, config: Any, checkpoint: str | None = None) -> Any:
+    """An adapter is trained on, and a whole model gets a new one if `use_peft` is set."""
+    name = os.path.abspath(path) if os.path.isdir(path) else path  # An adapter must find its base from anywhere.
+    is_adapter = base_model(name) is not None
     # Weights that are trained stay in float32: small updates vanish in 16 bits.
     half = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else None
-    keywords = {"dtype": (half if options.use_peft or is_adapter else None) or torch.float32, **trust}
-    model = load_model(path, is_trainable=True, **keywords | (config.model_init_kwargs or {}))
-    if options.use_peft and not is_adapter:
-        lora = LoraConfig(
-            r=options.lora_r, lora_alpha=options.lora_r, target_modules="all-linear", task_type="CAUSAL_LM"
-        )
-        model = get_peft_model(model, lora)
-    return model, tokenizer
+    keywords = {"dtype": (half if options.use_peft or is_adapter else None) or torch.float32}
+    keywords |= {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
+    if checkpoint and is_text_only(checkpoint):  # Its weights would find no place in another class.
+        keywords["architecture"] = AutoModelForCausalLM
+    model = load_model(name, is_trainable=True, **keywords)
+    if is_adapter or not options.use_peft:
+        return model
+    # Text never reaches a vision tower, and DDP stops at an adapter that gets no gradient.
+    has_towers = any(module.endswith("language_model") for module, _ in model.named_modules())
+    lora = LoraConfig(
+        r=options.lora_r,
+        lora_alpha=options.lora_r,
+        target_modules="all-linear",
+        exclude_modules="(?!.*language_model).*" if has_towers else None,
+        task_type="CAUSAL_LM",
+    )
+    return get_peft_model(model, lora)
 
 
 def load_weights(model: Any, checkpoint: Path) -> None:

@@ -1,4 +1,4 @@
-"""What a run shows of itself: a progress bar, a short line for each log, and the reward plot."""
+"""What a run shows of itself: a progress bar, a short line for each log, its trackers, and the reward plot."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback
+from transformers.integrations import TensorBoardCallback, TrackioCallback
 
 _SHOWN = ("reward", "solve_rate", "unscored_rate", "malformed_call_rate", "loss", "grad_norm", "world_wait_seconds")
 
@@ -34,6 +35,22 @@ def quieten(trainer: Any) -> None:
     trainer.add_callback(_Lines() if trainer.args.disable_tqdm else _Bar())
 
 
+def open_trackers(trainer: Any) -> None:
+    """Trackers expect `train()` to come first. Outside it, TensorBoard writes to `./runs`, and Trackio raises."""
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, TensorBoardCallback) and callback.logging_dir is None:
+            callback.logging_dir = f"{trainer.args.output_dir}/runs"  # A resumed run joins its curve there.
+        elif isinstance(callback, TrackioCallback):
+            trainer.args.run_name = trainer.args.run_name or trainer.args.output_dir  # Trackio resumes a run by name.
+            callback.on_train_begin(trainer.args, trainer.state, trainer.control, model=trainer.model)
+
+
+def close_trackers(trainer: Any) -> None:
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, TensorBoardCallback | TrackioCallback):
+            callback.on_train_end(trainer.args, trainer.state, trainer.control, model=trainer.model)
+
+
 def plot_rewards(history: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), dpi=130, layout="constrained")
     axes = figure.subplots()
@@ -41,8 +58,11 @@ def plot_rewards(history: Sequence[Mapping[str, Any]], summary: Mapping[str, Any
         points = [(entry["step"], entry[name]) for entry in history if entry.get(name) is not None]
         if points:
             axes.plot(*zip(*points, strict=True), marker=".", label=label)
-    ends = [(step, summary[key]["solve_rate"]) for step, key in ((0, "before"), (summary["steps"], "after"))]
-    ends = [(step, rate) for step, rate in ends if rate is not None]
+    evaluations = [(0, summary["before"]), (summary["steps"], summary["after"])]
+    for step, figures in evaluations:
+        if interval := figures.get("intervals", {}).get("solve_rate"):
+            axes.vlines(step, *interval, color="black", linewidth=1)
+    ends = [(step, figures["solve_rate"]) for step, figures in evaluations if figures["solve_rate"] is not None]
     if ends:
         label = f"solve rate (evaluation, {summary['after']['games']} games)"
         axes.scatter(*zip(*ends, strict=True), color="black", zorder=3, label=label)

@@ -1,12 +1,11 @@
 """The steps of a training run. Each is skipped or resumed if the output folder already holds it."""
 
-import copy
-import gc
-import importlib.util
 import itertools
 import math
 import os
 import random
+import sys
+import traceback
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +15,7 @@ import torch
 import transformers
 from accelerate import PartialState
 from transformers import TrainerState, set_seed
+from transformers.integrations import get_available_reporting_integrations
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
@@ -23,12 +23,15 @@ from agentenv_trl.inspect.checks import check
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
-from agentenv_trl.recipe.options import Options
-from agentenv_trl.recipe.policy import load_policy, load_weights, supervise
-from agentenv_trl.recipe.progress import plot_rewards, quieten
+from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
+from agentenv_trl.recipe.figures import describe, figures
+from agentenv_trl.recipe.options import SCRATCH, Options
+from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, measure_prompts
+from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weights, supervise
+from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
+from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
-from agentenv_trl.trl.trainer import AgentGRPOTrainer
 from agentenv_trl.trl.warm_start import Conversation, expert_games, sft_dataset
 
 
@@ -40,34 +43,45 @@ class Run:
         self.folder = Path(config.output_dir)
         self._teacher = teacher or env
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+        if "trackio" in config.report_to:  # Trackio reads this when it is imported, which TRL's trainer does.
+            os.environ.setdefault("TRACKIO_DIR", str(self.folder.resolve() / "trackio"))
+        for tracker in {"tensorboard", "trackio"} & {*config.report_to} - {*get_available_reporting_integrations()}:
+            raise SetupError(f"--report_to {tracker} needs that package. Run `pip install {tracker}`.")
+        self._vllm_problem, self._fell_back = vllm_problem(), False
         if options.from_scratch:
             transformers.logging.disable_progress_bar()  # loading and saving take no time
         self._ranks = PartialState(cpu=config.use_cpu)
+        self._before_vllm = rendezvous(), torch.distributed.is_initialized()
         self._checkpoint = folder.checkpoint_to_resume(config)
         self._warm_start = self.folder / "warm_start"
         earlier = folder.read_summary(self.folder) if self._checkpoint or self._warm_start.exists() else {}
-        self.summary: dict[str, Any] = {**earlier, "settings": folder.defining_settings(options, config)}
+        self.summary: dict[str, Any] = {**earlier, "plan": None, "settings": folder.defining_settings(options, config)}
         self._ranks.wait_for_everyone()
         self._save_summary()
         self._announce()
 
     def _announce(self) -> None:
         if self.options.from_scratch:
-            why = "" if torch.cuda.is_available() else "No GPU found. "
+            why = "" if torch.cuda.is_available() else "No GPU in use. "
             self.say(f"{why}This is a demonstration: a tiny policy is trained from scratch. --model names a real one.")
         elif self.config.use_cpu:
             self.say(f"No GPU in use: {self.options.model_name_or_path} runs at sizes too small to learn much.")
-            if self._ranks.num_processes == 1:  # `accelerate launch` allows one thread, which suits only a tiny model
-                torch.set_num_threads(_cores())
+            self.say(f"It has {torch.get_num_threads()} of {os.cpu_count()} cores. OMP_NUM_THREADS sets how many.")
         self.say(f"Writing to {self.folder}")
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, frames: Any) -> None:
         """Let go of the model and of vLLM, so that a notebook's next cell has the GPU."""
-        vars(self).pop("trainer", None)
-        _free_memory()
+        if isinstance(error, KeyboardInterrupt | torch.OutOfMemoryError):
+            traceback.clear_frames(frames)  # A notebook keeps its last traceback, whose frames hold the model.
+        if trainer := vars(self).pop("trainer", None):
+            close_trackers(trainer)
+            if trainer.use_vllm:
+                stop_vllm(trainer.vllm_generation, *self._before_vllm)
+        del trainer
+        free_memory()
 
     def say(self, text: str) -> None:
         self._ranks.print(text, flush=True)
@@ -83,7 +97,7 @@ class Run:
 
     def check(self, skip: Collection[str] = ()) -> None:
         """The quick checks of the world, before any model loads."""
-        findings = check(self.env, quick=True, skip=[*skip, *(self.options.skip_checks or ())])
+        findings = check(self.env, quick=True, skip={*skip, *(self.options.skip_checks or ())} - {MEMORY_CHECK})
         if late := [f"{finding.world} {finding.name}" for finding in findings if finding.cause == OUT_OF_TIME]:
             self.say(f"Not checked: {', '.join(late)}. {OUT_OF_TIME}")
         try:
@@ -94,14 +108,13 @@ class Run:
     def evaluate_base(self) -> None:
         """Play a few games with the model as it comes. This never starts vLLM, whose memory the warm start needs."""
         if self.options.base_games and self._needs_warm_start:
-            config = copy.copy(self.config)
-            config.use_vllm, config.report_to, config.push_to_hub, config.beta = False, [], False, 0.0
-            config.generation_kwargs = None if self.config.use_vllm else config.generation_kwargs
-            trainer = self._make_trainer(*self._base_policy(), config)
+            config = Plan(self.options, self.config, *self._measures, use_vllm=False).config
+            config.report_to, config.push_to_hub, config.beta = [], False, 0.0
+            trainer = self._make_trainer(*self._policy(), config)
             trainer.off_the_record = True
             self._evaluate(trainer, "base", self.options.base_games)
             del trainer
-            _free_memory()
+            free_memory()
 
     def warm_start(self) -> None:
         """Supervised training on the expert's games, so that the model wins often enough for GRPO to see it."""
@@ -109,13 +122,13 @@ class Run:
             self.say(f"Warm start: using {self._warm_start}")
         elif self._needs_warm_start:
             self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self._games)} games")
-            model, tokenizer = self._base_policy()
+            model, tokenizer = self._policy()
             dataset = sft_dataset(self._games, tokenizer, self.config.chat_template_kwargs)
-            loss = supervise(model, tokenizer, dataset, self.options, self.config, self._warm_start)
+            loss = supervise(model, tokenizer, dataset, self._plan().options, self.config, self._warm_start)
             self.summary["warm_start"] = {"games": len(dataset), "loss": loss}
             self._save_summary()
             del model
-            _free_memory()
+            free_memory()
 
     @property
     def _needs_warm_start(self) -> bool:
@@ -124,7 +137,7 @@ class Run:
     def evaluate(self, name: str) -> dict[str, Any]:
         """Play `eval_games` games, sampled as in training, and keep the figures under `name` in the summary."""
         if name == "before" and self._checkpoint and name in self.summary:
-            self._say_figures(name)
+            self.say(describe(name, self.summary[name]))
         else:
             self._evaluate(self.trainer, name, self.options.eval_games)
         return dict(self.summary[name])
@@ -139,6 +152,7 @@ class Run:
             self.trainer.state = state
         else:
             self.say(f"GRPO: resuming from {self._checkpoint}" if self._checkpoint else "GRPO")
+            open_trackers(self.trainer)
             self.trainer.train(resume_from_checkpoint=self._checkpoint)
         self.trainer.save_model(str(self.folder))
         self.trainer.save_state()
@@ -151,6 +165,8 @@ class Run:
         if not self._ranks.is_main_process:
             return None
         plot_rewards(self.trainer.state.log_history, self.summary, self.folder / "reward.png")
+        if "trackio" in self.config.report_to:
+            self.say(f"Curves: TRACKIO_DIR={sys.modules['trackio'].TRACKIO_DIR} trackio show")
         self.say(f"Model, summary.json and reward.png: {self.folder}")
         if not any(source.recorder for source in self.env.sources):
             self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
@@ -160,40 +176,70 @@ class Run:
         return path
 
     @cached_property
-    def trainer(self) -> AgentGRPOTrainer:
-        """The GRPO trainer, on the warm-started model if there is one."""
-        config = self.config
-        alone = config.use_vllm and config.vllm_mode == "colocate" and self.options.vllm_fallback
-        if alone and importlib.util.find_spec("vllm") is None:
-            self._fall_back('it is not installed (pip install "trl[vllm]")')
-        elif alone and self._ranks.num_processes == 1:  # of several ranks, some might fall back and others not
-            policy = self._policy()
-            try:
-                return self._make_trainer(*policy, config)
-            except SetupError:
+    def trainer(self) -> Any:
+        """The `AgentGRPOTrainer`, on the warm-started model if there is one."""
+        config, policy = self._plan().config, self._policy()
+        try:
+            return self._make_trainer(*policy, config)
+        except (Exception, KeyboardInterrupt) as error:
+            if config.use_vllm:
+                stop_vllm(None, *self._before_vllm)
+            alone = self._ranks.num_processes == 1  # Of several ranks, some might fall back and others not.
+            if isinstance(error, SetupError | KeyboardInterrupt) or not (self._may_fall_back and alone):
                 raise
-            except Exception as error:
-                self._fall_back(f"{type(error).__name__}: {error}")
-            del policy
-            _free_memory()
-        return self._make_trainer(*self._policy(), config)
+            self._fall_back(f"{type(error).__name__}: {error}")
+        del policy
+        free_memory()
+        return self._make_trainer(*self._policy(), self._plan().config)
+
+    def _plan(self) -> Plan:
+        """Print the run's sizes, or refuse a run that cannot work. A notebook may change `config` between steps."""
+        if self._uses_vllm and self._vllm_problem:
+            self._fall_back(self._vllm_problem)
+        try:
+            plan = Plan(self.options, self.config, *self._measures, self._uses_vllm)
+        except NoRoomForVllmError as error:
+            self._fall_back(str(error))
+            return self._plan()
+        if plan.lines != self.summary.get("plan"):
+            self.summary["plan"] = plan.lines
+            self.say("\n  ".join([f"Plan for {self.options.model_name_or_path}:", *plan.lines]))
+        return plan
+
+    @cached_property
+    def _measures(self) -> tuple[Any, int, bool]:
+        model_config, tokenizer = self._described()
+        return model_config, *measure_prompts(self.env, Renderer.load(tokenizer, self.config.chat_template_kwargs))
+
+    @property
+    def _uses_vllm(self) -> bool:
+        return self.config.use_vllm and not self._fell_back
+
+    @property
+    def _may_fall_back(self) -> bool:
+        return self._uses_vllm and self.config.vllm_mode == "colocate" and self.options.vllm_fallback
 
     def _fall_back(self, reason: str) -> None:
+        if not self._may_fall_back:
+            raise SetupError(f"vLLM cannot start: {reason}")
         self.say(f"vLLM cannot start: {reason}\nUsing transformers' generation, which is several times slower.")
-        self.config.use_vllm = False
+        self._fell_back = True
+
+    @property
+    def _start_from(self) -> str:
+        return str(self._warm_start) if self._warm_start.exists() else self.options.model_name_or_path
+
+    def _described(self) -> tuple[Any, Any]:
+        if self._start_from == SCRATCH:
+            return scratch_model(self._scratch_tokenizer).config, self._scratch_tokenizer
+        return describe_policy(self._start_from, self.config)
 
     def _policy(self) -> tuple[Any, Any]:
-        return (
-            load_policy(self._warm_start, self.options, self.config)
-            if self._warm_start.exists()
-            else self._base_policy()
-        )
-
-    def _base_policy(self) -> tuple[Any, Any]:
-        if not self.options.from_scratch:
-            return load_policy(self.options.model_name_or_path, self.options, self.config)
+        _, tokenizer = self._described()
         set_seed(self.config.seed)
-        return scratch_model(self._scratch_tokenizer), self._scratch_tokenizer
+        if self._start_from == SCRATCH:
+            return scratch_model(tokenizer), tokenizer
+        return load_policy(self._start_from, self.options, self.config, self._checkpoint), tokenizer
 
     @cached_property
     def _scratch_tokenizer(self) -> Any:
@@ -201,7 +247,9 @@ class Run:
 
     @cached_property
     def _games(self) -> list[Conversation]:
-        options = self.options
+        options = (
+            self.options if self.options.from_scratch else self._plan().options
+        )  # A refusal comes before any game.
         used = options.warm_start_steps * options.warm_start_batch_size * self._ranks.num_processes
         count = min(options.warm_start_games, max(used, 200 * options.from_scratch))
         backends = {source.name: source.backend for source in self._teacher.sources}
@@ -213,8 +261,9 @@ class Run:
         stand_in = play_at_random if options.from_scratch else None
         return expert_games(self._teacher, count, seed=self.config.seed, stand_in=stand_in)
 
-    def _make_trainer(self, model: Any, tokenizer: Any, config: Any) -> AgentGRPOTrainer:
-        config = copy.copy(config)
+    def _make_trainer(self, model: Any, tokenizer: Any, config: Any) -> Any:
+        from agentenv_trl.trl.trainer import AgentGRPOTrainer  # This imports vLLM and Trackio, so it comes late.
+
         config.model_init_kwargs = None  # the model is already loaded with them
         prompts = config.generation_batch_size // config.num_generations
         trainer = AgentGRPOTrainer(
@@ -224,13 +273,14 @@ class Run:
             eval_dataset=self._eval_rows(self.options.eval_games),
             processing_class=tokenizer,
             environment_factory=self.env.factory,
+            sampler=self.options.sampler,
         )
         quieten(trainer)
         return trainer
 
     @cached_property
     def _eval_split(self) -> Any:
-        splits = {task.split for task in self.env.tasks.values()}
+        splits = {task.split for task in self.env.tasks.values()} - {each.settings.split for each in self.env.sources}
         name = next((split for split in HELD_OUT_SPLITS if split in splits), None)
         if name is None:
             self.say("There is no eval split, so the evaluations play the training tasks.")
@@ -245,35 +295,14 @@ class Run:
         cycles = [itertools.cycle(random.Random(0).sample(rows, len(rows))) for rows in worlds.values()]
         return self._eval_split.select([next(cycles[game % len(cycles)]) for game in range(games)])
 
-    def _evaluate(self, trainer: AgentGRPOTrainer, name: str, games: int) -> None:
+    def _evaluate(self, trainer: Any, name: str, games: int) -> None:
+        open_trackers(trainer)
         set_seed(self.config.seed + self._ranks.process_index)
         metrics = trainer.evaluate(self._eval_rows(games))
-        logged = {**metrics, **trainer.state.log_history[-1]}
-        figures = {key.removeprefix("eval_"): value for key, value in logged.items()}
-        kept = {key: value for key, value in figures.items() if key.startswith(_KEPT) and not key.startswith("rewards")}
-        self.summary[name] = {"games": games * trainer.num_generations_eval, "solve_rate": None, **kept}
+        self.summary[name] = figures(metrics | trainer.state.log_history[-1], trainer.evaluated)
         self._save_summary()
-        self._say_figures(name)
-
-    def _say_figures(self, name: str) -> None:
-        figures = self.summary[name]
-        shown = [key for key in figures if key.startswith("solve_rate") or key in ("reward", "unscored_rate")]
-        text = "  ".join(f"{key} {figures[key]:.3f}" for key in shown if figures[key] is not None)
-        self.say(f"{_TITLES.get(name, name)} ({figures['games']} games): {text}")
+        self.say(describe(name, self.summary[name]))
 
     def _save_summary(self) -> None:
         if self._ranks.is_main_process:
             folder.write_summary(self.folder, self.summary)
-
-
-_TITLES = {"base": "Before the warm start", "before": "Before GRPO", "after": "After GRPO"}
-_KEPT = ("solve_rate", "reward", "unscored_rate", "malformed_call_rate", "no_call_rate", "out_of_tokens_rate", "world/")
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _free_memory() -> None:
-    gc.collect()
-    torch.cuda.empty_cache()

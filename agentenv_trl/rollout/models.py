@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel, load_peft_weights
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.utils import find_adapter_config_file, has_file
 from trl.trainer.utils import create_model_from_path
 
@@ -35,8 +35,9 @@ def load_model(name_or_path: str | os.PathLike[str], *, is_trainable: bool = Fal
         config = AutoConfig.from_pretrained(
             base or name, revision=keywords.get("revision"), trust_remote_code=keywords.get("trust_remote_code", False)
         )
-        text_only = not config.architectures or (base is not None and _adapts_text_only_class(name, config))
-        model = create_model_from_path(base or name, AutoModelForCausalLM if text_only else None, **keywords)
+        if not config.architectures or (base is not None and is_text_only(name)):
+            keywords["architecture"] = AutoModelForCausalLM
+        model = create_model_from_path(base or name, **keywords)
         return model if base is None else PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot load the weights of {name!r}: {error}") from error
@@ -54,14 +55,14 @@ def evaluation_mode(model: Any) -> Iterator[None]:
         model.train(was_training)
 
 
-def load_config_and_tokenizer(model: Any, tokenizer: Any = None) -> tuple[Any, Any]:
+def load_config_and_tokenizer(model: Any, tokenizer: Any = None, **keywords: Any) -> tuple[Any, Any]:
     """For a loaded model, or the name or folder of a model or an adapter. A `tokenizer` that is given is kept."""
     is_name = isinstance(model, str | os.PathLike)
     name = os.fspath(model) if is_name else model.config.name_or_path
     try:
         base = base_model(name) if is_name else None
-        config = AutoConfig.from_pretrained(base or name) if is_name else model.config
-        return config, _load_tokenizer(name, base) if tokenizer is None else tokenizer
+        config = AutoConfig.from_pretrained(base or name, **keywords) if is_name else model.config
+        return config, _load_tokenizer(name, base, keywords) if tokenizer is None else tokenizer
     except (OSError, ValueError) as error:
         raise SetupError(
             f"Cannot load the model {name!r}: {str(error).partition(chr(10))[0]}\n"
@@ -69,15 +70,16 @@ def load_config_and_tokenizer(model: Any, tokenizer: Any = None) -> tuple[Any, A
         ) from error
 
 
-def _load_tokenizer(name: str, base: str | None) -> Any:
+def _load_tokenizer(name: str, base: str | None, keywords: dict[str, Any]) -> Any:
     """An adapter need not bring a tokenizer, and then uses that of its base."""
     has_own = base is None or has_file(name, "tokenizer_config.json")
-    return AutoTokenizer.from_pretrained(name if has_own else base)
+    return AutoTokenizer.from_pretrained(name if has_own else base, **keywords)
 
 
-def _adapts_text_only_class(adapter: str, config: Any) -> bool:
-    """Such an adapter names no module of the whole model, so peft would only warn and leave its weights out."""
-    return config.get_text_config() is not config and all(
-        key.startswith(("base_model.model.model.layers.", "base_model.model.lm_head."))
-        for key in load_peft_weights(adapter, device="cpu")
-    )
+def is_text_only(name: str) -> bool:
+    """Whether these weights are of a text-only class. A whole vision model would only warn, and leave them out."""
+    if base_model(name) is None:
+        architectures = PreTrainedConfig.get_config_dict(name)[0].get("architectures") or ()
+        return any(architecture.endswith("ForCausalLM") for architecture in architectures)
+    text_modules = ("base_model.model.model.layers.", "base_model.model.lm_head.")
+    return all(key.startswith(text_modules) for key in load_peft_weights(name, device="cpu"))

@@ -1,0 +1,38 @@
+"""What a run keeps and prints of an evaluation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentenv_trl.inspect.stats import Estimate, grouped, mean_estimate, rate_estimate
+
+_KEPT = ("solve_rate", "reward", "unscored_rate", "malformed_call_rate", "no_call_rate", "out_of_tokens_rate", "world/")
+_TITLES = {"base": "Before the warm start", "before": "Before GRPO", "after": "After GRPO"}
+
+
+def figures(logged: Mapping[str, Any], games: Sequence[Any]) -> dict[str, Any]:
+    """The trainer's metrics, and under `intervals` the 95% interval of each that the games' results give."""
+    metrics = {key.removeprefix("eval_"): value for key, value in logged.items()}
+    kept = {key: value for key, value in metrics.items() if key.startswith(_KEPT) and not key.startswith("rewards")}
+    intervals = {}
+    for name in kept:
+        figure, _, world = name.partition("/")
+        values: Any = [(game.task_id, _values(game).get(figure)) for game in games if world in ("", game.world)]
+        by_task = grouped((pair for pair in values if pair[1] is not None), lambda pair: pair[0])
+        if tasks := [[value for _, value in pairs] for pairs in by_task.values()]:
+            kept[name], *intervals[name] = (mean_estimate if figure == "reward" else rate_estimate)(tasks)
+    return {"games": len(games), "solve_rate": None, **kept, "intervals": intervals}
+
+
+def _values(game: Any) -> dict[str, Any]:
+    endings = {"malformed_call_rate": game.ending == "malformed", "out_of_tokens_rate": game.ending == "token_budget"}
+    always = {"solve_rate": game.solved, "reward": game.reward, "unscored_rate": game.fault is not None}
+    return always if game.fault else always | endings
+
+
+def describe(name: str, kept: Mapping[str, Any]) -> str:
+    # A summary from before there were intervals has none.
+    intervals = kept.get("intervals") or dict.fromkeys(("solve_rate", "reward"), (None, None))
+    lines = [
+        f"  {key} {Estimate(kept[key], *ends):.3f}" for key, ends in intervals.items() if kept.get(key) is not None
+    ]
+    return "\n".join([f"{_TITLES.get(name, name)} ({kept['games']} games):", *lines])

@@ -1,0 +1,121 @@
+"""A run's sizes, worked out from the model, the tasks and the card before any weights are downloaded."""
+
+import copy
+import heapq
+import math
+from typing import Any
+
+import torch
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.env import AgentEnv
+from agentenv_trl.recipe.hardware import GIB, footprint
+from agentenv_trl.recipe.options import CHECKPOINTING, Options
+
+MEMORY_CHECK = "memory"
+_ROLLOUTS_WITHOUT_VLLM = 32  # transformers' generation holds a padded cache for all of them at once.
+_USUAL_VIEW, _LONGEST_VIEW = 512, 16_000  # An opening view is unknown until its world opens, so it gets an allowance.
+
+
+class NoRoomForVllmError(SetupError):
+    """The trainer fits on the card, but vLLM does not fit beside it."""
+
+
+def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, bool]:
+    """The tokens of the longest prompt, among the 64 with the most text, and whether a world adds an opening view."""
+    tasks = [env.find(task_id) for task_id in env.tasks]
+    prompts = ((task.messages, source.toolset(task).schemas) for source, task in tasks)
+    longest = heapq.nlargest(64, prompts, key=lambda prompt: len(ascii(prompt)))
+    observes = any(source.backend.observes(task) for source, task in tasks)
+    return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), observes
+
+
+class Plan:
+    """Its `options` and `config` are copies, which differ only in settings that the user left at their defaults."""
+
+    def __init__(self, options: Options, config: Any, model: Any, prompt: int, observes: bool, use_vllm: bool) -> None:
+        self.options, self.config, self.lines = copy.copy(options), copy.copy(config), list[str]()
+        self._free = {name for name, value in options.left_at.items() if (vars(config) | vars(options))[name] == value}
+        self._batch_is_free = {"per_device_train_batch_size", "gradient_accumulation_steps"} <= self._free
+        self._colocated = use_vllm and config.vllm_mode == "colocate"
+        if config.use_vllm and not use_vllm:
+            self.config.use_vllm, self.config.generation_kwargs = False, None  # Those were vLLM's keywords.
+        context = getattr(model.get_text_config(), "max_position_embeddings", None) or 2**17
+        limit = min(context, (self._colocated and config.vllm_max_model_length) or context)
+        cause = f"{'the context of the model' if limit == context else '--vllm_max_model_length'} is {limit:,}"
+        if prompt >= limit:
+            raise SetupError(f"The longest prompt takes {prompt:,} tokens, and {cause}. Shorten it, or allow more.")
+        play = min(config.max_completion_length or limit, limit - prompt)
+        cut = f", since {cause}" if play != config.max_completion_length else ""
+        self.lines.append(f"An episode has up to {prompt:,} tokens of prompt and {play:,} of play{cut}.")
+        length = min(prompt + observes * _USUAL_VIEW + play, limit)
+        longest = min(length + prompt + observes * _LONGEST_VIEW, limit)
+        if torch.cuda.is_available() and not config.use_cpu:
+            longest = self._share_the_card(model, length, longest)
+        elif not use_vllm:
+            self._limit_rollouts(_ROLLOUTS_WITHOUT_VLLM if config.use_vllm else math.inf)
+        if self._colocated:
+            self.config.vllm_max_model_length = config.vllm_max_model_length or longest
+        batch, precision = self.config.per_device_train_batch_size, "bf16" * config.bf16 + "fp16" * config.fp16
+        self.lines.append(
+            f"In a step, each device plays {batch * self.config.steps_per_generation} rollouts with "
+            f"{'vLLM' if use_vllm else 'transformers'}, and learns from {batch} at a time in {precision or 'float32'}."
+        )
+
+    def _share_the_card(self, model: Any, length: int, longest: int) -> int:
+        """Choose the batches and vLLM's share. Return the longest sequence that vLLM's cache surely holds."""
+        config, card = self.config, torch.cuda.get_device_properties(0).total_memory
+        size = footprint(model, self.options.use_peft * self.options.lora_r, getattr(config, CHECKPOINTING), config)
+        room, learned, cached = card - size.trainer, length * size.learned_token, length * size.cached_token
+        engine = size.vllm + cached if self._colocated else 0
+        awake = not config.vllm_enable_sleep_mode  # A vLLM that sleeps leaves its memory to the backward pass.
+        self._require(size.trainer + learned, card, SetupError, "Use LoRA, or a smaller --model")
+        fix = "Beside vLLM, use a smaller --model; or pass --vllm_mode server or --use_vllm false"
+        self._require(size.trainer + awake * learned + engine, card, NoRoomForVllmError, fix)
+        self._limit_batches((room - awake * engine) / 2 / learned)  # The other half is for the cache.
+        learning = config.per_device_train_batch_size * learned
+        self.lines.append(f"Training takes about {(size.trainer + learning) / GIB:.1f} of {card / GIB:.1f} GiB.")
+        if not config.use_vllm and not self.options.from_scratch:
+            self._limit_rollouts(min(_ROLLOUTS_WITHOUT_VLLM, room / (cached + learned / 2)))
+        if not self._colocated:
+            return longest
+        if "vllm_gpu_memory_utilization" in self._free:
+            rollouts = config.per_device_train_batch_size * config.steps_per_generation
+            wanted = size.vllm + max(rollouts * length, 2 * longest) * size.cached_token
+            most = min(wanted, room - awake * learning, 0.85 * card)
+            config.vllm_gpu_memory_utilization = math.ceil(100 * max(engine, most) / card) / 100
+        share = config.vllm_gpu_memory_utilization * card
+        self._require(engine, share, SetupError, "Raise vLLM's share, --vllm_gpu_memory_utilization")
+        self._require(size.trainer + share, 1.01 * card, SetupError, "Lower --vllm_gpu_memory_utilization")
+        cache = int((share - size.vllm) / size.cached_token)
+        self.lines.append(f"vLLM gets {share / card:.0%} of the card, with a cache of about {cache:,} tokens.")
+        return max(length, min(longest, cache // 2))
+
+    def _require(self, need: float, have: float, error: type[SetupError], fix: str) -> None:
+        if need > have and MEMORY_CHECK not in (self.options.skip_checks or ()):
+            raise error(
+                f"{self.options.model_name_or_path} does not fit: it needs about {need / GIB:.1f} GiB of the GPU, "
+                f"and has {have / GIB:.1f}. {fix}. To try all the same, pass --skip_checks {MEMORY_CHECK}."
+            )
+
+    def _limit_batches(self, most: float) -> None:
+        """Learn from fewer rollouts at a time. More passes keep the size of a GRPO step."""
+        config = self.config
+        if "warm_start_batch_size" in self._free:
+            self.options.warm_start_batch_size = max(1, int(min(most, self.options.warm_start_batch_size)))
+        while self._batch_is_free and config.per_device_train_batch_size > max(1, most):
+            if config.per_device_train_batch_size % 2:
+                break
+            config.per_device_train_batch_size //= 2
+            config.gradient_accumulation_steps = config.steps_per_generation = config.steps_per_generation * 2
+
+    def _limit_rollouts(self, most: float) -> None:
+        """Play fewer rollouts in a step, in whole groups."""
+        config = self.config
+        while self._batch_is_free and config.per_device_train_batch_size * config.steps_per_generation > most:
+            if config.steps_per_generation % 2 or config.generation_batch_size // 2 % config.num_generations:
+                break
+            config.generation_batch_size //= 2
+            config.gradient_accumulation_steps = config.steps_per_generation = config.steps_per_generation // 2
+        if "per_device_eval_batch_size" in self._free and config.num_generations_eval == 1:
+            config.per_device_eval_batch_size = max(1, int(min(most, config.per_device_eval_batch_size)))
