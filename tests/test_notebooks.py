@@ -1,13 +1,15 @@
 """Each notebook runs in a real kernel, at small sizes, with every cell run twice."""
 
+import importlib.metadata
 import json
-import subprocess
+import shutil
 import sys
 import types
 from pathlib import Path
 
 import nbformat
 import pytest
+from IPython import InteractiveShell
 from nbclient import NotebookClient
 
 from tests.support.recipes import ROOT, SMALL
@@ -25,6 +27,14 @@ for thread in threading.enumerate():
 assert not shutdown._open, shutdown._open
 assert not psutil.Process().children()
 assert not [each for each in gc.get_objects() if type(each).__name__ in ("AgentGRPOTrainer", "Qwen3ForCausalLM")]
+"""
+MAKE_BASE = f"""
+import sys, agentenv_trl
+assert "site-packages" in agentenv_trl.__file__
+sys.path.append({str(ROOT)!r})
+from tests.support.training import tiny_model, tiny_tokenizer
+tiny_tokenizer().save_pretrained("base")
+tiny_model(tiny_tokenizer()).save_pretrained("base")
 """
 
 
@@ -53,24 +63,34 @@ def test_a_notebook_runs_and_running_cells_twice_leaks_nothing(path, expected, t
 
 @pytest.fixture
 def install(monkeypatch, tmp_path):
-    """Runs the install cell in an empty folder, and returns what it asked pip for."""
+    """Runs the install cell in IPython, in an empty folder, and returns what it asked pip for."""
     (cell,) = {tagged(nbformat.read(path, 4), "install").source for path in NOTEBOOKS}
+    python, asked = tmp_path / "python", tmp_path / "asked"
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell puts its own there
+    shell = InteractiveShell()
 
-    def install(package, extra="vllm", failing=()):
-        asked = []
-
-        def pip(command, **options):
-            asked.append(command[-1])
-            return subprocess.CompletedProcess(command, any(word in command[-1] for word in failing), "", "")
-
-        monkeypatch.setattr(subprocess, "run", pip)
-        monkeypatch.setattr("shutil.which", lambda program: "/usr/bin/nvidia-smi")
-        exec(cell, {"PACKAGE": package, "EXTRA": extra})
-        return asked
+    def install(package, extra="vllm", failing=(), installed=False):
+        fails = "".join(f'case "$4" in *"{word}"*) exit 1;; esac\n' for word in failing)
+        python.write_text(f'#!/bin/sh\necho "$4" >> "{asked}"\necho "Collecting it"\n{fails}')
+        python.chmod(0o755)
+        asked.write_text("")
+        shell.push({"PACKAGE": package, "EXTRA": extra})
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", str(python))
+            patch.setattr("shutil.which", lambda program: program)
+            patch.setattr("importlib.util.find_spec", lambda name: installed)
+            shell.run_cell(cell).raise_error()
+        return asked.read_text().splitlines()
 
     return install
+
+
+def test_the_install_cell_shows_progress_and_leaves_an_installed_package_alone(install, capfd):
+    assert install("", installed=True) == []
+    install("git+file:///repo")
+    assert "Collecting it" in capfd.readouterr().out
 
 
 def test_the_install_cell_never_asks_for_a_bare_name(install):
@@ -84,7 +104,24 @@ def test_the_install_cell_never_asks_for_a_bare_name(install):
 
 def test_on_colab_the_install_cell_offers_an_upload(install, monkeypatch):
     wheel = "agentenv_trl-0.1.0-py3-none-any.whl"
+    Path(wheel).touch()  # an upload is saved in the current folder
     monkeypatch.setitem(sys.modules, "google.colab", types.ModuleType("google.colab"))
     monkeypatch.setitem(sys.modules, "google.colab.files", types.SimpleNamespace(upload=lambda: {wheel: b""}))
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert install("") == [f"{Path(wheel).resolve()}[vllm]"]
+
+
+@pytest.mark.timeout(1800)
+def test_the_wordle_notebook_installs_and_trains_over_the_packages_of_colab(request, tmp_path):
+    if not request.config.getoption("--colab"):
+        pytest.skip("needs --colab, since it installs into this environment: make test-colab")
+    assert importlib.metadata.version("torchao") == "0.10.0"
+    shutil.copytree(ROOT / "agentenv_trl", tmp_path / "checkout/agentenv_trl")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path / "checkout")
+    notebook = nbformat.read(NOTEBOOKS[0], 4)
+    settings = {**SMALL, "model_name_or_path": "base", "output_dir": "run"}
+    tagged(notebook, "parameters").source += f"\nPACKAGE = 'checkout'\nSETTINGS = {settings!r}"
+    notebook.cells.insert(notebook.cells.index(tagged(notebook, "install")) + 1, nbformat.v4.new_code_cell(MAKE_BASE))
+    NotebookClient(notebook, timeout=1200, resources={"metadata": {"path": tmp_path}}).execute()
+    assert (tmp_path / "run/adapter_model.safetensors").exists()
