@@ -64,7 +64,7 @@ class TextArenaWordle(RemoteWorld):
             raise SetupError(
                 "This server does not play Wordle with five letters: set TEXTARENA_ENV_ID=Wordle-v0 there."
             )
-        self._game.link.seeds.warn("is TextArena's server, which ignores seeds")
+        self._game.sessions.seeds.warn("is TextArena's server, which ignores seeds")
 
     @tool
     async def guess(self, word: str) -> str:

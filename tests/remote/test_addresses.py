@@ -83,8 +83,8 @@ def test_a_private_space_is_waited_for_and_gets_the_token_which_no_log_or_app_se
     with caplog.at_level(logging.DEBUG), AgentEnv("Owner/my_space", TASKS, ca_file=tls) as env:
         front.first["websocket"] += [HTMLResponse("Restarting", 503), HTMLResponse("Restarting", 502)]
         assert play(env, "to-3", WIN).reward == 1
-        link = env.sources[0].backend.link
-        assert TOKEN not in f"{caplog.text} {env!r} {link.sessions.address!r} {link.sessions.options!r}"
+        sessions = env.sources[0].backend.sessions
+        assert TOKEN not in f"{caplog.text} {env!r} {sessions.address!r} {sessions.options!r}"
     assert front.sent(b"host") == {("http", SPACE.encode()), ("websocket", SPACE.encode())}
     assert TOKEN not in str([headers for _, headers in front.reached_the_app])
     assert ("websocket", f"Bearer {TOKEN}".encode()) in front.sent(b"x-hf-authorization")

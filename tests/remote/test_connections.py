@@ -29,7 +29,7 @@ def test_a_kept_connection_serves_until_its_age():
             before = running.seen["websocket"]
             assert [play(env, "to-3", WIN).reward for _ in range(3)] == [1] * 3
             assert (running.seen["websocket"] - before, running.server.active_sessions) == (1, 1)
-            (kept,) = env.sources[0].backend.link.sessions._idle
+            (kept,) = env.sources[0].backend.sessions._idle
             kept.opened_at -= 600
             assert [play(env, "to-3", WIN).reward for _ in range(2)] == [1] * 2
             assert running.seen["websocket"] - before == 2

@@ -9,9 +9,8 @@ from typing import Any
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.discovery import OpenEnvHttp, probed_plans, served_plans
-from agentenv_trl.backends.openenv.game import Game, Link, Plan
+from agentenv_trl.backends.openenv.game import Game, Plan
 from agentenv_trl.backends.openenv.options import Options
-from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.openenv.served import ServedGame
 from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tasks import RemoteTask, given_entries, listed_entries, with_a_split_to_train_on
@@ -27,10 +26,10 @@ from agentenv_trl.signatures import marked_tools
 
 
 class RemoteBackend(Backend):
-    def __init__(self, name: str, link: Link, plans: Mapping[str, Plan], worlds: ClassBackend) -> None:
+    def __init__(self, name: str, sessions: Sessions, plans: Mapping[str, Plan], worlds: ClassBackend) -> None:
         self.name = name if worlds.world is RemoteWorld else worlds.name
         self.has_expert = worlds.has_expert
-        self.link, self._plans, self._worlds = link, plans, worlds
+        self.sessions, self._plans, self._worlds = sessions, plans, worlds
         self.hears_replies = self._overrides("on_reply")
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
@@ -42,7 +41,7 @@ class RemoteBackend(Backend):
         return world
 
     def observes(self, task: Task) -> bool:
-        if (chosen := self.link.sessions.options.observe) is not None:
+        if (chosen := self.sessions.options.observe) is not None:
             return chosen
         return self._plan(task).observes or self._overrides("observe") or not task.messages[-1]["content"]
 
@@ -50,7 +49,7 @@ class RemoteBackend(Backend):
         return bool(task.turns) or self._worlds.world.needs_reply or self.hears_replies or self._plan(task).needs_reply
 
     async def close(self) -> None:
-        await self.link.sessions.close()
+        await self.sessions.close()
 
     def _overrides(self, method: str) -> bool:
         return getattr(self._worlds.world, method) is not getattr(RemoteWorld, method)
@@ -62,7 +61,7 @@ class RemoteBackend(Backend):
 
     def _new_game(self, context: Context) -> Game:
         plan = self._plan(context.task)
-        return (ServedGame if plan.offer.served else Game)(self.link, plan, context)
+        return (ServedGame if plan.offer.served else Game)(self.sessions, plan, context)
 
 
 def _checked_worlds(world: Any, world_kwargs: Mapping[str, Any] | None) -> ClassBackend:
@@ -94,37 +93,29 @@ def connect(
         tasks = list(world.default_tasks())
     with contextlib.closing(OpenEnvHttp(address)) as web:
         web.wake()
-        link = Link(Sessions(address, options), SeedWatch(address.url), settings.tool_timeout)
+        sessions = Sessions(address, options, settings)
         name = web.name()
         listed = listed_entries(web.tasks(name) if name else {}, needs_prompts=tasks is None)
-        entries = _entries(tasks, listed, settings, address)
+        if tasks is None and not listed:
+            raise SetupError(
+                f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is the "
+                'prompt: AgentEnv(url, [Task(id=str(n), prompt="") for n in range(1000)]).'
+            )
+        entries = with_a_split_to_train_on(listed, settings) if tasks is None else given_entries(tasks, listed)
         try:
             if all(entry.facts for entry in entries):
                 plans = served_plans(entries)
             else:
-                plans = probed_plans(entries, partial(_reset_arguments, worlds, link), link.sessions, web, settings)
+                plans = probed_plans(entries, partial(_reset_arguments, worlds, sessions), sessions, web)
         except WorldError as error:
             raise SetupError(f"Cannot learn the tools of {address.url}: {error}") from None
-    return RemoteBackend(name or "remote", link, plans, worlds), [entry.task for entry in entries]
+    return RemoteBackend(name or "remote", sessions, plans, worlds), [entry.task for entry in entries]
 
 
-def _entries(
-    tasks: list[Task] | None, listed: list[RemoteTask], settings: Settings, address: Address
-) -> list[RemoteTask]:
-    if tasks is not None:
-        return given_entries(tasks, listed)
-    if not listed:
-        raise SetupError(
-            f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is the "
-            'prompt: AgentEnv(url, [Task(id=str(n), prompt="") for n in range(1000)]).'
-        )
-    return with_a_split_to_train_on(listed, settings)
-
-
-def _reset_arguments(worlds: ClassBackend, link: Link, entry: RemoteTask) -> dict[str, Any]:
+def _reset_arguments(worlds: ClassBackend, sessions: Sessions, entry: RemoteTask) -> dict[str, Any]:
     """The reset arguments for this task. We build a world to get them, since a subclass may change them."""
     world = worlds.make()
     assert isinstance(world, RemoteWorld)
     attach(world, Context(entry.task))
-    set_game_factory(world, partial(Game, link, Plan(ServerTools(()), entry.selector)))
+    set_game_factory(world, partial(Game, sessions, Plan(ServerTools(()), entry.selector)))
     return world.reset_arguments(entry.task)

@@ -14,7 +14,6 @@ from agentenv_trl.backends.openenv.tasks import RemoteTask
 from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
-from agentenv_trl.core.settings import Settings
 
 _PROBES_AT_ONCE = 4
 
@@ -68,7 +67,6 @@ def probed_plans(
     arguments: Callable[[RemoteTask], dict[str, Any]],
     sessions: Sessions,
     web: OpenEnvHttp,
-    settings: Settings,
 ) -> dict[str, Plan]:
     """A probe may start a container on the server, so by default we probe only one task for each `agent`."""
 
@@ -76,7 +74,7 @@ def probed_plans(
         return entry.task.id if sessions.options.probe_each_task else str(entry.listed.get("agent"))
 
     samples = {kind(entry): entry for entry in reversed(entries)}
-    listings = runtime.run(_probe_all([arguments(entry) for entry in samples.values()], sessions, settings))
+    listings = runtime.run(_probe_all([arguments(entry) for entry in samples.values()], sessions))
     keys = dict(zip(samples, map(json.dumps, listings), strict=True))
     offers = {
         key: ServerTools.of_action(web.action_schema()) if listing is None else ServerTools.listed(listing)
@@ -86,8 +84,8 @@ def probed_plans(
     return {entry.task.id: Plan(offer, entry.selector, needs_reply=offer.takes_reply) for entry, offer in chosen}
 
 
-async def _probe_all(resets: list[dict[str, Any]], sessions: Sessions, settings: Settings) -> list[Any]:
-    slots = asyncio.Semaphore(_PROBES_AT_ONCE)
+async def _probe_all(resets: list[dict[str, Any]], sessions: Sessions) -> list[Any]:
+    settings, slots = sessions.settings, asyncio.Semaphore(_PROBES_AT_ONCE)
 
     async def probe(arguments: dict[str, Any]) -> Any:
         for retries_left in range(settings.reset_retries, -1, -1):

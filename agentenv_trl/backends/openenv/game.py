@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
-from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tools import ServerTools, check_sendable
 from agentenv_trl.core.content import as_text
@@ -31,22 +30,13 @@ class Plan:
     needs_reply: bool = False
 
 
-@dataclass(frozen=True)
-class Link:
-    """What all games on one server share."""
-
-    sessions: Sessions
-    seeds: SeedWatch
-    tool_timeout: float | None
-
-
 class Game:
-    def __init__(self, link: Link, plan: Plan, context: Context) -> None:
+    def __init__(self, sessions: Sessions, plan: Plan, context: Context) -> None:
         self.plan = plan
         self.rewards: list[float] = []
         self.done = False
-        self.link, self._context = link, context
-        self._options = link.sessions.options
+        self.sessions, self._context = sessions, context
+        self._options = sessions.options
         self._key = object()
         self._connection: Connection | None = None
         self._opening: list[Any] | None = None
@@ -59,10 +49,10 @@ class Game:
 
     async def open(self, arguments: dict[str, Any]) -> Step:
         await self.close()  # a subclass may reset twice, and must not wait for its own session
-        self._connection, step = await self.link.sessions.start(self._key, arguments, self._context)
+        self._connection, step = await self.sessions.start(self._key, arguments, self._context)
         await self._check_opening(step)
         self._opening = [arguments]
-        self.link.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
+        self.sessions.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
         return step
 
     async def _check_opening(self, step: Step) -> None:
@@ -93,8 +83,10 @@ class Game:
         return result_text(step.observation.get("result")) if is_result else observation_text(step)
 
     async def reply(self, text: str) -> str | None:
+        # A final reply cannot be refused, so what would break the server's JSON is replaced.
+        text = text.encode(errors="replace").decode()
         try:
-            step = self._checked(await self._act(call_action(END_TURN, {"response": _sendable_text(text)})))
+            step = self._checked(await self._act(call_action(END_TURN, {"response": text})))
         except ToolError:
             if self._context.calling is not None:
                 raise
@@ -118,7 +110,7 @@ class Game:
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
-        await self.link.sessions.release(self._key, connection, reusable=self._scored or self.done)
+        await self.sessions.release(self._key, connection, reusable=self._scored or self.done)
 
     def _has_final_reply(self) -> bool:
         return len(self._context.replies) > self._replies_sent
@@ -129,13 +121,16 @@ class Game:
         self.rewards = self.rewards or [0.0]
 
     def _mark_scored(self) -> None:
-        self._scored = self.link.sessions.has_scored = True
+        self._scored = self.sessions.has_scored = True
 
     @property
     def _open_connection(self) -> Connection:
         if self._connection is None:
             raise WorldError("the game was not reset. An own `reset` must `await super().reset(task)`", "not_reset")
         return self._connection
+
+    def _drop(self, error: WorldError) -> WorldError:
+        return self._open_connection.drop(error)
 
     async def _send(self, action: dict[str, Any]) -> Step:
         try:
@@ -156,21 +151,17 @@ class Game:
         if action.get("type") == "call_tool" and not self.plan.offer.takes_actions:
             self._check_answers(step, action)
         if step.done and step.reward is None and step.metadata.get("status") == "error":
-            raise self._open_connection.drop(
-                WorldError(f"the server gave up: {step.metadata.get('error')}", "server_error")
-            )
+            raise self._drop(WorldError(f"the server gave up: {step.metadata.get('error')}", "server_error"))
         if step.reward is not None:
             self.rewards.append(float(step.reward))
         self.done = step.done
         if opening is not None:
-            self.link.seeds.see(self._context.task.id, [*opening, action], step.observation)
+            self.sessions.seeds.see(self._context.task.id, [*opening, action], step.observation)
         return step
 
     def _check_answers(self, step: Step, action: dict[str, Any]) -> None:
         if (answered := step.observation.get("tool_name", action["tool_name"])) != action["tool_name"]:
-            raise self._open_connection.drop(
-                bad_reply(f"the result of {answered!r:.80} for a call of {action['tool_name']!r}")
-            )
+            raise self._drop(bad_reply(f"the result of {answered!r:.80} for a call of {action['tool_name']!r}"))
 
     def _classify(self, error: ServerError, action: dict[str, Any]) -> Exception:
         if error.code == "VALIDATION_ERROR" and (problems := self._problems(error, action)):
@@ -183,7 +174,7 @@ class Game:
             return ToolError(error.text)
         if error.code == "EXECUTION_ERROR":
             error.args = (f"{error} (if the model can cause this, match it with the option `mistakes`)",)
-        return self._open_connection.drop(error)
+        return self._drop(error)
 
     def _problems(self, error: ServerError, action: dict[str, Any]) -> list[tuple[Any, Any]]:
         """What is wrong with the action. This is empty if the invalid object was the server's own."""
@@ -207,9 +198,7 @@ class Game:
             return step
         mistakes, faults = self._options.mistakes, self._options.faults
         if (kind in _BROKEN and not (mistakes and mistakes.search(message))) or (faults and faults.search(message)):
-            raise self._open_connection.drop(
-                WorldError(f"the tool failed on the server: {message:.1000}", "server_error")
-            )
+            raise self._drop(WorldError(f"the tool failed on the server: {message:.1000}", "server_error"))
         raise ToolError(message)
 
     async def _end_open_turns(self, reply: str) -> None:
@@ -224,7 +213,7 @@ class Game:
     async def _check_alive(self) -> None:
         """An open game's last reward only counts if the server still has the game."""
         try:
-            async with asyncio.timeout(self.link.tool_timeout):
+            async with asyncio.timeout(self.sessions.settings.tool_timeout):
                 await self._open_connection.request({"type": "state"}, "state")
         except TimeoutError:
             raise WorldError("the server no longer answers", "connection_lost") from None
@@ -265,8 +254,3 @@ def result_text(result: Any) -> str:
     if not blocks:
         return "" if result.get("data") is None else as_text(result["data"])
     return "\n".join(as_text(block.get("text", f"[{block.get('type')} left out]")) for block in blocks)
-
-
-def _sendable_text(text: str) -> str:
-    """A final reply cannot be refused, so what would break the server's JSON is replaced."""
-    return text.encode(errors="replace").decode()

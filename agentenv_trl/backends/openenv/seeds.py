@@ -15,9 +15,6 @@ class SeedWatch:
         self._seen: dict[int, int] = {}
         self._warned = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SeedWatch, (self._url,)
-
     def see(self, task_id: str, asked: Any, answer: Any) -> None:
         """`asked` is all that a game has sent so far. A server that uses seeds always answers it alike."""
         if self._warned:

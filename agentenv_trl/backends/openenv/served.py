@@ -69,7 +69,7 @@ class ServedGame(Game):
         action = call_action(END_TURN, {"response": reply})
         step, report = await self._request(action, "score", final_reply=self._has_final_reply())
         if step.reward is None:
-            raise self._open_connection.drop(bad_reply("no reward for a finished episode"))
+            raise self._drop(bad_reply("no reward for a finished episode"))
         self.rewards.append(step.reward)
         self._mark_scored()
         return Score(step.reward, report.solved, report.metrics)
@@ -82,14 +82,12 @@ class ServedGame(Game):
         try:
             step = await self._send({**action, "metadata": {KEY: dict(request)}})
         except ServerError as error:
-            raise self._open_connection.drop(error) from None
+            raise self._drop(error) from None
         report = self._report(step)
         if report.number != request.number:
-            raise self._open_connection.drop(
-                bad_reply(f"the answer to request {report.number} for request {request.number}")
-            )
+            raise self._drop(bad_reply(f"the answer to request {report.number} for request {request.number}"))
         if self._requests == 1 and self._opening is not None:
-            self.link.seeds.see(self._context.task.id, [*self._opening, refused, kind, action], report.text)
+            self.sessions.seeds.see(self._context.task.id, [*self._opening, refused, kind, action], report.text)
         return step, report
 
     def _as_refused(self, call: Call) -> tuple[str, Any]:
@@ -114,10 +112,10 @@ class ServedGame(Game):
         try:
             report = Report.model_validate(step.metadata.get(KEY))
         except ValidationError:
-            raise self._open_connection.drop(bad_reply("an answer that is not a served world's")) from None
+            raise self._drop(bad_reply("an answer that is not a served world's")) from None
         if report.fault is None:
             return report
-        message = f"{self.link.sessions.address.url}: {step.metadata.get('error')}"
+        message = f"{self.sessions.address.url}: {step.metadata.get('error')}"
         if report.fault in ("setup", "unknown_task"):
             raise SetupError(message)
         raise WorldError(message, "server_stopped" if report.fault == "aborted" else report.fault[:80])

@@ -17,8 +17,10 @@ from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.connections import backoff
 from agentenv_trl.backends.openenv.connection import CLOSE_SECONDS, Connection, ServerError, Step
 from agentenv_trl.backends.openenv.options import Options
+from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.waiting import WaitingLine, reset_deadline_paused
 from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.world import Context
 
 HEADROOM = 1.5
@@ -29,10 +31,11 @@ _REFUSAL_SECONDS = 5.0
 
 
 class Sessions:
-    """Everything here runs on the background loop."""
+    """All games on one server share this. Everything here runs on the background loop."""
 
-    def __init__(self, address: Address, options: Options) -> None:
-        self.address, self.options = address, options
+    def __init__(self, address: Address, options: Options, settings: Settings) -> None:
+        self.address, self.options, self.settings = address, options, settings
+        self.seeds = SeedWatch(address.url)
         self.has_scored = False
         self._games: set[object] = set()  # this process's games that have a session or want one
         self._playing: set[object] = set()  # those that have one
@@ -48,7 +51,7 @@ class Sessions:
         self._lookup: asyncio.Task[Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sessions, (self.address, self.options)
+        return Sessions, (self.address, self.options, self.settings)
 
     async def start(self, game: object, arguments: dict[str, Any], context: Context | None) -> tuple[Connection, Step]:
         """A connection, and its answer to `reset(**arguments)`. Without a `context`, this is a brief probe."""
