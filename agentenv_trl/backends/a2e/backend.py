@@ -13,7 +13,7 @@ from agentenv_trl.backends.a2e.messages import checked
 from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.session import Session
-from agentenv_trl.backends.a2e.stepping import Scope, Stepper, find_scope
+from agentenv_trl.backends.a2e.stepping import Scope, find_scope
 from agentenv_trl.backends.a2e.tools import Definition, Listing, build_tools, chosen
 from agentenv_trl.backends.a2e.world import HostWorld, Link, reset_request
 from agentenv_trl.backends.address import Address, ConnectionOptions
@@ -66,11 +66,7 @@ class HostBackend(Backend):
             await link.pool.close()
 
     def _new_link(self, pool: Pool) -> Link:
-        features, settings = self._features, self._settings
-        reset_timeout, tool_timeout = settings.reset_timeout or LONGEST_WAIT, settings.tool_timeout or LONGEST_WAIT
-        pool.shared = features.batch_scope == "session"
-        stepper = Stepper(features.batch_scope, tool_timeout)
-        return Link(self._options, pool, stepper, features.data_root, reset_timeout, tool_timeout)
+        return Link(pool, self._options, self._settings, self._features.batch_scope, self._features.data_root)
 
 
 def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
@@ -120,12 +116,12 @@ async def _discover(pool: Pool, options: Options, tasks: Sequence[Task], setting
 
 async def _list_tools(session: Session, options: Options) -> list[Definition]:
     wanted = options.host_tools
-    if wanted and "tools" in session.capabilities:
-        reply = await session.request("tool/list/req", include_deferred=wanted is not True)
-        return chosen(checked(Listing, reply).tools, wanted)
-    if wanted and wanted is not True:
+    if not wanted or (wanted is True and "tools" not in session.capabilities):
+        return []
+    if "tools" not in session.capabilities:
         raise SetupError("The A2E host lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
-    return []
+    listed = checked(Listing, await session.request("tool/list/req", include_deferred=wanted is not True)).tools
+    return listed if wanted is True else chosen(listed, wanted)
 
 
 async def _find_data_root(session: Session, options: Options, tasks: Sequence[Task]) -> str | None:

@@ -3,8 +3,9 @@
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager
 from pathlib import PurePosixPath
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
@@ -15,7 +16,7 @@ from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.task import TaskFile
 from agentenv_trl.rollout import shutdown
-from agentenv_trl.tasks.workspace import MEBIBYTE, Artifact, Files, as_task_files, check_collect, destination, matches
+from agentenv_trl.tasks.workspace import MEBIBYTE, Artifact, Files, check_collect, destination, matches
 
 DEFAULT_ROOT = "/workspace/data"
 
@@ -54,7 +55,7 @@ class DataPlane:
 
     async def stage(self, files: Files) -> None:
         # We stage one file at a time, since a host's error need not say which file it is about.
-        for file in as_task_files(files):
+        for file in map(TaskFile.model_validate, files):
             await self._add(file)
 
     async def collect(self, pattern: str, content: bool, max_bytes: int) -> list[Artifact]:
@@ -108,7 +109,7 @@ def _artifact(item: _Item, max_bytes: int | None) -> Artifact:
     return Artifact(path, size, data[:max_bytes], len(data) > max_bytes or (item.content is None and size > 0))
 
 
-class HostWorkspace:
+class HostWorkspace(AbstractContextManager["HostWorkspace"]):
     """A folder on an A2E host, apart from any episode. It takes `auth_token`, `headers` and `request_timeout`."""
 
     def __init__(self, url: str, root: str | None = None, *, timeout: float = 600, **options: Any) -> None:
@@ -131,9 +132,6 @@ class HostWorkspace:
     def close(self) -> None:
         """End the session. The files stay."""
         shutdown.close([self._pool])
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -1,14 +1,11 @@
-"""The models that check a host's messages, and the objects that a user's callbacks get."""
+"""The models that check a host's messages, and the errors for those that are wrong."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from agentenv_trl.core.errors import WorldError
-from agentenv_trl.core.task import Task
-from agentenv_trl.tasks.workspace import Artifact
 
 Message = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -47,29 +44,6 @@ class Push(BaseModel):
     reward: float | None = None
     reward_info: dict[str, Any] | None = {}
     terminal: bool = False
-
-
-class ToolResult(BaseModel):
-    success: bool
-    data: Any = None
-    summary: Any = None
-    error: Any = None
-    error_code: str | None = None
-
-
-@dataclass(frozen=True)
-class Playthrough:
-    """What a `score` callback is given. `reward` is the score that there would be without it."""
-
-    task: Task
-    reply: str
-    reward: float
-    step_rewards: tuple[float, ...]
-    state: Any
-    """The last observation's state, with later pushes applied."""
-    done: bool
-    truncated: bool
-    artifacts: tuple[Artifact, ...]
 
 
 def checked(model: type[Model], value: object) -> Model:

@@ -38,7 +38,8 @@ class Session:
         self.listeners: set[Callable[[Message], None]] = set()
         """Each of these functions is called with every push."""
         self.failure: WorldError | None = None
-        self._client: httpx.AsyncClient | None = None
+        # Each session has its own client. A shared pool is searched for every request, and streams never leave it.
+        self._client = httpx.AsyncClient(base_url=address.url, timeout=None, limits=_LIMITS, **client_settings(address))
         self._reader: asyncio.Task[None] | None = None
         self._unanswered: dict[str, _Request] = {}
 
@@ -48,14 +49,9 @@ class Session:
         return bool(self._unanswered)
 
     async def open(self) -> None:
-        # Each session has its own client. A shared pool is searched for every request, and streams never leave it.
-        settings = client_settings(self.address)
-        self._client = client = httpx.AsyncClient(base_url=self.address.url, timeout=None, limits=_LIMITS, **settings)
         async with _deadline(self.options.request_timeout, "POST /session"):
-            with _transport_errors():
-                response = await client.post("/session")
-        _check_status(response)
-        client.headers["X-Session-Id"] = str(_decode(response.content).get("session_id"))
+            response = await self._post("/session")
+        self._client.headers["X-Session-Id"] = str(_decode(response.content).get("session_id"))
         await self._listen()
         await self._shake_hands()
 
@@ -91,7 +87,7 @@ class Session:
             raise WorldError(str(self.failure), self.failure.cause)
 
     async def close(self) -> None:
-        if self._client is None or self._client.is_closed:
+        if self._client.is_closed:
             return
         try:
             if self.failure is None and self._reader is not None:
@@ -124,31 +120,33 @@ class Session:
             raise SetupError(f"{self.address.url} lacks the capability `env`. Give the host an environment plugin.")
 
     async def _send(self, body: str) -> None:
-        assert self._client is not None
         try:
-            with _transport_errors():
-                response = await self._client.post("/send", content=body, headers={"Content-Type": "application/json"})
-            _check_status(response)
+            await self._post("/send", content=body, headers={"Content-Type": "application/json"})
         except WorldError as error:
             self._fail(error)
             raise
 
+    async def _post(self, path: str, **request: Any) -> httpx.Response:
+        with _transport_errors():
+            response = await self._client.post(path, **request)
+        _check_status(response)
+        return response
+
     async def _listen(self) -> None:
-        assert self._client is not None
         await self._stop_reading()
         # The stream opens in its own task, since a proxy may hold back even the headers until there is a first event.
-        self._reader = asyncio.create_task(self._read(self._client))
+        self._reader = asyncio.create_task(self._read())
 
     async def _stop_reading(self) -> None:
         if self._reader is not None:
             self._reader.cancel()
             await asyncio.wait([self._reader])
 
-    async def _read(self, client: httpx.AsyncClient) -> None:
+    async def _read(self) -> None:
         failure = WorldError("the host closed the stream", "connection_lost")
         try:
             with _transport_errors():
-                async with client.stream("GET", "/stream", headers={"Accept": "text/event-stream"}) as response:
+                async with self._client.stream("GET", "/stream", headers={"Accept": "text/event-stream"}) as response:
                     _check_status(response)
                     events = _Events()
                     async for chunk in response.aiter_bytes():

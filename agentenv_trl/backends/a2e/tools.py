@@ -1,10 +1,10 @@
 """The model's tools: actions that the user declares, and the tools that the host lists."""
 
-import functools
 import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, wraps
 from typing import Any
 
 from pydantic import BaseModel
@@ -44,9 +44,7 @@ class Listing(BaseModel):
     tools: list[Definition]
 
 
-def chosen(listed: Sequence[Definition], wanted: bool | Sequence[str]) -> list[Definition]:
-    if isinstance(wanted, bool):
-        return list(listed) if wanted else []
+def chosen(listed: Sequence[Definition], wanted: Sequence[str]) -> list[Definition]:
     by_name = {definition.name: definition for definition in listed}
     for name in wanted:
         if name not in by_name:
@@ -80,10 +78,10 @@ def _action_tool(declared: Callable[..., Any]) -> Tool:
             action = {"action_type": name, "payload": arguments}
         if not isinstance(action := _as_json(action), dict):
             raise SetupError(f"The action {name} must return a dict to send, or None; it returned {action!r:.80}.")
-        _guard(action)
+        check_arguments(action, MAX_DEPTH)
         return await world.act(action)
 
-    @functools.wraps(declared)
+    @wraps(declared)
     def method() -> None:
         """`describe` expects a method, so this has the signature of `declared` with an added `self`."""
 
@@ -101,7 +99,7 @@ def _as_json(value: Any) -> Any:
 
 def _host_tool(definition: Definition) -> Tool:
     schema = _object_schema({parameter.name: parameter for parameter in definition.input_parameters})
-    parse = argument_parser({**schema, "additionalProperties": False}, _guard)
+    parse = argument_parser({**schema, "additionalProperties": False}, partial(check_arguments, max_depth=MAX_DEPTH))
 
     async def use(world: HostWorld, /, **arguments: Any) -> str:
         return await world.use(definition.name, arguments)
@@ -132,7 +130,3 @@ def _typed(choice: Any) -> Any:
         return json.loads(choice)
     except (TypeError, ValueError):
         return choice
-
-
-def _guard(arguments: Message) -> None:
-    check_arguments(arguments, MAX_DEPTH)

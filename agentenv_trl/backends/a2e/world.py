@@ -8,27 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from agentenv_trl.backends.a2e.data import DataPlane
-from agentenv_trl.backends.a2e.messages import (
-    HostError,
-    Message,
-    Observation,
-    Playthrough,
-    Push,
-    ToolResult,
-    checked,
-    protocol_error,
-)
-from agentenv_trl.backends.a2e.options import Options
+from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, Push, checked, protocol_error
+from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.pushes import Inbox, call_back
 from agentenv_trl.backends.a2e.session import Session
-from agentenv_trl.backends.a2e.stepping import Stepper
+from agentenv_trl.backends.a2e.stepping import Scope, Stepper
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Score, World
 from agentenv_trl.tasks.workspace import Artifact
@@ -39,16 +32,38 @@ _MAX_MISTAKE_CHARS = 900
 _BREAKDOWNS = frozenset({"sandbox_crash", "out_of_memory", "timeout", "unauthorized", "version_mismatch"})
 
 
+class ToolResult(BaseModel):
+    success: bool
+    data: Any = None
+    summary: Any = None
+    error: Any = None
+    error_code: str | None = None
+
+
 @dataclass(frozen=True)
+class Playthrough:
+    """What a `score` callback is given. `reward` is the score that there would be without it."""
+
+    task: Task
+    reply: str
+    reward: float
+    step_rewards: tuple[float, ...]
+    state: Any
+    """The last observation's state, with later pushes applied."""
+    done: bool
+    truncated: bool
+    artifacts: tuple[Artifact, ...]
+
+
 class Link:
     """What all of a process's episodes on one host share."""
 
-    options: Options
-    pool: Pool
-    stepper: Stepper
-    data_root: str | None
-    reset_timeout: float
-    tool_timeout: float
+    def __init__(self, pool: Pool, options: Options, settings: Settings, scope: Scope, data_root: str | None) -> None:
+        self.pool, self.options, self.data_root = pool, options, data_root
+        self.reset_timeout = settings.reset_timeout or LONGEST_WAIT
+        self.tool_timeout = settings.tool_timeout or LONGEST_WAIT
+        self.stepper = Stepper(scope, self.tool_timeout)
+        pool.shared = scope == "session"
 
 
 def reset_request(options: Options, task: Task) -> Message:
