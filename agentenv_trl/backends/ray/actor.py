@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import os
 import shutil
 from collections.abc import Callable
@@ -32,19 +33,16 @@ class Actor:
         self._handle: Any = None
         self._used = False
         self._location: tuple[str, str] | None = None
-        self._loss: Exception | None = None
-        self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._lost: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.life = asyncio.create_task(self._live(create))
 
     @property
     def alive(self) -> bool:
-        return self._loss is None
+        return not self._lost.done()
 
     def raise_if_lost(self) -> None:
-        if isinstance(self._loss, WorldError):
-            raise WorldError(str(self._loss), self._loss.cause)
-        if self._loss is not None:
-            raise SetupError(str(self._loss))
+        if not self.alive:
+            raise copy.copy(self._lost.result())  # each episode's traceback needs an exception of its own
 
     async def ask(self, request: Request) -> Answer | None:
         """The answer, or `None` if the actor cannot even say that the deadline has passed."""
@@ -83,9 +81,9 @@ class Actor:
         return None
 
     def _lose(self, loss: Exception) -> None:
-        if self._loss is None:
-            self._loss, self.retired = loss, True
-            self._lost.set_result(None)
+        if self.alive:
+            self.retired = True
+            self._lost.set_result(loss)
             self.start_ended.set()
 
     async def _live(self, create: Callable[[], Any]) -> None:

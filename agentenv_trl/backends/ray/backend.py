@@ -13,7 +13,7 @@ from agentenv_trl.backends.ray.host import Answer, Phase, Request
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.backends.ray.pool import FIXED_OPTIONS, Options, Pool, actor_class
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
@@ -140,17 +140,9 @@ class ActorWorld(World):
     def _take(self, answer: Answer) -> Any:
         if answer.finished:
             self.finish()
-        if answer.mistake is not None:
-            raise ToolError(answer.mistake)
-        if answer.fault is not None:
-            raise _as_error(answer.fault)
+        if answer.error is not None:
+            raise answer.error
         return answer.value
-
-
-def _as_error(fault: Fault) -> Exception:
-    error = SetupError(fault.message) if fault.fatal else WorldError(fault.message, fault.cause)
-    error.add_note(f"In the Ray actor:\n{fault.traceback}")
-    return error
 
 
 def _proxy_tool(tool: Tool) -> Tool:

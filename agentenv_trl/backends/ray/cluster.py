@@ -2,11 +2,9 @@
 
 import asyncio
 import atexit
-import contextlib
-import inspect
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -72,8 +70,7 @@ class Connection:
 
     async def _disconnect(self) -> None:
         assert self._thread is not None
-        waits = "wait_for_processes" in inspect.signature(ray.shutdown).parameters
-        await self._on_thread(partial(ray.shutdown, wait_for_processes=True) if waits else ray.shutdown)
+        await self._on_thread(partial(ray.shutdown, wait_for_processes=True))
         self._thread.release()
         self._thread = self._address = None
 
@@ -98,13 +95,7 @@ def _init(address: str, **options: Any) -> None:
 
 
 def _start_private() -> None:
-    with _on_loopback_alone():
-        _init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
-
-
-@contextlib.contextmanager
-def _on_loopback_alone() -> Iterator[None]:
-    """Left alone, Ray listens on the machine's outside address, which it finds by way of 8.8.8.8.
+    """Start Ray on loopback. It would listen on the machine's outside address, which it finds by way of 8.8.8.8.
 
     It also starts its dashboard's process even with the dashboard and usage statistics off, and that process asks
     three clouds' metadata services where it is. No option stops this, so that one step is skipped.
@@ -116,7 +107,7 @@ def _on_loopback_alone() -> Iterator[None]:
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
             mock.patch.object(node.Node, "start_api_server"),
         ):
-            yield
+            _init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
     finally:
         for name in added:
             os.environ.pop(name, None)

@@ -5,7 +5,7 @@ import os
 import random
 import secrets
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ import ray
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import as_text
-from agentenv_trl.core.errors import DeadlineError, Fault, classify, is_mistake
+from agentenv_trl.core.errors import DeadlineError, SetupError, ToolError, WorldError, classify, is_mistake
 from agentenv_trl.core.outcome import checked_score
 from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.task import Task
@@ -33,17 +33,16 @@ class Request:
     phase: Phase
     arguments: tuple[Any, ...]
     timeout: float | None
-    calls: list[Call] = field(default_factory=list)
-    replies: list[str] = field(default_factory=list)
+    calls: list[Call]
+    replies: list[str]
 
 
 @dataclass
 class Answer:
-    """Failures travel as data, since a world's own exceptions need not pickle."""
+    """A failure travels as one of our own exceptions, since a world's need not pickle."""
 
     value: Any = None
-    mistake: str | None = None
-    fault: Fault | None = None
+    error: Exception | None = None
     late: bool = False
     finished: bool = False
 
@@ -113,17 +112,20 @@ class _HostedWorld:
         except DeadlineError:
             answer = Answer(late=True)
         except asyncio.CancelledError:
-            answer = Answer(fault=Fault("aborted", "the episode was closed before it ended"))
+            answer = Answer(error=WorldError("the episode was closed before it ended", "aborted"))
         except Exception as error:
-            answer = self._failure(error, request)
+            answer = Answer(error=self._portable(error, request))
         self.running = context.calling = None
         answer.finished = context.finished
         return answer
 
-    def _failure(self, error: Exception, request: Request) -> Answer:
+    def _portable(self, error: Exception, request: Request) -> Exception:
         if request.phase == "tool" and is_mistake(error, self._tools[request.arguments[0]].mistakes):
-            return Answer(mistake=str(error) or type(error).__name__)
-        return Answer(fault=classify(error, request.phase))
+            return ToolError(str(error) or type(error).__name__)
+        fault = classify(error, request.phase)
+        portable = SetupError(fault.message) if fault.fatal else WorldError(fault.message, fault.cause)
+        portable.add_note(f"In the Ray actor:\n{fault.traceback}")
+        return portable
 
     async def _reset(self, task: Task, timeout: float | None) -> str:
         return await self._runner.open(timeout)
