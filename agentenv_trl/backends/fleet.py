@@ -10,7 +10,8 @@ import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from agentenv_trl.backends.fleet_driver import Driver, Simulator
 from agentenv_trl.backends.waiting import WaitingLine
@@ -25,7 +26,7 @@ _CLOSE_SECONDS = 10
 _fleets: "weakref.WeakValueDictionary[str, Fleet]" = weakref.WeakValueDictionary()
 
 
-class Fleet:
+class Fleet(AbstractContextManager["Fleet"]):
     """`slots` slots of one simulator, which is built as `simulator(slots)` on first use, once in each process.
 
     A step runs once every active slot has called, or when no call has come for `gather_seconds`.
@@ -125,9 +126,6 @@ class Fleet:
     def close(self) -> None:
         """Close the simulator. This can be repeated, and also runs at exit."""
         self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

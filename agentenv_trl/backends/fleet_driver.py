@@ -6,7 +6,7 @@ import inspect
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -53,7 +53,7 @@ class _Command(NamedTuple):
 
 
 _Batch = dict[int, _Command]
-_UNFINISHED = object()
+_FINISHED = object()
 
 
 class Driver:
@@ -73,7 +73,7 @@ class Driver:
         self._thread: threading.Thread | None = None
         # Only the driver's thread touches these two.
         self._simulator: Simulator | None = None
-        self._slow_resets: deque[tuple[Generator[Any, None, Any], _Batch]] = deque()
+        self._slow_resets: dict[Iterator[Any], _Batch] = {}
 
     def reset(self, starts: Mapping[int, Any]) -> "list[Future[Any]]":
         commands = {slot: _Command(start, Future()) for slot, start in starts.items()}
@@ -141,13 +141,15 @@ class Driver:
             if steps:
                 self._step(steps)
             if resets:
-                self._slow_resets.append((self._resetting(resets), resets))
-            for _ in range(len(self._slow_resets)):
-                self._advance_reset()
+                self._slow_resets[self._resetting(resets)] = resets
+            for resetting in list(self._slow_resets):
+                if next(resetting, _FINISHED) is _FINISHED:
+                    del self._slow_resets[resetting]
 
     def _step(self, batch: _Batch) -> None:
         self.steps += 1
-        self._settle(batch, lambda: self._call("step", batch))
+        with _failing_together(batch):
+            _hand_out(batch, self._call("step", batch))
         with self._changed:
             # Give these slots time to call again. Otherwise two halves of a batch would keep taking turns.
             self._first_call = self._last_call = time.monotonic()
@@ -205,43 +207,18 @@ class Driver:
             values[slot], mask[slot] = command.value, True
         return getattr(self._simulator, method)(values, mask)
 
-    def _resetting(self, batch: _Batch) -> Generator[Any, None, Any]:
-        results = self._call("reset", batch)
-        return (yield from results) if inspect.isgenerator(results) else results
-
-    def _advance_reset(self) -> None:
-        resetting, batch = self._slow_resets.popleft()
-
-        def advance() -> Any:
-            try:
-                next(resetting)
-            except StopIteration as stop:
-                return [None] * self._slots if stop.value is None else stop.value
-            self._slow_resets.append((resetting, batch))
-            return _UNFINISHED
-
-        if self._settle(batch, advance):
-            with self._changed:
-                self._held.difference_update(batch)
-
-    def _settle(self, batch: _Batch, run: Callable[[], Any]) -> bool:
-        """Give each slot its result from `run`. Returns `False` if `run` is a slow reset that has not finished."""
-        try:
-            if (results := run()) is _UNFINISHED:
-                return False
-            # A row of an array is a view, which the next step would change.
-            shares = {slot: copy.deepcopy(results[slot]) for slot in batch}
-        except BaseException as error:
-            _fail(batch.values(), error if isinstance(error, SetupError | WorldError) else _broken(error))
-            return True
-        for slot, share in shares.items():
-            with contextlib.suppress(InvalidStateError):
-                future = batch[slot].future
-                future.set_exception(share) if isinstance(share, Exception) else future.set_result(share)
-        return True
+    def _resetting(self, batch: _Batch) -> Iterator[Any]:
+        """Reset these slots. This pauses wherever a slow reset yields, so that other slots can step."""
+        with _failing_together(batch):
+            results = self._call("reset", batch)
+            if inspect.isgenerator(results):
+                results = yield from results
+            _hand_out(batch, [None] * self._slots if results is None else results)
+        with self._changed:
+            self._held.difference_update(batch)
 
     def _shut_down(self) -> None:
-        for _, batch in self._slow_resets:
+        for batch in self._slow_resets.values():
             _fail(batch.values(), _closed())
         self._slow_resets.clear()
         simulator, self._simulator = self._simulator, None
@@ -256,11 +233,25 @@ def _closed() -> WorldError:
     return WorldError("the fleet was closed", "fleet_closed")
 
 
-def _broken(error: BaseException) -> WorldError:
-    """We cannot tell which rollout broke a shared call, so the failure is a fault and never a mistake."""
-    fault = WorldError(f"the simulator raised {error!r}", "simulator_error")
-    fault.__cause__ = error
-    return fault
+def _hand_out(batch: _Batch, results: Any) -> None:
+    # A row of an array is a view, which the next step would change.
+    shares = [(command.future, copy.deepcopy(results[slot])) for slot, command in batch.items()]
+    for future, share in shares:
+        with contextlib.suppress(InvalidStateError):
+            future.set_exception(share) if isinstance(share, Exception) else future.set_result(share)
+
+
+@contextlib.contextmanager
+def _failing_together(batch: _Batch) -> Iterator[None]:
+    """We cannot tell which rollout broke a shared call, so the failure is a fault for all, and never a mistake."""
+    try:
+        yield
+    except (SetupError, WorldError) as error:
+        _fail(batch.values(), error)
+    except BaseException as error:
+        fault = WorldError(f"the simulator raised {error!r}", "simulator_error")
+        fault.__cause__ = error
+        _fail(batch.values(), fault)
 
 
 def _fail(commands: Iterable[_Command], error: BaseException) -> None:
