@@ -1,7 +1,7 @@
 """Worlds that are built in this process, from a `World` class."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from agentenv_trl.backends.fleet import FleetWorld
@@ -45,7 +45,9 @@ class ClassBackend(Backend):
         wait = world.wait_for_slot if isinstance(world, FleetWorld) and context.can_wait else None
 
         def prepare() -> object:
-            Workspace(context.workspace.path).prepare(world.baseline, context.task.files)
+            workspace = Workspace(context.workspace.path)
+            workspace.restore(world.baseline)
+            workspace.stage(context.task.files)
             return None if wait is None else wait()  # the executor awaits this on the loop
 
         return prepare if world.baseline is not None or context.task.files else wait
@@ -65,13 +67,13 @@ class ClassBackend(Backend):
             raise SetupError(f"Cannot build {self.name}: {error}. Check `world_kwargs`.") from None
         for method, arguments in (("reset", ["task"]), ("score", ["reply"]), ("observe", []), ("close", [])):
             function = inspect.getattr_static(self.world, method)
-            if inspect.isfunction(function) and not _accepts(function, 1 + len(arguments)):
+            if inspect.isfunction(function) and not accepts(function, ["self", *arguments], {}):
                 raise SetupError(f"Define {self.name}.{method} as `{method}({', '.join(['self', *arguments])})`.")
 
 
-def _accepts(function: Any, count: int) -> bool:
+def accepts(function: Callable[..., Any], arguments: Iterable[Any], keywords: Mapping[str, Any]) -> bool:
     try:
-        inspect.signature(function).bind(*[None] * count)
+        inspect.signature(function).bind(*arguments, **keywords)
     except TypeError:
         return False
     return True

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.backends.wrap.view import View
-from agentenv_trl.backends.wrap.world import ROUTE
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env.factory import BaseEnvironment, playing_in

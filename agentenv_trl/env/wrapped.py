@@ -4,9 +4,8 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, cast
 
-from agentenv_trl.backends.wrap.backend import WrapBackend
+from agentenv_trl.backends.wrap.backend import ROUTE, Hold, WrapBackend
 from agentenv_trl.backends.wrap.view import View, read_faulted
-from agentenv_trl.backends.wrap.world import ROUTE, Hold
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import classify

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl.backends.wrap.world import ROUTE
+from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.inspect.evaluation import Evaluation

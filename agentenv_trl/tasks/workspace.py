@@ -7,9 +7,10 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Any, Self
+from typing import Any
 
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.folder import delete_tree
@@ -37,7 +38,7 @@ class Artifact:
         return self.content.decode(errors="replace")
 
 
-class Workspace:
+class Workspace(AbstractContextManager["Workspace"]):
     """The folder `path`, or a temporary one. It is made only when it is used, and `with` removes a temporary one."""
 
     def __init__(self, path: StrPath | None = None) -> None:
@@ -45,19 +46,11 @@ class Workspace:
         self._path = None if path is None else _real(path)
 
     @property
-    def exists(self) -> bool:
-        return self._path is not None and os.path.lexists(self._path)
-
-    @property
     def path(self) -> Path:
         if self._path is None:
             self._path = _real(tempfile.mkdtemp(prefix="agentenv-"))
         self._path.mkdir(mode=0o700 if self._temporary else 0o777, parents=True, exist_ok=True)
         return self._path
-
-    def prepare(self, baseline: StrPath | None, files: Files) -> None:
-        self.restore(baseline)
-        self.stage(files)
 
     def restore(self, baseline: StrPath | None = None) -> None:
         """Delete everything in the workspace, and copy in the content of the folder `baseline`."""
@@ -74,7 +67,7 @@ class Workspace:
 
     def stage(self, files: Files) -> None:
         """Copy each file, or folder, to its `dest`. A file that fails its checksum is not left behind."""
-        for file in as_task_files(files):
+        for file in [TaskFile.model_validate(file) for file in files]:
             source, dest = _real(file.src), destination(file)
             if source.is_dir():
                 if file.checksum:
@@ -108,7 +101,7 @@ class Workspace:
         return artifacts
 
     def remove(self) -> None:
-        if self._path is not None and self.exists:
+        if self._path is not None and os.path.lexists(self._path):
             self._check_disposable(self._path)
             delete_tree(self._path)
 
@@ -117,9 +110,6 @@ class Workspace:
         """A file's checksum, as a task's `files` take it."""
         with open(path, "rb") as file:
             return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._temporary:
@@ -154,10 +144,6 @@ class Workspace:
                 self._place(inside, folder=True)
             else:
                 _copy_file(path, self._place(inside), None)
-
-
-def as_task_files(files: Files) -> list[TaskFile]:
-    return [TaskFile.model_validate(file) for file in files]
 
 
 def destination(file: TaskFile) -> PurePosixPath:

@@ -55,7 +55,7 @@ class DataPlane:
 
     async def stage(self, files: Files) -> None:
         # We stage one file at a time, since a host's error need not say which file it is about.
-        for file in map(TaskFile.model_validate, files):
+        for file in [TaskFile.model_validate(file) for file in files]:
             await self._add(file)
 
     async def collect(self, pattern: str, content: bool, max_bytes: int) -> list[Artifact]:
