@@ -12,7 +12,8 @@ from agentenv_trl.core.outcome import Ending
 from agentenv_trl.inspect.evaluation import Evaluation
 from agentenv_trl.inspect.records import Trace, Transcript, read_traces
 from agentenv_trl.inspect.sources import EnvOrSource, opened
-from agentenv_trl.inspect.stats import Result, grouped, is_flat
+from agentenv_trl.inspect.stats import grouped, is_flat
+from agentenv_trl.rollout.traces import Result
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -87,7 +88,7 @@ def filter_by_pass_rate(
     if not 0 <= (low or 0) <= (1 if high is None else high) <= 1:
         raise SetupError(f"Pass rates need 0 <= low <= high <= 1; got low={low} and high={high}.")
     rows = _rows(dataset)
-    played: Iterable[Result] = results.results if isinstance(results, Evaluation) else _read(results)
+    played: Iterable[Result | Trace] = results.results if isinstance(results, Evaluation) else _read(results)
     tasks = grouped((result for result in played if result.fault is None), lambda result: result.task_id)
     # A wrapped dataset may have a `task_id` of its own. In a mix, `task_id` is always ours, and no route is an id.
     routed = ROUTE in rows.column_names and not tasks.keys().isdisjoint(rows[ROUTE])
@@ -100,7 +101,7 @@ def filter_by_pass_rate(
     return rows.select(kept)
 
 
-def _gives_signal(rollouts: list[Result], low: float | None, high: float | None) -> bool:
+def _gives_signal(rollouts: list[Result | Trace], low: float | None, high: float | None) -> bool:
     if low is None and high is None:
         return is_flat(result.reward for result in rollouts) is False
     return (low or 0) <= fmean(bool(result.solved) for result in rollouts) <= (1 if high is None else high)

@@ -5,30 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
+
+from agentenv_trl.inspect.records import Trace
+from agentenv_trl.rollout.traces import Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 _Z = 1.959964
 _T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
-
-
-class Result(Protocol):
-    """The part of a `Trace` that statistics need."""
-
-    @property
-    def task_id(self) -> str: ...
-    @property
-    def group(self) -> str | None: ...
-    @property
-    def ending(self) -> str: ...
-    @property
-    def reward(self) -> float | None: ...
-    @property
-    def solved(self) -> bool | None: ...
-    @property
-    def fault(self) -> str | None: ...
 
 
 class Estimate(NamedTuple):
@@ -66,7 +52,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
-def summarize(results: Sequence[Result]) -> Summary:
+def summarize(results: Sequence[Result | Trace]) -> Summary:
     scored = [result for result in results if result.fault is None]
     tasks = grouped(scored, lambda result: result.task_id).values()
     solves = [[float(bool(result.solved)) for result in task] for task in tasks]
@@ -88,7 +74,7 @@ def is_flat(rewards: Iterable[float | None]) -> bool | None:
     return math.isclose(min(given), max(given), rel_tol=1e-7, abs_tol=1e-9) if len(given) > 1 else None
 
 
-def flat_share(results: Iterable[Result]) -> float | None:
+def flat_share(results: Iterable[Result | Trace]) -> float | None:
     groups = grouped((result for result in results if result.group), lambda result: (result.group, result.task_id))
     flags = [is_flat(result.reward for result in group) for group in groups.values()]
     judged = [flag for flag in flags if flag is not None]

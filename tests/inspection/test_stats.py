@@ -4,8 +4,8 @@ from statistics import fmean
 
 import pytest
 
-from agentenv_trl.inspect.evaluation.results import Rollout
 from agentenv_trl.inspect.stats import mean_estimate, pass_at, rate_estimate, summarize
+from agentenv_trl.rollout.traces import Result
 
 
 def test_independent_rollouts_give_the_textbook_intervals():
@@ -44,7 +44,7 @@ def test_unscored_rollouts_are_kept_apart():
     rewards = {"flat": [1, 1, None], "mixed": [1, 0, None], "lone": [0, None, None]}
     summary = summarize(
         [
-            Rollout("W", task, task, "finished", reward, reward == 1, "tool_error" if reward is None else None)
+            Result("W", task, task, "finished", reward, reward == 1, "tool_error" if reward is None else None)
             for task in rewards
             for reward in rewards[task]
         ]
