@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 from agentenv_trl.core.content import ToolCall, assistant_message
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
-from agentenv_trl.inspect.checks.findings import Verdict
-from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe
+from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict
 
 if TYPE_CHECKING:
     from agentenv_trl.rollout.renderer import Renderer

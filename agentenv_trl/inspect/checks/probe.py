@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import ToolCall, as_text
@@ -23,12 +23,19 @@ from agentenv_trl.rollout.health import FailureLog
 from agentenv_trl.rollout.source import Source
 
 T = TypeVar("T")
+Status = Literal["passed", "warning", "failed", "skipped"]
 PLAIN_TYPES = (list, dict, set, tuple, int, float, str, type(None))
 
 QUICK_SECONDS = 4.0
 OUT_OF_TIME = f"Quick checks get {QUICK_SECONDS:g} s. Run the full check."
 _RANDOM_CALLS = 12
 _TRIES_FOR_A_CALL = 6
+
+
+class Verdict(NamedTuple):
+    status: Status
+    cause: str
+    fix: str = ""
 
 
 class CannotJudgeError(Exception):
@@ -92,7 +99,7 @@ class Probe:
     @contextmanager
     def episode(self, task: Task) -> Iterator[Episode]:
         if self._deadline is not None and time.monotonic() > self._deadline:
-            self.wait(Future())
+            raise CannotJudgeError(OUT_OF_TIME)
         episode = self.source.start(task)
         try:
             yield episode

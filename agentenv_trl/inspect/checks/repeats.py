@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from agentenv_trl.core.outcome import Ending, Outcome
-from agentenv_trl.inspect.checks.findings import Verdict
-from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, moves, spell, telling
+from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict, moves, spell, telling
 
 _WORKSPACE = re.compile(r"agentenv-(?:actor-\w{12}|\w{8})")
 _STAMP = re.compile(

@@ -9,8 +9,7 @@ from agentenv_trl.core.errors import ToolError
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
-from agentenv_trl.inspect.checks.findings import Verdict
-from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, moves, spell, telling
+from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict, moves, spell, telling
 
 _MAX_EDGES_OF_A_TOOL = 80
 _NONSENSE = "qzx vlorp"

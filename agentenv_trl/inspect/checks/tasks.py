@@ -7,9 +7,7 @@ from typing import Any
 
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import Tool
-from agentenv_trl.inspect.checks.findings import Verdict
-from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe
+from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe, Verdict
 from agentenv_trl.inspect.checks.repeats import differs, is_telling
 from agentenv_trl.inspect.sources import task_content
 from agentenv_trl.inspect.stats import grouped
@@ -19,15 +17,11 @@ _ANSWER_KEY = re.compile(r"(?i)(?:^|_)(?:answers?|secret|solution|expected|gold|
 _OTHER_SEEDS = 8
 
 
-def tools_of(probe: Probe) -> list[Tool]:
-    toolsets = {id(toolset): toolset for toolset in map(probe.source.toolset, probe.source.tasks.values())}
-    return list(dict.fromkeys(tool for toolset in toolsets.values() for tool in toolset.values()))
-
-
 def schemas(probe: Probe) -> Verdict:
     from jsonschema import Draft202012Validator, SchemaError, validators
 
-    tools = tools_of(probe)
+    toolsets = {id(toolset): toolset for toolset in map(probe.source.toolset, probe.source.tasks.values())}
+    tools = list(dict.fromkeys(tool for toolset in toolsets.values() for tool in toolset.values()))
     for tool in tools:
         try:
             json.dumps(tool.schema, allow_nan=False, ensure_ascii=False).encode()

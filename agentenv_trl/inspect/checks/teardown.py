@@ -9,8 +9,7 @@ from collections.abc import Iterator
 
 import psutil
 
-from agentenv_trl.inspect.checks.findings import Verdict
-from agentenv_trl.inspect.checks.probe import Probe
+from agentenv_trl.inspect.checks.probe import Probe, Verdict
 
 _EPISODES = 4
 _FIX = "Free it in `close`, which also runs after a failed `reset`. Files belong in `self.workspace`."
