@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row
-from agentenv_trl.tasks.text import check_size
+from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row, check_size
 
 _BATCH = 1000
 _PANDAS_INDEX = "__index_level_0__"

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from agentenv_trl.core.errors import did_you_mean
 from agentenv_trl.tasks.csv_cells import Cell, read_column
-from agentenv_trl.tasks.rows import MAX_FILE_BYTES, MAX_TASKS, Place, Row, field_name
-from agentenv_trl.tasks.text import read_text
+from agentenv_trl.tasks.rows import MAX_FILE_BYTES, MAX_TASKS, Place, Row, field_name, read_text
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 20

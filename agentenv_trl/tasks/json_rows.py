@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.tasks.rows import Place, Row, lists_splits, split_named
-from agentenv_trl.tasks.text import read_text
+from agentenv_trl.tasks.rows import Place, Row, lists_splits, read_text, split_named
 
 _BLANK = re.compile(r"\s*")
 _PUNCTUATION = re.compile(r"[\s,:]*")

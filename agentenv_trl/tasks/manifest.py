@@ -12,10 +12,9 @@ from pydantic import Field, ValidationError
 
 from agentenv_trl.tasks.builder import explain, resolved_files
 from agentenv_trl.tasks.readers import READERS, by_split, read_file
-from agentenv_trl.tasks.rows import COMMON_SPLITS, Place, Row
+from agentenv_trl.tasks.rows import COMMON_SPLITS, Place, Row, read_text
 from agentenv_trl.tasks.shared import BundleDefaults
 from agentenv_trl.tasks.sources import FileResolver
-from agentenv_trl.tasks.text import read_text
 
 NAME = "bundle.toml"
 VERSION = 1

@@ -46,24 +46,19 @@ def read_objects(tasks: Any) -> Iterator[Row]:
 def read_file(path: Path) -> Iterator[Row]:
     place, empty = Place(str(path)), True
     try:
-        for row in _reader(path)(path):
+        if path.is_dir():
+            raise place.error("This is a folder. Name a task file, or pass a bundle as the source.")
+        if not path.is_file():
+            raise place.error(f"There is no such file.{nearest_file(path)}")
+        if path.suffix.lower() not in READERS:
+            raise place.error(f"A task file's name ends in one of {', '.join(READERS)}. Save it as one of these.")
+        for row in READERS[path.suffix.lower()](path):
             empty = False
             yield row
     except OSError as error:
         raise place.error(f"It cannot be read: {error.strerror}.") from None
     if empty:
         raise place.error("It holds no tasks. Add some, or remove the file.")
-
-
-def _reader(path: Path) -> Callable[[Path], Iterator[Row]]:
-    place = Place(str(path))
-    if path.is_dir():
-        raise place.error("This is a folder. Name a task file, or pass a bundle as the source.")
-    if not path.is_file():
-        raise place.error(f"There is no such file.{nearest_file(path)}")
-    if path.suffix.lower() not in READERS:
-        raise place.error(f"A task file's name ends in one of {', '.join(READERS)}. Save it as one of these.")
-    return READERS[path.suffix.lower()]
 
 
 def nearest_file(path: Path) -> str:

@@ -25,8 +25,9 @@ def find_world(reference: str, folder: Path) -> type[World]:
         return _world_in(importlib.import_module(f"agentenv_trl.worlds.{name}"), BUILT_IN[name], reference)
     match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
     if match is None:
+        nearest = nearest_file(folder / reference) if "/" in reference else did_you_mean(reference, BUILT_IN)
         raise SetupError(
-            f"There is no built-in world or bundle {reference!r}.{_nearest(reference, folder)} Name a built-in "
+            f"There is no built-in world or bundle {reference!r}.{nearest} Name a built-in "
             f"({', '.join(BUILT_IN)}), `module:Class`, `file.py:Class`, or a folder with a bundle.toml."
         )
     return _world_in(_import(match, folder), match["name"], reference)
@@ -40,10 +41,6 @@ def find_function(reference: str) -> object:
     if not hasattr(module, match["name"]):
         raise SetupError(f"{match[1]} has no function {match['name']!r}.{did_you_mean(match['name'], vars(module))}")
     return getattr(module, match["name"])
-
-
-def _nearest(reference: str, folder: Path) -> str:
-    return nearest_file(folder / reference) if "/" in reference else did_you_mean(reference, BUILT_IN)
 
 
 def _import(match: re.Match[str], folder: Path) -> ModuleType:

@@ -11,8 +11,7 @@ from typing import Any
 
 import yaml
 
-from agentenv_trl.tasks.rows import MAX_DEPTH, Place, Row, field_name, lists_splits, split_named
-from agentenv_trl.tasks.text import read_text
+from agentenv_trl.tasks.rows import MAX_DEPTH, Place, Row, field_name, lists_splits, read_text, split_named
 
 MAX_ALIASED_VALUES = 20_000_000
 _TAG = "tag:yaml.org,2002:"
