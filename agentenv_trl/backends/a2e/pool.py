@@ -1,7 +1,6 @@
 """A pool of sessions. We reuse them, since the reference host never frees one."""
 
 import asyncio
-import uuid
 
 from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.a2e.session import Session
@@ -22,7 +21,6 @@ class Pool:
         self._idle: list[Session] = []
         self._common: Session | None = None
         self._opening_common = asyncio.Lock()
-        self._folders: list[str] = []
 
     async def acquire(self) -> Session:
         if not self.shared:
@@ -43,13 +41,6 @@ class Pool:
         waiting = [idle for idle in self._idle if idle.busy]
         unusable = [idle for index, idle in enumerate(reversed(waiting)) if idle.failure or index >= _MAX_WAITING]
         await asyncio.gather(*map(self._drop, unusable))
-
-    def take_folder(self) -> str:
-        """A name for a data root. Names are reused too, since no message deletes one."""
-        return self._folders.pop() if self._folders else uuid.uuid4().hex
-
-    def return_folder(self, folder: str) -> None:
-        self._folders.append(folder)
 
     async def close(self) -> None:
         await asyncio.gather(*map(self._drop, list(self._open)))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -63,6 +64,8 @@ class Link:
         self.reset_timeout = settings.reset_timeout or LONGEST_WAIT
         self.tool_timeout = settings.tool_timeout or LONGEST_WAIT
         self.stepper = Stepper(scope, self.tool_timeout)
+        self.spare_roots: list[str] = []
+        """Data roots are reused, as sessions are, since no message deletes one."""
         pool.shared = scope == "session"
 
 
@@ -84,7 +87,6 @@ class HostWorld(World):
         self._episode_id: str | None = None
         self._early_pushes: list[Message] = []
         self._data: DataPlane | None = None
-        self._folder = ""
         self._state: Any = None
         self._ahead: Message = {}  # state that was pushed after a step, but arrived before that step's reply
         self._step_rewards: list[float] = []
@@ -98,8 +100,8 @@ class HostWorld(World):
         self._session, self._connected = await link.pool.acquire(), True
         request = reset_request(self._options, task)
         if link.data_root is not None:
-            self._folder = link.pool.take_folder()
-            self._data = DataPlane(self._request, f"{link.data_root.rstrip('/')}/{self._folder}", link.reset_timeout)
+            root = link.spare_roots.pop() if link.spare_roots else f"{link.data_root.rstrip('/')}/{uuid.uuid4().hex}"
+            self._data = DataPlane(self._request, root, link.reset_timeout)
             await self._data.restore()
             await self._data.stage(task.files)
             request["options"]["data_root"] = self._data.root
@@ -174,7 +176,7 @@ class HostWorld(World):
             await self._close_episode()
             if self._data is not None and self._all_answered and self._session.failure is None:
                 await self._data.restore()  # otherwise the files stay on the host until the root is next used
-                self._link.pool.return_folder(self._folder)
+                self._link.spare_roots.append(self._data.root)
         finally:
             await self._link.pool.release(self._session)
             await self._inbox.delivered()
