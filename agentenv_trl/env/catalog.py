@@ -29,11 +29,10 @@ class Catalog:
             toolsets = [source.toolset(task) for task in samples.values()]
             base = base_class(source)
             for name, toolset in sorted(zip(class_names(source, toolsets), toolsets, strict=True)):
-                name = self._names[source, toolset.key] = self._unused(name)
+                while name in self.classes:
+                    name += "_"
+                self._names[source, toolset.key] = name
                 self.classes[name] = environment_class(ClassSpec(name, source, samples[toolset.key], counter, base))
-
-    def _unused(self, name: str) -> str:
-        return self._unused(f"{name}_") if name in self.classes else name
 
     def rows(self, split: str | None, weights: Mapping[str, float] | None = None) -> list[dict[str, Any]]:
         """The rows of `split`. Without one, each world gives those of its own `split` setting."""
@@ -42,7 +41,7 @@ class Catalog:
         if len(empty) == len(tasks) or (empty and split is None):
             source = empty[0]
             raise SetupError(
-                f"{empty[0].name} has no task in the split {split or source.settings.split!r}. "
+                f"{source.name} has no task in the split {split or source.settings.split!r}. "
                 f"Its splits are: {', '.join(sorted({task.split for task in source.tasks.values()}))}."
             )
         counts = {source: len(its_tasks) for source, its_tasks in tasks.items()}

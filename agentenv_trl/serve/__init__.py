@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -35,11 +36,12 @@ def build_app(env: AgentEnv, token: str | None = None, max_sessions: int | None 
     from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
     from openenv.core.env_server.types import Observation
 
-    from agentenv_trl.serve.guard import Guard, check_token
+    from agentenv_trl.serve.guard import Guard
     from agentenv_trl.serve.listing import Listing
     from agentenv_trl.serve.session import Episodes, Session
 
-    check_token(token)
+    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
+        raise SetupError("A token must be printable ASCII without spaces, and not empty. Leave it out to need none.")
     listing, episodes = Listing(env), Episodes()
     server = HTTPEnvServer(
         partial(Session, listing, episodes),

@@ -1,19 +1,11 @@
 """Checks a request's token. A server with no token admits anyone, except web pages of other sites."""
 
 import hmac
-import re
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
-
-from agentenv_trl.core.errors import SetupError
-
-
-def check_token(token: str | None) -> None:
-    if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
-        raise SetupError("A token must be printable ASCII without spaces, and not empty. Leave it out to need none.")
 
 
 class Guard:

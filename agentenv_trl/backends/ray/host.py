@@ -74,15 +74,12 @@ class Host:
             tempfile.tempdir = self._folder
             runner = WorldRunner(self._backend, request.arguments[0])
             tools = {tool.name: tool for tool in self._backend.tools(runner.context.task)}
-            self._worlds[request.episode] = hosted = _HostedWorld(runner, tools)
+            self._worlds[request.episode] = _HostedWorld(runner, tools)
             runner.context.on_finish = partial(runtime.post, self._tell_finished, request.episode)
-        elif request.phase == "close":
-            if request.episode not in self._worlds:
-                return Answer()
-            hosted = self._worlds.pop(request.episode)
-        else:
-            hosted = self._worlds[request.episode]
-        return await hosted.serve(request)
+        if request.phase != "close":
+            return await self._worlds[request.episode].serve(request)
+        hosted = self._worlds.pop(request.episode, None)
+        return Answer() if hosted is None else await hosted.serve(request)
 
     def _tell_finished(self, episode: int) -> None:
         if (hosted := self._worlds.get(episode)) is not None and hosted.running is None:
