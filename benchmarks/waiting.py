@@ -114,7 +114,7 @@ def idle_seconds(make_env, trainer, rollouts):
     """The model's forward and backward passes are left out: worlds add nothing to them."""
     env = make_env()
     try:
-        made = make_trainer(env, SCRIPT, trainer, rollouts=rollouts, template="qwen2_5")
+        made = make_trainer(env, SCRIPT, trainer, rollouts=rollouts, template="qwen2_5", path="eager")
         rows = next(iter(made.get_train_dataloader()))
         made.model.train()
         started = time.perf_counter() - time.thread_time()
@@ -142,9 +142,11 @@ def uneven_world(trainer, rollouts):
     rng = random.Random(0)
     delays = [[rng.expovariate(1 / CALL) for _ in range(CALLS)] for _ in range(rollouts)]
     seconds = added_seconds(Uneven, trainer, rollouts, delays=itertools.cycle(delays))
-    ratio = seconds / sum(map(max, zip(*delays, strict=True)))
-    figure = f"{seconds:.2f} s = {ratio:.2f} x; slowest episode {max(map(sum, delays)):.2f} s"
-    return report(f"uneven calls, {rollouts} rollouts, {trainer}", figure, "<= 1.25 x", ratio <= 1.25)
+    # TRL's trainer plays in lockstep, so it cannot beat the sum of each turn's slowest call.
+    floors = {"ours": (max(map(sum, delays)), 1.15), "trl": (sum(map(max, zip(*delays, strict=True))), 1.25)}
+    floor, limit = floors[trainer]
+    figure = f"{seconds:.2f} s = {seconds / floor:.2f} x {floor:.2f} s"
+    return report(f"uneven calls, {rollouts} rollouts, {trainer}", figure, f"<= {limit} x", seconds <= limit * floor)
 
 
 def tokens_after_the_win(trainer):

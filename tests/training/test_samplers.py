@@ -102,9 +102,11 @@ def test_a_group_runs_its_prompt_once_and_each_later_token_once():
         first = await sampler.sample(Request(handle, prompt, 5, lambda ids: False, seed, []))
         await sampler.sample(Request(handle, prompt + first.ids + [9] * 10, 5, lambda ids: False, seed, []))
 
+    tokens = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
     with evaluation_mode(model):
         sampler.run(together(map(rollout, range(8))))
-    assert sampler.cache.tokens_run == 39 + 8 * (5 + 10 + 5)
+    assert sum(tokens) == 39 + 8 * (5 + 10 + 5)
 
 
 @pytest.mark.parametrize(

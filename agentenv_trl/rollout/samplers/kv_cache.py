@@ -21,8 +21,6 @@ class UnsupportedModelError(Exception):
 
 class KVCache:
     def __init__(self, model: Any) -> None:
-        self.tokens_run = 0
-        """How many tokens have been through the model, padding included."""
         self.layers: dict[Any, list[torch.Tensor]] = {}
         """For each attention module, its keys and its values, of shape (rows, heads, tokens, head size)."""
         self.windows: set[int | None] = set()
@@ -50,7 +48,6 @@ class KVCache:
         """
         device, width = self._model.device, max(map(len, chunks))
         self.reserve(max(rows) + 1, max(starts) + width)
-        self.tokens_run += len(rows) * width
         ids = torch.tensor([chunk + chunk[-1:] * (width - len(chunk)) for chunk in chunks], device=device)
         first, lengths = torch.tensor([starts, [len(chunk) for chunk in chunks]], device=device)[:, :, None]
         places = first + torch.arange(width, device=device)

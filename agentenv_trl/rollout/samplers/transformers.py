@@ -86,7 +86,7 @@ class TransformersSampler(Sampler):
 
     def __init__(self, model: Any, distribution: Distribution) -> None:
         super().__init__()
-        self.cache = KVCache(model)
+        self._cache = KVCache(model)
         self._distribution = distribution
         self._rows: list[_Row] = []
         self._free: list[_Row] = []
@@ -109,7 +109,7 @@ class TransformersSampler(Sampler):
         if self._new:
             self._admit()
         rows = self._gather_at_front(list(self._sampling))
-        logits = self.cache.forward(*_next_chunks(rows, [1] * len(rows)))
+        logits = self._cache.forward(*_next_chunks(rows, [1] * len(rows)))
         requests = [self._sampling[row] for row in rows]
         tokens, logprobs = self._distribution.draw(logits, [row.tokens for row in rows], requests)
         for row, request, token, logprob in zip(rows, requests, tokens.tolist(), logprobs.tolist(), strict=True):
@@ -136,14 +136,14 @@ class TransformersSampler(Sampler):
                 copies[row] = donor
             else:
                 row.tokens = list(prompt)
-        self.cache.reserve(max(len(self._rows), len(self._open)), 0)
+        self._cache.reserve(max(len(self._rows), len(self._open)), 0)
         self._prefill([row for row in rows if row not in copies])
         for row in copies:
             row.tokens = list(self._sampling[row].prompt)
             row.cached = len(row.tokens) - 1
         if copies:
             longest = max(row.cached for row in copies)
-            self.cache.copy_rows([donor.index for donor in copies.values()], [row.index for row in copies], longest)
+            self._cache.copy_rows([donor.index for donor in copies.values()], [row.index for row in copies], longest)
 
     def _take_row(self) -> _Row:
         if not self._free:
@@ -157,7 +157,7 @@ class TransformersSampler(Sampler):
             width = min(rows[0].unread, _PREFILL_TOKENS)
             batch = [row for row in rows if 4 * row.unread >= 3 * width][: _PREFILL_TOKENS // width]
             batch.sort(key=lambda row: row.index)
-            self.cache.forward(*_next_chunks(batch, [min(row.unread, width) for row in batch]))
+            self._cache.forward(*_next_chunks(batch, [min(row.unread, width) for row in batch]))
 
     def _gather_at_front(self, rows: list[_Row]) -> list[_Row]:
         """Swap `rows` into the first places of the cache, where the model can read them without a copy."""
@@ -165,7 +165,7 @@ class TransformersSampler(Sampler):
         if outside:
             idle = [row for row in self._rows[: len(rows)] if row not in self._sampling]
             moved, places = outside + idle, [row.index for row in idle + outside]
-            self.cache.copy_rows([row.index for row in moved], places, max(row.cached for row in moved))
+            self._cache.copy_rows([row.index for row in moved], places, max(row.cached for row in moved))
             for row, index in zip(moved, places, strict=True):
                 row.index, self._rows[index] = index, row
         return self._rows[: len(rows)]
