@@ -31,7 +31,7 @@ assert not [each for each in gc.get_objects() if type(each).__name__ in ("AgentG
 MAKE_BASE = f"""
 import sys, agentenv_trl
 assert "site-packages" in agentenv_trl.__file__
-sys.path.append({str(ROOT)!r})
+sys.path.insert(0, {str(ROOT)!r})
 from tests.support.training import tiny_model, tiny_tokenizer
 tiny_tokenizer().save_pretrained("base")
 tiny_model(tiny_tokenizer()).save_pretrained("base")
