@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.policy import Trajectory
@@ -19,11 +18,6 @@ from agentenv_trl.rollout.traces import Result, TraceWriter
 from agentenv_trl.trl.rollouts import Rollout, group_size
 
 UNSCORED = "unscored_rate"
-_OUT_OF_TOKENS = (
-    "%d of the first %d rollouts ran out of tokens. max_completion_length=%s is the budget for a whole episode, tool "
-    "results included: raise it, turn thinking off with chat_template_kwargs={'enable_thinking': False}, or give the "
-    "model a warm start."
-)
 
 Metrics = defaultdict[str, list[float]]
 
@@ -97,17 +91,13 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
     ) -> list[int]:
         """Gather every rank's outcomes, so that all log the same and stop together. Returns the unscored rows."""
         mine = self._record(trainer, played, waited=sum(timing.waits.values()) / len(played))
-        out_of_tokens = sum(trajectory.outcome.ending is Ending.TOKEN_BUDGET for _, trajectory in played)
-        by_rank, timings, counts = zip(*gather_object([(mine, timing, out_of_tokens)]), strict=True)
+        by_rank, timings = zip(*gather_object([(mine, timing)]), strict=True)
         everyone = [summary for rank in by_rank for summary in rank]
         summaries = list(filter(None, everyone))
         _add_rollouts(metrics, summaries)
         self._add_seconds(metrics, max(timings, key=lambda each: each.seconds))
         self.evaluated += [summary.result for summary in summaries if not trainer.model.training]
         self._monitor.check([summary.health for summary in summaries])
-        advises = self._batches == 0 and trainer.accelerator.is_main_process and not trainer.off_the_record
-        if advises and 2 * sum(counts) > len(everyone):
-            logger.warning(_OUT_OF_TOKENS, sum(counts), len(everyone), trainer.max_completion_length)
         self._batches += 1
         return [row for row, summary in enumerate(everyone) if summary and summary.unscored]
 

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 import trl
+from accelerate.utils import gather_object
 from transformers import AutoTokenizer, ProcessorMixin
 from trl import GRPOTrainer
 from trl.trainer.utils import pad
@@ -27,6 +28,7 @@ from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
 from agentenv_trl.rollout.traces import Result
 from agentenv_trl.trl import segments
+from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.metrics import RunLog, Timing
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
 from agentenv_trl.trl.sampling import OwnSamplers, TRLSampler, configure_stops, on_any_rank, replaced
@@ -103,7 +105,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._segment_labels: Any = None
         configure_stops(self, self._renderer)
         self._log = RunLog(self._metrics["train"])
+        self._advisor = Advisor(speaks=self.accelerator.is_main_process)
         self.add_callback(self._log)
+        self.add_callback(self._advisor)
         if loop := getattr(self, "async_loop", None):  # TRL would keep a thread for each trainer until exit.
             weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         for factory in (self.environment_factories or {}).values():
@@ -143,6 +147,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
                 batch = super()._generate_and_score_completions(inputs)
             if self._segment_labels is not None:
                 batch[_SEGMENT_LABELS] = self._segment_labels
+            if self.model.training and not self.off_the_record:
+                carries_loss = (batch["completion_mask"] * batch["tool_mask"]).any(dim=1).tolist()
+                self._advisor.scored(self._total_rewards, gather_object(carries_loss), self.num_generations)
             return batch
         finally:
             self._segment_labels = None
@@ -182,6 +189,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
                 trajectories = play_batch(rollouts, sampler)
             timing = Timing(time.perf_counter() - started, sampler.waited)
             self._unscored = self._log.add_batch(self, list(zip(rollouts, trajectories, strict=True)), timing, metrics)
+            if not self.off_the_record:
+                facts = gather_object([Facts.of(trajectory) for trajectory in trajectories])
+                self._advisor.played(facts, self.max_completion_length, self._renderer.context_length)
             # Reward functions and logs get this very list, and should see the observations that the model saw.
             prompts[:] = [trajectory.prompt for trajectory in trajectories]
             with self._handing_over(rollouts, trajectories, sampler):
@@ -254,6 +264,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         # TRL leaves a rollout out of its group only if every reward function does.
         rewards[self._unscored] = torch.nan
+        totals = (rewards * self.reward_weights.to(rewards.device)).nansum(dim=1)
+        self._total_rewards = totals.masked_fill(rewards.isnan().all(dim=1), torch.nan).tolist()
         return rewards
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ A model that never wins gives GRPO no signal, since all rewards in a group are e
 
 import json
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.rollout.expert import ExpertPolicy, require_expert
@@ -26,6 +27,10 @@ from agentenv_trl.rollout.source import Source
 
 NO_LOSS = -100
 _GAMES_AT_ONCE = 16
+_NEVER_WINS = (
+    "%s: the expert solved none of its %d games, so a warm start on them teaches the model to lose. Mend the expert; "
+    "`agentenv-trl check` shows what it does. If these games are wins, say so with `Score(reward, solved=True)`."
+)
 
 StandIn = Callable[[Episode, random.Random], Policy]
 
@@ -63,7 +68,7 @@ def expert_games(
     random.Random(seed).shuffle(tasks)
     tasks = [tasks[index % len(tasks)] for index in range(len(tasks) if games is None else games)]
     conversations: list[Conversation] = []
-    monitor = FaultMonitor()
+    monitor, solved = FaultMonitor(), defaultdict[str, list[bool]](list)
     with tqdm(total=len(tasks), desc="Expert games", disable=None, leave=False) as progress:
         for start in range(0, len(tasks), _GAMES_AT_ONCE):
             chunk = tasks[start : start + _GAMES_AT_ONCE]
@@ -75,7 +80,13 @@ def expert_games(
                 for (source, task), game in played
                 if game.outcome.fault is None and game.completion
             ]
+            for (source, _), game in played:
+                if source.backend.has_expert and game.outcome.solved is not None:
+                    solved[source.name].append(game.outcome.solved)
             progress.update(len(chunk))
+    for world, results in solved.items():
+        if not any(results):
+            logger.warning(_NEVER_WINS, world, len(results))
     return conversations
 
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from agentenv_trl import AgentEnv, Ending, SetupError, Task, tool
+from agentenv_trl import AgentEnv, Ending, SetupError, Task, check, tool
 from agentenv_trl.backends.openenv import RemoteWorld
 from tests.remote.servers import (
     NOTE_SCHEMA,
@@ -318,3 +318,11 @@ def test_a_backend_that_has_played_pickles_and_plays_elsewhere(counting):
         source = env.sources[0]
         with AgentEnv._of(pickle.loads(pickle.dumps(source.backend)), TASKS, source.settings) as copy:
             assert play(copy, "to-3", add(3)).reward == 1
+
+
+def test_check_warns_of_a_server_where_doing_nothing_beats_every_try():
+    with scripted(lambda socket, _: socket.send(observation(-0.1, done=True))) as url, AgentEnv(url, TASKS) as env:
+        found = check(env, quick=True)["signal"]
+    assert found.status == "warning"
+    assert "Doing nothing beats every try. Doing nothing earns 0, and 2 games with calls earn -0.1." in found.cause
+    assert "reward_funcs" in found.fix

@@ -22,6 +22,7 @@ QUICK: dict[str, Check] = {
     "isolation": repeats.isolation,
     "answer": tasks.answer,
     "splits": tasks.splits,
+    "signal": rewards.signal,
 }
 THOROUGH: dict[str, Check] = {
     "arguments": rewards.arguments,

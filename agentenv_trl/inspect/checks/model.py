@@ -1,5 +1,6 @@
 """Does this model's template suit the world? Only its tokenizer is loaded."""
 
+import heapq
 import json
 from typing import TYPE_CHECKING
 
@@ -50,6 +51,9 @@ def _round_trip(renderer: "Renderer", probe: Probe, task: Task, call: ToolCall) 
 
 
 def budget(probe: Probe, renderer: "Renderer", limit: int | None) -> Verdict:
+    if renderer.context_length is not None and (prompt := _longest_prompt(probe, renderer)) >= renderer.context_length:
+        cause = f"A prompt takes {prompt:,} tokens. The model's context is {renderer.context_length:,}."
+        return Verdict("failed", cause, "Shorten the prompt, or use a model with a longer context.")
     games = [game for game in probe.expert_games if game.fault is None and game.completion]
     if not games:
         raise CannotJudgeError("The expert finished no game.")
@@ -71,6 +75,19 @@ def budget(probe: Probe, renderer: "Renderer", limit: int | None) -> Verdict:
     if limit is None and longest > _TRL_DEFAULT_BUDGET:
         return Verdict("warning", f"{cause} TRL's default budget is {_TRL_DEFAULT_BUDGET}.", fix)
     return Verdict("passed", cause)
+
+
+def _longest_prompt(probe: Probe, renderer: "Renderer") -> int:
+    """Of the tasks with the most text, and of some games with their opening views."""
+    wordiest = heapq.nlargest(64, probe.source.tasks.values(), key=lambda task: len(ascii(task.messages)))
+    prompts = [
+        *((task, task.messages) for task in wordiest),
+        *((game.task, game.prompt) for game in probe.random_games),
+    ]
+    try:
+        return max(len(renderer.prompt_ids(prompt, probe.source.toolset(task).schemas)) for task, prompt in prompts)
+    except Exception as error:
+        raise CannotJudgeError(f"The template cannot render a prompt: {error}") from error
 
 
 def _lengths(probe: Probe, renderer: "Renderer", game: Outcome) -> tuple[int, int]:

@@ -108,6 +108,30 @@ def expert(probe: Probe) -> Verdict:
     return Verdict("passed", f"The expert solved {solved} of {len(games)} tasks.")
 
 
+def signal(probe: Probe) -> Verdict:
+    """Made-up calls seldom win, so this check only warns."""
+    has_expert = probe.source.backend.has_expert
+    played = [*probe.random_games, *(probe.expert_games if has_expert else ())]
+    tries = [game for game in played if _scored(game) and game.calls]
+    idle = {task_id: probe.idle(task) for task_id, task in {game.task.id: game.task for game in tries}.items()}
+    leads = [_lead(game, idle[game.task.id]) for game in tries if _scored(idle[game.task.id])]
+    if not leads:
+        raise CannotJudgeError("No game with a call had a score.")
+    seen = f"Doing nothing earns {_mean([*idle.values()]):g}, and {len(tries)} games with calls earn {_mean(tries):g}."
+    if max(leads) < 0:
+        fix = (
+            "A model that seldom wins would learn to stop calling tools. Make a game with no call earn less than a "
+            "lost one, in the score or with a function in `reward_funcs`, or give the model a warm start."
+        )
+        return Verdict("warning", f"Doing nothing beats every try. {seen}", fix)
+    if any(leads):
+        return Verdict("passed", seen)
+    if has_expert:
+        raise CannotJudgeError(f"{seen} The check `baselines` plays more of the expert's games.")
+    fix = "Check that the score depends on the moves. If only a win pays, the model must win now and then to learn."
+    return Verdict("warning", f"The reward never changed. {seen} No expert shows that more can be earned.", fix)
+
+
 def baselines(probe: Probe) -> Verdict:
     tasks = probe.tasks(16)
     idle = [probe.idle(task) for task in tasks]
@@ -122,7 +146,7 @@ def baselines(probe: Probe) -> Verdict:
         raise CannotJudgeError(f"{seen} There is no expert here to compare them with.")
     for name, games in rivals.items():
         pairs = zip(probe.expert_games, games, strict=True)
-        leads = [ours.reward - theirs.reward for ours, theirs in pairs if _scored(ours) and _scored(theirs)]  # type: ignore[operator]
+        leads = [_lead(ours, theirs) for ours, theirs in pairs if _scored(ours) and _scored(theirs)]
         if not leads:
             raise CannotJudgeError("No task had a score for both the expert and a baseline.")
         if fmean(leads) <= 1e-9:
@@ -135,6 +159,10 @@ def baselines(probe: Probe) -> Verdict:
 
 def _scored(game: Outcome) -> bool:
     return game.fault is None and game.reward is not None
+
+
+def _lead(game: Outcome, other: Outcome) -> float:
+    return (game.reward or 0.0) - (other.reward or 0.0)
 
 
 def _mean(games: list[Outcome]) -> float:
