@@ -280,28 +280,24 @@ class Episode:
             raise ToolError("Invalid arguments. They must be a JSON object.")
         parsed = tool.parse(arguments)
         if name == END_TURN and self._takes_replies:
-            return await self._end_turn(parsed["response"])
+            prompt = await self._take_reply(parsed["response"])
+            return OVER if prompt is None else prompt
         function = partial(tool.function, self._runner.world, **parsed)
         value = await self._runner.executor.run(function, tool.timeout or self._settings.tool_timeout)
         return shorten(as_text(value), self._settings.max_result_chars)
 
-    async def _end_turn(self, text: str) -> str:
-        open_prompt = self.turn_prompt
+    async def _take_reply(self, text: str) -> str | None:
+        world, open_prompt = self._runner.world, self.turn_prompt
+        self._keep_reply(text)
         try:
-            prompt = await self._take_reply(text)
-        except ToolError:  # The world refused the reply, so the turn is still open.
+            if overrides(type(world), "on_reply"):
+                prompt = await self._runner.executor.run(partial(world.on_reply, text), self._settings.score_timeout)
+            else:
+                prompt = world.on_reply(text)
+        except ToolError:  # The world refused the reply, so the turn is still open and the score must not see it.
             self._runner.context.replies.pop()
             self.turn, self.turn_prompt, self._reply = self.turn - 1, open_prompt, ""
             raise
-        return OVER if prompt is None else prompt
-
-    async def _take_reply(self, text: str) -> str | None:
-        world = self._runner.world
-        self._keep_reply(text)
-        if overrides(type(world), "on_reply"):
-            prompt = await self._runner.executor.run(partial(world.on_reply, text), self._settings.score_timeout)
-        else:
-            prompt = world.on_reply(text)
         self.turn_prompt = None if prompt is None else defuse(as_text(prompt))
         if prompt is None or self.turn == self._settings.max_turns:
             self._end(Ending.REPLY if prompt is None else Ending.MAX_TURNS)
@@ -330,8 +326,9 @@ class Episode:
 
     async def _end_with_reply(self, ending: Ending, reply: str) -> None:
         if self._backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):
+            open_turn = self.turn
             await self._plain_reply(reply, is_last=True)
-            self._reply = reply
+            self._reply = reply if self.turn > open_turn else ""
         elif reply or ending is Ending.REPLY:
             self._keep_reply(reply)
             self._history += [Message(role="assistant", content=reply)] * bool(reply)

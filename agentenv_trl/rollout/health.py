@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from agentenv_trl.core.errors import Fault, SetupError, TooManyFaultsError, logger
-from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.task import Task
 
 MIN_WINDOW = 16
@@ -16,6 +16,11 @@ _EFFECTS = {
     "reset_retries": "a reset failed and is tried again",
     "overruns": "the score failed after a call had missed its deadline, so the episode earns 0",
     "failed_teardowns": "a teardown failed, and the reward stands",
+}
+_WHY_TURNS_STAY_OPEN = {
+    Ending.STOPPED: "Under TRL's own trainers a plain reply ends the rollout, so ask the model to call `end_turn`.",
+    Ending.MAX_TURNS: "To allow a longer conversation, raise `max_turns`.",
+    Ending.TOKEN_BUDGET: "It ran out of tokens, so raise `max_completion_length`.",
 }
 
 
@@ -39,8 +44,9 @@ class FailureLog:
             if self._is_due("turns_left_open"):
                 logger.warning(
                     "%s: task %r ended without a reply to each turn (%d left open so far), and was scored as it stood. "
-                    "Under TRL's own trainers a plain reply ends the rollout, so ask the model to call `end_turn`.",
+                    "%s",
                     *(self._world, outcome.task.id, self.counts["turns_left_open"]),
+                    _WHY_TURNS_STAY_OPEN.get(outcome.ending, f"Its ending was {outcome.ending.value!r}."),
                 )
 
     def failure(self, effect: str, fault: Fault, task: Task) -> None:

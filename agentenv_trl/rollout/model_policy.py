@@ -23,6 +23,8 @@ class ModelPolicy(Policy):
         """`budget` is in tokens, for the whole episode. `max_call_turns` is TRL's `max_tool_calling_iterations`."""
         self.call_turns = 0
         """How many of its turns had calls that were run."""
+        self.max_segments: int | None = None
+        """A user's message that would start one more segment ends the episode instead."""
         self._renderer, self._sampler, self._max_call_turns = renderer, sampler, max_call_turns
         self._tokens = SegmentBuilder(renderer, budget, renderer.context_length)
         self._rollout = sampler.open()
@@ -71,6 +73,9 @@ class ModelPolicy(Policy):
             # A user's turn makes the template read the model's own messages again, and it may refuse one of those.
             logger.debug("The chat template cannot render what the model wrote: %r", error)
             return Ending.MALFORMED
+        if self.max_segments is not None and len(self._tokens.segments) > self.max_segments:
+            self._tokens.segments.pop()
+            return Ending.MAX_TURNS
         return None if fits and self._tokens.room > 0 else Ending.TOKEN_BUDGET
 
     async def _sample_turn(self, prompt: list[int], thinking: bool, images: list[Any]) -> Tokens:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentenv_trl.backends.local import ClassBackend
-from agentenv_trl.core.content import Messages
+from agentenv_trl.core.content import Messages, defuse
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.outcome import NO_SCORE
 from agentenv_trl.core.settings import Settings
@@ -62,7 +62,7 @@ class Rollout:
             except Exception as error:
                 self.failed_calls += 1
                 result = {"error": str(error)}
-            return result if isinstance(result, list) else str(result)  # TRL takes a list as content blocks.
+            return result if isinstance(result, list) else defuse(str(result))  # TRL takes a list as content blocks.
 
         others = {name: tool for name, tool in tools.items() if not isinstance(tool, BoundTool)}
         self.episode.other_tools = {name: functools.partial(call, tool) for name, tool in others.items()}

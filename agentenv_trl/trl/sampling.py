@@ -20,6 +20,11 @@ from agentenv_trl.rollout.samplers.vllm import ColocatedSampler, ServerSampler
 
 _DISTRIBUTION = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _UNDERSTOOD = {*_DISTRIBUTION, "do_sample", "suppress_tokens", "stop", "stop_strings"}
+# These settings of a model's own `generation_config` change nothing about which tokens are drawn.
+_HARMLESS = {
+    *("_from_model_config", "transformers_version", "bos_token_id", "eos_token_id", "pad_token_id", "max_length"),
+    *("use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
+}
 
 
 @contextmanager
@@ -75,6 +80,12 @@ def _unwrapped(trainer: Any) -> Any:
     return trainer.accelerator.unwrap_model(trainer.model_wrapped, keep_torch_compile=False)
 
 
+def _model_defaults(trainer: Any) -> dict[str, Any]:
+    """What `generate` would take from the model's own `generation_config`, since the trainer's leaves it unset."""
+    own = _unwrapped(trainer).generation_config.to_diff_dict()
+    return {name: value for name, value in own.items() if getattr(trainer.generation_config, name, None) is None}
+
+
 class OwnSamplers:
     """The samplers that need no lockstep. Every rank must call each method, since some are collective operations."""
 
@@ -94,6 +105,8 @@ class OwnSamplers:
             return "`use_transformers_continuous_batching` or `cache_implementation` is set"
         if unknown := (args.generation_kwargs or {}).keys() - _UNDERSTOOD:
             return f"generation_kwargs has {min(unknown)!r}"
+        if unknown := _model_defaults(trainer).keys() - _UNDERSTOOD - _HARMLESS:
+            return f"the model's generation_config has {min(unknown)!r}"
         with evaluation_mode(model := _unwrapped(trainer)), trainer.accelerator.autocast():
             return why_no_cache(model)
 
@@ -135,12 +148,9 @@ class OwnSamplers:
             else:
                 yield ColocatedSampler(engine.llm, options, engine.return_sampling_mask)
             return
-        config = trainer.generation_config
-        settings = {name: getattr(config, name) for name in _DISTRIBUTION}
-        settings |= {
-            "suppress_tokens": config.suppress_tokens or (),
-            **({} if config.do_sample else {"temperature": 0}),
-        }
+        config = trainer.generation_config.to_dict() | _model_defaults(trainer)
+        settings = {name: config[name] for name in (*_DISTRIBUTION, "suppress_tokens") if config[name] is not None}
+        settings |= {} if config["do_sample"] else {"temperature": 0}
         with evaluation_mode(model := _unwrapped(trainer)), trainer.accelerator.autocast():
             yield TransformersSampler(model, Distribution(**settings))
 
@@ -194,7 +204,8 @@ class TRLSampler(LockstepSampler):
         if not any(request.images for request in requests):
             return None, {}
         processor, images = self._trainer.processing_class, [request.images or None for request in requests]
-        fields = dict(processor.image_processor(images=[row for row in images if row], return_tensors="pt"))
+        pixels = processor.image_processor(images=[row for row in images if row], return_tensors="pt")
+        fields = {name: value for name, value in pixels.items() if name in processor.model_input_names}
         types = processor.create_mm_token_type_ids([request.prompt for request in requests])
         names = {"token_type_ids", "mm_token_type_ids"} & set(processor.model_input_names)
         return images, fields | dict.fromkeys(names, types)

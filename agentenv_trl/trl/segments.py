@@ -10,12 +10,19 @@ from typing import Any
 import torch
 from trl.trainer.utils import pad
 
+from agentenv_trl.core.episode import Episode
 from agentenv_trl.rollout.policy import Segment, Tokens
 
 _PROMPT = -(2**30)
+_USUAL_MAX_SEGMENTS = 16
 
 Scores = tuple[Any, Any, Any]
 """Log-probabilities and entropies, of shape (rows, tokens), and the auxiliary loss. The last two may be `None`."""
+
+
+def most_allowed(episode: Episode) -> int:
+    """Each segment reads the whole history again, so a model that chats without end would fill the memory."""
+    return episode.supervisor.settings.max_turns or max(_USUAL_MAX_SEGMENTS, 1 + len(episode.task.turns))
 
 
 def as_row(segments: Sequence[Segment], end_of_turn: int) -> tuple[Tokens, list[int]]:
@@ -27,6 +34,10 @@ def as_row(segments: Sequence[Segment], end_of_turn: int) -> tuple[Tokens, list[
         row.extend(segment.completion)
         labels += [-number] * len(context) + [number] * len(segment.completion.ids)
     return (row, labels) if labels else (Tokens.given([end_of_turn]), [0])  # TRL cannot take an empty completion.
+
+
+def without_contexts(ids: Sequence[int], labels: Sequence[int]) -> list[int]:
+    return [token for token, label in zip(ids, labels, strict=False) if label >= 0]  # The labels are padded.
 
 
 def score_in_chunks(score: Callable[..., Scores], columns: Sequence[Any], rows: int, pad_id: int) -> Scores:

@@ -16,6 +16,7 @@ import trl
 from accelerate.utils import gather_object
 from transformers import AutoTokenizer, ProcessorMixin
 from trl import GRPOTrainer
+from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.utils import pad
 
 from agentenv_trl.core.content import Messages
@@ -57,6 +58,8 @@ def check_trl() -> None:
     methods = {name: inspect.unwrap(member) for name, member in vars(GRPOTrainer).items() if inspect.isfunction(member)}
     used = {name for method in methods.values() for name in method.__code__.co_names}
     moved = [name for name in PRIVATE_ATTRIBUTES if name not in used]
+    if "_llm_weights_sleeping" not in inspect.getsource(VLLMGeneration):
+        moved.append("_llm_weights_sleeping")
     for name, expected in PRIVATE_METHODS.items():
         parameters = inspect.signature(methods[name]).parameters if name in methods else {}
         # Someone's own wrapper may name the arguments as it likes. TRL's method must not.
@@ -226,6 +229,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             policy = ModelPolicy(self._renderer, sampler, budget or _NO_BUDGET, seed, limit)
             tools = self._env_tools[self._batch_environments[index]] if self.environments else self.tools
             rollout = Rollout.of(self.environments and self.environments[index], policy, prompts[index], tools)
+            policy.max_segments = segments.most_allowed(rollout.episode)
             if self.tools:
                 callables = self._sync_tool_dicts[index] | self._async_tool_dicts[index]
                 rollout.add_tools(callables, sampler, getattr(self, "async_loop", None))
@@ -260,6 +264,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         )
 
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
+        if self._segment_labels is not None:  # A reward for length must not count the history that is read again.
+            rows = zip(completion_ids_list, self._segment_labels.tolist(), strict=True)
+            completion_ids_list = [segments.without_contexts(*row) for row in rows]
         with self._log.not_learning():
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         # TRL leaves a rollout out of its group only if every reward function does.

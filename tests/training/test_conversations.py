@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from agentenv_trl import AgentEnv, Task, World, evaluate, expert_dataset, read_traces, sft_from_traces, tool
+from agentenv_trl import AgentEnv, Task, ToolError, World, evaluate, expert_dataset, read_traces, sft_from_traces, tool
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.segments import segments_of
 from tests.support.training import END, call, make_trainer, tiny_model, tiny_tokenizer, train
@@ -130,6 +130,42 @@ def test_the_budget_ends_an_endless_conversation(template):
         run = train(env, ["Yes."], template=template, rollouts=2, max_completion_length=100)
     assert (run.log["out_of_tokens_rate"], run.log["turns_left_open"]) == (1, 1)
     assert 2 < run.log["turns_answered"] < 10
+
+
+@pytest.mark.parametrize(("max_turns", "turns"), [(None, 16), (18, 18)])
+def test_a_chat_without_end_cannot_fill_the_memory_with_segments(max_turns, turns, caplog):
+    with AgentEnv.local(Endless, TASKS[1:], max_turns=max_turns) as env:
+        run = train(env, ["Yes."], rollouts=2)
+    assert (run.log["segments"], run.log["turns_answered"], run.log["turns_left_open"]) == (turns, turns, 1)
+    assert "raise `max_turns`" in caplog.text
+
+
+def test_reward_functions_do_not_see_the_history_that_is_read_again():
+    seen = []
+
+    def length(completion_ids, **_):
+        seen.extend(completion_ids)
+        return [0.0] * len(completion_ids)
+
+    with AgentEnv.local(Desk, TASKS) as env:
+        run = train(env, ["Yes."], trainer_kwargs={"reward_funcs": length})
+    assert [run.decode(ids) for ids in seen] == [f"Yes.{END}" * 3] * 2 + [f"Yes.{END}"] * 2
+
+
+class Picky(World):
+    def on_reply(self, reply):
+        if " " in reply:
+            raise ToolError("Give one number.")
+
+    def score(self, reply):
+        return float("42" in reply or any("42" in each for each in self.replies))
+
+
+@pytest.mark.parametrize(("reply", "reward"), [("42", 1), ("41 42 43", 0), ("41 42 43 <done>", 0)])
+def test_a_reply_that_the_world_refuses_is_not_scored(reply, reward):
+    with AgentEnv.local(Picky, TASKS[1:]) as env:
+        run = train(env, [reply], rollouts=2)
+    assert (run.rewards, run.log["turns_left_open"]) == ([reward] * 2, 1 - reward)
 
 
 def test_done_ends_a_conversation_and_the_open_turn_is_counted():

@@ -1,6 +1,7 @@
 """The transformers sampler against TRL's own generation, and the choice between them."""
 
 import functools
+import gc
 from unittest import mock
 
 import pytest
@@ -15,6 +16,7 @@ from agentenv_trl.rollout.policy import together
 from agentenv_trl.rollout.samplers import transformers as ours
 from agentenv_trl.rollout.samplers.base import Request
 from agentenv_trl.rollout.samplers.transformers import Distribution, TransformersSampler, generate_plainly, why_no_cache
+from agentenv_trl.rollout.samplers.kv_cache import KVCache
 from tests.support.training import make_trainer, tiny_model, tiny_tokenizer, train
 from tests.support.wordle_player import assert_same_games, greedy_wordle, logprob_errors, wordle_player
 from tests.support.worlds import probe_env
@@ -31,7 +33,8 @@ def small(kind, **options):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def test_greedy_wordle_is_the_same_as_through_trl():
+def test_greedy_wordle_is_the_same_as_through_trl(monkeypatch):
+    monkeypatch.setattr(TransformersSampler, "gives_logprobs", True)  # This puts them in the batch, to be compared.
     cached, lockstep = greedy_wordle(*wordle_player())
     assert_same_games(cached, lockstep)
     assert logprob_errors(cached).max() < 1e-4
@@ -166,6 +169,44 @@ def test_the_same_seed_trains_the_same_way():
     ids = [[rollout.ids for rollout in run.rollouts] for run in (first, second, other)]
     assert ids[0] == ids[1] != ids[2]
     assert len({tuple(each) for each in ids[0]}) == 8
+
+
+def test_trl_gets_no_logprobs_to_correct_its_loss_with_and_learns_with_no_cache_in_memory():
+    cached_layers = []
+    with probe_env() as env:
+        trainer = make_trainer(env, None, max_completion_length=4, top_k=5)
+        learn = trainer.compute_loss
+
+        def spy(*arguments, **options):
+            cached_layers.extend(len(each.layers) for each in gc.get_objects() if type(each) is KVCache)
+            return learn(*arguments, **options)
+
+        gc.collect()
+        trainer.compute_loss = spy
+        trainer.train()
+    assert "sampling_per_token_logps" not in trainer.run.batches[0]
+    assert set(cached_layers) == {0}
+
+
+def test_a_blocking_tool_computes_as_it_would_outside_sampling():
+    def multiply():
+        return (torch.tensor([[123.0]]) @ torch.tensor([[457.0]])).item(), torch.is_grad_enabled()
+
+    sampler = TransformersSampler(model := small("llama"), Distribution())
+    with evaluation_mode(model), torch.autocast("cpu", torch.bfloat16):
+        assert sampler.run(sampler.call(multiply)) == (56211, True)
+
+
+def test_the_models_own_generation_config_holds_as_it_does_under_trl(caplog):
+    model = tiny_model(tokenizer := tiny_tokenizer())
+    model.generation_config.suppress_tokens = list(range(60, len(tokenizer)))
+    with probe_env() as env:
+        run = train(env, None, model=model, max_completion_length=8)
+    assert max(token for rollout in run.rollouts for token in rollout.ids) < 60
+    assert "lockstep" not in caplog.text
+    model.generation_config.bad_words_ids = [[5]]
+    (notice,) = lockstep_notices(caplog, model=model)
+    assert "bad_words_ids" in notice
 
 
 def test_an_unknown_sampler_is_refused():

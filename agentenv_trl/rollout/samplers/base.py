@@ -20,7 +20,7 @@ class Request:
     should_stop: Callable[[list[int]], bool]
     """Given the tokens sampled so far, it says whether the turn is complete. vLLM has stops of its own."""
     seed: int
-    """With luck of its own, a request's tokens do not depend on which others share its batch."""
+    """Each request has its own seed, so its tokens do not depend on which others share its batch."""
     images: list[Any]
     answer: AwaitableFuture[Tokens] = field(default_factory=AwaitableFuture)
 
@@ -33,6 +33,7 @@ class Sampler(Driver):
     """The public methods may be called from any thread. The others run on the thread that called `run`."""
 
     gives_logprobs = False
+    """Whether TRL gets the log-probabilities. It takes them for those of another engine, and corrects its loss."""
     gives_candidates = False
 
     def __init__(self) -> None:

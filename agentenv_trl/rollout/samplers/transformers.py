@@ -1,9 +1,9 @@
 """Samples from a transformers model in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -13,6 +13,8 @@ from agentenv_trl.rollout.policy import Tokens
 from agentenv_trl.rollout.samplers.base import Request, Sampler
 from agentenv_trl.rollout.samplers.batched import RequestStopper
 from agentenv_trl.rollout.samplers.kv_cache import KVCache, why_unsupported
+
+T = TypeVar("T")
 
 _PREFILL_TOKENS = 2048
 """The most tokens in one forward pass over prompts, which bounds the memory of its attention mask."""
@@ -82,17 +84,25 @@ class TransformersSampler(Sampler):
     Run it inside `evaluation_mode(model)`.
     """
 
-    gives_logprobs = True
-
     def __init__(self, model: Any, distribution: Distribution) -> None:
         super().__init__()
-        self._cache = KVCache(model)
+        self._cache, self._device_type = KVCache(model), model.device.type
         self._distribution = distribution
         self._rows: list[_Row] = []
         self._free: list[_Row] = []
         self._row_of: dict[int, _Row] = {}
         self._new: list[Request] = []
         self._sampling: dict[_Row, Request] = {}
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        try:
+            return super().run(coroutine)
+        finally:
+            self._cache.layers.clear()  # Finished episodes keep their sampler alive, and learning needs the memory.
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """A tool that computes with torch must not inherit the precision and the lack of gradients of sampling."""
+        return await super().call(torch.enable_grad()(torch.autocast(self._device_type, enabled=False)(function)))
 
     def _add(self, request: Request) -> None:
         self._new.append(request)
