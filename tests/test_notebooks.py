@@ -71,7 +71,7 @@ def install(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell puts its own there
     shell = InteractiveShell()
 
-    def install(package, extra="vllm", failing=(), installed=False):
+    def install(package, extra="vllm", failing=(), installed=(), installs=True):
         fails = "".join(f'case "$4" in *"{word}"*) exit 1;; esac\n' for word in failing)
         python.write_text(f'#!/bin/sh\necho "$4" >> "{asked}"\necho "Collecting it"\n{fails}')
         python.chmod(0o755)
@@ -80,7 +80,9 @@ def install(monkeypatch, tmp_path):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "executable", str(python))
             patch.setattr("shutil.which", lambda program: program)
-            patch.setattr("importlib.util.find_spec", lambda name: installed)
+            patch.setattr("importlib.metadata.distributions", lambda name: [name] * (name in installed))
+            if not installs:
+                patch.setattr("importlib.metadata.version", lambda name: importlib.metadata.distribution(f"no-{name}"))
             shell.run_cell(cell).raise_error()
         return asked.read_text().splitlines()
 
@@ -88,7 +90,7 @@ def install(monkeypatch, tmp_path):
 
 
 def test_the_install_cell_shows_progress_and_leaves_an_installed_package_alone(install, capfd):
-    assert install("", installed=True) == []
+    assert install("", installed=["agentenv-trl"]) == []
     install("git+file:///repo")
     assert "Collecting it" in capfd.readouterr().out
 
@@ -102,12 +104,22 @@ def test_the_install_cell_never_asks_for_a_bare_name(install):
         install("")
 
 
+def test_in_a_clone_the_install_cell_installs_it_and_adds_a_missing_extra(install, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert install("") == [f"{ROOT}[vllm]"]
+    assert install("", "serve", installed=["agentenv-trl"]) == [f"{ROOT}[serve]"]
+
+
+def test_the_install_cell_fails_if_pip_does(install):
+    with pytest.raises(importlib.metadata.PackageNotFoundError):
+        install("git+file:///repo", failing=["repo"], installs=False)
+
+
 def test_on_colab_the_install_cell_offers_an_upload(install, monkeypatch):
     wheel = "agentenv_trl-0.1.0-py3-none-any.whl"
     Path(wheel).touch()  # an upload is saved in the current folder
     monkeypatch.setitem(sys.modules, "google.colab", types.ModuleType("google.colab"))
     monkeypatch.setitem(sys.modules, "google.colab.files", types.SimpleNamespace(upload=lambda: {wheel: b""}))
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert install("") == [f"{Path(wheel).resolve()}[vllm]"]
 
 

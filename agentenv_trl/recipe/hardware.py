@@ -66,21 +66,25 @@ def footprint(model_config: Any, lora_rank: int, checkpointing: bool, config: An
     with torch.device("meta"):  # The model is built without weights, only to count them.
         model = transformers.AutoModel.from_config(model_config, trust_remote_code=config.trust_remote_code)
     text, width = model_config.get_text_config(), 2 if config.bf16 or config.fp16 else 4
-    hidden, layers, heads = text.hidden_size, text.num_hidden_layers, text.num_attention_heads
+    hidden, layers = text.hidden_size, text.num_hidden_layers
     parameters = model.num_parameters() + (0 if model_config.tie_word_embeddings else text.vocab_size * hidden)
     # A trained weight takes 16 bytes, with its gradient and Adam's moments. A reference model takes 4 more.
     adapter = lora_rank * sum(sum(each.weight.shape) for each in model.modules() if isinstance(each, torch.nn.Linear))
     frozen = 0.6 if "quantization_config" in (config.model_init_kwargs or {}) else width
     weights = frozen * parameters + 16 * adapter if lora_rank else (20 if config.beta else 16) * parameters
     sharded = config.distributed_state.distributed_type in ("FSDP", "DEEPSPEED") or config.fsdp or config.deepspeed
-    # Linear attention and convolutions cache nothing for a token.
-    caching = layers - sum(kind in ("linear_attention", "conv") for kind in getattr(text, "layer_types", None) or ())
-    keys = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", None) or hidden // heads)
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * layers
+    each_layer = zip(getattr(text, "per_layer_config", None) or [text] * layers, kinds, strict=False)
+    caching = [layer for layer, kind in each_layer if kind not in ("linear_attention", "conv", "mamba")]
+    kept_vectors = layers + 80 if checkpointing else 40 * layers  # A layer keeps about 40 for the backward pass.
     return Footprint(
         trainer=weights / (config.world_size if sharded else 1) + 1.5 * GIB,  # With CUDA's context, and the logits.
         vllm=width * parameters / config.vllm_tensor_parallel_size + 1.25 * GIB,  # With activations and CUDA graphs.
-        cached_token=2 * width * keys * max(1, caching),
-        learned_token=width
-        * hidden
-        * (layers + 80 if checkpointing else 40 * layers),  # A layer keeps about 40 vectors.
+        cached_token=2 * width * max(1, sum(map(_key_size, caching))),
+        learned_token=width * hidden * kept_vectors,
     )
+
+
+def _key_size(layer: Any) -> int:
+    heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    return int(heads * (getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads))

@@ -13,6 +13,7 @@ from agentenv_trl.recipe.hardware import GIB, footprint
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 
 MEMORY_CHECK = "memory"
+_USABLE = 0.9  # The figures are estimates, so the sizes that we choose leave a tenth of the card free.
 _ROLLOUTS_WITHOUT_VLLM = 32  # transformers' generation holds a padded cache for all of them at once.
 _USUAL_VIEW, _LONGEST_VIEW = 512, 16_000  # An opening view is unknown until its world opens, so it gets an allowance.
 
@@ -48,7 +49,7 @@ class Plan:
         play = min(config.max_completion_length or limit, limit - prompt)
         cut = f", since {cause}" if play != config.max_completion_length else ""
         self.lines.append(f"An episode has up to {prompt:,} tokens of prompt and {play:,} of play{cut}.")
-        length = min(prompt + observes * _USUAL_VIEW + play, limit)
+        self.length = length = min(prompt + observes * _USUAL_VIEW + play, limit)
         longest = min(length + prompt + observes * _LONGEST_VIEW, limit)
         if torch.cuda.is_available() and not config.use_cpu:
             longest = self._share_the_card(model, length, longest)
@@ -65,8 +66,14 @@ class Plan:
     def _share_the_card(self, model: Any, length: int, longest: int) -> int:
         """Choose the batches and vLLM's share. Return the longest sequence that vLLM's cache surely holds."""
         config, card = self.config, torch.cuda.get_device_properties(0).total_memory
-        size = footprint(model, self.options.use_peft * self.options.lora_r, getattr(config, CHECKPOINTING), config)
-        room, learned, cached = card - size.trainer, length * size.learned_token, length * size.cached_token
+        try:
+            size = footprint(model, self.options.use_peft * self.options.lora_r, getattr(config, CHECKPOINTING), config)
+        except Exception as error:  # A model of an unusual build may train well all the same.
+            self.lines.append(f"There is no estimate of this model's memory ({type(error).__name__}).")
+            self._limit_rollouts(math.inf if config.use_vllm else _ROLLOUTS_WITHOUT_VLLM)
+            return longest
+        room = _USABLE * card - size.trainer
+        learned, cached = length * size.learned_token, length * size.cached_token
         engine = size.vllm + cached if self._colocated else 0
         awake = not config.vllm_enable_sleep_mode  # A vLLM that sleeps leaves its memory to the backward pass.
         self._require(size.trainer + learned, card, SetupError, "Use LoRA, or a smaller --model")
@@ -74,6 +81,8 @@ class Plan:
         self._require(size.trainer + awake * learned + engine, card, NoRoomForVllmError, fix)
         self._limit_batches((room - awake * engine) / 2 / learned)  # The other half is for the cache.
         learning = config.per_device_train_batch_size * learned
+        fix = "Lower --per_device_train_batch_size or --max_completion_length"
+        self._require(size.trainer + learning + awake * engine, card, SetupError, fix)
         self.lines.append(f"Training takes about {(size.trainer + learning) / GIB:.1f} of {card / GIB:.1f} GiB.")
         if not config.use_vllm and not self.options.from_scratch:
             self._limit_rollouts(min(_ROLLOUTS_WITHOUT_VLLM, room / (cached + learned / 2)))
@@ -82,11 +91,11 @@ class Plan:
         if "vllm_gpu_memory_utilization" in self._free:
             rollouts = config.per_device_train_batch_size * config.steps_per_generation
             wanted = size.vllm + max(rollouts * length, 2 * longest) * size.cached_token
-            most = min(wanted, room - awake * learning, 0.85 * card)
-            config.vllm_gpu_memory_utilization = math.ceil(100 * max(engine, most) / card) / 100
+            least, most = math.ceil(100 * engine / card), int(100 * min(wanted, room - awake * learning) / card)
+            config.vllm_gpu_memory_utilization = max(least, most) / 100
         share = config.vllm_gpu_memory_utilization * card
         self._require(engine, share, SetupError, "Raise vLLM's share, --vllm_gpu_memory_utilization")
-        self._require(size.trainer + share, 1.01 * card, SetupError, "Lower --vllm_gpu_memory_utilization")
+        self._require(size.trainer + share, card, SetupError, "Lower --vllm_gpu_memory_utilization")
         cache = int((share - size.vllm) / size.cached_token)
         self.lines.append(f"vLLM gets {share / card:.0%} of the card, with a cache of about {cache:,} tokens.")
         return max(length, min(longest, cache // 2))

@@ -1,6 +1,7 @@
 """Loading the model that a run trains, and its supervised warm start."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
+from transformers.utils import cached_file, has_file
 from trl import SFTConfig, SFTTrainer
 
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
@@ -36,10 +38,12 @@ def load_policy(path: str, options: Options, config: Any, checkpoint: str | None
     if checkpoint and is_text_only(checkpoint):  # Its weights would find no place in another class.
         keywords["architecture"] = AutoModelForCausalLM
     model = load_model(name, is_trainable=True, **keywords)
-    if is_adapter or not options.use_peft:
-        return model
-    # Text never reaches a vision tower, and DDP stops at an adapter that gets no gradient.
+    # Text never reaches a vision tower, and DDP stops at a trainable weight that gets no gradient.
     has_towers = any(module.endswith("language_model") for module, _ in model.named_modules())
+    if is_adapter or not options.use_peft:
+        for parameter, weight in model.named_parameters() if has_towers else ():
+            weight.requires_grad &= "language_model" in parameter or "lm_head" in parameter
+        return model
     lora = LoraConfig(
         r=options.lora_r,
         lora_alpha=options.lora_r,
@@ -55,6 +59,16 @@ def load_weights(model: Any, checkpoint: Path) -> None:
         model.load_adapter(checkpoint, "default", is_trainable=True)
     else:
         model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
+
+
+def save_policy(trainer: Any, folder: Path) -> None:
+    """vLLM loads a vision model only together with its processor's files, which a tokenizer does not save."""
+    trainer.save_model(str(folder))
+    origin = trainer.model.config.name_or_path
+    if trainer.args.should_save and origin and hasattr(trainer.model.config, "vision_config"):
+        for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+            if not (folder / name).exists() and has_file(origin, name):
+                shutil.copyfile(cached_file(origin, name), folder / name)
 
 
 def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config: Any, save_to: Path) -> float:
@@ -77,7 +91,7 @@ def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config
         trainer.train()
     # The folder appears whole or not at all, since a later run takes it for a finished warm start.
     draft = save_to.with_name(f"{save_to.name}.tmp")
-    trainer.save_model(str(draft))
+    save_policy(trainer, draft)
     if trainer.args.should_save:
         draft.replace(save_to)
     trainer.accelerator.wait_for_everyone()

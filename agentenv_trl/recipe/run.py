@@ -27,7 +27,7 @@ from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_
 from agentenv_trl.recipe.figures import describe, figures
 from agentenv_trl.recipe.options import SCRATCH, Options
 from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, measure_prompts
-from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weights, supervise
+from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weights, save_policy, supervise
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
 from agentenv_trl.rollout.renderer import Renderer
@@ -154,7 +154,7 @@ class Run:
             self.say(f"GRPO: resuming from {self._checkpoint}" if self._checkpoint else "GRPO")
             open_trackers(self.trainer)
             self.trainer.train(resume_from_checkpoint=self._checkpoint)
-        self.trainer.save_model(str(self.folder))
+        save_policy(self.trainer, self.folder)
         self.trainer.save_state()
         self.summary["steps"] = self.trainer.state.global_step
         self._save_summary()

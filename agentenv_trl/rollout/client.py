@@ -21,6 +21,7 @@ _RATE_LIMIT_PAUSE = 5.0
 # With these values a server samples from the whole distribution. We send them because vLLM would otherwise apply the
 # model's own defaults. A server that refuses one can do without it, unless the user asked for another value.
 _NEUTRAL = {"repetition_penalty": 1, "min_p": 0, "top_k": 0, "top_p": 1}
+_PLAIN_HEADERS = ("Accept", "Content-Type", "User-Agent")
 _OPTIONAL = ("include_stop_str_in_output", "parallel_tool_calls", "seed", "stop")
 _TOO_LONG = re.compile(r"(?i)context[ _](?:length|size|window)|maximum model length|max_model_len|too many tokens")
 
@@ -108,7 +109,10 @@ class Client:
         """The server's last HTTP response, whatever its status."""
         import openai
 
-        options: Any = {"max_retries": retries, "headers": {} if self._key else {"Authorization": openai.omit}}
+        # The package adds the user's OpenAI account and gateway headers from the environment, whatever the server.
+        headers: Any = {name: openai.omit for name in self._api.default_headers if name not in _PLAIN_HEADERS}
+        headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
+        options: Any = {"max_retries": retries, "headers": headers}
         raw = openai.AsyncAPIResponse[str]
         try:
             if body is None:

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import threading
 
 import pytest
 
@@ -165,3 +166,19 @@ class Untaught(Taught):
 def test_bad_input_is_explained(options, words):
     with pytest.raises(SetupError, match=words):
         run(**options)
+
+
+def test_rollouts_are_recorded_in_order_however_they_end(tmp_path):
+    second_closed = threading.Event()
+
+    class SlowFirst(Counter):
+        def score(self, reply):
+            assert self.target != 3 or second_closed.wait(WAIT)
+            return 0
+
+        def close(self):
+            second_closed.set()
+
+    with AgentEnv.local(SlowFirst, counter_tasks(2), trace_dir=tmp_path) as env:
+        evaluate(env, policy="random", rollouts=1, progress=False)
+    assert [(trace.task_id, trace.fault) for trace in read_traces(tmp_path)] == [("to-3", None), ("to-4", None)]

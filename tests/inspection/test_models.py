@@ -154,7 +154,7 @@ def server(answer):
             assert self.path == "/v1/chat/completions"
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with lock:
-                requests.append({**request, "key": self.headers["Authorization"]})
+                requests.append({**request, "key": self.headers["Authorization"], "headers": str(self.headers)})
                 self.reply(*answer(request))
 
         def reply(self, status, content, pause_ms=1):
@@ -220,6 +220,15 @@ def test_a_strict_busy_server_is_accommodated(tmp_path):
 
 def solve(request):
     return completion([call("add", amount=3)], request, parses=True)
+
+
+@pytest.mark.parametrize("key", [None, "key"])
+def test_a_server_gets_none_of_the_users_openai_account(key, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway-Key: secret\nauthorization: Bearer secret")
+    monkeypatch.setenv("OPENAI_ORG_ID", "secret")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "secret")
+    _, (request,) = served_episode(tmp_path, solve, api_key=key)
+    assert (request["key"], "secret" in request["headers"]) == (key and "Bearer key", False)
 
 
 def test_a_long_rate_limit_is_waited_out_at_the_pace_that_the_server_asks_for(tmp_path, monkeypatch, caplog):

@@ -41,9 +41,10 @@ def test_a_few_steps_with_vllm_lora_and_bf16(vllm_as_installed, request, tmp_pat
     logs = [
         log for log in json.loads((tmp_path / "run/trainer_state.json").read_text())["log_history"] if "loss" in log
     ]
-    ratios = [log["sampling/raw_importance_sampling_ratio/mean"] for log in logs]
-    print(f"Mean importance ratios on {device}: {ratios}")
-    assert ratios == pytest.approx([1, 1, 1], abs=0.1)
+    # Stale weights would leave the mean importance ratio at 1, and only the size of the differences shows them.
+    differences = [log["sampling/sampling_logp_difference/mean"] for log in logs]
+    print(f"Mean differences between vLLM's log-probabilities and the trainer's on {device}: {differences}")
+    assert max(differences) < 0.02
     assert all(math.isfinite(log["loss"]) and log["grad_norm"] > 0 and log["unscored_rate"] == 0 for log in logs)
     before, after = (load_file(tmp_path / folder / "adapter_model.safetensors") for folder in ("run/warm_start", "run"))
     assert not any(torch.equal(before[name], after[name]) for name in before)

@@ -8,7 +8,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from trl.trainer.utils import create_model_from_path
 
-from agentenv_trl import SetupError
+from agentenv_trl import AgentEnv, SetupError
+from agentenv_trl.recipe import Run, configure
 from agentenv_trl.rollout.models import base_model, load_model
 from tests.support.models import tiny_qwen3_5
 from tests.support.training import tiny_model, tiny_tokenizer
@@ -48,3 +49,15 @@ def test_a_folder_without_weights_is_named(tmp_path):
     tiny_model(tiny_tokenizer()).config.save_pretrained(tmp_path)
     with pytest.raises(SetupError, match="Cannot load the weights of"):
         load_model(tmp_path)
+
+
+def test_a_whole_vision_model_trains_only_its_text_and_is_saved_with_its_processor(tmp_path):
+    tiny_qwen3_5(tiny_tokenizer()).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    (tmp_path / "base/preprocessor_config.json").write_text('{"patch_size": 16}')
+    settings = {"model_name_or_path": str(tmp_path / "base"), "output_dir": str(tmp_path / "run"), "use_peft": False}
+    with AgentEnv.local("wordle") as env, Run(env, *configure("test", warm_start_steps=1, **settings)) as run:
+        run.warm_start()
+        frozen = {name for name, weight in run.trainer.model.named_parameters() if not weight.requires_grad}
+        assert frozen == {name for name, _ in run.trainer.model.named_parameters() if ".visual." in name} != set()
+    assert (tmp_path / "run/warm_start/preprocessor_config.json").read_text() == '{"patch_size": 16}'

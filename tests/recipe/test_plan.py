@@ -79,6 +79,20 @@ def test_the_footprint_counts_the_weights_and_the_cache(size, billions, card):
     assert counted.cached_token == 2 * 2 * SHAPES[size]["num_hidden_layers"] * 8 * 128
 
 
+def test_layers_of_different_sizes_are_counted_one_by_one(card):
+    card(*A100)
+    sizes = {"head_dim": 16, "global_head_dim": 64, "num_key_value_heads": 1, "num_hidden_layers": 2}
+    gemma = transformers.Gemma4TextConfig(layer_types=["sliding_attention", "full_attention"], **sizes)
+    assert footprint(gemma, 32, True, configure("test")[1]).cached_token == 2 * 2 * (16 + 64)
+
+
+def test_a_model_that_cannot_be_estimated_keeps_the_default_sizes(card, plan, capsys, monkeypatch):
+    card(*A100)
+    monkeypatch.setattr(transformers.AutoModel, "from_config", mock.Mock(side_effect=ValueError("unrecognized")))
+    assert rollouts(plan(qwen("1.7B")).config) == 128
+    assert "no estimate of this model's memory" in capsys.readouterr().out
+
+
 def test_linear_attention_needs_no_cache(card):
     card(*A100)
     assert footprint(tiny_qwen3_5(tiny_tokenizer()).config, 32, True, configure("test")[1]).cached_token == 2 * 2 * 32
@@ -107,10 +121,11 @@ def test_the_context_of_the_model_is_the_limit(card, plan, capsys):
 @pytest.mark.parametrize(("gpu", "size"), [(T4, "0.6B"), (T4, "1.7B"), (L4, "4B"), (A100, "1.7B"), (A100, "8B")])
 def test_vllms_share_holds_its_weights_and_leaves_the_trainer_room(gpu, size, card, plan, capsys):
     card(*gpu)
-    config = plan(qwen(size)).config
+    config = (planned := plan(qwen(size))).config
     counted, share = footprint(qwen(size), 32, True, config), config.vllm_gpu_memory_utilization * gpu[0] * GIB
     assert share > counted.vllm + config.vllm_max_model_length * counted.cached_token
-    assert share + counted.trainer + config.per_device_train_batch_size * 768 * counted.learned_token < gpu[0] * GIB
+    learning = config.per_device_train_batch_size * planned.length * counted.learned_token
+    assert share + counted.trainer + learning < (0.98 if size == "4B" else 0.9) * gpu[0] * GIB  # 4B only just fits.
     assert (config.use_vllm, rollouts(config)) == (True, 32 if gpu == T4 else 128)
     assert f"vLLM gets {config.vllm_gpu_memory_utilization:.0%} of the card" in capsys.readouterr().out
 
@@ -124,7 +139,7 @@ def test_long_episodes_get_smaller_batches_and_the_same_step(card, plan):
 
 def test_what_the_user_sets_is_kept(card, plan):
     card(*L4)
-    given = {"per_device_train_batch_size": 8, "vllm_gpu_memory_utilization": 0.5, "vllm_max_model_length": 9000}
+    given = {"per_device_train_batch_size": 2, "vllm_gpu_memory_utilization": 0.3, "vllm_max_model_length": 9000}
     config = plan(qwen("1.7B"), max_completion_length=8000, **given).config
     assert {name: getattr(config, name) for name in given} == given
 
@@ -135,6 +150,7 @@ def test_what_the_user_sets_is_kept(card, plan):
         ("8B", {}, "smaller --model"),
         ("1.7B", {"use_peft": False}, "Use LoRA"),
         ("4B", {"vllm_fallback": False}, "--vllm_mode server"),
+        ("1.7B", {"per_device_train_batch_size": 64}, "Lower --per_device_train_batch_size"),
         ("1.7B", {"vllm_gpu_memory_utilization": 0.2}, "Raise vLLM's share"),
         ("1.7B", {"vllm_gpu_memory_utilization": 0.9}, "Lower --vllm_gpu_memory_utilization"),
     ],

@@ -154,7 +154,9 @@ def test_text_that_no_tokenizer_takes_does_not_stop_training():
         return text
 
     env, options = SimpleNamespace(dataset=ROWS, factory=None), {"tools": [echo], "reward_funcs": length}
-    run = train(env, ['<tool_call>\n{"name": "echo", "arguments": {"text": "\\ud83d"}}\n</tool_call>'], trainer_kwargs=options)
+    run = train(
+        env, ['<tool_call>\n{"name": "echo", "arguments": {"text": "\\ud83d"}}\n</tool_call>'], trainer_kwargs=options
+    )
     assert run.rollouts[0].results == ["?"]
 
 

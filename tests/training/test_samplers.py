@@ -15,8 +15,8 @@ from agentenv_trl.rollout.models import evaluation_mode
 from agentenv_trl.rollout.policy import together
 from agentenv_trl.rollout.samplers import transformers as ours
 from agentenv_trl.rollout.samplers.base import Request
-from agentenv_trl.rollout.samplers.transformers import Distribution, TransformersSampler, generate_plainly, why_no_cache
 from agentenv_trl.rollout.samplers.kv_cache import KVCache
+from agentenv_trl.rollout.samplers.transformers import Distribution, TransformersSampler, generate_plainly, why_no_cache
 from tests.support.training import make_trainer, tiny_model, tiny_tokenizer, train
 from tests.support.wordle_player import assert_same_games, greedy_wordle, logprob_errors, wordle_player
 from tests.support.worlds import probe_env

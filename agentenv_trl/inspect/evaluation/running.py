@@ -1,4 +1,4 @@
-"""Plays an evaluation's rollouts, a fixed number at once, and records each one as it ends."""
+"""Plays an evaluation's rollouts, a fixed number at once, and records them in order, so that a seed repeats it."""
 
 import os
 from collections import Counter
@@ -29,17 +29,21 @@ def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: in
     pace = 0.1 if os.isatty(2) else 5  # A terminal gets a moving bar, and a log file a line now and then.
     bar = tqdm(total=resumed + len(jobs), initial=resumed, unit=" rollouts", disable=not shown, mininterval=pace)
     with bar, player.start() as (driver, make_policy):
-        results, waiting = _Results(bar), iter(jobs)
-        driver.run(together(_work(waiting, driver, make_policy, results) for _ in range(min(concurrency, len(jobs)))))
+        results, waiting = _Results(bar), enumerate(jobs)
+        workers = (_work(waiting, driver, make_policy, results) for _ in range(min(concurrency, len(jobs))))
+        try:
+            driver.run(together(workers))
+        finally:
+            results.record_the_rest()
     return results.all
 
 
-async def _work(jobs: Iterator[Job], driver: Driver, make_policy: MakePolicy, results: "_Results") -> None:
-    for source, task, seed in jobs:
+async def _work(jobs: Iterator[tuple[int, Job]], driver: Driver, make_policy: MakePolicy, results: "_Results") -> None:
+    for place, (source, task, seed) in jobs:
         episode = source.start(task, can_wait=True)
         try:
             trajectory = await play(episode, make_policy(episode, seed))
-            await driver.call(partial(results.add, source, trajectory))
+            await driver.call(partial(results.add, place, source, trajectory))
         finally:
             episode.abort()
         await episode.closed
@@ -48,19 +52,31 @@ async def _work(jobs: Iterator[Job], driver: Driver, make_policy: MakePolicy, re
 class _Results:
     def __init__(self, bar: Any) -> None:
         self.all: list[Result] = []
+        self._unrecorded: dict[int, tuple[Source, Trajectory]] = {}
         self._bar, self._tally = bar, Counter({"solved": 0, "unscored": 0})
         self._monitor, self._window = FaultMonitor(), list[Health]()
 
-    def add(self, source: Source, trajectory: Trajectory) -> None:
+    def add(self, place: int, source: Source, trajectory: Trajectory) -> None:
         outcome = trajectory.outcome
         raise_if_fatal([outcome.fault])
-        task_id = source.task_id(outcome.task)
-        source.record(outcome, phase="eval", group=task_id, prompt=trajectory.prompt, completion=trajectory.completion)
-        self.all.append(result := source.result(outcome, task_id))
-        self._tally.update(solved=bool(result.solved), unscored=result.fault is not None)
+        self._unrecorded[place] = source, trajectory
+        while len(self.all) in self._unrecorded:
+            self._record(len(self.all))
+        self._tally.update(solved=bool(outcome.solved), unscored=outcome.fault is not None)
         self._bar.set_postfix(self._tally, refresh=False)
         self._bar.update()
         self._window.append(source.health(outcome))
         if len(self._window) == MIN_WINDOW:
             self._monitor.check(self._window)
             self._window = []
+
+    def record_the_rest(self) -> None:
+        """After an error or Ctrl-C, this keeps the rollouts that ended behind one that never did."""
+        for place in sorted(self._unrecorded):
+            self._record(place)
+
+    def _record(self, place: int) -> None:
+        source, played = self._unrecorded.pop(place)
+        task_id = source.task_id(played.outcome.task)
+        source.record(played.outcome, phase="eval", group=task_id, prompt=played.prompt, completion=played.completion)
+        self.all.append(source.result(played.outcome, task_id))
