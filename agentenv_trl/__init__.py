@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from agentenv_trl.env.rewards import skip_faults
     from agentenv_trl.inspect.checks import check
     from agentenv_trl.inspect.evaluation import evaluate
+    from agentenv_trl.inspect.evaluation.comparison import compare
     from agentenv_trl.inspect.playing import play
     from agentenv_trl.inspect.records import read_traces
     from agentenv_trl.inspect.reports import report
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 # These load torch, TRL or NumPy, which take seconds, so they load on first use.
 _LAZY = {
     "check": "inspect.checks",
+    "compare": "inspect.evaluation.comparison",
     "evaluate": "inspect.evaluation",
     "filter_by_pass_rate": "inspect.reuse",
     "good_episodes": "inspect.reuse",
@@ -70,6 +72,7 @@ __all__ = [
     "World",
     "WorldError",
     "check",
+    "compare",
     "ensure_tool_template",
     "evaluate",
     "expert_dataset",

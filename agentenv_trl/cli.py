@@ -31,7 +31,7 @@ app = typer.Typer(
 )
 
 Source = Annotated[str, Argument(help="A built-in world's name, a bundle's folder, module:Class, or a URL.")]
-Tasks = Annotated[str | None, Option(metavar="FILE", help="A task file, in place of the source's own tasks.")]
+Tasks = Annotated[list[str] | None, Option(metavar="FILE", help="In place of the source's own. It can be repeated.")]
 Options = Annotated[
     list[str] | None, Option("--option", "-o", metavar="NAME=VALUE", help="A keyword for AgentEnv: tool_timeout=5.")
 ]
@@ -137,6 +137,7 @@ def evaluate(
     rollouts: Annotated[int, Option(help="Rollouts of each task.")] = 4,
     output: Annotated[Path | None, Option(metavar="DIR", help="For traces and a report. Resumes.")] = None,
     retry_unscored: Annotated[bool, Option("--retry-unscored", help="On resuming, replace unscored ones.")] = False,
+    allow_changes: Annotated[bool, Option("--allow-changes", help="Resume in spite of a change.")] = False,
     concurrency: Annotated[int, Option(help="Episodes at once, or a local model's batch size.")] = 16,
     max_completion_length: Annotated[int, Option(help=_BUDGET)] = 4096,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
@@ -162,6 +163,19 @@ def evaluate(
         print(f"Report: {reports.report(output)}")
     if result.summary.reward is None:
         raise SetupError("No rollout was scored. Run `agentenv-trl check` on this source to see why.")
+
+
+@app.command()
+def compare(
+    a: Annotated[Path, Argument(metavar="A", help="The --output of an evaluation, such as the base model's.")],
+    b: Annotated[Path, Argument(metavar="B", help="That of another, such as the trained model's.")],
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with every task that was won or lost.")] = False,
+) -> None:
+    """Show how much better B is than A, on the tasks that both scored."""
+    from agentenv_trl.inspect.evaluation import comparison
+
+    result = comparison.compare(a, b)
+    print(json.dumps(result.as_dict(), indent=2) if as_json else result)
 
 
 @app.command()
@@ -192,8 +206,8 @@ def serve(
         serve_world(env, host=host, port=port, token=token, max_sessions=max_sessions)
 
 
-def _open(source: str, tasks: str | None, options: list[str] | None) -> AgentEnv:
-    return AgentEnv.open(source, tasks, **keywords_from_pairs(options))
+def _open(source: str, tasks: list[str] | None, options: list[str] | None) -> AgentEnv:
+    return AgentEnv.open(source, [Path(file) for file in tasks] if tasks else None, **keywords_from_pairs(options))
 
 
 def _json_object(text: str | None) -> dict[str, Any]:

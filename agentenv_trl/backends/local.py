@@ -32,6 +32,9 @@ class ClassBackend(Backend):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.world, self.world_kwargs)
 
+    def definition(self) -> dict[str, Any]:
+        return {"world": self.world, "world_kwargs": self.world_kwargs}
+
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
 

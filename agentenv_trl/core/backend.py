@@ -24,6 +24,10 @@ class Backend:
         """The task's row in a dataset, less the columns that route it."""
         return {"prompt": task.messages}
 
+    def definition(self) -> dict[str, Any]:
+        """What decides how its worlds play: any of `world`, `world_kwargs` and `address`, and options by name."""
+        return {}
+
     def tools(self, task: Task) -> tuple[Tool, ...]:
         """The tools before access rules. Return the same `Tool` objects each time: toolsets are cached by them."""
         raise NotImplementedError

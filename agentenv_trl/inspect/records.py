@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import json
 import os
 from collections import defaultdict
@@ -48,6 +49,9 @@ class Trace:
     """For each call: the tool, its seconds, and whether it was a mistake."""
     path: Path = field(repr=False)
     offset: int = field(repr=False)
+    time: float = field(default=0.0, repr=False)
+    run_number: int = 1
+    """Which of the folder's training runs of this world it belongs to. A resumed run keeps its number."""
 
     def transcript(self) -> Transcript:
         with self.path.open("rb") as file:
@@ -66,14 +70,17 @@ def read_traces(folder: str | os.PathLike[str], *, superseded: bool = False) -> 
     """The episodes in one file, or in every trace file below a folder.
 
     Args:
-        superseded: Keep the steps that a resumed run played again.
+        superseded: Keep the steps that a resumed run played again. Runs are then not numbered.
     """
     if not (files := trace_files(folder)):
         raise SetupError(
             f"There are no traces below {os.fspath(folder)!r}. Give the folder of an `eval --output`, "
             "or of a run whose AgentEnv had a `trace_dir`."
         )
-    return [trace for path in files for trace in (_read(path) if superseded else _latest(_read(path)))]
+    if superseded:
+        return [trace for path in files for trace in _read(path)]
+    folders = itertools.groupby(files, lambda path: path.parent)
+    return [trace for _, ranks in folders for trace in _latest([list(_read(path)) for path in ranks])]
 
 
 def read_step_seconds(folder: Path) -> dict[int, list[float]]:
@@ -131,32 +138,80 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
         timings=tuple((str(call["name"]), call["seconds"], call["mistake"]) for call in json.loads(row["calls"])),
         path=path,
         offset=offset,
+        time=row["time"],
     )
 
 
-def _latest(traces: Iterable[Trace]) -> list[Trace]:
-    """Drop what a resumed run replaced: training from the step it went back to, and evaluations from there on.
+Run = list[Trace]
 
-    TRL's own trainers tell an environment neither step nor group, so all their episodes stay. The rollouts of a
-    task in one of their batches count as a group.
-    """
-    steps: defaultdict[tuple[str, str], dict[int, list[Trace]]] = defaultdict(dict)
-    last: dict[tuple[str, str], tuple[str, int]] = {}
-    kept = []
+
+def _latest(ranks: list[list[Trace]]) -> Iterator[Trace]:
+    """Number the runs in the files of one folder, and drop what a resumed run played again."""
+    runs_by_rank = [_runs(traces) for traces in ranks]
+    for traces, runs in zip(ranks, runs_by_rank, strict=True):
+        kept = []
+        for world in {trace.world for trace in traces}:
+            # Runs may differ in their number of ranks, so they are counted in the file that has the most.
+            counted = max((each.get(world, []) for each in runs_by_rank), key=len)
+            for run in runs.get(world, ()):
+                number = _nearest(counted, run[0].time)
+                kept += [_numbered(trace, number) for trace in run]
+            stepless = (trace for trace in traces if trace.world == world and trace.step is None)
+            kept += [_numbered(each, sum(run[0].time <= each.time for run in counted) or 1) for each in stepless]
+        yield from sorted(kept, key=lambda trace: trace.offset)
+
+
+def _nearest(runs: list[Run], time: float) -> int:
+    """The number of the run that was playing at this time."""
+    gaps = [min(abs(trace.time - time) for trace in run) for run in runs]
+    return gaps.index(min(gaps)) + 1
+
+
+def _runs(traces: list[Trace]) -> dict[str, list[Run]]:
+    """The training runs in one file, by world."""
+    runs: defaultdict[str, list[Run]] = defaultdict(list)
+    for stretch in _stretches(trace for trace in traces if trace.step is not None):
+        trained = [trace.step or 0 for trace in stretch if trace.phase == "train"]
+        start = trained[0] if trained else stretch[-1].step or 0
+        for world in {trace.world for trace in stretch}:
+            _join(runs[world], [trace for trace in stretch if trace.world == world], start, bool(trained))
+    return runs
+
+
+def _stretches(traces: Iterable[Trace]) -> list[list[Trace]]:
+    """The episodes of each writer, cut where its step goes back. Several writers may take turns in a file."""
+    stretches: list[list[Trace]] = []
+    current: dict[str, list[Trace]] = {}
     for trace in traces:
-        if trace.step is None or trace.group is None:
-            kept.append(trace if trace.step is None else replace(trace, group=f"{trace.run}-{trace.step}"))
-            continue
-        key = trace.world, trace.phase
-        run, step = last.get(key, (trace.run, trace.step))
-        if trace.phase == "train" and (trace.run != run or trace.step < step):
-            steps[key] = {earlier: rows for earlier, rows in steps[key].items() if earlier < trace.step}
-            evaluations = steps[trace.world, "eval"]
-            for later in [later for later in evaluations if later > trace.step]:
-                del evaluations[later]
-        elif (trace.run, trace.step) != (run, step):
-            steps[key].pop(trace.step, None)
-        steps[key].setdefault(trace.step, []).append(trace)
-        last[key] = trace.run, trace.step
-    kept += [trace for by_step in steps.values() for rows in by_step.values() for trace in rows]
-    return sorted(kept, key=lambda trace: trace.offset)
+        stretch = current.get(trace.run)
+        if stretch is None or (trace.group is not None and (trace.step or 0) < (stretch[-1].step or 0)):
+            stretches.append(stretch := [])
+            current[trace.run] = stretch
+        stretch.append(trace)
+    return stretches
+
+
+def _join(runs: list[Run], stretch: list[Trace], start: int, trains: bool) -> None:
+    """A stretch that starts at step 0 replaces nothing. A later start resumes the last run that got so far."""
+    played = {(trace.phase, trace.step) for trace in stretch}
+
+    def is_replaced(trace: Trace) -> bool:
+        # The evaluation at the checkpoint's own step still holds, since those weights were kept.
+        given_up = trains and (trace.step or 0) >= start + (trace.phase != "train")
+        return given_up or (trace.phase, trace.step) in played
+
+    if start and runs:
+        run = next((run for run in reversed(runs) if any((each.step or 0) >= start - 1 for each in run)), runs[-1])
+        run[:] = [trace for trace in run if not is_replaced(trace)] + stretch
+    elif runs and not any(trace.phase == "train" or is_replaced(trace) for trace in runs[-1]):
+        runs[-1] += stretch  # a notebook may evaluate in one cell, and train in the next
+    else:
+        runs.append(stretch)
+
+
+def _numbered(trace: Trace, number: int) -> Trace:
+    """TRL's own trainers tell an environment no group, so the rollouts of a task in one of their batches are one."""
+    group = f"{trace.run}-{trace.step}" if trace.group is None and trace.step is not None else trace.group
+    if number > 1 and trace.step is not None:
+        group = f"{number}:{group}"  # every run counts its groups from the start
+    return trace if (group, number) == (trace.group, 1) else replace(trace, group=group, run_number=number)

@@ -43,6 +43,8 @@ class Summary:
     endings: dict[str, int]
     unscored: dict[str, int]
     """By cause."""
+    metrics: dict[str, Estimate]
+    """The world's own, each over the rollouts that have it."""
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -65,7 +67,19 @@ def summarize(results: Sequence[Result | Trace]) -> Summary:
         flat_groups=flat_share(results),
         endings=dict(Counter(result.ending for result in scored).most_common()),
         unscored=dict(Counter(result.fault for result in results if result.fault is not None).most_common()),
+        metrics={name: mean_estimate(list(its.values())) for name, its in metrics_by_task(results).items()},
     )
+
+
+def metrics_by_task(results: Sequence[Result | Trace]) -> dict[str, dict[str, list[float]]]:
+    """The values of each metric in scored rollouts. With several worlds, a metric is called `world/name`."""
+    several = len({result.world for result in results}) > 1
+    metrics: dict[str, dict[str, list[float]]] = {}
+    for result in results:
+        for name, value in dict(() if result.fault else result.metrics).items():
+            by_task = metrics.setdefault(f"{result.world}/{name}" if several else name, {})
+            by_task.setdefault(result.task_id, []).append(value)
+    return dict(sorted(metrics.items()))
 
 
 def is_flat(rewards: Iterable[float | None]) -> bool | None:
@@ -99,6 +113,17 @@ def rate_estimate(tasks: Sequence[Sequence[float]]) -> Estimate:
     centre = (rate + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     margin = _Z * math.sqrt(spread / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
     return Estimate(rate, max(0.0, min(rate, centre - margin)), min(1.0, max(rate, centre + margin)))
+
+
+def rate_difference(gains: Sequence[float]) -> Estimate:
+    """The mean gain in the tasks' pass rates. As in Bonett and Price's interval, one win and one loss are added.
+
+    Without them, three wins in three tasks would look certain.
+    """
+    gain = fmean(gains)
+    centre, variance, _ = _clustered([[each] for each in (*gains, 1, -1)])
+    margin = _Z * math.sqrt(variance)
+    return Estimate(gain, max(-1.0, min(gain, centre - margin)), min(1.0, max(gain, centre + margin)))
 
 
 def _clustered(tasks: Sequence[Sequence[float]]) -> tuple[float, float, int]:

@@ -12,13 +12,22 @@ import yaml
 from trl import GRPOConfig, TrlParser
 
 from agentenv_trl.core.errors import SetupError, did_you_mean
-from agentenv_trl.recipe.options import Options, settle
+from agentenv_trl.recipe.options import Options, SourceOptions, settle
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 _EPILOG = """
 Every flag of TRL's GRPOConfig works too, such as --max_steps and --report_to;
 --help-all lists them. --config FILE takes any of these settings as YAML."""
+
+
+class _Parser(TrlParser):  # type: ignore[misc]
+    """A flag that takes a list may be repeated. TRL's parser would keep only the last."""
+
+    def add_argument(self, *names: str, **keywords: Any) -> Any:
+        if keywords.get("nargs") == "+":
+            keywords["action"] = "extend"
+        return super().add_argument(*names, **keywords)
 
 
 def parse_command_line(
@@ -31,12 +40,12 @@ def parse_command_line(
     prog: str | None = None,
 ) -> tuple[AnyOptions, GRPOConfig]:
     """Flags and `--config FILE`. `scratch` and `pretrained` are the recipe's defaults for either kind of model."""
-    parser = TrlParser((options_type, GRPOConfig), prog=prog, add_help=False, allow_abbrev=False)
+    parser = _Parser((options_type, GRPOConfig), prog=prog, add_help=False, allow_abbrev=False)
     known = [each.name for kind in (options_type, GRPOConfig) for each in dataclasses.fields(kind) if each.init]
     if "source" in known:
         parser.add_argument("source", nargs="?")
     parser.usage = "%(prog)s SOURCE [flags]" if "source" in known else "%(prog)s [flags]"
-    ours, words = _own_parser(parser.prog).parse_known_args(argv)
+    ours, words = _own_parser(parser.prog, issubclass(options_type, SourceOptions)).parse_known_args(argv)
     if ours.help or ours.help_all:
         print(parser.format_help() if ours.help_all else _short_help(parser.format_usage(), options_type))
         parser.exit()
@@ -46,22 +55,30 @@ def parse_command_line(
         flags, unknown = parser.parse_known_args(words)
         for word in unknown:
             raise SetupError(f"There is no flag {word!r}.{did_you_mean(word, [f'--{name}' for name in known])}")
-        from_file = {} if ours.config is None else _read_config(ours.config, known)
+        from_file: dict[str, Any] = {}
+        for path in ours.config or ():
+            from_file |= _read_config(path, known)
         # YAML reads 1e-5 as text, and the parser converts a default that is text as it would a flag.
         parser.set_defaults_with_config(**from_file)
         given = vars(parser.parse_args([])) | vars(flags)
         if ours.option:
             given["option"] = [*(given.get("option") or ()), *ours.option]
+        for flag in ("tasks", "report_to"):
+            if values := getattr(ours, flag, None):
+                given[flag] = values if len(values) > 1 else values[0]
         return settle(name, options_type, given, scratch or {}, pretrained or {})
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)
         raise SystemExit(2) from None
 
 
-def _own_parser(prog: str) -> argparse.ArgumentParser:
+def _own_parser(prog: str, has_tasks: bool) -> argparse.ArgumentParser:
     """The flags that TRL's parser would read in another way."""
     parser = argparse.ArgumentParser(prog, add_help=False, allow_abbrev=False)
-    parser.add_argument("--config")
+    parser.add_argument("--config", action="append")
+    parser.add_argument("--report_to", "--report-to", action="append")
+    if has_tasks:
+        parser.add_argument("--tasks", action="append")
     parser.add_argument("--option", "-o", action="append")
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--help-all", action="store_true")

@@ -59,7 +59,8 @@ class Options:
 @dataclass
 class SourceOptions(Options):
     source: str = _option("", "A built-in, a bundle, module:Class or a URL.")
-    tasks: str | None = _option(None, "A task file, in place of the source's own.")
+    tasks: str | None = _option(None, "Task files, in place of the source's own.")
+    """With several `--tasks`, this is a list, which `AgentEnv` takes too."""
 
 
 _EVERYWHERE = {
@@ -142,7 +143,8 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     defaults |= scratch if model == SCRATCH else pretrained
     if given.get("bf16") or given.get("fp16"):
         defaults |= {"bf16": False, "fp16": False}
-    values = {**defaults, "output_dir": f"outputs/{name}", **given, "model_name_or_path": model}
+    defaults["output_dir"] = f"outputs/{name}"
+    values = {**defaults, **given, "model_name_or_path": model}
     own = {each.name for each in dataclasses.fields(kind)}
     options = kind(**{key: value for key, value in values.items() if key in own})
     config = GRPOConfig(**{key: value for key, value in values.items() if key not in own})
@@ -152,7 +154,7 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     if fixed & {"generation_batch_size", "steps_per_generation"}:
         fixed |= {"per_device_train_batch_size", "gradient_accumulation_steps"}
     options.left_at = {key: value for key, value in defaults.items() if key not in fixed}
-    claim_folder(options, config, may_renumber="output_dir" not in given)
+    claim_folder(options, config)
     return options, config
 
 

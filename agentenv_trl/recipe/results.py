@@ -18,7 +18,9 @@ _DRIVE = Path("/content/drive")
 
 def show_games(folder: str | os.PathLike[str], tasks: int = 3) -> None:
     """Print the same tasks as they were played before and after GRPO."""
-    played = [trace for trace in read_traces(folder) if trace.phase == "eval"]
+    traces = read_traces(folder)
+    last_run = {trace.world: trace.run_number for trace in traces if trace.phase == "train"}
+    played = [trace for trace in traces if trace.phase == "eval" and trace.run_number == last_run.get(trace.world, 1)]
     steps = {"before": 0, "after": read_summary(Path(folder)).get("steps")}
     games = {when: {trace.task_id: trace for trace in played if trace.step == step} for when, step in steps.items()}
     for task_id in list(games["before"])[:tasks]:

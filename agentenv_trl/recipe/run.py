@@ -23,6 +23,7 @@ from agentenv_trl.inspect.checks import check
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
+from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
 from agentenv_trl.recipe.figures import describe, figures
 from agentenv_trl.recipe.options import SCRATCH, Options
@@ -40,8 +41,12 @@ class Run:
 
     def __init__(self, env: AgentEnv, options: Options, config: Any, teacher: AgentEnv | None = None) -> None:
         self.env, self.options, self.config = env, options, config
-        self.folder = Path(config.output_dir)
         self._teacher = teacher or env
+        self._ranks = PartialState(cpu=config.use_cpu)
+        made_from = folder.record_run(env, self._teacher, options)
+        folder.claim_folder(options, config, made_from)
+        self.folder = Path(config.output_dir)
+        folder.move_traces(env, options, self.folder)
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
         if "trackio" in config.report_to:  # Trackio reads this when it is imported, which TRL's trainer does.
             os.environ.setdefault("TRACKIO_DIR", str(self.folder.resolve() / "trackio"))
@@ -50,12 +55,11 @@ class Run:
         self._vllm_problem, self._fell_back = vllm_problem(), False
         if options.from_scratch:
             transformers.logging.disable_progress_bar()  # loading and saving take no time
-        self._ranks = PartialState(cpu=config.use_cpu)
         self._before_vllm = rendezvous(), torch.distributed.is_initialized()
-        self._checkpoint = folder.checkpoint_to_resume(config)
+        self._checkpoint = checkpoint_to_resume(config, self.say)
         self._warm_start = self.folder / "warm_start"
-        earlier = folder.read_summary(self.folder) if self._checkpoint or self._warm_start.exists() else {}
-        self.summary: dict[str, Any] = {**earlier, "plan": None, "settings": folder.defining_settings(options, config)}
+        self.summary = folder.open_summary(options, config, made_from, self._checkpoint, self.say)
+        self.summary["plan"] = None
         self._ranks.wait_for_everyone()
         self._save_summary()
         self._announce()
@@ -136,15 +140,18 @@ class Run:
 
     def evaluate(self, name: str) -> dict[str, Any]:
         """Play `eval_games` games, sampled as in training, and keep the figures under `name` in the summary."""
-        if name == "before" and self._checkpoint and name in self.summary:
-            self.say(describe(name, self.summary[name]))
+        finished = folder.is_finished(self.summary, self.config, self._checkpoint)
+        if self._checkpoint and name in self.summary and (name == "before" or (name == "after" and finished)):
+            self.say(f"{describe(name, self.summary[name])}\n  These games were played earlier.")
         else:
             self._evaluate(self.trainer, name, self.options.eval_games)
         return dict(self.summary[name])
 
     def train(self) -> None:
         """GRPO, from the last checkpoint if there is one. The model is saved in the output folder."""
-        self._checkpoint = folder.checkpoint_to_resume(self.config)
+        self._checkpoint = checkpoint_to_resume(self.config)
+        if not folder.is_finished(self.summary, self.config, self._checkpoint):
+            self.summary.pop("after", None)  # it is of other weights than those that will be saved
         state = self._checkpoint and TrainerState.load_from_json(Path(self._checkpoint, "trainer_state.json"))
         if state and 0 < self.config.max_steps <= state.global_step:  # resuming would take one step too many
             self.say(f"GRPO: {self._checkpoint} has all its steps")
@@ -275,6 +282,7 @@ class Run:
             environment_factory=self.env.factory,
             sampler=self.options.sampler,
         )
+        trainer.add_callback(GivenSettings())
         quieten(trainer)
         return trainer
 

@@ -115,8 +115,8 @@ class Source:
 
     def result(self, outcome: Outcome, group: str) -> Result:
         fault = unscored_cause(outcome.fault.cause if outcome.fault else None, outcome.reward)
-        task_id = self.task_id(outcome.task)
-        return Result(self.name, task_id, group, outcome.ending.value, outcome.reward, outcome.solved, fault)
+        task_id, metrics = self.task_id(outcome.task), tuple(outcome.metrics.items())
+        return Result(self.name, task_id, group, outcome.ending.value, outcome.reward, outcome.solved, fault, metrics)
 
     def record(self, outcome: Outcome, **context: Any) -> None:
         """Write the episode's trace, if traces are on. `context` holds further fields of `Played`."""

@@ -64,6 +64,8 @@ class Result(NamedTuple):
     reward: float | None
     solved: bool | None
     fault: str | None
+    metrics: tuple[tuple[str, float], ...] = ()
+    """The world's, as pairs, so that results can be sorted and hashed."""
 
 
 def unscored_cause(fault: str | None, reward: float | None) -> str | None:

@@ -1,7 +1,7 @@
 """Finds the world and the tasks that a source names."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from agentenv_trl.tasks.sources import FileResolver
 
 LocalSource = type[World] | str | os.PathLike[str]
 _Tasks = Iterable[Task | Mapping[str, Any]] | str | os.PathLike[str]
-TaskInput = _Tasks | Mapping[str, _Tasks]
+TaskInput = _Tasks | Mapping[str, _Tasks] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)

@@ -25,12 +25,19 @@ READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
 
 
 def by_split(tasks: Any) -> list[tuple[str | None, Any]]:
-    """The parts of `{"train": ..., "eval": ...}` or a `DatasetDict`. Anything else is one part."""
+    """The parts of `{"train": ..., "eval": ...}` or a `DatasetDict`, or a list's files. Anything else is one part."""
+    if isinstance(tasks, list | tuple) and tasks and all(map(_is_task_file, tasks)):
+        return [(None, path) for path in tasks]
     if not isinstance(tasks, Mapping):
         return [(None, tasks)]
     if "id" in tasks or "prompt" in tasks:
         raise SetupError("`tasks` is a single dict of fields. Pass a list with one dict for each task.")
     return [(split_name(str(split)), part) for split, part in tasks.items()]
+
+
+def _is_task_file(item: object) -> bool:
+    """A list of prompts is a likelier mistake than a file with no suffix."""
+    return isinstance(item, os.PathLike) or (isinstance(item, str) and Path(item).suffix.lower() in READERS)
 
 
 def read_objects(tasks: Any) -> Iterator[Row]:

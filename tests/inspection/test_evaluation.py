@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from collections import UserDict
 
 import pytest
 
@@ -13,12 +14,12 @@ from tests.support.worlds import WAIT, Counter, counter_tasks
 
 
 class Taught(Counter):
-    def __init__(self, broken=()):
-        self.broken = broken
+    def __init__(self, outages=None):
+        self.outages = outages
 
     def score(self, reply):
-        if self.target in self.broken:
-            raise self.broken[self.target]
+        if error := self.outages and self.outages.get(self.target):
+            raise error
         return super().score(reply)
 
     def expert(self, rng):
@@ -26,7 +27,8 @@ class Taught(Counter):
 
 
 def run(world=Taught, count=4, broken=(), **options):
-    with AgentEnv.local(world, counter_tasks(count), world_kwargs={"broken": broken}) as env:
+    outages = UserDict(broken)  # like a client's state, this is no part of what the world is made from
+    with AgentEnv.local(world, counter_tasks(count), world_kwargs={"outages": outages}) as env:
         return evaluate(env, **{"policy": "expert", "progress": False} | options)
 
 

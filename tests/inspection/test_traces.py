@@ -132,6 +132,52 @@ def test_a_run_that_goes_back_drops_the_evaluations_of_later_weights(tmp_path):
     assert [trace.step for trace in read_traces(tmp_path) if trace.phase == "eval"] == [1, 2, 3, 4, 5]
 
 
+def write_run(writer, reward, steps, evaluations=()):
+    for step, phase in sorted([*((step, "eval") for step in evaluations), *((step, "train") for step in steps)]):
+        writer(played(reward, phase=phase, step=step, group=f"{step}-0-0"))
+
+
+@pytest.mark.parametrize("same_writer", [False, True])
+def test_a_fresh_run_hides_no_earlier_one_and_is_reported_apart(tmp_path, same_writer):
+    first = TraceWriter(tmp_path)
+    write_run(first, 0, range(4), [0, 4])
+    second = first if same_writer else TraceWriter(tmp_path)
+    write_run(second, 1, [], [0])
+    write_run(second if same_writer else TraceWriter(tmp_path), 1, range(3))
+    write_run(TraceWriter(tmp_path), 1, range(2, 4), [4])
+    traces = read_traces(tmp_path)
+    assert [(trace.run_number, trace.reward) for trace in traces] == [(1, 0)] * 6 + [(2, 1)] * 6
+    assert len({(trace.phase, trace.group) for trace in traces}) == 12
+    page = report(tmp_path).read_text()
+    assert ("W (run 1)" in page, "W (run 2)" in page) == (True, True)
+
+
+def test_a_second_run_on_more_ranks_is_one_run(tmp_path, monkeypatch):
+    write_run(TraceWriter(tmp_path), 0, range(2))
+    writers = [TraceWriter(tmp_path), TraceWriter(tmp_path)]
+    for step in range(2):
+        for rank, writer in enumerate(writers):
+            monkeypatch.setenv("RANK", str(rank))
+            write_run(writer, 1, [step])
+    assert [(trace.run_number, trace.reward) for trace in read_traces(tmp_path)] == [(1, 0)] * 2 + [(2, 1)] * 4
+
+
+def test_runs_that_write_at_the_same_time_are_both_kept(tmp_path):
+    writers = [TraceWriter(tmp_path), TraceWriter(tmp_path)]
+    for step in range(3):
+        for reward, writer in enumerate(writers):
+            write_run(writer, reward, [step])
+    assert [(trace.run_number, trace.reward) for trace in read_traces(tmp_path)] == [(1, 0), (2, 1)] * 3
+
+
+@pytest.mark.parametrize("trainer", ["ours", "trl"])
+def test_two_real_runs_share_a_folder(tmp_path, trainer):
+    for _ in range(2):
+        with AgentEnv.local(Counter, counter_tasks(), trace_dir=tmp_path) as env:
+            train(env, [call("add", amount=3)], trainer, steps=2)
+    assert [trace.run_number for trace in read_traces(tmp_path)] == [1] * 8 + [2] * 8
+
+
 def test_unreadable_traces_are_explained(tmp_path, caplog):
     with pytest.raises(SetupError, match="no traces below"):
         read_traces(tmp_path)

@@ -47,6 +47,9 @@ class HostBackend(Backend):
     def __reduce__(self) -> tuple[Any, ...]:
         return HostBackend, (self._options, self._settings, self._features)
 
+    def definition(self) -> dict[str, Any]:
+        return {"address": self._features.address, **self._options.model_dump(exclude_defaults=True)}
+
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
 

@@ -32,6 +32,10 @@ class RemoteBackend(Backend):
         self.sessions, self._plans, self._worlds = sessions, plans, worlds
         self.hears_replies = self._overrides("on_reply")
 
+    def definition(self) -> dict[str, Any]:
+        options = self.sessions.options.model_dump(exclude_defaults=True)
+        return {**self._worlds.definition(), "address": self.sessions.address, **options}
+
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._worlds.tools(task) or self._plan(task).offer.tools
 

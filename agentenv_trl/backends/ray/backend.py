@@ -36,6 +36,9 @@ class RayBackend(Backend):
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), **self._runner_kwargs), (self._inner, self._settings)
 
+    def definition(self) -> dict[str, Any]:
+        return self._inner.definition()
+
     def tools(self, task: Task) -> tuple[Tool, ...]:
         tools = self._inner.tools(task)
         if tools not in self._tools:

@@ -131,6 +131,9 @@ class WrapBackend(Backend):
             row["prompt"] = task.messages
         return {**row, ROUTE: task.id} if "task_id" in row else row
 
+    def definition(self) -> dict[str, Any]:
+        return {"world": self.cls, "environment": self.factory, "faults": self.faults}
+
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
 

@@ -13,10 +13,13 @@ from typing import Any, Literal
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.evaluation import output as folder
 from agentenv_trl.inspect.evaluation.players import SCRIPTED, Player, endpoint_player, local_player, scripted_player
 from agentenv_trl.inspect.evaluation.results import Evaluation
 from agentenv_trl.inspect.evaluation.running import Job, play_jobs
+from agentenv_trl.inspect.fingerprints import weights_digest
+from agentenv_trl.inspect.records import Trace
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.rollout.endpoint import Sampling
 from agentenv_trl.rollout.expert import require_expert
@@ -40,6 +43,7 @@ def evaluate(
     rollouts: int = 4,
     output: str | os.PathLike[str] | None = None,
     retry_unscored: bool = False,
+    allow_changes: bool = False,
     concurrency: int = 16,
     max_completion_length: int = 4096,
     temperature: float = 1.0,
@@ -60,6 +64,7 @@ def evaluate(
         limit: Play only the first tasks. The worlds of a mix take turns.
         output: A folder for traces and a summary. An evaluation that it holds already is resumed.
         retry_unscored: On resuming, play another rollout for each unscored one.
+        allow_changes: Resume although the world, the model or a setting has changed. The figures then say so.
         concurrency: Episodes at once. For a local model, this is the largest batch.
     """
     counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": max_completion_length}
@@ -72,14 +77,18 @@ def evaluate(
         chosen = dict(itertools.islice(by_id.items(), limit))
         player = _player(chosen, policy, model, base_url, tokenizer, api_key, sampling)
         path = None if output is None else Path(output).absolute()
-        earlier = [] if path is None else _resume(path, player, split, by_id, seed)
-        results = [result for result in earlier if result.task_id in chosen]
+        earlier, mixed = list[Trace](), list[str]()
+        if path is not None:
+            weights = None if policy or base_url else weights_digest(model)
+            settings = _settings(player, split, by_id, seed) | {"made_from": provenance.record(env, by_id, weights)}
+            earlier, mixed = folder.resume(path, settings, allow_changes)
+        results = [_as_result(trace) for trace in earlier if trace.task_id in chosen]
         resumed = len(results)
         have = Counter(result.task_id for result in results if result.fault is None or not retry_unscored)
         # The salt keeps a resumed run from drawing a rollout that it already has.
         jobs = _jobs(chosen, rollouts, have, f"{seed}-{len(earlier)}", path)
         results += play_jobs(player, jobs, concurrency, resumed, progress)
-    evaluation = Evaluation(player.name, split, tuple(results), resumed, path)
+    evaluation = Evaluation(player.name, split, tuple(results), resumed, path, tuple(mixed))
     if path is not None:
         folder.write_json(path / folder.SUMMARY, {"version": folder.VERSION, **evaluation.as_dict()})
     return evaluation
@@ -143,8 +152,8 @@ def _player(
     return local_player(model, tokenizer, sampling)
 
 
-def _resume(path: Path, player: Player, split: str, by_id: TasksById, seed: int) -> list[Result]:
-    settings = {
+def _settings(player: Player, split: str, by_id: TasksById, seed: int) -> dict[str, Any]:
+    return {
         "policy": player.name,
         "worlds": sorted({source.name for source, _ in by_id.values()}),
         "split": split,
@@ -152,7 +161,10 @@ def _resume(path: Path, player: Player, split: str, by_id: TasksById, seed: int)
         "seed": seed,
         **({} if player.sampling is None else asdict(player.sampling)),
     }
-    return [Result(*(getattr(trace, name) for name in Result._fields)) for trace in folder.resume(path, settings)]
+
+
+def _as_result(trace: Trace) -> Result:
+    return Result(*(getattr(trace, name) for name in Result._fields))._replace(metrics=tuple(trace.metrics.items()))
 
 
 def _jobs(by_id: TasksById, rollouts: int, have: Mapping[str, int], salt: str, path: Path | None) -> list[Job]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
+from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.records import Trace, read_traces, trace_files
 from agentenv_trl.inspect.sources import spelled, task_content
 from agentenv_trl.rollout.source import Source
@@ -15,10 +16,11 @@ from agentenv_trl.rollout.source import Source
 VERSION = 1
 SETTINGS, SUMMARY, TRACES = "eval.json", "summary.json", "traces"
 # The first release did not record these settings, and always played with these values.
-_ADDED_LATER = {"top_p": 1.0, "repetition_penalty": 1.0}
+_ADDED_LATER: dict[str, Any] = {"top_p": 1.0, "repetition_penalty": 1.0}
 
 
 def digest(tasks: Mapping[str, tuple[Source, Task]]) -> str:
+    """The first release knew the tasks by this alone."""
     hashed = hashlib.sha256()
     for task_id in sorted(tasks):
         source, task = tasks[task_id]
@@ -27,33 +29,43 @@ def digest(tasks: Mapping[str, tuple[Source, Task]]) -> str:
     return hashed.hexdigest()[:16]
 
 
-def resume(folder: Path, settings: dict[str, Any]) -> list[Trace]:
-    """Claim the folder for these settings, and return what was played under them already."""
+def resume(folder: Path, settings: dict[str, Any], allow_changes: bool) -> tuple[list[Trace], list[str]]:
+    """Claim the folder for these settings. Return what was played there already, and what has changed since."""
     settings = json.loads(json.dumps({"version": VERSION, **settings}, default=repr))
     traces = read_traces(folder / TRACES) if trace_files(folder / TRACES) else []
-    if traces:
-        _check_same(folder, settings)
+    mixed = []
+    if traces or (folder / SUMMARY).exists():  # a training run has a summary too, which must not be overwritten
+        earlier = read_settings(folder, "Choose another `output`.")
+        changed = changes(earlier, settings) if traces else []
+        if changed and not allow_changes:
+            raise SetupError(
+                f"{folder} holds another evaluation: {provenance.listed(changed)}. Choose another `output`. "
+                "If none of this affects the figures, resume it with --allow-changes."
+            )
+        mixed = list(dict.fromkeys([*earlier.get("mixed", ()), *changed])) if traces else []
     try:
         (folder / TRACES).mkdir(parents=True, exist_ok=True)
-        write_json(folder / SETTINGS, settings)
+        write_json(folder / SETTINGS, settings | {"mixed": mixed})
     except OSError as error:
         raise SetupError(f"Cannot write to {folder}: {error}. Choose another `output`.") from error
-    return traces
+    return traces, mixed
 
 
-def _check_same(folder: Path, settings: dict[str, Any]) -> None:
+def read_settings(folder: Path, fix: str) -> dict[str, Any]:
     try:
-        earlier = _ADDED_LATER | dict(json.loads((folder / SETTINGS).read_bytes()))
+        return dict(json.loads((folder / SETTINGS).read_bytes()))
     except (OSError, ValueError, TypeError):
-        raise SetupError(f"{folder} holds traces that are not an evaluation's. Choose another `output`.") from None
-    changes = [
-        f"{name} was {earlier.get(name)!r}, now {now!r}" for name, now in settings.items() if earlier.get(name) != now
-    ]
-    if changes:
-        raise SetupError(
-            f"{folder} holds another evaluation: {'; '.join(changes)}. "
-            "Choose another `output`, or use the same settings to resume it."
-        )
+        raise SetupError(f"{folder} is not an evaluation's folder: it has no readable {SETTINGS}. {fix}") from None
+
+
+def changes(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How two evaluations' settings differ. A scripted policy has no sampling settings to compare."""
+    earlier, now = _ADDED_LATER | dict(earlier), _ADDED_LATER | dict(now)
+    recorded = "made_from" in earlier and "made_from" in now
+    skipped = ("made_from", "mixed", *(("worlds", "tasks") if recorded else ()))
+    names = [name for name in now if name in earlier and name not in skipped]
+    found = [f"{name} was {earlier[name]!r}, now {now[name]!r}" for name in names if earlier[name] != now[name]]
+    return found + (provenance.changes(earlier["made_from"], now["made_from"]) if recorded else [])
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from agentenv_trl.inspect.stats import Estimate, Summary, grouped, summarize
+from agentenv_trl.inspect.provenance import listed
+from agentenv_trl.inspect.stats import Summary, grouped, summarize
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout.traces import Result
 
@@ -20,6 +21,8 @@ class Evaluation:
     resumed: int
     """How many of the results were in `output` already."""
     output: Path | None
+    mixed: tuple[str, ...] = ()
+    """What had changed when `allow_changes` let the evaluation resume."""
 
     @cached_property
     def summary(self) -> Summary:
@@ -37,9 +40,9 @@ class Evaluation:
         return {task_id: fmean(bool(result.solved) for result in results) for task_id, results in tasks.items()}
 
     def as_dict(self) -> dict[str, Any]:
-        worlds = {name: _plain(summary) for name, summary in self.by_world.items()}
-        head = {"policy": self.policy, "split": self.split}
-        return {**head, **_plain(self.summary), "worlds": worlds, "pass_rates": self.pass_rates}
+        worlds = {name: plain(asdict(summary)) for name, summary in self.by_world.items()}
+        head = {"policy": self.policy, "split": self.split, "mixed": list(self.mixed)}
+        return {**head, **plain(asdict(self.summary)), "worlds": worlds, "pass_rates": self.pass_rates}
 
     def __repr__(self) -> str:
         parts = self.by_world | ({"All worlds": self.summary} if len(self.by_world) > 1 else {})
@@ -49,6 +52,8 @@ class Evaluation:
                 f"{self.resumed:,} of these rollouts were played earlier, and read from {self.output}. "
                 "If the world or the model has changed since, choose another `output`."
             )
+        if self.mixed:
+            blocks.append(f"These figures mix rollouts from before and after a change: {listed(list(self.mixed))}.")
         return printable("\n\n".join(blocks))
 
     def _lines(self, world: str, summary: Summary) -> Iterator[str]:
@@ -62,6 +67,8 @@ class Evaluation:
             share = "not known: a group needs two scored rollouts"
             yield f"  equal groups  {share if flat is None else f'{flat:.1%}, which would teach GRPO nothing'}"
             yield f"  endings       {_counts(summary.endings)}"
+            if world in self.by_world:
+                yield from (f"  {name:<13} {mean:.3f}" for name, mean in summary.metrics.items())
         yield f"  unscored      {_counts(summary.unscored) or 'none'}"
 
 
@@ -69,5 +76,8 @@ def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{name} {count:,}" for name, count in counts.items())
 
 
-def _plain(summary: Summary) -> dict[str, Any]:
-    return {name: v._asdict() if isinstance(v, Estimate) else v for name, v in asdict(summary).items()}
+def plain(value: Any) -> Any:
+    """For JSON, where a named tuple would lose its names."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    return {name: plain(item) for name, item in value.items()} if isinstance(value, dict) else value

@@ -47,10 +47,17 @@ class Period:
 
 
 def split_series(traces: Sequence[Trace], root: Path) -> list[Series]:
-    """Runs in different folders are never averaged together."""
+    """Runs are never averaged together, whether they are in different folders or in one."""
     folders = {path: os.path.relpath(path.parent, root) for path in {trace.path for trace in traces}}
     several = len(set(folders.values())) > 1
-    by_name = grouped(traces, lambda trace: f"{trace.world} ({folders[trace.path]})" if several else trace.world)
+    rerun = {(trace.path.parent, trace.world) for trace in traces if trace.run_number > 1}
+
+    def name_of(trace: Trace) -> str:
+        where = [folders[trace.path]] if several else []
+        where += [f"run {trace.run_number}"] if rerun and (trace.path.parent, trace.world) in rerun else []
+        return f"{trace.world} ({', '.join(where)})" if where else trace.world
+
+    by_name = grouped(traces, name_of)
     return [Series(name, by_name[name]) for name in sorted(by_name)]
 
 

@@ -1,0 +1,117 @@
+"""Compares two evaluations task by task, which takes the tasks' own difficulty out of the interval."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.inspect.evaluation import output
+from agentenv_trl.inspect.evaluation.results import plain
+from agentenv_trl.inspect.provenance import listed
+from agentenv_trl.inspect.records import Trace, read_traces
+from agentenv_trl.inspect.stats import Estimate, grouped, mean_estimate, metrics_by_task, rate_difference
+from agentenv_trl.inspect.terminal import printable
+
+_MAX_SHOWN = 20
+
+
+class Paired(NamedTuple):
+    """The means over the shared tasks, each of which counts once, and B's less A's."""
+
+    a: float
+    b: float
+    difference: Estimate
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    a: str
+    b: str
+    tasks: int
+    """How many have a scored rollout in both."""
+    solve_rate: Paired
+    reward: Paired
+    metrics: dict[str, Paired]
+    won: list[str]
+    """The tasks whose pass rate is higher in B, the largest gain first."""
+    lost: list[str]
+    notes: list[str]
+    """What differs between the evaluations, and what was left out."""
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"version": output.VERSION, **plain(asdict(self))}
+
+    def __repr__(self) -> str:
+        return printable("\n".join(self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        yield f"A is {self.a}, and B is {self.b}: {self.tasks:,} shared tasks"
+        figures = [("solve rate", self.solve_rate, ".1%"), ("reward", self.reward, ".3f")]
+        for name, (a, b, difference), spec in figures + [(name, pair, ".3f") for name, pair in self.metrics.items()]:
+            yield f"  {name:<13} A {a:{spec}}   B {b:{spec}}   difference {difference:+{spec}}"
+        for name, tasks in (("B won", self.won), ("B lost", self.lost)):
+            yield f"  {name:<13} {len(tasks):,}" + (f": {listed(tasks, ', ', _MAX_SHOWN)}" if tasks else "")
+        yield from self.notes
+
+
+def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
+    """How much better the evaluation in the folder `b` is than that in `a`, on the tasks that both scored."""
+    fix = "Give the `--output` of an `eval`. For a trained model, run `eval SOURCE --model FOLDER --output DIR` first."
+    settings = [output.read_settings(Path(folder), fix) for folder in (a, b)]
+    played = [read_traces(Path(folder, output.TRACES)) for folder in (a, b)]
+    first, second = (
+        grouped((each for each in traces if not each.fault), lambda each: each.task_id) for traces in played
+    )
+    shared = sorted(first.keys() & second.keys())
+    # Unrelated worlds often number their tasks alike.
+    unrelated = {*settings[0]["worlds"]}.isdisjoint(settings[1]["worlds"]) and settings[0]["tasks"] != settings[1][
+        "tasks"
+    ]
+    if unrelated or not shared:
+        what = [f"the split {each['split']} of {', '.join(each['worlds'])}" for each in settings]
+        raise SetupError(f"{a} ({what[0]}) and {b} ({what[1]}) have no scored task in common. Play the same in both.")
+    rates = [{task: fmean(bool(each.solved) for each in side[task]) for task in shared} for side in (first, second)]
+    rewards = [{task: fmean(each.reward or 0 for each in side[task]) for task in shared} for side in (first, second)]
+    gains = {task: rates[1][task] - rates[0][task] for task in shared}
+    ranked = sorted(shared, key=lambda task: -abs(gains[task]))
+    return Comparison(
+        a=f"{a} ({settings[0]['policy']})",
+        b=f"{b} ({settings[1]['policy']})",
+        tasks=len(shared),
+        solve_rate=_paired(*rates)._replace(difference=rate_difference(list(gains.values()))),
+        reward=_paired(*rewards),
+        metrics=dict(_paired_metrics(*played)),
+        won=[task for task in ranked if gains[task] > 0],
+        lost=[task for task in ranked if gains[task] < 0],
+        notes=list(_notes(settings, played, len(shared))),
+    )
+
+
+def _paired(a: Mapping[str, float], b: Mapping[str, float]) -> Paired:
+    tasks = sorted(a.keys() & b.keys())
+    difference = mean_estimate([[b[task] - a[task]] for task in tasks])
+    return Paired(fmean(a[task] for task in tasks), fmean(b[task] for task in tasks), difference)
+
+
+def _paired_metrics(a: list[Trace], b: list[Trace]) -> Iterator[tuple[str, Paired]]:
+    first, second = metrics_by_task(a), metrics_by_task(b)
+    for name in sorted(first.keys() & second.keys()):
+        if not first[name].keys().isdisjoint(second[name]):
+            means = [{task: fmean(values) for task, values in side[name].items()} for side in (first, second)]
+            yield name, _paired(*means)
+
+
+def _notes(settings: list[dict[str, Any]], played: list[list[Trace]], shared: int) -> Iterator[str]:
+    if changed := output.changes(*settings):
+        yield f"From A to B: {listed(changed)}."
+    for name, its_settings, traces in zip("AB", settings, played, strict=True):
+        tasks, unscored = len({each.task_id for each in traces}), sum(bool(each.fault) for each in traces)
+        if tasks > shared or unscored:
+            yield f"Left out of {name}: {tasks - shared:,} of {tasks:,} tasks, and {unscored:,} unscored rollouts."
+        if mixed := its_settings.get("mixed"):
+            yield f"{name} was resumed in spite of changes: {listed(mixed)}."
+        if "made_from" not in its_settings:
+            yield f"{name} has no record of its world's code, so a change there would not show."

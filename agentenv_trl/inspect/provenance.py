@@ -1,0 +1,122 @@
+"""What a run or an evaluation was made from, and what has changed since.
+
+A record holds digests, and no code, key or answer.
+"""
+
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from agentenv_trl.backends.address import Address, is_loopback
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.env import AgentEnv
+from agentenv_trl.inspect.fingerprints import CREDENTIAL, digest, files_digest, fingerprint
+from agentenv_trl.inspect.sources import spelled, task_content
+from agentenv_trl.inspect.stats import grouped
+from agentenv_trl.rollout.source import Source
+
+VERSION = 1
+OPERATIONAL = re.compile(r"token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
+"""The keywords of `AgentEnv` that only say how to reach a world, and how long to wait for it."""
+_NO_PART_OF_A_WORLD = ("auth_token", "batch_step", "data_root", "probe_each_task", "split")
+_ADDRESS, _CODE = "the address", "the code of "
+_MAX_LISTED = 8
+
+Record = dict[str, Any]
+
+
+def record(env: AgentEnv, task_ids: Collection[str] | None = None, weights: str | None = None) -> Record:
+    """Describe the worlds of `env` with these tasks, by default all, and the digest of a model's `weights`."""
+    by_source = grouped(map(env.find, env.tasks if task_ids is None else task_ids), lambda pair: pair[0])
+    worlds = {source.name: _world(source, [task for _, task in pairs]) for source, pairs in by_source.items()}
+    return {"version": VERSION, "python": "{}.{}".format(*sys.version_info), "weights": weights, "worlds": worlds}
+
+
+def _world(source: Source, tasks: list[Task]) -> dict[str, str]:
+    given = source.settings.model_dump(exclude_defaults=True) | source.backend.definition()
+    world, keywords, address = given.pop("world", None), given.pop("world_kwargs", {}), given.pop("address", None)
+    values = {f"the keyword {name}": value for name, value in keywords.items() if not CREDENTIAL.fullmatch(name)}
+    values |= {
+        f"the option {name}": value
+        for name, value in given.items()
+        if not (OPERATIONAL.fullmatch(name) or name in _NO_PART_OF_A_WORLD)
+    }
+    digests, code = fingerprint({"the class": world, **values}, getattr(world, "__module__", "").partition(".")[0])
+    parts = digests | {_CODE + name: value for name, value in code.items()} | _tools(source, tasks)
+    if address is not None:
+        parts[_ADDRESS] = _without_local_port(address)
+    if isinstance(baseline := getattr(world, "baseline", None), str | Path):
+        parts["the baseline"] = digest(files_digest(baseline))
+    for split, its_tasks in grouped(tasks, lambda task: task.split).items():
+        parts[f"the set of {split} tasks"] = f"{len(its_tasks):,} ({_tasks_digest(source, its_tasks)})"
+    return parts
+
+
+def _without_local_port(address: Address) -> str:
+    """A server on this machine often takes whichever port is free."""
+    return "this machine" if is_loopback(address.host) else address.url
+
+
+def _tools(source: Source, tasks: Iterable[Task]) -> dict[str, str]:
+    toolsets = {toolset.key: toolset for toolset in map(source.toolset, tasks)}
+    tools = grouped((tool for toolset in toolsets.values() for tool in toolset.values()), lambda tool: tool.name)
+    return {f"the tool {name}": digest(sorted({*map(_tool, its)})) for name, its in tools.items()}
+
+
+def _tool(tool: Tool) -> str:
+    return spelled([tool.schema, [kind.__name__ for kind in tool.mistakes]])
+
+
+def _tasks_digest(source: Source, tasks: Iterable[Task]) -> str:
+    """A task's files count by their content, so they may move."""
+    hashed, content_of = hashlib.sha256(), functools.cache(files_digest)
+    for task in sorted(tasks, key=lambda task: task.id):
+        files = [(file.dest or Path(file.src).name, file.checksum or content_of(file.src)) for file in task.files]
+        content = task_content(task.model_copy(update={"files": files}) if files else task)
+        row = source.backend.row(task)  # a wrapped class keeps its data here
+        hashed.update(ascii((task.id, task.seed, content, spelled(row))).encode())
+    return digest(hashed.hexdigest())
+
+
+def has_server(made_from: Record) -> bool:
+    """A server's code is not in the record, so it may have changed unseen."""
+    return any(_ADDRESS in parts for parts in made_from["worlds"].values())
+
+
+def changes(earlier: Record, now: Record) -> list[str]:
+    """How `now` differs, in words."""
+    if earlier.get("version") != VERSION:
+        raise SetupError("This folder was written by a later release of agentenv_trl. Use that one, or a new folder.")
+    found = []
+    if earlier["weights"] and now["weights"] and earlier["weights"] != now["weights"]:
+        found.append("the model's weights changed")
+    if earlier["worlds"].keys() != now["worlds"].keys():
+        return [*found, f"the world was {', '.join(earlier['worlds'])}, now {', '.join(now['worlds'])}"]
+    in_worlds = [
+        f"{name}: {change}" if len(now["worlds"]) > 1 else change
+        for name, parts in now["worlds"].items()
+        for change in _changed_parts(earlier["worlds"][name], parts)
+    ]
+    if earlier["python"] != now["python"] and any(_CODE in change for change in in_worlds):
+        found.append(f"the code cannot be compared, since Python was {earlier['python']}, now {now['python']}")
+        in_worlds = [change for change in in_worlds if _CODE not in change]
+    return found + in_worlds
+
+
+def _changed_parts(earlier: Mapping[str, str], now: Mapping[str, str]) -> Iterable[str]:
+    for name in {**now, **earlier}:
+        if name not in earlier or name not in now:
+            yield f"{name} is {'new' if name in now else 'gone'}"
+        elif earlier[name] != now[name]:
+            yield f"{name} changed" if now[name].startswith("#") else f"{name} was {earlier[name]}, now {now[name]}"
+
+
+def listed(items: list[str], separator: str = "; ", most: int = _MAX_LISTED) -> str:
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join(items[:most] + more)
