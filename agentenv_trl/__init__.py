@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from agentenv_trl.core.errors import Fault, LateReplyError, SetupError, ToolError, TooManyFaultsError, WorldError
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import tool
 from agentenv_trl.core.world import Call, Move, Score, World
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.signatures import tool
 from agentenv_trl.tasks.workspace import Artifact, Workspace
 
 if TYPE_CHECKING:

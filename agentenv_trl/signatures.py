@@ -6,18 +6,57 @@ import re
 import sys
 import typing
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar, overload
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from agentenv_trl.core.errors import SetupError, ToolError
-from agentenv_trl.core.tools import MARK, Mistakes, Tool
+from agentenv_trl.core.tools import Mistakes, Tool
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+MARK = "__agentenv_tool__"
 _SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):[ \t]*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs")
 _LITERALS = ("default", "const", "enum", "examples")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@overload
+def tool(method: Method, /) -> Method: ...
+@overload
+def tool(
+    *, name: str | None = None, timeout: float | None = None, mistakes: type[BaseException] | Mistakes = ()
+) -> Callable[[Method], Method]: ...
+def tool(
+    method: Method | None = None,
+    /,
+    *,
+    name: str | None = None,
+    timeout: float | None = None,
+    mistakes: type[BaseException] | Mistakes = (),
+) -> Method | Callable[[Method], Method]:
+    """Offer a world's method to the model. Its type hints give the schema, and its docstring the description.
+
+    Args:
+        name: What the model calls it; the method's name by default.
+        timeout: Seconds allowed for one call, in place of the environment's `tool_timeout`.
+        mistakes: Exception types that are the model's doing. `TimeoutError` includes a missed deadline.
+    """
+    types = (mistakes,) if isinstance(mistakes, type) else tuple(mistakes)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in types):
+        raise SetupError(f"`mistakes` takes exception types, such as (ValueError,), not {mistakes!r}.")
+    if timeout is not None and not timeout > 0:
+        raise SetupError(f"A tool's `timeout` must be a positive number of seconds, not {timeout!r}.")
+
+    def mark(method: Method) -> Method:
+        if not inspect.isfunction(method):
+            raise SetupError(f"@tool goes on a plain method, not on {method!r}. To rename one, use @tool(name=...).")
+        setattr(method, MARK, {"name": name or method.__name__, "timeout": timeout, "mistakes": types})
+        return method
+
+    return mark if method is None else mark(method)
 
 
 def describe(method: Callable[..., Any], name: str, timeout: float | None = None, mistakes: Mistakes = ()) -> Tool:
