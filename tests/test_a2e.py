@@ -154,6 +154,16 @@ def test_whose_fault_a_failed_step_is(host, payload, mistakes, cause):
     assert len(host.sent("env/step/req")) == 1
 
 
+def test_a_half_open_stream_is_a_fault_even_where_slow_calls_are_mistakes(host):
+    with connect(host, mistakes=["timeout"], tool_timeout=1, request_timeout=1) as env:
+        episode = env.episode("t")
+        episode.call("add", amount=2)
+        host.newest["session"].alive = False
+        episode.call("add", amount=1)
+        outcome = episode.result()
+    assert (outcome.reward, outcome.fault and outcome.fault.cause) == (None, "connection_lost")
+
+
 def test_a_session_that_owes_an_answer_is_set_aside_until_it_gives_it(host):
     with connect(host, tool_timeout=1) as env:
         stuck = env.episode("t")
@@ -315,6 +325,12 @@ def test_a_batch_that_failed_half_way_is_never_sent_again(patient):
         assert play_together(env, turn)[1] == [None, None]
         assert not host.sent("env/step/req")
         assert play_together(env, turn)[1] == [0.25, 0]
+
+
+def test_a_step_that_hangs_a_batch_is_no_mistake_of_the_others(patient):
+    options = {"batch_step": "host", "mistakes": ["timeout"], "tool_timeout": 1, "max_fault_rate": None}
+    with Host(batch=True, scope="host") as host, connect(host, **options) as env:
+        assert play_together(env, [{"do": "hang"}, {"amount": 4}])[1] == [None, None]
 
 
 @pytest.fixture

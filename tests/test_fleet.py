@@ -230,6 +230,67 @@ def test_whose_fault_a_failure_is():
         assert episode.result().fault.cause == "slot_reset"
 
 
+class Hanging(FleetWorld):
+    def __init__(self, fleet, gate):
+        self.fleet, self.gate = fleet, gate
+
+    @tool(mistakes=TimeoutError)
+    async def add(self, hang: bool) -> int:
+        """Add 1, or hold the simulator."""
+        return await self.step_slot(self.gate if hang else 1)
+
+    @tool(mistakes=TimeoutError)
+    async def add_forever(self) -> int:
+        """Take quick steps without end."""
+        while True:
+            await self.step_slot(0)
+
+    async def score(self, reply):
+        return self.state
+
+
+def hanging_games(env, count):
+    games = [env.episode("t")._episode for _ in range(count)]
+    results(game.opened for game in games)
+    return games
+
+
+@pytest.mark.parametrize("alone", [False, True])
+def test_a_slot_that_hangs_the_simulator_is_no_mistake_of_the_others(alone):
+    (fleet, simulator), gate = sums(4, gather_seconds=0 if alone else NEVER), threading.Event()
+    with fleet, AgentEnv.local(Hanging, TASKS, world_kwargs={"fleet": fleet, "gate": gate}, tool_timeout=0.5) as env:
+        culprit, *others = hanging_games(env, 4)
+        calls = [culprit.call("add", {"hang": True})]
+        assert not alone or simulator.entered.wait(WAIT)
+        results([*calls, *(game.call("add", {"hang": False}) for game in others)])
+        outcomes = results([game.end() for game in (culprit, *others)])
+        gate.set()
+    assert [outcome.reward for outcome in outcomes] == [0 if alone else None, None, None, None]
+    assert {outcome.fault.cause for outcome in outcomes[1:]} == {"simulator_timeout"}
+
+
+def test_a_call_that_takes_too_many_shared_steps_is_the_models_own_mistake():
+    with (
+        Fleet(Sums, 2) as fleet,
+        AgentEnv.local(Hanging, TASKS, world_kwargs={"fleet": fleet, "gate": None}, tool_timeout=1) as env,
+    ):
+        games = hanging_games(env, 2)
+        assert results([game.call("add_forever", {}) for game in games]) == ["Error: no answer within 1 s"] * 2
+        assert [outcome.reward for outcome in results([game.end() for game in games])] == [0, 0]
+
+
+def test_a_slot_that_is_taken_away_after_a_missed_deadline_is_still_a_fault():
+    with (
+        Fleet(Sums, 1) as fleet,
+        AgentEnv.local(Hanging, TASKS, world_kwargs={"fleet": fleet, "gate": None}, tool_timeout=0.5) as env,
+    ):
+        episode = env.episode("t")
+        assert episode.call("add_forever").startswith("Error: no answer")
+        results(fleet.reset_all([0]))
+        episode.call("add", hang=False)
+        assert episode.result().reward is None
+
+
 def test_too_few_slots_is_an_error_but_a_closing_episode_holds_none():
     gate = threading.Event()
 

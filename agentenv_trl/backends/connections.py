@@ -13,6 +13,8 @@ from agentenv_trl.backends.address import Address
 from agentenv_trl.core.errors import SetupError, logger
 
 MAX_BODY_BYTES = 256 * 2**20
+BRIEF_SECONDS = 5.0
+"""How long we wait for what a live server does at once, such as answering a ping."""
 _NOT_YET = (408, 425, 429, 502, 503, 504)
 _ABSENT = (404, 405, 426, 501)
 _CLOSED_PORT_SECONDS = 2.0  # a wrong port should fail sooner than a Space takes to wake

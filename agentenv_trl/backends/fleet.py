@@ -166,6 +166,12 @@ class Lease:
                 raise WorldError(f"slot {self.slot} was reset from outside, in the middle of its game", "slot_reset")
             return self._driver.step(self.slot, action)
 
+    async def check_overrun(self, seconds: float) -> None:
+        """Raise a fault if most of a call's `seconds` went to other slots. Any slot may have hung a shared step."""
+        if (held_up := self._driver.seconds_held_up(self.slot)) > seconds / 2:
+            message = f"slot {self.slot} waited {held_up:.1f} s for a call of the simulator that other slots are in"
+            raise WorldError(message, "simulator_timeout")
+
     def release(self) -> None:
         with self._lock:
             if self._held:
@@ -208,7 +214,7 @@ class FleetWorld(World):
 
     def _hold_lease(self, lease: Lease) -> Lease:
         self._release_lease()  # a world's `reset` may choose another fleet than its class's
-        self._lease = lease
+        self._lease, self._context.check_overrun = lease, lease.check_overrun
         # The next batch may start while this episode's teardown still runs, so `close` would be too late.
         self._context.on_end.append(lease.release)
         return lease

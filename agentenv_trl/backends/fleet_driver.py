@@ -50,6 +50,7 @@ class Simulator:
 class _Command(NamedTuple):
     value: Any
     future: "Future[Any]"
+    sent: float
 
 
 _Batch = dict[int, _Command]
@@ -68,6 +69,7 @@ class Driver:
         self._misses: dict[int, int] = {}  # the slots in use, and how many steps each has just sat out
         self._awaited: set[int] = set()  # those of them that the next step waits for
         self._held: set[int] = set()
+        self._running: tuple[_Batch, float] = {}, 0.0  # the simulator's latest call, and when it began
         self._first_call = self._last_call = 0.0
         self._closed = False
         self._thread: threading.Thread | None = None
@@ -76,7 +78,7 @@ class Driver:
         self._slow_resets: dict[Iterator[Any], _Batch] = {}
 
     def reset(self, starts: Mapping[int, Any]) -> "list[Future[Any]]":
-        commands = {slot: _Command(start, Future()) for slot, start in starts.items()}
+        commands = {slot: _Command(start, Future(), time.monotonic()) for slot, start in starts.items()}
         with self._changed:
             self._start_thread()
             dropped = [command for slot in commands for command in self._drain(slot)]
@@ -88,7 +90,7 @@ class Driver:
         return [command.future for command in commands.values()]
 
     def step(self, slot: int, action: Any) -> "Future[Any]":
-        command = _Command(action, Future())
+        command = _Command(action, Future(), time.monotonic())
         with self._changed:
             self._start_thread()
             if slot not in self._misses:
@@ -102,6 +104,15 @@ class Driver:
             if first or not self._awaited:
                 self._changed.notify()
         return command.future
+
+    def seconds_held_up(self, slot: int) -> float:
+        """How long the slot's unanswered command has waited for other slots, in the queue or in a call they share."""
+        with self._changed:
+            (batch, began), now = self._running, time.monotonic()
+            if slot in batch and not batch[slot].future.done():
+                return (began if len(batch) == 1 else now) - batch[slot].sent
+            queued = self._resets.get(slot) or next(iter(self._queues.get(slot, ())), None)
+            return 0 if queued is None else now - queued.sent
 
     def vacate(self, slot: int) -> None:
         with self._changed:
@@ -205,6 +216,7 @@ class Driver:
         mask = np.zeros(self._slots, dtype=bool)
         for slot, command in batch.items():
             values[slot], mask[slot] = command.value, True
+        self._running = batch, time.monotonic()
         return getattr(self._simulator, method)(values, mask)
 
     def _resetting(self, batch: _Batch) -> Iterator[Any]:

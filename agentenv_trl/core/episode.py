@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, shorten
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake
+from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake, is_outage
 from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score, opening_messages
 from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
 from agentenv_trl.core.runtime import AwaitableFuture
@@ -270,7 +270,7 @@ class Episode:
 
     def _blames_overrun(self, error: Exception) -> bool:
         """A call that was cut off half way can break its world in any way. If the model caused that, it is scored."""
-        return self._overran and not isinstance(error, SetupError)
+        return self._overran and not (isinstance(error, SetupError) or is_outage(error))
 
     async def _run_tool(self, name: str, tool: Tool | None, arguments: Any) -> str:
         if tool is None:  # A forbidden tool gets the same words, which reveal nothing about it.
@@ -281,9 +281,8 @@ class Episode:
         parsed = tool.parse(arguments)
         if name == END_TURN and self._takes_replies:
             return await self._end_turn(parsed["response"])
-        function = partial(tool.function, self._runner.world, **parsed)
-        value = await self._runner.executor.run(function, tool.timeout or self._settings.tool_timeout)
-        return shorten(as_text(value), self._settings.max_result_chars)
+        result = await self._runner.call(tool, parsed, tool.timeout or self._settings.tool_timeout)
+        return shorten(result, self._settings.max_result_chars)
 
     async def _end_turn(self, text: str) -> str:
         open_prompt = self.turn_prompt

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 logger = logging.getLogger("agentenv_trl")
 
+_OUTAGES = ("connection_lost", "session_lost", "server_stopped", "actor_killed", "slot_reset", "fleet_closed")
+
 
 class ToolError(Exception):
     """The model's mistake. It sees the message, plays on, and is scored."""
@@ -58,6 +60,11 @@ class Fault:
 def is_mistake(error: Exception, declared: tuple[type[BaseException], ...]) -> bool:
     """Whether a tool's exception is the model's doing. `declared` is the tool's `mistakes`."""
     return isinstance(error, (ToolError, *declared)) and not isinstance(error, WorldError | SetupError)
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether the world was taken away from outside, which nothing that the model did earlier explains."""
+    return isinstance(error, WorldError) and error.cause in _OUTAGES
 
 
 def classify(error: BaseException, phase: str, tool: str | None = None) -> Fault:

@@ -1,17 +1,19 @@
-"""Builds one world, resets it and tears it down. An episode makes a new runner for each try at a reset."""
+"""Builds one world, resets it, runs its tools and tears it down. An episode makes one for each try at a reset."""
 
 import asyncio
 import copy
 import inspect
 import math
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import as_text, defuse
-from agentenv_trl.core.errors import DeadlineError
+from agentenv_trl.core.errors import DeadlineError, is_mistake
 from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context, World, attach, overrides
 
 GRACE_SECONDS = 2.0
@@ -60,6 +62,17 @@ class WorldRunner:
         self._opened = True
         return "" if observation is None else defuse(as_text(observation))
 
+    async def call(self, tool: Tool, arguments: dict[str, Any], timeout: float | None) -> str:
+        """Run a tool with arguments that it has parsed, and return its result as text."""
+        started = time.monotonic()
+        try:
+            value = await self.executor.run(partial(tool.function, self.world, **arguments), timeout)
+        except TimeoutError as error:
+            if is_mistake(error, tool.mistakes) and self.context.check_overrun is not None:
+                await self.context.check_overrun(time.monotonic() - started)
+            raise
+        return as_text(value)
+
     def _build(self) -> None:
         self._world = cast(World, self._backend.make())
         attach(self._world, self.context)
@@ -70,7 +83,7 @@ class WorldRunner:
 
     async def close(self, timeout: float | None, close_again: Callable[[], object]) -> None:
         """Tear down. A reset that outlasts its grace may still take things, so `close_again` runs when it returns."""
-        self.context.on_finish = None
+        self.context.on_finish = self.context.check_overrun = None
         self.context.end()
         if not self._opened and (late_reset := self.executor.overdue) is not None:
             await asyncio.wait([late_reset], timeout=GRACE_SECONDS)

@@ -50,6 +50,8 @@ class Context:
     workspace: TemporaryFolder = field(default_factory=TemporaryFolder)
     calling: str | None = None
     """The tool that is running, if any."""
+    check_overrun: Callable[[float], Awaitable[None]] | None = None
+    """Gets the seconds after which a call timed out, and raises a `WorldError` if the model did not cause the delay."""
     finished: bool = False
     on_finish: Callable[[], None] | None = None
     on_end: list[Callable[[], object]] = field(default_factory=list)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import socket
 import threading
 from collections import Counter
 from functools import partial
@@ -198,6 +199,36 @@ def scripted(on_call, tools=("act",), on_reset=lambda socket: socket.send(observ
         thread.start()
         yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
     thread.join()
+
+
+@contextlib.contextmanager
+def relay(url):
+    """Yields a URL that leads to `url`, and an event. Once that is set, connections stay open and carry nothing."""
+    silent, sockets = threading.Event(), []
+
+    def pump(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if not silent.is_set():
+                    target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def accept():
+        with contextlib.suppress(OSError):
+            while True:
+                pair = listener.accept()[0], socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
+                sockets.extend(pair)
+                for ends in (pair, pair[::-1]):
+                    threading.Thread(target=pump, args=ends, daemon=True).start()
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=accept, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}", silent
+    finally:
+        for each in (listener, *sockets):
+            with each, contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
 
 def play(env, task_id, *calls):

@@ -4,11 +4,12 @@ import threading
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError
-from agentenv_trl.backends.openenv import sessions
+from agentenv_trl import AgentEnv, RemoteWorld, SetupError, serving, tool
+from agentenv_trl.backends.openenv import connection, sessions
 from agentenv_trl.core.settings import Settings
 from benchmarks import remote_faults
-from tests.remote.servers import TASKS, error, observation, plain, play, scripted
+from tests.remote.servers import TASKS, error, observation, plain, play, relay, scripted
+from tests.support.worlds import Counter
 
 WIN = "step", {"amount": 3}
 FINE = observation(1, True, text="won")
@@ -85,6 +86,28 @@ def test_a_bad_answer_leaves_that_game_unscored_and_is_never_asked_for_again(ans
         env.sources[0].supervisor.settings = Settings()  # a busy machine may need more than the short deadline
         assert play(env, "to-3", ("act", {})).reward == 1
     assert calls == [{"hit": True}, {}]
+
+
+class Impatient(RemoteWorld):
+    @tool(timeout=1, mistakes=TimeoutError)
+    async def add(self, served: bool) -> str:
+        return await self.call("add", amount=1) if served else self.render(await self.step({"amount": 1}))
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_half_open_connection_is_a_fault_even_where_slow_calls_are_mistakes(served, monkeypatch):
+    monkeypatch.setattr(connection, "BRIEF_SECONDS", 0.2, raising=False)
+    with (
+        serving(Counter, tasks=TASKS) if served else plain() as server,
+        relay(server if served else server.url) as (url, silent),
+        AgentEnv(url, None if served else TASKS, world=Impatient) as env,
+    ):
+        game = env.episode("to-3")
+        assert game.call("add", served=served) == "count = 1"
+        silent.set()
+        game.call("add", served=served)
+        outcome = game.result()
+    assert (outcome.reward, outcome.calls[-1].mistake, outcome.fault.cause) == (None, False, "connection_lost")
 
 
 def test_a_full_server_is_retried():

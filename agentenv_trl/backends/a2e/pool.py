@@ -64,7 +64,7 @@ class Pool:
             await session.revive()
         except BaseException as error:
             await self._drop(session)
-            if not isinstance(error, WorldError | TimeoutError):
+            if not isinstance(error, WorldError):
                 raise
             return False
         return True

@@ -14,12 +14,10 @@ import httpx
 from agentenv_trl.backends.a2e.messages import HostError, Message, protocol_error
 from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.address import Address
-from agentenv_trl.backends.connections import client_settings
+from agentenv_trl.backends.connections import BRIEF_SECONDS, client_settings
 from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
 MAX_MESSAGE_BYTES = 64 << 20
-BRIEF_SECONDS = 5.0
-"""How long we wait for an answer that we can do without."""
 # Servers drop an idle connection after 5 s. A step sent just then would fail, and a step must never be sent twice.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4, keepalive_expiry=2)
 
@@ -59,7 +57,15 @@ class Session:
         """Open the stream again, since a proxy may cut an idle one. This fails if the host has lost the session."""
         self.failure = None
         await self._listen()
-        await self.request("ping", min(self.options.request_timeout, BRIEF_SECONDS))
+        await self.check_alive()
+
+    async def check_alive(self) -> None:
+        """Raise unless the host answers a ping. It does so during a slow step, but not on a half-open stream."""
+        try:
+            await self.request("ping", min(self.options.request_timeout, BRIEF_SECONDS))
+        except TimeoutError:
+            self._fail(WorldError("the host no longer answers, even to a ping", "connection_lost"))
+            self.raise_if_failed()
 
     async def request(self, kind: str, timeout: float | None = None, /, **fields: Any) -> Message:
         """Send once, and wait for the reply for `timeout`, or else `request_timeout`."""

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, checked, protocol_error
 from agentenv_trl.backends.a2e.pool import Pool
-from agentenv_trl.backends.a2e.session import BRIEF_SECONDS, Session
+from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.connections import BRIEF_SECONDS
 from agentenv_trl.core.errors import WorldError, logger
 
 Scope = Literal["host", "session", "off"]
@@ -27,6 +28,8 @@ class Stepper:
     def __init__(self, scope: Scope, timeout: float) -> None:
         self.scope = scope
         self._batching, self._timeout = scope != "off", timeout
+        self.batched: set[str] = set()
+        """The episodes whose steps are in a batch that the host has not answered."""
         self._waiting: list[_Step] = []
         self._batches: set[asyncio.Task[None]] = set()
 
@@ -67,13 +70,23 @@ class Stepper:
 
     async def _send(self, steps: list[_Step]) -> list[Message | Exception]:
         episode_ids, actions = [step.episode_id for step in steps], [step.action for step in steps]
-        reply = await steps[0].session.request(
-            "env/batch_step/req", self._timeout, episode_ids=episode_ids, actions=actions
-        )
+        self.batched.update(episode_ids)
+        try:
+            reply = await steps[0].session.request(
+                "env/batch_step/req", self._timeout, episode_ids=episode_ids, actions=actions
+            )
+        except TimeoutError:
+            raise slow_batch() from None
+        finally:
+            self.batched.difference_update(episode_ids)
         results = reply.get("results")
         if not isinstance(results, list) or [type(result) for result in results] != [dict] * len(steps):
             raise protocol_error(f"no list of {len(steps)} results in answer to a batch step")
         return [HostError("env/step/req", result) if result.get("type") == "error" else result for result in results]
+
+
+def slow_batch() -> WorldError:
+    return WorldError("a batch of steps missed `tool_timeout`, and any of them may be the slow one", "batch_error")
 
 
 async def find_scope(pool: Pool, reset: Message, reset_timeout: float) -> Scope:

@@ -18,7 +18,7 @@ from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.pushes import Inbox, call_back
 from agentenv_trl.backends.a2e.session import Session
-from agentenv_trl.backends.a2e.stepping import Scope, Stepper
+from agentenv_trl.backends.a2e.stepping import Scope, Stepper, slow_batch
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
@@ -98,6 +98,7 @@ class HostWorld(World):
         link, on_push = self._link, self._options.on_push
         self._inbox = Inbox(None if on_push is None else partial(on_push, task))
         self._session, self._connected = await link.pool.acquire(), True
+        self._context.check_overrun = self._check_overrun
         request = reset_request(self._options, task)
         if link.data_root is not None:
             root = link.spare_roots.pop() if link.spare_roots else f"{link.data_root.rstrip('/')}/{uuid.uuid4().hex}"
@@ -184,6 +185,11 @@ class HostWorld(World):
     @property
     def _over(self) -> bool:
         return self._done or self._truncated or not self._all_answered
+
+    async def _check_overrun(self, seconds: float) -> None:
+        if self._episode_id in self._link.stepper.batched:
+            raise slow_batch()
+        await self._session.check_alive()
 
     async def _request(self, kind: str, deadline: float | None = None, /, **fields: Any) -> Message:
         with self._in_flight():

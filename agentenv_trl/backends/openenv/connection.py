@@ -17,10 +17,10 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 
 from agentenv_trl.backends.address import Address
+from agentenv_trl.backends.connections import BRIEF_SECONDS
 from agentenv_trl.core.errors import WorldError
 
 MAX_FRAME_BYTES = 64 * 2**20
-CLOSE_SECONDS = 5.0
 _OPEN_SECONDS = 30.0
 _PING_TIMEOUT = 120.0
 _SURVIVED = ("INVALID_JSON", "UNKNOWN_TYPE", "VALIDATION_ERROR", "EXECUTION_ERROR")
@@ -108,6 +108,14 @@ class Connection:
                 return data
         raise self.drop(bad_reply(f"{reply!r:.200} where {expected!r} was due"))
 
+    async def check_alive(self) -> None:
+        """Raise unless the server answers a ping. It does so during a slow step, but not on a half-open connection."""
+        try:
+            async with asyncio.timeout(BRIEF_SECONDS):
+                await (await self._socket.ping())
+        except (ConnectionClosed, TimeoutError):
+            raise self.drop(WorldError("the server no longer answers, even to a ping", "connection_lost")) from None
+
     def drop(self, error: WorldError) -> WorldError:
         """Cut the connection, so that every later request fails as this one did."""
         self._failure = self._failure or (str(error), error.cause)
@@ -119,7 +127,7 @@ class Connection:
         try:
             if self.healthy:
                 with contextlib.suppress(ConnectionClosed, TimeoutError):
-                    async with asyncio.timeout(CLOSE_SECONDS):
+                    async with asyncio.timeout(BRIEF_SECONDS):
                         await self._socket.send('{"type": "close"}')
                         await self._socket.wait_closed()
         finally:
@@ -138,7 +146,8 @@ class Connection:
                 await self._socket.send(text)
             frame = await answer
         except BaseException:
-            self.drop(WorldError("an earlier request was given up on", "connection_lost"))
+            # The socket stays open until `close`, so that `check_alive` can still ping the server.
+            self._failure = self._failure or ("an earlier request was given up on", "connection_lost")
             raise
         finally:
             self._answer = None
@@ -157,6 +166,8 @@ class Connection:
         try:
             while True:
                 frame = await self._socket.recv()
+                if not self.healthy:
+                    continue
                 if self._answer is None or self._answer.done():
                     self.drop(bad_reply(f"a message that nothing asked for: {frame[:200]!r}"))
                     return

@@ -50,6 +50,7 @@ class Game:
     async def open(self, arguments: dict[str, Any]) -> Step:
         await self.close()  # a subclass may reset twice, and must not wait for its own session
         self._connection, step = await self.sessions.start(self._key, arguments, self._context)
+        self._context.check_overrun = lambda _: self._open_connection.check_alive()
         await self._check_opening(step)
         self._opening = [arguments]
         self.sessions.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
@@ -102,7 +103,7 @@ class Game:
         if self.plan.offer.takes_reply:
             await self._end_open_turns(reply if self._has_final_reply() else "")
         elif not self.done:
-            await self._check_alive()
+            await self._check_still_open()
         if self.done and not self.rewards:
             raise WorldError("the game ended, and the server never gave a reward", "no_reward")
         self._mark_scored()
@@ -210,7 +211,7 @@ class Game:
             reply = ""
         raise WorldError(f"the server wants more replies after {_MAX_OPEN_TURNS} empty ones", "no_reward")
 
-    async def _check_alive(self) -> None:
+    async def _check_still_open(self) -> None:
         """An open game's last reward only counts if the server still has the game."""
         try:
             async with asyncio.timeout(self.sessions.settings.tool_timeout):

@@ -14,8 +14,8 @@ from typing import Any
 from websockets.exceptions import InvalidHandshake, InvalidStatus
 
 from agentenv_trl.backends.address import Address
-from agentenv_trl.backends.connections import backoff
-from agentenv_trl.backends.openenv.connection import CLOSE_SECONDS, Connection, ServerError, Step
+from agentenv_trl.backends.connections import BRIEF_SECONDS, backoff
+from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.waiting import WaitingLine, reset_deadline_paused
@@ -65,7 +65,7 @@ class Sessions:
             self._playing.add(game)
             self._capacity = self._capacity and max(self._capacity, len(self._playing))  # a server may have replicas
         if context.can_wait:  # if a subclass's `close` never releases the session, the line must still move on
-            context.on_end.append(partial(asyncio.get_running_loop().call_later, 2 * CLOSE_SECONDS, self._leave, game))
+            context.on_end.append(partial(asyncio.get_running_loop().call_later, 2 * BRIEF_SECONDS, self._leave, game))
         return started
 
     async def release(self, game: object, connection: Connection | None, reusable: bool) -> None:

@@ -129,8 +129,7 @@ class _HostedWorld:
 
     async def _tool(self, name: str, arguments: dict[str, Any], timeout: float | None) -> str:
         tool = self._tools[name]
-        function = partial(tool.function, self._runner.world, **tool.parse(arguments))
-        return as_text(await self._runner.executor.run(function, timeout))
+        return await self._runner.call(tool, tool.parse(arguments), timeout)
 
     async def _reply(self, reply: str, timeout: float | None) -> str | None:
         prompt = await self._runner.executor.run(partial(self._runner.world.on_reply, reply), timeout)
