@@ -93,6 +93,18 @@ def test_truncation_ends_the_episode_and_is_scored(host):
         assert (episode.result().reward, episode.result().metrics["truncated"]) == (0.25, 1)
 
 
+@pytest.mark.parametrize(
+    ("last", "solved"), [({}, False), ({"truncated": True}, False), ({"done": True}, True)], ids=str
+)
+def test_rewards_that_add_up_to_1_are_a_solve_only_if_the_game_is_done(host, last, solved):
+    with connect(host) as env:
+        episode = env.episode("t")
+        for _ in range(3):
+            episode.call("raw", payload={"do": "push", "push": {"reward": 0.25}})
+        episode.call("raw", payload={"obs": {"reward": 0.25, **last}})
+        assert (episode.result().reward, episode.result().solved) == (1, solved)
+
+
 def test_sessions_are_reused_and_each_live_episode_has_its_own(host):
     with connect(host) as env:
         for _ in range(4):

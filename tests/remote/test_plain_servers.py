@@ -61,6 +61,15 @@ def test_the_score_is_the_last_reward_or_the_sum_and_no_step_follows_the_end(cou
         assert (play(env, "to-4", add(1)).reward, play(env, "to-4").reward) == (0.25, 0)
 
 
+def test_only_a_game_that_the_server_ended_is_solved(counting):
+    with AgentEnv(counting.url, TASKS, reward="sum") as env:
+        steps = [add(1)] * 4
+        outcomes = [play(env, "to-6", *steps, *last) for last in ([], [add(1, trick="picky")], [add(2)])]
+    assert [(outcome.reward, outcome.solved) for outcome in outcomes] == [(1, False), (1, False), (2, True)]
+    with scripted(lambda socket, _: socket.send(observation(1))) as url, AgentEnv(url, TASKS) as env:
+        assert play(env, "to-3", ("act", {})).solved is False
+
+
 @pytest.mark.parametrize(
     ("prompt", "observe", "joins"), [("", None, True), ("Go.", None, False), ("Go.", True, True), ("", False, False)]
 )

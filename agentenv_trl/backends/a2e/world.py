@@ -162,7 +162,8 @@ class HostWorld(World):
             self._session.raise_if_failed()  # a push with a reward may have been lost with the stream
         reward = math.fsum(self._step_rewards) + self._push_reward
         if self._options.score is None:
-            return Score(reward, metrics={"steps": len(self._step_rewards), "truncated": self._truncated})
+            solved = None if self._done and not self._truncated else False
+            return Score(reward, solved, {"steps": len(self._step_rewards), "truncated": self._truncated})
         rewards, ends = tuple(self._step_rewards), (self._done, self._truncated)
         played = Playthrough(self.task, reply, reward, rewards, self._state, *ends, tuple(await self._artifacts()))
         score: Score | float = await call_back(self._options.score, played)

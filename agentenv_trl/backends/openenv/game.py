@@ -107,7 +107,8 @@ class Game:
         if self.done and not self.rewards:
             raise WorldError("the game ended, and the server never gave a reward", "no_reward")
         self._mark_scored()
-        return Score(sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1])
+        reward = sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1]
+        return Score(reward, solved=None if self.done and not self._cut_short else False)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
