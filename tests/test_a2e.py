@@ -11,7 +11,7 @@ from typing import Any, Literal
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, Workspace, WorldError, check, evaluate
-from agentenv_trl.backends.a2e import HostWorkspace, session, stepping
+from agentenv_trl.backends.a2e import HostWorkspace, data, session, stepping
 from agentenv_trl.core import runtime
 from tests.a2e_host import WAIT, Host
 
@@ -400,6 +400,14 @@ def test_the_data_plane_works_apart_from_an_episode(tmp_path, files):
         folder.restore()
         assert [it.path for it in folder.collect()] == ["notes.txt"]
     assert (host.created, host.sent("env/reset/req")) == (1, [])
+
+
+def test_collected_content_has_a_limit_in_all(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(data, "MAX_COLLECTED_BYTES", 20, raising=False)
+    with Host(new=True) as host, HostWorkspace(host.url, str(tmp_path / "root")) as folder:
+        folder.restore()
+        folder.stage(files.values())
+        assert [(it.text, it.truncated) for it in folder.collect(content=True)] == [("secret a.csv", False), ("", True)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 import tracemalloc
 
 import pytest
@@ -189,6 +190,60 @@ def test_collecting_skips_pipes_and_links_that_lead_out(tmp_path, workspace):
     assert workspace.collect(content=True) == workspace.collect("folder/*") == []
     with pytest.raises(SetupError, match="inside the workspace"):
         workspace.collect("../*")
+
+
+def chain_of_links(folder, last="link-1100"):
+    for number in range(1100):
+        (folder / (f"link-{number + 1}" if number < 1099 else last)).symlink_to(f"link-{number}")
+
+
+def deep_folder(folder):
+    """The path of its last level is several times as long as the system takes."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    for _ in range(1500):
+        os.mkdir("deeper", dir_fd=descriptor)
+        parent, descriptor = descriptor, os.open("deeper", os.O_RDONLY, dir_fd=descriptor)
+        os.close(parent)
+    os.close(os.open("last", os.O_CREAT, dir_fd=descriptor))
+    os.close(descriptor)
+
+
+def file_in_its_place(folder):
+    folder.rmdir()
+    folder.touch()
+
+
+def links_in_its_place(folder):
+    folder.rmdir()
+    chain_of_links(folder.parent, last=folder.name)
+
+
+@pytest.mark.parametrize("mess", [chain_of_links, deep_folder, file_in_its_place, links_in_its_place])
+def test_whatever_a_model_leaves_is_scored_and_cleaned_up(mess, tmp_path, monkeypatch):
+    class Messy(World):
+        @tool
+        def run(self) -> str:
+            """Stands for the model's own code."""
+            mess(self.workspace)
+            return str(self.workspace)
+
+        def score(self, reply):
+            return len(Workspace(self.workspace).collect("**/*.csv", content=True))
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with AgentEnv.local(Messy, [Task(id="t", prompt="")]) as env:
+        episode = env.episode("t")
+        folder = episode.call("run")
+        assert (episode.result().reward, env.counts["failed_teardowns"]) == (0, 0)
+    assert not os.path.lexists(folder)
+
+
+def test_collecting_follows_links_that_stay_inside_and_reaches_deep_files(workspace):
+    deep = workspace.path
+    for _ in range(1500):
+        (deep := deep / "d").mkdir()
+    (workspace.path / "link").symlink_to(write(deep / "real", "found"))
+    assert contents(workspace) == {"d/" * 1500 + "real": "found", "link": "found"}
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,14 @@
 """An episode's own folder, which is made on first use and deleted whatever the model left in it."""
 
+import contextlib
 import os
 import stat
 import tempfile
+import uuid
 from pathlib import Path
+
+_MAX_PATH_GROWTH = 256
+"""The system refuses very long paths, so a folder this many bytes below the top is moved up to be deleted."""
 
 
 class TemporaryFolder:
@@ -24,16 +29,20 @@ class TemporaryFolder:
             delete_tree(self.path)
 
 
-def delete_tree(path: Path) -> None:
-    """Unlike `shutil.rmtree`, this gets through folders that were made read-only, and needs no recursion."""
-    pending, emptied = [path], []
+def delete_tree(top: Path) -> None:
+    """Unlike `shutil.rmtree`, this gets through folders that are read-only or nested to any depth."""
+    pending, emptied = [top], []
     while pending:
         path = pending.pop()
-        if stat.S_ISDIR(path.lstat().st_mode):
+        with contextlib.suppress(FileNotFoundError):  # another process may be deleting too
+            if not stat.S_ISDIR(path.lstat().st_mode):
+                path.unlink()
+                continue
             path.chmod(0o700)
+            if len(os.fsencode(path)) > len(os.fsencode(top)) + _MAX_PATH_GROWTH:
+                path = path.rename(top / uuid.uuid4().hex)
             pending.extend(path.iterdir())
             emptied.append(path)
-        else:
-            path.unlink()
     for folder in reversed(emptied):
-        folder.rmdir()
+        with contextlib.suppress(FileNotFoundError):
+            folder.rmdir()

@@ -7,7 +7,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -17,6 +17,7 @@ from agentenv_trl.core.folder import delete_tree
 from agentenv_trl.core.task import TaskFile
 
 MEBIBYTE = 1 << 20
+MAX_COLLECTED_BYTES = 64 * MEBIBYTE
 
 StrPath = str | os.PathLike[str]
 Files = Iterable[TaskFile | Mapping[str, Any]]
@@ -85,18 +86,16 @@ class Workspace(AbstractContextManager["Workspace"]):
         *,
         content: bool = False,
         max_bytes: int = MEBIBYTE,
-        max_total_bytes: int = 64 * MEBIBYTE,
+        max_total_bytes: int = MAX_COLLECTED_BYTES,
     ) -> list[Artifact]:
         """The files whose path matches the glob `pattern`, by path, each with at most `max_bytes` of content."""
         check_collect(pattern, max_bytes, max_total_bytes)
         artifacts = []
-        for name, path in sorted(_readable_files(self.path)):
-            if matches(name, pattern):
-                size, data = path.stat().st_size, None
-                if content:
-                    with path.open("rb") as file:
-                        data = file.read(min(size, max_bytes, max_total_bytes))
-                    max_total_bytes -= len(data)
+        root = self._path or self.path  # the model may have put a file where the folder was
+        for name, size in _plain_files(root, pattern):
+            with suppress(OSError), open(root / name, "rb") as file:
+                data = file.read(min(size, max_bytes, max_total_bytes)) if content else None
+                max_total_bytes -= len(data or b"")
                 artifacts.append(Artifact(name, size, data, data is not None and len(data) < size))
         return artifacts
 
@@ -136,8 +135,8 @@ class Workspace(AbstractContextManager["Workspace"]):
 
     def _copy_tree(self, source: Path, dest: PurePosixPath) -> None:
         top = self._place(dest, folder=True)
-        for path in _walk(source, strict=True):
-            inside = dest / path.relative_to(source).as_posix()
+        for name, _ in _walk(source, strict=True):
+            path, inside = source / name, dest / name
             if path.is_symlink():
                 _copy_link(path, source, self._place(inside), top)
             elif path.is_dir():
@@ -180,7 +179,10 @@ def _leads_out(relative: str) -> bool:
 
 
 def _real(path: StrPath) -> Path:
-    return Path(os.path.realpath(path))  # unlike `resolve`, this does not raise on a loop of links
+    try:
+        return Path(os.path.realpath(path))  # unlike `resolve`, this does not raise on a loop of links
+    except RecursionError:  # the system follows no chain of links this long, so it leads nowhere
+        return Path(os.path.abspath(path))
 
 
 def _check_apart(source: Path, root: Path) -> None:
@@ -188,26 +190,32 @@ def _check_apart(source: Path, root: Path) -> None:
         raise SetupError(f"{source} and the workspace {root} lie one inside the other. Keep them apart.")
 
 
-def _walk(root: Path, strict: bool) -> Iterator[Path]:
-    """Everything under `root`, each folder before its content, without following links."""
-    folders = [root]
+def _walk(root: Path, strict: bool) -> Iterator[tuple[str, os.stat_result]]:
+    """The relative path and status of all under `root`, each folder before its content, without following links."""
+    skip_unreadable = suppress() if strict else suppress(OSError)
+    folders = [""]
     while folders:
-        try:
-            for path in list(folders.pop().iterdir()):
-                yield path
-                if stat.S_ISDIR(path.lstat().st_mode):
-                    folders.append(path)
-        except OSError:
-            if strict:
-                raise
+        folder, names = folders.pop(), []
+        with skip_unreadable:
+            names = os.listdir(os.path.join(root, folder))
+        for name in names:
+            with skip_unreadable:
+                status = os.lstat(os.path.join(root, folder + name))
+                yield folder + name, status
+                if stat.S_ISDIR(status.st_mode):
+                    folders.append(f"{folder}{name}/")
 
 
-def _readable_files(root: Path) -> Iterator[tuple[str, Path]]:
-    """The plain files under `root`. A model may also leave pipes, or links that lead out, and we skip those."""
-    for path in _walk(root, strict=False):
-        real = _real(path)
-        if real.is_relative_to(root) and os.path.isfile(real) and os.access(real, os.R_OK):
-            yield path.relative_to(root).as_posix(), real
+def _plain_files(root: Path, pattern: str) -> Iterator[tuple[str, int]]:
+    """The path and size of each matching file. A model may also leave pipes, or links that lead out: we skip those."""
+    found = {name: status for name, status in _walk(root, strict=False) if not stat.S_ISDIR(status.st_mode)}
+    # We know a link's target by its inode, since resolving a deep path takes time that grows with the depth squared.
+    inside = {(status.st_dev, status.st_ino) for status in found.values() if stat.S_ISREG(status.st_mode)}
+    for name in sorted(name for name in found if matches(name, pattern)):
+        with suppress(OSError):
+            target = os.stat(os.path.join(root, name))
+            if (target.st_dev, target.st_ino) in inside:
+                yield name, target.st_size
 
 
 def _copy_link(link: Path, source: Path, target: Path, top: Path) -> None:

@@ -16,7 +16,7 @@ from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.task import TaskFile
 from agentenv_trl.rollout import shutdown
-from agentenv_trl.tasks.workspace import MEBIBYTE, Artifact, Files, check_collect, destination, matches
+from agentenv_trl.tasks.workspace import MAX_COLLECTED_BYTES, MEBIBYTE, Artifact, Files, check_collect, destination, matches
 
 DEFAULT_ROOT = "/workspace/data"
 
@@ -64,9 +64,11 @@ class DataPlane:
         query = "" if re.search(r"[*?\[]", pattern) else str(PurePosixPath(pattern))
         listed = {path: found for path, found in (await self._get(query)).items() if matches(path, pattern)}
         if content:  # file by file, so that only what was asked for crosses the wire
-            for path, found in listed.items():
-                with_content = await self._get(path, max_bytes) if found.size <= max_bytes else {}
+            room = MAX_COLLECTED_BYTES
+            for path, found in sorted(listed.items()):
+                with_content = await self._get(path, max_bytes) if found.size <= min(max_bytes, room) else {}
                 listed[path] = with_content.get(path, Artifact(path, found.size, b"", truncated=found.size > 0))
+                room -= len(listed[path].content or b"")
         return [listed[path] for path in sorted(listed)]
 
     async def _get(self, query: str, max_bytes: int | None = None) -> dict[str, Artifact]:

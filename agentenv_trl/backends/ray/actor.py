@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import copy
 import os
-import shutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agentenv_trl.backends.ray.host import Answer, Request
 from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.folder import delete_tree
 from agentenv_trl.core.runner import GRACE_SECONDS
 
 _SWEEP_SECONDS = 10
@@ -117,10 +118,10 @@ class Actor:
 async def sweep(node: str, folder: str) -> None:
     """Remove a dead actor's folder, with the workspaces in it."""
     if os.path.isdir(folder):
-        await asyncio.to_thread(shutil.rmtree, folder, True)
+        await asyncio.to_thread(delete_tree, Path(folder))
     elif ray.is_initialized():
         there = NodeAffinitySchedulingStrategy(node, soft=False)
-        await ray.remote(num_cpus=0, scheduling_strategy=there)(shutil.rmtree).remote(folder, True)
+        await ray.remote(num_cpus=0, scheduling_strategy=there)(delete_tree).remote(Path(folder))
 
 
 def _explain(error: Exception, started: bool) -> Exception:
