@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, MappingView, Sequence
+from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
@@ -35,11 +35,24 @@ def defuse(text: str) -> str:
 
 def as_text(value: Any) -> str:
     """Text as it is, and anything else as JSON."""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
+    except TypeError:  # `json` refuses keys such as NumPy's numbers, dates and tuples, and pydantic does not
+        return json.dumps(_as_json(value), ensure_ascii=False)
 
 
 def _as_json(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else to_jsonable_python(value)
+    return to_jsonable_python(value, fallback=_simplify)
+
+
+def _simplify(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping | MappingView | Sequence):
+        return dict(value) if isinstance(value, Mapping) else list(cast(Iterable[Any], value))
+    if (text := str(value)) == object.__repr__(value):
+        raise TypeError(f"{text} has no form as JSON or as text. Return text, or what JSON can hold.")
+    return text
 
 
 def shorten(text: str, limit: int | None) -> str:

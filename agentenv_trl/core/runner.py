@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import as_text, defuse
-from agentenv_trl.core.errors import DeadlineError, is_mistake
+from agentenv_trl.core.errors import DeadlineError, ToolError, is_mistake
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context, World, attach, overrides
@@ -71,7 +71,10 @@ class WorldRunner:
             if is_mistake(error, tool.mistakes) and self.context.check_overrun is not None:
                 await self.context.check_overrun(time.monotonic() - started)
             raise
-        return as_text(value)
+        try:
+            return as_text(value)
+        except (ValueError, RecursionError) as error:  # the model may have asked for 9**9999, or for a binary file
+            raise ToolError(f"The result cannot be shown: {error}") from None
 
     def _build(self) -> None:
         self._world = cast(World, self._backend.make())

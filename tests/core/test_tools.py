@@ -1,5 +1,9 @@
 import dataclasses
 import json
+from datetime import date
+from fractions import Fraction
+from functools import reduce
+from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 import jsonschema
@@ -108,6 +112,46 @@ def test_a_number_that_is_not_finite_is_a_mistake(play, weight):
 )
 def test_results_are_text_or_json(play, kind, text):
     assert play.call("give", kind=kind) == text
+
+
+def outcome_of_returning(value):
+    class Giver(World):
+        @tool
+        def give(self) -> object:
+            return value
+
+        def score(self, reply):
+            return 0
+
+    with AgentEnv.local(Giver, ONE_TASK) as env:
+        (episode := env.episode("only")).call("give")
+        return episode.result()
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        (dict(zip(*np.unique([1, 1, 6], return_counts=True), strict=True)), {"1": 2, "6": 1}),
+        ([{np.True_: np.float32(0.5), np.float32(2): np.eye(1)}], [{"true": 0.5, "2.0": [[1]]}]),
+        ({(0, 1): "wall", date(2024, 1, 2): None}, {"0,1": "wall", "2024-01-02": None}),
+        ({np.int8(3)}, [3]),
+        (Point(np.int64(1)), {"x": 1}),
+        ({"keys": {"a": 1}.keys(), "range": range(2), "third": Fraction(1, 3)}, {"keys": ["a"], "range": [0, 1], "third": "1/3"}),
+        (PurePosixPath("a/b"), "a/b"),
+    ],
+    ids=range(7),
+)
+def test_what_numpy_and_the_standard_library_return_is_shown_as_json(value, expected):
+    outcome = outcome_of_returning(value)
+    assert (outcome.reward, outcome.calls[0].mistake) == (0, False)
+    assert json.loads(outcome.calls[0].result) == expected
+
+
+@pytest.mark.parametrize("value", [9**9999, b"\xff", reduce(lambda inner, _: [inner], range(100_000), [])], ids=range(3))
+def test_a_result_that_is_too_large_or_too_deep_to_show_is_no_way_to_go_unscored(value):
+    outcome = outcome_of_returning(value)
+    assert outcome.reward == 0
+    assert outcome.calls[0].result.startswith("Error: The result cannot be shown")
 
 
 def test_a_result_that_json_cannot_hold_is_a_fault(play):
