@@ -2,20 +2,23 @@
 
 import functools
 import inspect
+import json
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, TypeVar, overload
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from agentenv_trl.core.content import MAX_ARGUMENT_CHARS
 from agentenv_trl.core.errors import SetupError, ToolError
 from agentenv_trl.core.tools import Mistakes, Tool
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 MARK = "__agentenv_tool__"
+MAX_DEPTH = 64
 _SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):[ \t]*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs")
@@ -147,12 +150,13 @@ def _without(node: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 def _parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for the tool, or a `ToolError` that the model can act on."""
+    check_size(arguments)
     try:
         parsed = model.model_validate(arguments)
     except ValidationError as error:
         raise invalid_arguments((problem["loc"], problem["msg"]) for problem in error.errors()) from None
     values = {field.alias or name: getattr(parsed, name) for name, field in model.model_fields.items()}
-    check_arguments(values)
+    check_values(values)
     return values
 
 
@@ -161,16 +165,39 @@ def invalid_arguments(problems: Iterable[tuple[Iterable[Any], Any]]) -> ToolErro
     return ToolError(f"Invalid arguments. {'; '.join(lines[:3])}.")
 
 
-def check_arguments(value: Any, max_depth: int = 64, depth_only: bool = False) -> None:
+def check_size(arguments: Any, max_depth: int = MAX_DEPTH) -> None:
+    """Refuse arguments that are too deep or too long for a server. Every backend starts with this check."""
+    for _ in _leaves(arguments, max_depth):
+        pass
+    try:
+        too_long = len(json.dumps(arguments, ensure_ascii=False, skipkeys=True, default=str)) > MAX_ARGUMENT_CHARS
+    except ValueError:  # Python does not write out a number with thousands of digits
+        too_long = True
+    if too_long:
+        raise ToolError("Invalid arguments. They are too long.")
+
+
+def check_values(arguments: Any) -> None:
     """Refuse values that could crash a tool, a score or a server. Sending one would get the model out of its score."""
+    for value in _leaves(arguments, MAX_DEPTH):
+        if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+            raise ToolError("Invalid arguments. Text must be valid Unicode.")
+        if isinstance(value, int | float) and not abs(value) <= sys.float_info.max:
+            raise ToolError("Invalid arguments. Numbers must be finite, and not too large for a float.")
+
+
+def check_arguments(arguments: Any, max_depth: int = MAX_DEPTH) -> None:
+    check_size(arguments, max_depth)
+    check_values(arguments)
+
+
+def _leaves(value: Any, max_depth: int) -> Iterator[Any]:
     if max_depth < 0:
         raise ToolError("Invalid arguments. They are nested too deeply.")
     if isinstance(value, BaseModel) or hasattr(value, "__dataclass_fields__"):
         value = getattr(value, "__dict__", {})
     if isinstance(value, dict | list | tuple | set | frozenset):
         for item in (*value, *value.values()) if isinstance(value, dict) else value:
-            check_arguments(item, max_depth - 1, depth_only)
-    elif isinstance(value, str) and not (depth_only or value.isascii()) and _SURROGATE.search(value):
-        raise ToolError("Invalid arguments. Text must be valid Unicode.")
-    elif isinstance(value, int | float) and not (depth_only or abs(value) <= sys.float_info.max):
-        raise ToolError("Invalid arguments. Numbers must be finite, and not too large for a float.")
+            yield from _leaves(item, max_depth - 1)
+    else:
+        yield value

@@ -132,6 +132,7 @@ def test_the_hosts_tools_get_schemas_and_checked_arguments(host):
             {"text": "\ud800"},
             {"more": [float("nan")]},
             {"more": deep},
+            {"text": "x" * 4_000_000},
         ):
             assert episode.call("echo", **{"text": ""} | wrong).startswith("Error: Invalid arguments")
         assert len(host.sent("tool/call/req")) == 1

@@ -20,6 +20,12 @@ _CONTROL_TOKEN = re.compile(
 _CUT = re.compile(r"\n\[cut: (\d{1,12}) more characters\]\Z")
 ZERO_WIDTH_SPACE = "\u200b"
 
+# A server hangs up on a message that is too large, which would get the model out of a bad score. These limits keep
+# what the model writes below that, and hold for local worlds too, so that a world earns the same wherever it runs.
+MAX_MESSAGE_BYTES = 64 << 20
+MAX_REPLY_BYTES = 48 << 20
+MAX_ARGUMENT_CHARS = 4_000_000  # In UTF-8, this also fits the 16 MiB that other people's servers take by default.
+
 
 def assistant_message(text: str = "", calls: Sequence[ToolCall] = ()) -> dict[str, Any]:
     requests = [{"type": "function", "function": {"name": name, "arguments": values}} for name, values in calls]
@@ -53,6 +59,10 @@ def _simplify(value: Any) -> Any:
     if (text := str(value)) == object.__repr__(value):
         raise TypeError(f"{text} has no form as JSON or as text. Return text, or what JSON can hold.")
     return text
+
+
+def fit_reply(text: str) -> str:
+    return text if len(json.dumps(text)) <= MAX_REPLY_BYTES else shorten(text, MAX_ARGUMENT_CHARS)
 
 
 def shorten(text: str, limit: int | None) -> str:

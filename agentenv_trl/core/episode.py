@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, shorten
+from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, fit_reply, shorten
 from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake, is_outage
 from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score, opening_messages
 from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
@@ -119,7 +119,7 @@ class Episode:
 
     def reply(self, text: str) -> AwaitableFuture[str | None]:
         """Answer the open turn, and give the user's next message, if there is one."""
-        return self._request(partial(self._plain_reply, text), None)
+        return self._request(partial(self._plain_reply, fit_reply(text)), None)
 
     def end(self, ending: Ending = Ending.STOPPED, reply: str = "") -> AwaitableFuture[Outcome]:
         """End after the calls already made, and score. On an episode that is over, this changes nothing."""
@@ -328,6 +328,7 @@ class Episode:
         return prompt
 
     async def _end_with_reply(self, ending: Ending, reply: str) -> None:
+        reply = fit_reply(reply)
         if self._backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):
             await self._plain_reply(reply, is_last=True)
             self._reply = reply

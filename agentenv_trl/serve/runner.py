@@ -9,16 +9,18 @@ from typing import Any
 
 import uvicorn
 
+from agentenv_trl.core.content import MAX_MESSAGE_BYTES
 from agentenv_trl.core.errors import SetupError
 
 # A busy trainer can be slow to answer a ping, and uvicorn's own 20 s would cut its games.
 _PING_TIMEOUT = 120
+_CONFIG = {"log_config": None, "log_level": "warning", "ws_ping_timeout": _PING_TIMEOUT, "ws_max_size": MAX_MESSAGE_BYTES}
 
 
 class Runner(uvicorn.Server):
     def __init__(self, app: Any, host: str, port: int, on_stop: Callable[[], object] = lambda: None, **config: Any):
         """The port is taken at once, so that `url` is known, also for port 0. `config` goes to uvicorn."""
-        config = {"log_config": None, "log_level": "warning", "ws_ping_timeout": _PING_TIMEOUT, **config}
+        config = _CONFIG | config
         super().__init__(uvicorn.Config(app, **config))
         self._socket = _listen(host, port, self.config.backlog)
         self._on_stop = on_stop

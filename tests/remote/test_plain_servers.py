@@ -213,6 +213,13 @@ def test_a_callers_task_is_joined_to_the_servers_by_its_id(interview):
         assert "extra" in schemas(env, "q1")
 
 
+def test_the_longest_arguments_fit_a_server_with_uvicorns_own_limit():
+    with plain(Interview, ws_max_size=16 << 20) as running, AgentEnv(running.url) as env:
+        fits, too_long = (("remote_get_reward", {"text": "😀" * count}) for count in (3_999_988, 3_999_989))
+        outcome = play(env, "q0", fits, too_long)
+    assert (outcome.fault, [call.mistake for call in outcome.calls]) == (None, [False, True])
+
+
 def test_an_mcp_environment_plays():
     with plain(Echo) as running, AgentEnv(running.url, [Task(id="t", prompt="")]) as env:
         outcome = play(env, "t", ("shout", {"message": "hi"}), ("shout", {"message": ""}))

@@ -124,6 +124,48 @@ def test_any_play_goes_the_same_locally_and_served(local, url, options):
     assert endings == set(Ending) - {Ending.TOKEN_BUDGET, Ending.MAX_TURNS}
 
 
+class Scales(World):
+    """Earns the length of what it is given."""
+
+    weight = 0
+
+    @tool
+    def weigh(self, text: str) -> str:
+        self.weight = len(text)
+        return "weighed"
+
+    def score(self, reply):
+        return self.weight + len(reply)
+
+
+@pytest.fixture(scope="module")
+def scales():
+    with AgentEnv.local(Scales, [task("t")]) as local, serving(local) as url, AgentEnv(url) as served:
+        yield local, served
+
+
+@pytest.mark.parametrize(
+    ("letter", "count", "fits"),
+    [("中", 700_000, True), ("😀", 3_999_988, True), ("x", 3_999_989, False), ("\0", 700_000, False)],
+    ids=["chinese", "at the limit", "over the limit", "escapes count"],
+)
+def test_the_limit_on_arguments_is_the_same_locally_and_served(scales, letter, count, fits):
+    for env in scales:
+        outcome = play(env, "t", ("weigh", {"text": letter * count}))
+        assert outcome.reward == count * fits
+        assert results(outcome) == ["weighed" if fits else "Error: Invalid arguments. They are too long."]
+
+
+@pytest.mark.parametrize(
+    ("letter", "count", "heard"),
+    [("x", 17_000_000, 17_000_000), ("\0", 12_000_000, 4_000_000 + len("\n[cut: 8000000 more characters]"))],
+    ids=["whole", "cut"],
+)
+def test_a_huge_reply_is_scored_the_same_locally_and_served(scales, letter, count, heard):
+    for env in scales:
+        assert env.sources[0].start(env.tasks["t"]).end(Ending.REPLY, letter * count).result().reward == heard
+
+
 def test_rows_and_classes_are_the_same(local, url):
     with AgentEnv(url) as served:
         assert list(served.factory) == list(local.factory)

@@ -15,9 +15,9 @@ from agentenv_trl.backends.a2e.messages import HostError, Message, protocol_erro
 from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.connections import BRIEF_SECONDS, client_settings
+from agentenv_trl.core.content import MAX_MESSAGE_BYTES
 from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
-MAX_MESSAGE_BYTES = 64 << 20
 # Servers drop an idle connection after 5 s. A step sent just then would fail, and a step must never be sent twice.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4, keepalive_expiry=2)
 

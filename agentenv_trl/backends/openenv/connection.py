@@ -18,9 +18,9 @@ from websockets.exceptions import ConnectionClosed
 
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.connections import BRIEF_SECONDS
+from agentenv_trl.core.content import MAX_MESSAGE_BYTES
 from agentenv_trl.core.errors import WorldError
 
-MAX_FRAME_BYTES = 64 * 2**20
 _OPEN_SECONDS = 30.0
 _PING_TIMEOUT = 120.0
 _SURVIVED = ("INVALID_JSON", "UNKNOWN_TYPE", "VALIDATION_ERROR", "EXECUTION_ERROR")
@@ -52,7 +52,8 @@ def bad_reply(what: str) -> WorldError:
 
 
 def encode(value: Any) -> str:
-    return json.dumps(value, default=to_jsonable_python)
+    """JSON that escapes no letters, since escapes take up to three times the bytes. Only a lone surrogate needs one."""
+    return json.dumps(value, ensure_ascii=False, default=to_jsonable_python).encode(errors="backslashreplace").decode()
 
 
 class _ConnectWithoutRedirects(connect):
@@ -79,7 +80,7 @@ class Connection:
             compression=None,  # its buffers would cost more than the rest of a game
             open_timeout=_OPEN_SECONDS,
             ping_timeout=_PING_TIMEOUT,
-            max_size=MAX_FRAME_BYTES,
+            max_size=MAX_MESSAGE_BYTES,
             logger=_SILENT,
             **route,
         )

@@ -6,13 +6,13 @@ from typing import Any
 
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tools import ServerTools, check_sendable
+from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context, Score
-from agentenv_trl.signatures import invalid_arguments
+from agentenv_trl.signatures import check_arguments, invalid_arguments
 
 LIST_TOOLS = {"type": "list_tools"}
 _MAX_OPEN_TURNS = 100
@@ -144,7 +144,7 @@ class Game:
     async def _act(self, action: dict[str, Any]) -> Step:
         if self.done:  # some servers would take the step, and repeat their reward
             raise ToolError(OVER)
-        check_sendable(action)
+        check_arguments(action.get("arguments") if action.get("type") == "call_tool" else action)
         opening, self._opening = self._opening, None
         try:
             step = await self._send(action)

@@ -7,7 +7,6 @@ from pydantic import ValidationError
 from agentenv_trl.backends.openenv.connection import ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.extension import KEY, Report, Request
 from agentenv_trl.backends.openenv.game import Game, call_action
-from agentenv_trl.backends.openenv.tools import check_sendable
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
@@ -15,6 +14,7 @@ from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Call, Score
+from agentenv_trl.signatures import check_size
 
 
 class ServedGame(Game):
@@ -46,7 +46,7 @@ class ServedGame(Game):
     async def call(self, name: str, arguments: dict[str, Any]) -> Step:
         if self.done:
             raise ToolError(OVER)
-        check_sendable(arguments, depth_only=True)
+        check_size(arguments)  # the server checks the values, in the words of a local world
         step, report = await self._request(call_action(name, arguments), "call")
         self._follow(report)
         if report.mistake:
@@ -95,7 +95,7 @@ class ServedGame(Game):
         name = defuse(str(call.name))[:200]
         offered = any(tool.name == name for tool in self.plan.offer.remote_tools)
         try:
-            check_sendable(call.arguments, depth_only=True)
+            check_size(call.arguments)
         except ToolError:
             return name, None
         return name, None if offered and isinstance(call.arguments, dict) else call.arguments

@@ -6,16 +6,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from agentenv_trl.backends.openenv.connection import bad_reply, encode
+from agentenv_trl.backends.openenv.connection import bad_reply
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
-from agentenv_trl.core.errors import SetupError, ToolError
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
 from agentenv_trl.signatures import check_arguments, tidy_schema
 
 STEP = "step"
-MAX_ARGUMENT_CHARS = 4_000_000
-"""A server cuts the connection if a message is too large. The model could use that to dodge a bad score."""
 _NETWORK_SECONDS = 10.0
 
 
@@ -66,7 +64,7 @@ class ServerTools:
             timeout = self.timeouts.get(remote.name)
             return Tool(alias, remote.description, remote.schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
         schema = defuse_schema(remote.schema)
-        return Tool(alias, defuse(remote.description), schema, run, argument_parser(remote.schema, check_sendable))
+        return Tool(alias, defuse(remote.description), schema, run, argument_parser(remote.schema, check_arguments))
 
     def check_same(self, listing: Any, task_id: str) -> None:
         """Stop the run if an episode is offered other tools than the model is shown."""
@@ -133,10 +131,3 @@ def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:
         return tidy_schema(fields)
     except (LookupError, AttributeError, RecursionError):  # references of a kind that pydantic does not write
         return fields
-
-
-def check_sendable(arguments: Any, depth_only: bool = False) -> None:
-    """A world that this package serves checks values itself, so `depth_only` is enough for it."""
-    check_arguments(arguments, depth_only=depth_only)
-    if len(encode(arguments)) > MAX_ARGUMENT_CHARS:
-        raise ToolError("Invalid arguments. They are too long.")
