@@ -213,7 +213,7 @@ class Episode:
             if self.over:
                 return
             try:
-                self._observation = await self._runner.open(self._settings.reset_timeout)
+                self._observation = self._as_prompt(await self._runner.open(self._settings.reset_timeout))
                 return
             except Exception as error:
                 fault = classify(error, "reset")
@@ -224,6 +224,11 @@ class Episode:
             self._teardowns.append(self.supervisor.tear_down(self._runner))
             self._runner = self._new_runner()
             await asyncio.sleep(_RETRY_SECONDS * 2**attempt)
+
+    def _as_prompt(self, text: str) -> str:
+        if (kept := shorten(text, self._settings.max_observation_chars)) != text:
+            self.supervisor.log.cut_observation(len(text), self.task)
+        return defuse(kept)
 
     async def _serve(self) -> None:
         while not self.over:
@@ -301,7 +306,7 @@ class Episode:
             prompt = await self._runner.executor.run(partial(world.on_reply, text), self._settings.score_timeout)
         else:
             prompt = world.on_reply(text)
-        self.turn_prompt = None if prompt is None else defuse(as_text(prompt))
+        self.turn_prompt = None if prompt is None else self._as_prompt(as_text(prompt))
         if prompt is None or self.turn == self._settings.max_turns:
             self._end(Ending.REPLY if prompt is None else Ending.MAX_TURNS)
             return None

@@ -6,8 +6,12 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from agentenv_trl.core.content import shorten
+
 logger = logging.getLogger("agentenv_trl")
 
+_MAX_MESSAGE_CHARS = 8_000
+_MAX_TRACEBACK_CHARS = 32_000
 _OUTAGES = ("connection_lost", "session_lost", "server_stopped", "actor_killed", "slot_reset", "fleet_closed")
 
 
@@ -69,15 +73,18 @@ def is_outage(error: Exception) -> bool:
 
 def classify(error: BaseException, phase: str, tool: str | None = None) -> Fault:
     """Turn an exception into data, so that nothing keeps its frames, and the world in them, alive."""
-    trace = "".join(traceback.format_exception(error))
+    parts = (shorten(part, _MAX_MESSAGE_CHARS) for part in traceback.format_exception(error))
+    trace = "".join(parts)[-_MAX_TRACEBACK_CHARS:]
     match error:
         case SetupError():
-            return Fault("setup", str(error), tool, trace)
+            cause, message = "setup", str(error)
         case WorldError():
-            return Fault(error.cause, str(error), tool, trace)
+            cause, message = f"{error.cause!s:.80}", str(error)
         case DeadlineError():
-            return Fault(f"{phase}_timeout", str(error), tool)
-    return Fault(f"{phase}_error", traceback.format_exception_only(error)[-1].strip(), tool, trace)
+            cause, message, trace = f"{phase}_timeout", str(error), ""
+        case _:
+            cause, message = f"{phase}_error", traceback.format_exception_only(error)[-1].strip()
+    return Fault(cause, shorten(message, _MAX_MESSAGE_CHARS), tool, trace)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, cast
 
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import as_text, defuse
+from agentenv_trl.core.content import as_text
 from agentenv_trl.core.errors import DeadlineError, ToolError, is_mistake
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
@@ -60,7 +60,7 @@ class WorldRunner:
         finally:
             self.context.reset_deadline = None
         self._opened = True
-        return "" if observation is None else defuse(as_text(observation))
+        return "" if observation is None else as_text(observation)
 
     async def call(self, tool: Tool, arguments: dict[str, Any], timeout: float | None) -> str:
         """Run a tool with arguments that it has parsed, and return its result as text."""

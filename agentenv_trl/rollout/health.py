@@ -51,6 +51,15 @@ class FailureLog:
             detail = f"\n{fault.traceback}".rstrip() if self._seen[kind] == 1 else f" ({self._seen[kind]} so far)"
             logger.warning("%s, task %r: %s. %s%s", self._world, task.id, _EFFECTS[effect], fault, detail)
 
+    def cut_observation(self, length: int, task: Task) -> None:
+        self.counts["cut_observations"] += 1
+        if self._is_due("cut_observations"):
+            logger.warning(
+                "%s, task %r: the model is shown only the start of a prompt of %d characters (%d cut so far). "
+                "Shorten what `observe` and `on_reply` return, or raise `max_observation_chars`.",
+                *(self._world, task.id, length, self.counts["cut_observations"]),
+            )
+
     def _is_due(self, *kind: object) -> bool:
         self._seen[kind] += 1
         return self._seen[kind].bit_count() == 1

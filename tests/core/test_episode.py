@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import sqlite3
 import subprocess
 import sys
@@ -6,7 +7,7 @@ import threading
 
 import pytest
 
-from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, World, tool
+from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, World, WorldError, read_traces, tool
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.episode import OVER
 from tests.support.worlds import ONE_TASK, WAIT, Counter, counter_tasks, happened, probe_env
@@ -302,3 +303,43 @@ def test_after_a_missed_deadline_that_is_a_mistake_a_broken_world_is_still_score
         release.set()
     assert (outcome.reward, outcome.fault, env.counts["overruns"]) == (0, None, 1)
     assert all(call.mistake for call in outcome.calls)
+
+
+class Verbose(World):
+    def observe(self):
+        return self.task.config.get("view", "")
+
+    def on_reply(self, reply):
+        return self.task.config["view"]
+
+    @tool
+    def crash(self, how: str) -> str:
+        error = {"setup": SetupError, "named": WorldError}.get(how, KeyError)("x" * 10_000_000)
+        if how == "group":
+            raise ExceptionGroup("many", [KeyError("y" * 100_000) for _ in range(15)])
+        raise error from OSError("z" * 1_000_000)
+
+    def score(self, reply):
+        return 1
+
+
+@pytest.mark.parametrize("how", ["plain", "named", "setup", "group"])
+def test_a_huge_exception_makes_a_short_trace_and_a_short_log(how, tmp_path, caplog):
+    with AgentEnv.local(Verbose, ONE_TASK, trace_dir=tmp_path) as env, contextlib.suppress(SetupError):
+        (episode := env.episode("only")).call("crash", how=how)
+        episode.result()
+    [trace] = read_traces(tmp_path)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 50_000
+    assert len(caplog.text) < 50_000
+    assert how == "group" or (trace.fault_message.endswith("more characters]") and "in crash" in trace.fault_traceback)
+
+
+def test_a_huge_observation_or_later_prompt_is_cut_with_a_warning(caplog):
+    tasks = [Task(id="t", prompt="", config={"view": "x" * 1_000_000})]
+    with AgentEnv.local(Verbose, tasks) as env, env.episode("t") as episode:
+        (first := episode.next_turn()).end("More.")
+        assert first.prompt == episode.next_turn().prompt == "x" * 100_000 + "\n[cut: 900000 more characters]"
+        assert (episode.result().reward, env.counts["cut_observations"]) == (1, 2)
+    assert "raise `max_observation_chars`" in caplog.text
+    with AgentEnv.local(Verbose, tasks, max_observation_chars=None) as env, env.episode("t") as episode:
+        assert len(episode.next_turn().prompt) == 1_000_000

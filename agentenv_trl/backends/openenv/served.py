@@ -118,7 +118,7 @@ class ServedGame(Game):
         message = f"{self.sessions.address.url}: {step.metadata.get('error')}"
         if report.fault in ("setup", "unknown_task"):
             raise SetupError(message)
-        raise WorldError(message, "server_stopped" if report.fault == "aborted" else report.fault[:80])
+        raise WorldError(message, "server_stopped" if report.fault == "aborted" else report.fault)
 
 
 def _as_written(text: str) -> str:
