@@ -1,6 +1,7 @@
 import contextlib
 import json
 import sqlite3
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,27 @@ def test_a_forbidden_or_runaway_query_is_a_scored_mistake(env, tmp_path, query):
     outcome = episode.result()
     assert (outcome.reward, outcome.metrics["failed_queries"]) == (1, 1)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        f'WITH t("{"é" * 5000}") AS (VALUES (1)) SELECT {",".join("*" * 2000)} FROM t',
+        "SELECT json_extract('{}', hex(zeroblob(10000000)))",
+    ],
+    ids=["column names", "error"],
+)
+def test_a_query_cannot_fill_the_trainers_memory(env, query):
+    with env.episode("train-0") as episode:
+        episode.next_turn()
+        tracemalloc.start()
+        try:
+            result = episode.call("query", sql=query)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert result.startswith("Error: ")
+    assert peak < 5 << 20
 
 
 def test_an_endless_result_can_be_previewed_but_not_written(env):

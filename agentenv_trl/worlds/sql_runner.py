@@ -5,6 +5,7 @@ own, a runaway query can take neither the trainer's memory nor its interpreter.
 """
 
 import contextlib
+import itertools
 import json
 import sqlite3
 import sys
@@ -14,6 +15,7 @@ MAX_MEMORY_BYTES = 512 << 20
 MAX_SPILL_BYTES = 256 << 20
 MAX_RESULT_CHARS = 1_000_000
 MAX_VALUE_CHARS = 100_000
+_MAX_ERROR_CHARS = 1000  # SQLite's errors may quote a value that the query computed
 _STEPS_PER_CHECK = 10_000
 _READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_RECURSIVE)
 # Luck and the clock would give the rollouts of a group different games.
@@ -67,15 +69,15 @@ def _fetch(database: sqlite3.Connection, sql: str, max_rows: int) -> dict[str, A
     cursor = database.execute(sql)
     if cursor.description is None:
         return {"error": "Give one SELECT statement."}
-    rows: list[list[str]] = [[column[0] for column in cursor.description]]
+    rows: list[list[str]] = []
     size = 0
-    for values in cursor:
+    for values in itertools.chain([[column[0] for column in cursor.description]], cursor):
         if len(rows) > max_rows:
             return {"rows": rows, "more": True}
         rows.append(row := [_text(value) for value in values])
         size += sum(map(len, row)) + len(row)
         if size > MAX_RESULT_CHARS or max(map(len, row)) > MAX_VALUE_CHARS:
-            return {"error": "The result is too large. Select fewer or shorter values."}
+            return {"error": "The result is too large. Select fewer or shorter values and column names."}
     return {"rows": rows, "more": False}
 
 
@@ -90,7 +92,7 @@ def _answer(database: sqlite3.Connection, sql: str, max_rows: int) -> dict[str, 
             raise
         if code in (sqlite3.SQLITE_INTERRUPT, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):  # the last two: a spill
             return {"error": TOO_COSTLY}
-        return {"error": "Only SELECT is allowed." if code == sqlite3.SQLITE_AUTH else str(error)}
+        return {"error": "Only SELECT is allowed." if code == sqlite3.SQLITE_AUTH else str(error)[:_MAX_ERROR_CHARS]}
 
 
 def main() -> None:
