@@ -20,6 +20,7 @@ _HUB = r"(?:hf://(?:spaces/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/spa
 _SPACE_PAGE = re.compile(rf"(?ai){_HUB}{_SPACE_ID}(?:[/?#].*)?")
 _SPACE_APP = re.compile(r"(?ai)(?:https://)?([\w.-]+\.hf\.space)(?:/web(?:/.*)?|/docs|/)?(?:[?#].*)?")
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[!-~]([ -~]*[!-~])?", re.ASCII)
+_SHORTEST_TRY_SECONDS = 1.0
 _SECURE = {"http": False, "ws": False, "https": True, "wss": True}
 
 
@@ -79,6 +80,10 @@ class Address:
     @property
     def wake_timeout(self) -> float:
         return (300 if self.is_space else 30) if self.options.wake_timeout is None else self.options.wake_timeout
+
+    def patience(self, waited: float) -> float:
+        """How long the next try may wait for an answer, after `waited` seconds. Even the last try gets a moment."""
+        return max(self.wake_timeout - waited, _SHORTEST_TRY_SECONDS)
 
     def status_error(self, status: int) -> SetupError | None:
         """The error to raise for an HTTP status, if trying again cannot help."""

@@ -18,6 +18,8 @@ BRIEF_SECONDS = 5.0
 _NOT_YET = (408, 425, 429, 502, 503, 504)
 _ABSENT = (404, 405, 426, 501)
 _CLOSED_PORT_SECONDS = 2.0  # a wrong port should fail sooner than a Space takes to wake
+_CONNECT_SECONDS = 10.0
+_LISTING_SECONDS = 120.0  # a server that is awake may still have to load its tasks
 _jitter = random.SystemRandom()  # drawing from `random` would change a seeded training run
 
 
@@ -40,7 +42,7 @@ class _NotYetError(Exception):
 class Http:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._client = httpx.Client(timeout=httpx.Timeout(120, connect=10), **client_settings(address))
+        self._client = httpx.Client(**client_settings(address))
 
     def close(self) -> None:
         self._client.close()
@@ -60,17 +62,19 @@ class Http:
 
     def refusal(self, path: str) -> str:
         """What the server says when it turns down a GET request. This is empty for any other result."""
-        with contextlib.suppress(httpx.TransportError), self._client.stream("GET", self.address.url + path) as reply:
+        url, seconds = self.address.url + path, self.address.patience(0)
+        with contextlib.suppress(httpx.TransportError), self._client.stream("GET", url, timeout=seconds) as reply:
             if reply.status_code in (400, 404, 422):
-                return _read(reply, path).decode(errors="replace")
+                return _read(reply, url, seconds).decode(errors="replace")
         return ""
 
     def json(self, path: str, body: Any = None) -> Any:
         """The JSON at `path`, or `None` if the server has no such route. A server that is starting is waited for."""
         started, pauses, told = time.monotonic(), backoff(0.1, 5), False
         while True:
+            seconds = self.address.patience(time.monotonic() - started)
             try:
-                return self._fetch(path, body)
+                return self._fetch(path, body, seconds if path == "/health" else max(seconds, _LISTING_SECONDS))
             except (httpx.TransportError, _NotYetError) as error:
                 if untrusted := self.address.certificate_error(error):
                     raise untrusted from None
@@ -91,13 +95,14 @@ class Http:
             return _CLOSED_PORT_SECONDS
         return self.address.wake_timeout
 
-    def _fetch(self, path: str, body: Any) -> Any:
+    def _fetch(self, path: str, body: Any, seconds: float) -> Any:
         address, url = self.address, self.address.url + path
-        with self._client.stream("GET" if body is None else "POST", url, json=body) as reply:
+        timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        with self._client.stream("GET" if body is None else "POST", url, json=body, timeout=timeout) as reply:
             status = reply.status_code
             if path == "/health" and status in (401, 403, 404) and address.is_space and address.add_hub_login():
                 self._client.headers.update(address.headers)
-                return self._fetch(path, body)
+                return self._fetch(path, body, seconds)
             if refusal := address.status_error(status):
                 raise refusal
             if status in _ABSENT:
@@ -106,7 +111,7 @@ class Http:
                 raise _NotYetError(f"HTTP {status}")
             if not reply.is_success:
                 raise SetupError(f"{url} answered HTTP {status}. The server's log should say why.")
-            content = _read(reply, url)
+            content = _read(reply, url, seconds)
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
@@ -115,10 +120,12 @@ class Http:
             raise SetupError(f"{url} did not answer with JSON. Is this an OpenEnv server or an A2E host?") from None
 
 
-def _read(response: httpx.Response, url: str) -> bytearray:
-    content = bytearray()
+def _read(response: httpx.Response, url: str, seconds: float) -> bytearray:
+    content, deadline = bytearray(), time.monotonic() + seconds
     for chunk in response.iter_bytes():
         content += chunk
+        if time.monotonic() > deadline:  # httpx's own timeout starts again with each chunk
+            raise httpx.ReadTimeout("its answer does not end")
         if len(content) > MAX_BODY_BYTES:
             raise SetupError(f"{url} sent more than the limit of {MAX_BODY_BYTES >> 20} MB. Serve fewer tasks.")
     return content

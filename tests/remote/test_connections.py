@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import socket
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from agentenv_trl import AgentEnv, RemoteWorld, SetupError, serving, tool
 from agentenv_trl.backends.openenv import connection, sessions
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.threads import ElasticExecutor
 from benchmarks import remote_faults
 from tests.remote.servers import TASKS, error, observation, plain, play, relay, scripted
 from tests.support.worlds import Counter
@@ -164,6 +166,43 @@ def test_a_server_that_stays_away_is_a_fault_in_a_run_and_an_error_at_its_start(
         assert play(env, "to-3").fault.cause == "server_unreachable"
     with pytest.raises(SetupError, match="did not answer"):
         AgentEnv(running.url, TASKS, wake_timeout=0)
+
+
+def within_a_deadline(work):
+    """The default waits are 30 s and more, so only work that honours `wake_timeout` ends in time."""
+    return ElasticExecutor().submit(work).result(20)
+
+
+@pytest.mark.parametrize("connect", [AgentEnv, AgentEnv.a2e, AgentEnv.open])
+def test_wake_timeout_bounds_the_wait_for_a_server_that_never_answers(connect):
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(SetupError, match="did not answer in"):
+        url = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        within_a_deadline(lambda: connect(url, TASKS, wake_timeout=0.5))
+
+
+def test_wake_timeout_bounds_the_wait_for_an_answer_that_never_ends():
+    def trickle():
+        with contextlib.suppress(OSError), listener.accept()[0] as client:
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            while not done.wait(0.05):
+                client.sendall(b" ")
+
+    done = threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        stack.callback(done.set)
+        threading.Thread(target=trickle, daemon=True).start()
+        with pytest.raises(SetupError, match="does not end"):
+            within_a_deadline(lambda: AgentEnv(f"http://127.0.0.1:{listener.getsockname()[1]}", wake_timeout=0.5))
+
+
+def test_wake_timeout_bounds_the_wait_for_a_server_that_falls_silent_in_a_run():
+    with (
+        plain() as running,
+        relay(running.url) as (url, silent),
+        AgentEnv(url, TASKS, wake_timeout=2, reset_retries=0) as env,
+    ):
+        silent.set()
+        assert within_a_deadline(lambda: play(env, "to-3")).fault.cause == "server_unreachable"
 
 
 def test_games_take_no_threads():

@@ -70,7 +70,7 @@ class Connection:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def open(cls, address: Address, peer: tuple[str, int] | None) -> "Connection":
+    async def open(cls, address: Address, peer: tuple[str, int] | None, timeout: float) -> "Connection":
         """Connect to `peer`, which is one of the host's IP addresses. With no `peer`, connect through the proxy."""
         route: dict[str, Any] = {} if peer is None else {"host": peer[0], "port": peer[1], "proxy": None}
         socket = await _ConnectWithoutRedirects(
@@ -78,7 +78,7 @@ class Connection:
             additional_headers=address.headers,
             ssl=address.tls,
             compression=None,  # its buffers would cost more than the rest of a game
-            open_timeout=_OPEN_SECONDS,
+            open_timeout=min(timeout, _OPEN_SECONDS),
             ping_timeout=_PING_TIMEOUT,
             max_size=MAX_MESSAGE_BYTES,
             logger=_SILENT,

@@ -184,15 +184,16 @@ class Sessions:
         return f"{self.address.url} {room}, so games wait for a session. {_advice(len(self._games), _ranks())}"
 
     async def _connect(self) -> Connection:
-        pauses = backoff()
+        pauses, down = backoff(), 0.0
         while True:
+            tried_at = time.monotonic()
             try:
-                connection = await self._connect_once()
+                connection = await self._connect_once(self.address.patience(down))
             except (OSError, EOFError, InvalidHandshake) as error:
                 status = error.response.status_code if isinstance(error, InvalidStatus) else 0
                 if fatal := self.address.status_error(status) or self.address.certificate_error(error):
                     raise fatal from None
-                if (down := self._outage()) >= self.address.wake_timeout:
+                if (down := self._outage(tried_at)) >= self.address.wake_timeout:
                     message = f"{self.address.url} has not answered for {down:.0f} s (`wake_timeout`): {error}"
                     raise WorldError(message, "server_unreachable") from None
                 await asyncio.sleep(next(pauses))
@@ -200,21 +201,21 @@ class Sessions:
                 self._down = None
                 return connection
 
-    def _outage(self) -> float:
+    def _outage(self, tried_at: float) -> float:
         """How long the server has been away. Games share this clock, so they do not each wait it out."""
         now = time.monotonic()
-        first, last = self._down or (now, now)
-        self._down = (first if now - last < 60 else now, now)
+        first, last = self._down or (tried_at, now)
+        self._down = (first if now - last < 60 else tried_at, now)
         return now - self._down[0]
 
-    async def _connect_once(self) -> Connection:
+    async def _connect_once(self, timeout: float) -> Connection:
         if self.address.uses_proxy:
-            return await Connection.open(self.address, None)
+            return await Connection.open(self.address, None, timeout)
         peers = sorted(await self._peers(), key=lambda peer: peer != self._good_peer)
         while True:
             peer = peers.pop(0)
             try:
-                connection = await Connection.open(self.address, peer)
+                connection = await Connection.open(self.address, peer, timeout)
             except OSError as error:
                 if not peers or self.address.certificate_error(error):
                     raise
