@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import json
 import sqlite3
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import threading
 
 import pytest
 
-from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, World, WorldError, read_traces, tool
+from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, World, WorldError, tool
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.episode import OVER
 from tests.support.worlds import ONE_TASK, WAIT, Counter, counter_tasks, happened, probe_env
@@ -328,10 +329,10 @@ def test_a_huge_exception_makes_a_short_trace_and_a_short_log(how, tmp_path, cap
     with AgentEnv.local(Verbose, ONE_TASK, trace_dir=tmp_path) as env, contextlib.suppress(SetupError):
         (episode := env.episode("only")).call("crash", how=how)
         episode.result()
-    [trace] = read_traces(tmp_path)
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 50_000
-    assert len(caplog.text) < 50_000
-    assert how == "group" or (trace.fault_message.endswith("more characters]") and "in crash" in trace.fault_traceback)
+    [line] = [path.read_text() for path in tmp_path.iterdir()]
+    assert max(len(line), len(caplog.text)) < 50_000
+    trace = json.loads(line)
+    assert how == "group" or (trace["fault_message"].endswith("more characters]") and "in crash" in trace["fault_traceback"])
 
 
 def test_a_huge_observation_or_later_prompt_is_cut_with_a_warning(caplog):
