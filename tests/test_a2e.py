@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError, Task, Workspace, WorldError, check, evaluate
+from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, Workspace, WorldError, check, evaluate
 from agentenv_trl.backends.a2e import HostWorkspace, data, session, stepping
 from agentenv_trl.core import runtime
 from tests.a2e_host import WAIT, Host
@@ -485,6 +485,21 @@ def test_check_and_evaluate_take_an_a2e_environment(host):
         assert "failed" not in verdicts.values()
         evaluation = evaluate(env, policy="random", rollouts=4, progress=False)
     assert [(result.ending, result.reward) for result in evaluation.results] == [("finished", 0.75)] * 4
+
+
+def test_advice_on_faults_names_the_option_that_works_on_a_host(host):
+    def move(do: Literal["raise"]) -> None:
+        """Have the host raise."""
+
+    with connect(host, actions=[move], host_tools=False) as env:
+        [failure] = check(env).failures
+        with pytest.raises(TooManyFaultsError) as caught:
+            evaluate(env, policy="random", rollouts=32, progress=False)
+    for advice in (failure.fix, str(caught.value)):
+        assert 'mistakes=["runtime_error"]' in advice
+        assert "@tool" not in advice
+    with connect(host, actions=[move], host_tools=False, mistakes=["runtime_error"]) as env:
+        assert not check(env).failures
 
 
 def play_once(factory):

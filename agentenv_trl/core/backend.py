@@ -1,6 +1,6 @@
 """A backend says where worlds run, and what is known about them before one is built."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentenv_trl.core.content import shorten
@@ -19,6 +19,8 @@ class Backend:
     has_expert = False
     hears_replies = False
     """Whether its worlds have an `on_reply` of their own, which must also hear the last reply."""
+    advice: Mapping[str, str] = {}
+    """For a fault's cause, what to do if the model can bring it about. It ends the sentence "To score it, ..."."""
 
     def row(self, task: Task) -> dict[str, Any]:
         """The task's row in a dataset, less the columns that route it."""

@@ -1,15 +1,26 @@
 """Failures are counted and logged, and too many of them stop the run."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from agentenv_trl.core.errors import Fault, SetupError, TooManyFaultsError, logger
 from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 
 MIN_WINDOW = 16
 LASTING_WINDOWS = 3
+
+CLASS_ADVICE = {
+    "tool_error": "raise ToolError, or name the exception in @tool(mistakes=...)",
+    "tool_timeout": "use @tool(mistakes=TimeoutError)",
+    "reply_error": "raise ToolError in `on_reply`",
+    "score_error": "have `score` return a low reward for such a play",
+    "simulator_error": "have the tool raise ToolError for such an action, before it steps the slot",
+    "simulator_timeout": "have the tool raise ToolError for such an action, before it steps the slot",
+}
+"""The `Backend.advice` for worlds that are classes with `@tool` methods."""
 
 _EFFECTS = {
     "unscored": "an episode is unscored",
@@ -71,6 +82,7 @@ class Health(NamedTuple):
     world: str
     limit: float | None
     fault: Fault | None
+    advice: Mapping[str, str] = CLASS_ADVICE
 
 
 class FaultMonitor:
@@ -111,10 +123,10 @@ def raise_if_fatal(faults: Sequence[Fault | None]) -> None:
 
 
 def _explain(rollouts: Sequence[Health]) -> str:
-    faults = [rollout.fault for rollout in rollouts if rollout.fault is not None]
-    cause, count = Counter(fault.cause for fault in faults).most_common(1)[0]
-    example = next(fault for fault in faults if fault.cause == cause)
-    fix = f"raise `{cause}`" if cause.endswith("_timeout") else "fix the world"
-    if example.tool is not None:
-        fix += ", or, if the model's arguments are to blame, raise ToolError or use @tool(mistakes=...)"
-    return f"The commonest cause ({count} times) is {example}\nTo go on, {fix}.\n{example.traceback}".rstrip()
+    faults = [(rollout.fault, rollout.advice) for rollout in rollouts if rollout.fault is not None]
+    cause, count = Counter(fault.cause for fault, _ in faults).most_common(1)[0]
+    example, advice = next((fault, advice) for fault, advice in faults if fault.cause == cause)
+    fix = f"To go on, raise `{cause}`." if cause in Settings.model_fields else "To go on, fix the world."
+    if example.tool is not None and cause in advice:
+        fix += f" If the model's call is to blame, it should be scored. To score it, {advice[cause]}."
+    return f"The commonest cause ({count} times) is {example}\n{fix}\n{example.traceback}".rstrip()

@@ -111,7 +111,7 @@ class Source:
         return Episode(self.supervisor, task, self.toolset(task), after, can_wait)
 
     def health(self, outcome: Outcome) -> Health:
-        return Health(self.name, self.settings.max_fault_rate, outcome.fault)
+        return Health(self.name, self.settings.max_fault_rate, outcome.fault, self.backend.advice)
 
     def result(self, outcome: Outcome, group: str) -> Result:
         fault = unscored_cause(outcome.fault.cause if outcome.fault else None, outcome.reward)

@@ -4,13 +4,14 @@ import socket
 
 import pytest
 
-from agentenv_trl import AgentEnv, Ending, SetupError, Task, tool
+from agentenv_trl import AgentEnv, Ending, SetupError, Task, TooManyFaultsError, evaluate, tool
 from agentenv_trl.backends.openenv import RemoteWorld
 from tests.remote.servers import (
     NOTE_SCHEMA,
     TASKS,
     Echo,
     Interview,
+    error,
     listed,
     observation,
     plain,
@@ -334,3 +335,19 @@ def test_a_backend_that_has_played_pickles_and_plays_elsewhere(counting):
         source = env.sources[0]
         with AgentEnv._of(pickle.loads(pickle.dumps(source.backend)), TASKS, source.settings) as copy:
             assert play(copy, "to-3", add(3)).reward == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [(lambda socket: socket.send(error("EXECUTION_ERROR")), 'mistakes="Illegal move"'), (lambda socket: socket.close(), "")],
+    ids=["error", "hang-up"],
+)
+def test_advice_on_faults_fits_a_server_and_the_cause(answer, advice):
+    with (
+        scripted(lambda socket, _: answer(socket)) as url,
+        AgentEnv(url, TASKS) as env,
+        pytest.raises(TooManyFaultsError) as caught,
+    ):
+        evaluate(env, policy="random", rollouts=8, progress=False)
+    assert "@tool" not in str(caught.value)
+    assert advice in str(caught.value) if advice else "mistakes" not in str(caught.value)

@@ -26,6 +26,13 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.tasks.workspace import check_collect, destination
 
+_ADVICE = {
+    "host_error": 'pass the error\'s code to AgentEnv.a2e, as in `mistakes=["runtime_error"]`',
+    "tool_timeout": 'pass `mistakes=["timeout"]` to AgentEnv.a2e',
+    "tool_error": "raise ToolError in the action's function",
+    "batch_error": 'pass `batch_step="off"` to AgentEnv.a2e, and the error\'s code in `mistakes`',
+}
+
 
 @dataclass(frozen=True)
 class HostFeatures:
@@ -40,6 +47,7 @@ class HostFeatures:
 class HostBackend(Backend):
     def __init__(self, options: Options, settings: Settings, features: HostFeatures, pool: Pool | None = None) -> None:
         self.name = "A2E" if options.env_name == "default" else options.env_name
+        self.advice = _ADVICE
         self._options, self._settings, self._features = options, settings, features
         self._tools = build_tools(options, features.tools)
         self._links = {} if pool is None else {os.getpid(): self._new_link(pool)}

@@ -22,7 +22,15 @@ from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context, World, attach
+from agentenv_trl.rollout.health import CLASS_ADVICE
 from agentenv_trl.signatures import marked_tools
+
+_ADVICE = {
+    "server_error": 'pass AgentEnv a pattern for the server\'s message, as in `mistakes="Illegal move"`',
+    "tool_timeout": "pass a RemoteWorld as `world`, and give its tool @tool(mistakes=TimeoutError)",
+    "tool_error": "raise ToolError in your RemoteWorld's tool",
+}
+_SERVED_ADVICE = {cause: f"change the world on the server: {fix}" for cause, fix in CLASS_ADVICE.items()}
 
 
 class RemoteBackend(Backend):
@@ -31,6 +39,7 @@ class RemoteBackend(Backend):
         self.has_expert = worlds.has_expert
         self.sessions, self._plans, self._worlds = sessions, plans, worlds
         self.hears_replies = self._overrides("on_reply")
+        self.advice = _SERVED_ADVICE if any(plan.offer.served for plan in plans.values()) else _ADVICE
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._worlds.tools(task) or self._plan(task).offer.tools

@@ -28,6 +28,7 @@ class RayBackend(Backend):
     def __init__(self, inner: Backend, settings: Settings, **runner_kwargs: Any) -> None:
         self._inner, self._settings, self._runner_kwargs = inner, settings, runner_kwargs
         self.name, self.has_expert, self.hears_replies = inner.name, inner.has_expert, inner.hears_replies
+        self.advice = {**inner.advice, "actor_died": "set `fault_reward` to your lowest score"}
         self._options = _checked_options(runner_kwargs)
         self._packed = PackedBackend.pack(inner)
         self._tools: dict[tuple[Tool, ...], tuple[Tool, ...]] = {}

@@ -91,6 +91,7 @@ class WrapBackend(Backend):
         self.holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
         self.cls = cls = self._find_class()
         self.name = cls.__name__
+        self.advice = {"tool_error": "raise an exception whose type is not in `faults`"}
         methods = dict(inspect.getmembers(cls, inspect.isfunction))
         if "reset" not in methods:
             raise SetupError(f"{self.name} has no `reset(self, **row)`, which every TRL environment needs.")

@@ -38,17 +38,17 @@ def _line_of(traceback: str) -> str:
 
 def arguments(probe: Probe) -> Verdict:
     crashes: dict[str | None, str] = {}
-    calls = 0
+    calls, causes = 0, set()
     for game in _provoking_games(probe, crashes):
         calls += len(game.calls)
         if (fault := game.fault) and fault.tool not in crashes and _is_provoked(probe, game):
             what = spell(game.calls[-1]) if game.calls else f"The reply {game.reply!r}"
             crashes[fault.tool] = f"{what} gave {fault}{_line_of(fault.traceback)}"
+            causes.add(fault.cause)
     if crashes:
-        fix = (
-            "An unscored rollout beats a lost one, so a model learns to crash the world. Raise ToolError, "
-            "narrow the argument's type, or name the exception in @tool(mistakes=...)."
-        )
+        ways = [way for cause, way in probe.source.backend.advice.items() if cause in causes]
+        fix = "An unscored rollout beats a lost one, so a model learns to crash the world. Narrow the argument's type."
+        fix += "".join(f" To score it instead, {way}." for way in ways)
         return Verdict("failed", "\n".join(crashes.values()), fix)
     if not calls:
         raise CannotJudgeError("There was no tool to call.")
