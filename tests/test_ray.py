@@ -22,6 +22,7 @@ from pydantic import BaseModel
 from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, ToolError, World, check, evaluate, tool
 from agentenv_trl.core import runtime
 from agentenv_trl.rollout.expert import play_expert
+from tests.support.killed import has_ended, workspace_of_a_killed_process
 
 ray = pytest.importorskip("ray")
 WAIT = 60
@@ -130,17 +131,6 @@ def shared():
         started = set(psutil.Process().children(recursive=True)) - before
     assert not ray.is_initialized()
     assert all(map(has_ended, started))
-
-
-def has_ended(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for _ in range(WAIT):  # an orphan stays a zombie where nothing reaps it, and `wait` would not return
-            if process.status() == psutil.STATUS_ZOMBIE:
-                return True
-            with contextlib.suppress(psutil.TimeoutExpired):
-                process.wait(1)
-        return False
-    return True
 
 
 @pytest.fixture
@@ -368,6 +358,13 @@ def test_a_script_joins_a_cluster_by_address_and_tears_down_at_sigterm(shared, t
     done = subprocess.run(command, cwd=tmp_path, env=loopback, stderr=subprocess.PIPE, text=True, timeout=WAIT)
     assert done.returncode == 143 and "SIGTERM received" not in done.stderr  # as Ray's crash handler would say
     assert (tmp_path / "scored").exists() and (tmp_path / "left-open").exists()
+
+
+@pytest.mark.parametrize("cluster", ["joined", "private"])
+def test_a_killed_drivers_workspaces_are_removed(shared, tmp_path, cluster):
+    address = ray.get_runtime_context().gcs_address if cluster == "joined" else None
+    workspace = workspace_of_a_killed_process(tmp_path, runner="ray", runner_kwargs={"actors": 1, "address": address})
+    assert not workspace.parent.exists()
 
 
 def test_a_grpo_step_trains_on_more_rollouts_than_actors(shared):

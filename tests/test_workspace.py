@@ -9,6 +9,7 @@ import pytest
 from agentenv_trl import AgentEnv, SetupError, Task, Workspace, World, WorldError, tool
 from agentenv_trl.core.task import TaskFile
 from agentenv_trl.tasks.workspace import matches
+from tests.support.killed import workspace_of_a_killed_process
 
 WRONG = "sha256:" + "0" * 64
 
@@ -236,6 +237,11 @@ def test_whatever_a_model_leaves_is_scored_and_cleaned_up(mess, tmp_path, monkey
         folder = episode.call("run")
         assert (episode.result().reward, env.counts["failed_teardowns"]) == (0, 0)
     assert not os.path.lexists(folder)
+
+
+def test_a_killed_process_leaves_no_workspace_and_what_it_linked_to_stays(tmp_path):
+    assert not workspace_of_a_killed_process(tmp_path).exists()
+    assert (tmp_path / "workspace.txt").exists()
 
 
 def test_collecting_follows_links_that_stay_inside_and_reaches_deep_files(workspace):

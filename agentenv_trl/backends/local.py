@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from agentenv_trl.backends.fleet import FleetWorld
+from agentenv_trl.backends.janitor import make_workspace
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
+from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Context, World, overrides
@@ -45,6 +47,7 @@ class ClassBackend(Backend):
         return SerialExecutor(pinned=self._blocks)
 
     def preparation(self, world: World, context: Context) -> Callable[[], object] | None:
+        context.workspace = TemporaryFolder(make_workspace)
         wait = world.wait_for_slot if isinstance(world, FleetWorld) and context.can_wait else None
 
         def prepare() -> object:

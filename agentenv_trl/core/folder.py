@@ -5,6 +5,7 @@ import os
 import stat
 import tempfile
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 _MAX_PATH_GROWTH = 256
@@ -12,7 +13,8 @@ _MAX_PATH_GROWTH = 256
 
 
 class TemporaryFolder:
-    def __init__(self) -> None:
+    def __init__(self, make: Callable[[], str] = lambda: tempfile.mkdtemp(prefix="agentenv-")) -> None:
+        self._make = make
         self._path: Path | None = None
 
     @property
@@ -21,7 +23,7 @@ class TemporaryFolder:
 
     @property
     def path(self) -> Path:
-        self._path = self._path or Path(tempfile.mkdtemp(prefix="agentenv-")).resolve()
+        self._path = self._path or Path(self._make()).resolve()
         return self._path
 
     def remove(self) -> None:

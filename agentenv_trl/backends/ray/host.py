@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import ray
 
+from agentenv_trl.backends.janitor import remove_after_exit
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import as_text
@@ -70,6 +71,7 @@ class Host:
     async def _serve(self, request: Request) -> Answer:
         if request.phase == "reset":
             # With all temporary files in one folder, those of a killed actor can be swept up.
+            remove_after_exit(self._folder)  # a driver that was killed sweeps nothing
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             tempfile.tempdir = self._folder
             runner = WorldRunner(self._backend, request.arguments[0])
