@@ -370,6 +370,36 @@ def test_each_rollout_has_a_data_root_of_its_own(tmp_path, files):
     assert [path.name for path in tmp_path.glob("roots/*/*")] == ["notes.txt"] * 2
 
 
+@pytest.mark.parametrize("cut", [Host.cut_streams, Host.restart])
+@pytest.mark.parametrize("batch_step", ["off", "session"])
+def test_a_cut_stream_leaves_no_files_and_its_data_root_is_reused(tmp_path, files, cut, batch_step):
+    tasks = [Task(id="t", prompt="", files=[files["a.csv"]])]
+    options = {"data_root": str(tmp_path / "roots"), "batch_step": batch_step, "host_tools": False}
+    with Host(new=True, scope="session") as host, connect(host, tasks, **options) as env:
+        for _ in range(3):
+            episode = started(env)
+            episode.call("raw", payload={"do": "write", "text": "mine"})
+            cut(host)
+            until_streams_end(env)
+            episode.call("add", amount=1)
+            assert episode.result().fault.cause == "connection_lost"
+            assert [list(root.iterdir()) for root in (tmp_path / "roots").iterdir()] == [[]]
+
+
+def test_a_data_root_that_a_late_step_may_write_to_is_emptied_and_never_reused(tmp_path, files):
+    tasks = [Task(id="t", prompt="", files=[files["a.csv"]])]
+    with Host(new=True) as host:
+        with connect(host, tasks, data_root=str(tmp_path / "roots"), tool_timeout=1) as env:
+            (stuck := started(env)).call("raw", payload={"do": "hang"})
+            stuck.result()
+            [root] = (tmp_path / "roots").iterdir()
+            assert list(root.iterdir()) == []
+            later = started(env)
+            (root / "late.txt").touch()
+            assert later.call("raw", payload={"do": "list"}) == '["a.csv"]'
+        assert list(tmp_path.glob("roots/*/*")) == []
+
+
 def test_staging_faults_name_the_file_and_a_host_that_cannot_stage_stops_the_run(tmp_path, files, host):
     tasks = [Task(id="t", prompt="", files=[files["a.csv"] | {"checksum": files["b.csv"]["checksum"]}])]
     with pytest.raises(SetupError, match="no data plane"):

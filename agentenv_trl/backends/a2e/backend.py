@@ -71,7 +71,7 @@ class HostBackend(Backend):
 
     async def close(self) -> None:
         if (link := self._links.pop(os.getpid(), None)) is not None:
-            await link.pool.close()
+            await link.close()
 
     def _new_link(self, pool: Pool) -> Link:
         return Link(pool, self._options, self._settings, self._features.batch_scope, self._features.data_root)

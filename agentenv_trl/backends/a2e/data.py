@@ -1,5 +1,6 @@
 """A2E's data plane is a workspace on the host. To stage a file we send its path and checksum, not its bytes."""
 
+import asyncio
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,12 +14,13 @@ from agentenv_trl.backends.a2e.messages import HostError, Message, checked
 from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.core import runtime
-from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.task import TaskFile
 from agentenv_trl.rollout import shutdown
 from agentenv_trl.tasks.workspace import MAX_COLLECTED_BYTES, MEBIBYTE, Artifact, Files, check_collect, destination, matches
 
 DEFAULT_ROOT = "/workspace/data"
+_CLOSE_SECONDS = 30
 
 T = TypeVar("T")
 
@@ -111,6 +113,43 @@ def _artifact(item: _Item, max_bytes: int | None) -> Artifact:
     return Artifact(path, size, data[:max_bytes], len(data) > max_bytes or (item.content is None and size > 0))
 
 
+class DataRoots:
+    """The episodes' folders on a host. We reuse them, since no message deletes one."""
+
+    def __init__(self, pool: Pool, parent: str, timeout: float) -> None:
+        self._pool, self._parent, self._timeout = pool, parent.rstrip("/"), timeout
+        self._spare: list[str] = []
+        self._unclean: set[str] = set()
+
+    def take(self) -> str:
+        root = self._spare.pop() if self._spare else f"{self._parent}/{uuid.uuid4().hex}"
+        self._unclean.add(root)
+        return root
+
+    async def give_back(self, root: str, reusable: bool) -> None:
+        """Restore a root. One that a late step may still write to is not `reusable`, and `close` restores it again."""
+        try:
+            await self._restore(root)
+            if reusable:
+                self._unclean.discard(root)
+        finally:
+            if reusable:  # even if the host is away, since a root is also restored before each use
+                self._spare.append(root)
+
+    async def close(self) -> None:
+        try:
+            for root in sorted(self._unclean):
+                async with asyncio.timeout(_CLOSE_SECONDS):
+                    await self._restore(root)
+                self._unclean.remove(root)
+        except (WorldError, SetupError, TimeoutError) as error:
+            left = len(self._unclean), self._parent, error
+            logger.warning("A2E: %d data roots under %s may still hold files, since restoring failed: %r", *left)
+
+    async def _restore(self, root: str) -> None:
+        await DataPlane(self._pool.request, root, self._timeout).restore()
+
+
 class HostWorkspace(AbstractContextManager["HostWorkspace"]):
     """A folder on an A2E host, apart from any episode. It takes `auth_token`, `headers` and `request_timeout`."""
 
@@ -118,7 +157,7 @@ class HostWorkspace(AbstractContextManager["HostWorkspace"]):
         self.root = root or f"{DEFAULT_ROOT}/{uuid.uuid4().hex}"
         checked = SessionOptions.of(options)
         self._pool = Pool(checked.reach(url), checked)
-        self._data = DataPlane(self._request, self.root, timeout)
+        self._data = DataPlane(self._pool.request, self.root, timeout)
 
     def restore(self) -> None:
         """Put the folder back to the host's baseline."""
@@ -141,10 +180,3 @@ class HostWorkspace(AbstractContextManager["HostWorkspace"]):
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         shutdown.register(self._pool)
         return runtime.run(work)
-
-    async def _request(self, kind: str, timeout: float, /, **fields: Any) -> Message:
-        session = await self._pool.acquire()
-        try:
-            return await session.request(kind, timeout, **fields)
-        finally:
-            await self._pool.release(session)

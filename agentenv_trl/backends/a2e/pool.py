@@ -1,7 +1,9 @@
 """A pool of sessions. We reuse them, since the reference host never frees one."""
 
 import asyncio
+from typing import Any
 
+from agentenv_trl.backends.a2e.messages import Message
 from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.a2e.session import Session
 from agentenv_trl.backends.address import Address
@@ -42,13 +44,21 @@ class Pool:
         unusable = [idle for index, idle in enumerate(reversed(waiting)) if idle.failure or index >= _MAX_WAITING]
         await asyncio.gather(*map(self._drop, unusable))
 
+    async def request(self, kind: str, timeout: float, /, **fields: Any) -> Message:
+        """Send a request that belongs to no episode, on any session."""
+        session = await self.acquire()
+        try:
+            return await session.request(kind, timeout, **fields)
+        finally:
+            await self.release(session)
+
     async def close(self) -> None:
         await asyncio.gather(*map(self._drop, list(self._open)))
 
     async def _take(self) -> Session:
         while session := next((idle for idle in reversed(self._idle) if not idle.busy), None):
             self._idle.remove(session)
-            if session.failure is None or await self._revived(session):
+            if session.failure is None or await self.revive(session):
                 return session
         session = Session(self.address, self._options)
         self._open.add(session)
@@ -59,7 +69,8 @@ class Pool:
             raise
         return session
 
-    async def _revived(self, session: Session) -> bool:
+    async def revive(self, session: Session) -> bool:
+        """Open a failed session's stream again. If that fails, the session is dropped."""
         try:
             await session.revive()
         except BaseException as error:

@@ -40,11 +40,20 @@ class Session:
         self._client = httpx.AsyncClient(base_url=address.url, timeout=None, limits=_LIMITS, **client_settings(address))
         self._reader: asyncio.Task[None] | None = None
         self._unanswered: dict[str, _Request] = {}
+        self._answered = asyncio.Event()
 
     @property
     def busy(self) -> bool:
         """Whether the host may still be working on a request, even one that was given up on."""
         return bool(self._unanswered)
+
+    async def wait_until_free(self, seconds: float) -> None:
+        """Wait for the answers that the host still owes, for at most `seconds`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.busy and self.failure is None:
+                    self._answered.clear()
+                    await self._answered.wait()
 
     async def open(self) -> None:
         async with _deadline(self.options.request_timeout, "POST /session"):
@@ -173,6 +182,7 @@ class Session:
             request = self._unanswered.pop(str(message.get("req_id") or self._id_by_type(message)), None)
             if request is not None and not request.reply.done():
                 request.reply.set_result(message)
+            self._answered.set()
 
     def _id_by_type(self, reply: Message) -> str | None:
         """Replies to a batch, and older hosts' replies to a close, do not say which request they answer."""

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from agentenv_trl.backends.a2e.data import DataPlane
+from agentenv_trl.backends.a2e.data import DataPlane, DataRoots
 from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, Push, checked, protocol_error
 from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
 from agentenv_trl.backends.a2e.pool import Pool
@@ -22,6 +21,7 @@ from agentenv_trl.backends.a2e.stepping import Scope, Stepper, slow_batch
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Score, World
@@ -60,13 +60,19 @@ class Link:
     """What all of a process's episodes on one host share."""
 
     def __init__(self, pool: Pool, options: Options, settings: Settings, scope: Scope, data_root: str | None) -> None:
-        self.pool, self.options, self.data_root = pool, options, data_root
+        self.pool, self.options = pool, options
         self.reset_timeout = settings.reset_timeout or LONGEST_WAIT
         self.tool_timeout = settings.tool_timeout or LONGEST_WAIT
         self.stepper = Stepper(scope, self.tool_timeout)
-        self.spare_roots: list[str] = []
-        """Data roots are reused, as sessions are, since no message deletes one."""
+        self.roots = None if data_root is None else DataRoots(pool, data_root, self.reset_timeout)
         pool.shared = scope == "session"
+
+    async def close(self) -> None:
+        try:
+            if self.roots is not None:
+                await self.roots.close()
+        finally:
+            await self.pool.close()
 
 
 def reset_request(options: Options, task: Task) -> Message:
@@ -100,9 +106,8 @@ class HostWorld(World):
         self._session, self._connected = await link.pool.acquire(), True
         self._context.check_overrun = self._check_overrun
         request = reset_request(self._options, task)
-        if link.data_root is not None:
-            root = link.spare_roots.pop() if link.spare_roots else f"{link.data_root.rstrip('/')}/{uuid.uuid4().hex}"
-            self._data = DataPlane(self._request, root, link.reset_timeout)
+        if link.roots is not None:
+            self._data = DataPlane(self._request, link.roots.take(), link.reset_timeout)
             await self._data.restore()
             await self._data.stage(task.files)
             request["options"]["data_root"] = self._data.root
@@ -174,14 +179,25 @@ class HostWorld(World):
             return
         self._connected = False
         self._session.listeners.discard(self._take_push)
+        link = self._link
         try:
+            if self._data is not None and not link.pool.shared:
+                await self._catch_up()
             await self._close_episode()
-            if self._data is not None and self._all_answered and self._session.failure is None:
-                await self._data.restore()  # otherwise the files stay on the host until the root is next used
-                self._link.spare_roots.append(self._data.root)
         finally:
-            await self._link.pool.release(self._session)
+            await link.pool.release(self._session)
             await self._inbox.delivered()
+            if link.roots is not None and self._data is not None:
+                await link.roots.give_back(self._data.root, reusable=self._all_answered)
+
+    async def _catch_up(self) -> None:
+        """After a cut stream or a missed deadline, learn whether the host is still working in the data root."""
+        session = self._session
+        if session.failure is not None:
+            await self._link.pool.revive(session)
+        await session.wait_until_free(GRACE_SECONDS)
+        was_forgotten = session.failure is not None and session.failure.cause == "session_lost"
+        self._all_answered |= was_forgotten or not session.busy
 
     @property
     def _over(self) -> bool:
@@ -198,6 +214,7 @@ class HostWorld(World):
 
     @contextlib.contextmanager
     def _in_flight(self) -> Iterator[None]:
+        self._session.raise_if_failed()
         all_answered, self._all_answered = self._all_answered, False
         try:
             yield
