@@ -62,11 +62,6 @@ def tool(
     return mark if method is None else mark(method)
 
 
-def is_reserved(name: str) -> bool:
-    """Whether TRL would hide a tool of this name, or take it for something else."""
-    return name in ("reset", "get_reward") or name.startswith("_")
-
-
 def describe(method: Callable[..., Any], name: str, timeout: float | None = None, mistakes: Mistakes = ()) -> Tool:
     """The tool for an unbound method, from its hints and docstring."""
     description, argument_texts = _read_docstring(method)

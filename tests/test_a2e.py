@@ -400,6 +400,16 @@ def test_a_data_root_that_a_late_step_may_write_to_is_emptied_and_never_reused(t
         assert list(tmp_path.glob("roots/*/*")) == []
 
 
+def test_no_data_root_of_a_batch_that_is_still_running_is_reused(tmp_path, patient):
+    options = {"data_root": str(tmp_path / "roots"), "batch_step": "host", "tool_timeout": 1, "max_fault_rate": None}
+    with Host(new=True, batch=True, scope="host") as host, connect(host, **options) as env:
+        play_together(env, [{"do": "hang"}] * 2)
+        for episode in list(env.sources[0].supervisor.episodes):
+            episode.closed.result(WAIT)
+        started(env)
+    assert len({reset["options"]["data_root"] for reset in host.sent("env/reset/req")}) == 3
+
+
 def test_staging_faults_name_the_file_and_a_host_that_cannot_stage_stops_the_run(tmp_path, files, host):
     tasks = [Task(id="t", prompt="", files=[files["a.csv"] | {"checksum": files["b.csv"]["checksum"]}])]
     with pytest.raises(SetupError, match="no data plane"):

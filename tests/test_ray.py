@@ -1,7 +1,6 @@
 """`runner="ray"`, on one small cluster that the runner itself starts on loopback."""
 
 import asyncio
-import contextlib
 import importlib
 import os
 import pickle

@@ -11,10 +11,10 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import END_TURN, Tool
+from agentenv_trl.core.tools import END_TURN, Tool, is_reserved
 from agentenv_trl.core.world import Context, World, overrides
 from agentenv_trl.rollout.health import CLASS_ADVICE
-from agentenv_trl.signatures import is_reserved, marked_tools
+from agentenv_trl.signatures import marked_tools
 from agentenv_trl.tasks.workspace import Workspace
 
 

@@ -54,3 +54,8 @@ class Toolset(Mapping[str, Tool]):
             "changed": [name for name in self if name in expected and self[name].schema != expected[name].schema],
         }
         return "; ".join(f"{label}: {', '.join(names)}" for label, names in groups.items() if names)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether TRL would hide a tool of this name, or take it for something else."""
+    return name in ("reset", "get_reward") or name.startswith("_")

@@ -14,7 +14,12 @@ from agentenv_trl.core.errors import SetupError
 
 # A busy trainer can be slow to answer a ping, and uvicorn's own 20 s would cut its games.
 _PING_TIMEOUT = 120
-_CONFIG = {"log_config": None, "log_level": "warning", "ws_ping_timeout": _PING_TIMEOUT, "ws_max_size": MAX_MESSAGE_BYTES}
+_CONFIG = {
+    "log_config": None,
+    "log_level": "warning",
+    "ws_ping_timeout": _PING_TIMEOUT,
+    "ws_max_size": MAX_MESSAGE_BYTES,
+}
 
 
 class Runner(uvicorn.Server):

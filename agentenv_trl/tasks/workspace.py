@@ -7,7 +7,7 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -192,7 +192,7 @@ def _check_apart(source: Path, root: Path) -> None:
 
 def _walk(root: Path, strict: bool) -> Iterator[tuple[str, os.stat_result]]:
     """The relative path and status of all under `root`, each folder before its content, without following links."""
-    skip_unreadable = suppress() if strict else suppress(OSError)
+    skip_unreadable = nullcontext() if strict else suppress(OSError)
     folders = [""]
     while folders:
         folder, names = folders.pop(), []

@@ -332,7 +332,9 @@ def test_a_huge_exception_makes_a_short_trace_and_a_short_log(how, tmp_path, cap
     [line] = [path.read_text() for path in tmp_path.iterdir()]
     assert max(len(line), len(caplog.text)) < 50_000
     trace = json.loads(line)
-    assert how == "group" or (trace["fault_message"].endswith("more characters]") and "in crash" in trace["fault_traceback"])
+    assert how == "group" or (
+        trace["fault_message"].endswith("more characters]") and "in crash" in trace["fault_traceback"]
+    )
 
 
 def test_a_huge_observation_or_later_prompt_is_cut_with_a_warning(caplog):

@@ -136,7 +136,10 @@ def outcome_of_returning(value):
         ({(0, 1): "wall", date(2024, 1, 2): None}, {"0,1": "wall", "2024-01-02": None}),
         ({np.int8(3)}, [3]),
         (Point(np.int64(1)), {"x": 1}),
-        ({"keys": {"a": 1}.keys(), "range": range(2), "third": Fraction(1, 3)}, {"keys": ["a"], "range": [0, 1], "third": "1/3"}),
+        (
+            {"keys": {"a": 1}.keys(), "range": range(2), "third": Fraction(1, 3)},
+            {"keys": ["a"], "range": [0, 1], "third": "1/3"},
+        ),
         (PurePosixPath("a/b"), "a/b"),
     ],
     ids=range(7),
@@ -147,7 +150,9 @@ def test_what_numpy_and_the_standard_library_return_is_shown_as_json(value, expe
     assert json.loads(outcome.calls[0].result) == expected
 
 
-@pytest.mark.parametrize("value", [9**9999, b"\xff", reduce(lambda inner, _: [inner], range(100_000), [])], ids=range(3))
+@pytest.mark.parametrize(
+    "value", [9**9999, b"\xff", reduce(lambda inner, _: [inner], range(100_000), [])], ids=range(3)
+)
 def test_a_result_that_is_too_large_or_too_deep_to_show_is_no_way_to_go_unscored(value):
     outcome = outcome_of_returning(value)
     assert outcome.reward == 0

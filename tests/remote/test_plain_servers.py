@@ -339,7 +339,10 @@ def test_a_backend_that_has_played_pickles_and_plays_elsewhere(counting):
 
 @pytest.mark.parametrize(
     ("answer", "advice"),
-    [(lambda socket: socket.send(error("EXECUTION_ERROR")), 'mistakes="Illegal move"'), (lambda socket: socket.close(), "")],
+    [
+        (lambda socket: socket.send(error("EXECUTION_ERROR")), 'mistakes="Illegal move"'),
+        (lambda socket: socket.close(), ""),
+    ],
     ids=["error", "hang-up"],
 )
 def test_advice_on_faults_fits_a_server_and_the_cause(answer, advice):

@@ -17,7 +17,15 @@ from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.task import TaskFile
 from agentenv_trl.rollout import shutdown
-from agentenv_trl.tasks.workspace import MAX_COLLECTED_BYTES, MEBIBYTE, Artifact, Files, check_collect, destination, matches
+from agentenv_trl.tasks.workspace import (
+    MAX_COLLECTED_BYTES,
+    MEBIBYTE,
+    Artifact,
+    Files,
+    check_collect,
+    destination,
+    matches,
+)
 
 DEFAULT_ROOT = "/workspace/data"
 _CLOSE_SECONDS = 30

@@ -197,7 +197,9 @@ class HostWorld(World):
             await self._link.pool.revive(session)
         await session.wait_until_free(GRACE_SECONDS)
         was_forgotten = session.failure is not None and session.failure.cause == "session_lost"
-        self._all_answered |= was_forgotten or not session.busy
+        # A batch travels on another episode's session, and a reset that was answered late leaves no id to close.
+        is_idle = not session.busy and self._link.stepper.scope == "off" and self._episode_id is not None
+        self._all_answered |= was_forgotten or is_idle
 
     @property
     def _over(self) -> bool:

@@ -10,8 +10,8 @@ from agentenv_trl.backends.openenv.connection import bad_reply
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.tools import END_TURN, Tool, Toolset
-from agentenv_trl.signatures import check_arguments, is_reserved, tidy_schema
+from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
+from agentenv_trl.signatures import check_arguments, tidy_schema
 
 STEP = "step"
 _NETWORK_SECONDS = 10.0
