@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError, Task, Workspace, WorldError, check, evaluate
-from agentenv_trl.backends.a2e import HostWorkspace, session, stepping
+from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, Workspace, WorldError, check, evaluate
+from agentenv_trl.backends.a2e import HostWorkspace, data, session, stepping
 from agentenv_trl.core import runtime
 from tests.a2e_host import WAIT, Host
 
@@ -93,6 +93,18 @@ def test_truncation_ends_the_episode_and_is_scored(host):
         assert (episode.result().reward, episode.result().metrics["truncated"]) == (0.25, 1)
 
 
+@pytest.mark.parametrize(
+    ("last", "solved"), [({}, False), ({"truncated": True}, False), ({"done": True}, True)], ids=str
+)
+def test_rewards_that_add_up_to_1_are_a_solve_only_if_the_game_is_done(host, last, solved):
+    with connect(host) as env:
+        episode = env.episode("t")
+        for _ in range(3):
+            episode.call("raw", payload={"do": "push", "push": {"reward": 0.25}})
+        episode.call("raw", payload={"obs": {"reward": 0.25, **last}})
+        assert (episode.result().reward, episode.result().solved) == (1, solved)
+
+
 def test_sessions_are_reused_and_each_live_episode_has_its_own(host):
     with connect(host) as env:
         for _ in range(4):
@@ -120,6 +132,7 @@ def test_the_hosts_tools_get_schemas_and_checked_arguments(host):
             {"text": "\ud800"},
             {"more": [float("nan")]},
             {"more": deep},
+            {"text": "x" * 4_000_000},
         ):
             assert episode.call("echo", **{"text": ""} | wrong).startswith("Error: Invalid arguments")
         assert len(host.sent("tool/call/req")) == 1
@@ -152,6 +165,16 @@ def test_whose_fault_a_failed_step_is(host, payload, mistakes, cause):
         outcome = episode.result()
     assert (outcome.fault and outcome.fault.cause, outcome.reward) == (cause, None if cause else 0)
     assert len(host.sent("env/step/req")) == 1
+
+
+def test_a_half_open_stream_is_a_fault_even_where_slow_calls_are_mistakes(host):
+    with connect(host, mistakes=["timeout"], tool_timeout=1, request_timeout=1) as env:
+        episode = env.episode("t")
+        episode.call("add", amount=2)
+        host.newest["session"].alive = False
+        episode.call("add", amount=1)
+        outcome = episode.result()
+    assert (outcome.reward, outcome.fault and outcome.fault.cause) == (None, "connection_lost")
 
 
 def test_a_session_that_owes_an_answer_is_set_aside_until_it_gives_it(host):
@@ -317,6 +340,12 @@ def test_a_batch_that_failed_half_way_is_never_sent_again(patient):
         assert play_together(env, turn)[1] == [0.25, 0]
 
 
+def test_a_step_that_hangs_a_batch_is_no_mistake_of_the_others(patient):
+    options = {"batch_step": "host", "mistakes": ["timeout"], "tool_timeout": 1, "max_fault_rate": None}
+    with Host(batch=True, scope="host") as host, connect(host, **options) as env:
+        assert play_together(env, [{"do": "hang"}, {"amount": 4}])[1] == [None, None]
+
+
 @pytest.fixture
 def files(tmp_path):
     (tmp_path / "base").mkdir()
@@ -339,6 +368,46 @@ def test_each_rollout_has_a_data_root_of_its_own(tmp_path, files):
             assert env.episode("t").call("raw", payload={"do": "list"}) == '["notes.txt"]'
         assert "secret" not in json.dumps(host.received)
     assert [path.name for path in tmp_path.glob("roots/*/*")] == ["notes.txt"] * 2
+
+
+@pytest.mark.parametrize("cut", [Host.cut_streams, Host.restart])
+@pytest.mark.parametrize("batch_step", ["off", "session"])
+def test_a_cut_stream_leaves_no_files_and_its_data_root_is_reused(tmp_path, files, cut, batch_step):
+    tasks = [Task(id="t", prompt="", files=[files["a.csv"]])]
+    options = {"data_root": str(tmp_path / "roots"), "batch_step": batch_step, "host_tools": False}
+    with Host(new=True, scope="session") as host, connect(host, tasks, **options) as env:
+        for _ in range(3):
+            episode = started(env)
+            episode.call("raw", payload={"do": "write", "text": "mine"})
+            cut(host)
+            until_streams_end(env)
+            episode.call("add", amount=1)
+            assert episode.result().fault.cause == "connection_lost"
+            assert [list(root.iterdir()) for root in (tmp_path / "roots").iterdir()] == [[]]
+
+
+def test_a_data_root_that_a_late_step_may_write_to_is_emptied_and_never_reused(tmp_path, files):
+    tasks = [Task(id="t", prompt="", files=[files["a.csv"]])]
+    with Host(new=True) as host:
+        with connect(host, tasks, data_root=str(tmp_path / "roots"), tool_timeout=1) as env:
+            (stuck := started(env)).call("raw", payload={"do": "hang"})
+            stuck.result()
+            [root] = (tmp_path / "roots").iterdir()
+            assert list(root.iterdir()) == []
+            later = started(env)
+            (root / "late.txt").touch()
+            assert later.call("raw", payload={"do": "list"}) == '["a.csv"]'
+        assert list(tmp_path.glob("roots/*/*")) == []
+
+
+def test_no_data_root_of_a_batch_that_is_still_running_is_reused(tmp_path, patient):
+    options = {"data_root": str(tmp_path / "roots"), "batch_step": "host", "tool_timeout": 1, "max_fault_rate": None}
+    with Host(new=True, batch=True, scope="host") as host, connect(host, **options) as env:
+        play_together(env, [{"do": "hang"}] * 2)
+        for episode in list(env.sources[0].supervisor.episodes):
+            episode.closed.result(WAIT)
+        started(env)
+    assert len({reset["options"]["data_root"] for reset in host.sent("env/reset/req")}) == 3
 
 
 def test_staging_faults_name_the_file_and_a_host_that_cannot_stage_stops_the_run(tmp_path, files, host):
@@ -372,6 +441,14 @@ def test_the_data_plane_works_apart_from_an_episode(tmp_path, files):
         folder.restore()
         assert [it.path for it in folder.collect()] == ["notes.txt"]
     assert (host.created, host.sent("env/reset/req")) == (1, [])
+
+
+def test_collected_content_has_a_limit_in_all(tmp_path, files, monkeypatch):
+    monkeypatch.setattr(data, "MAX_COLLECTED_BYTES", 20, raising=False)
+    with Host(new=True) as host, HostWorkspace(host.url, str(tmp_path / "root")) as folder:
+        folder.restore()
+        folder.stage(files.values())
+        assert [(it.text, it.truncated) for it in folder.collect(content=True)] == [("secret a.csv", False), ("", True)]
 
 
 @pytest.mark.parametrize(
@@ -448,6 +525,21 @@ def test_check_and_evaluate_take_an_a2e_environment(host):
         assert "failed" not in verdicts.values()
         evaluation = evaluate(env, policy="random", rollouts=4, progress=False)
     assert [(result.ending, result.reward) for result in evaluation.results] == [("finished", 0.75)] * 4
+
+
+def test_advice_on_faults_names_the_option_that_works_on_a_host(host):
+    def move(do: Literal["raise"]) -> None:
+        """Have the host raise."""
+
+    with connect(host, actions=[move], host_tools=False) as env:
+        [failure] = check(env).failures
+        with pytest.raises(TooManyFaultsError) as caught:
+            evaluate(env, policy="random", rollouts=32, progress=False)
+    for advice in (failure.fix, str(caught.value)):
+        assert 'mistakes=["runtime_error"]' in advice
+        assert "@tool" not in advice
+    with connect(host, actions=[move], host_tools=False, mistakes=["runtime_error"]) as env:
+        assert not check(env).failures
 
 
 def play_once(factory):

@@ -5,17 +5,22 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from agentenv_trl.backends.fleet import FleetWorld
+from agentenv_trl.backends.janitor import make_workspace
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
+from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool, is_reserved
 from agentenv_trl.core.world import Context, World, overrides
+from agentenv_trl.rollout.health import CLASS_ADVICE
 from agentenv_trl.signatures import marked_tools
 from agentenv_trl.tasks.workspace import Workspace
 
 
 class ClassBackend(Backend):
+    advice = CLASS_ADVICE
+
     def __init__(self, world: type[World], world_kwargs: Mapping[str, Any] | None = None) -> None:
         if not (isinstance(world, type) and issubclass(world, World)):
             raise SetupError(f"Expected a subclass of World, not {world!r}. Pass the class itself, not an instance.")
@@ -45,6 +50,7 @@ class ClassBackend(Backend):
         return SerialExecutor(pinned=self._blocks)
 
     def preparation(self, world: World, context: Context) -> Callable[[], object] | None:
+        context.workspace = TemporaryFolder(make_workspace)
         wait = world.wait_for_slot if isinstance(world, FleetWorld) and context.can_wait else None
 
         def prepare() -> object:

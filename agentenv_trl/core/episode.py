@@ -14,8 +14,8 @@ from typing import Any, Protocol
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, shorten
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake
+from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, fit_reply, shorten
+from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake, is_outage
 from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score, opening_messages
 from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
 from agentenv_trl.core.runtime import AwaitableFuture
@@ -119,7 +119,7 @@ class Episode:
 
     def reply(self, text: str) -> AwaitableFuture[str | None]:
         """Answer the open turn, and give the user's next message, if there is one."""
-        return self._request(partial(self._plain_reply, text), None)
+        return self._request(partial(self._plain_reply, fit_reply(text)), None)
 
     def end(self, ending: Ending = Ending.STOPPED, reply: str = "") -> AwaitableFuture[Outcome]:
         """End after the calls already made, and score. On an episode that is over, this changes nothing."""
@@ -213,7 +213,7 @@ class Episode:
             if self.over:
                 return
             try:
-                self._observation = await self._runner.open(self._settings.reset_timeout)
+                self._observation = self._as_prompt(await self._runner.open(self._settings.reset_timeout))
                 return
             except Exception as error:
                 fault = classify(error, "reset")
@@ -224,6 +224,11 @@ class Episode:
             self._teardowns.append(self.supervisor.tear_down(self._runner))
             self._runner = self._new_runner()
             await asyncio.sleep(_RETRY_SECONDS * 2**attempt)
+
+    def _as_prompt(self, text: str) -> str:
+        if (kept := shorten(text, self._settings.max_observation_chars)) != text:
+            self.supervisor.log.cut_observation(len(text), self.task)
+        return defuse(kept)
 
     async def _serve(self) -> None:
         while not self.over:
@@ -270,7 +275,7 @@ class Episode:
 
     def _blames_overrun(self, error: Exception) -> bool:
         """A call that was cut off half way can break its world in any way. If the model caused that, it is scored."""
-        return self._overran and not isinstance(error, SetupError)
+        return self._overran and not (isinstance(error, SetupError) or is_outage(error))
 
     async def _run_tool(self, name: str, tool: Tool | None, arguments: Any) -> str:
         if tool is None:  # A forbidden tool gets the same words, which reveal nothing about it.
@@ -282,9 +287,8 @@ class Episode:
         if name == END_TURN and self._takes_replies:
             prompt = await self._take_reply(parsed["response"])
             return OVER if prompt is None else prompt
-        function = partial(tool.function, self._runner.world, **parsed)
-        value = await self._runner.executor.run(function, tool.timeout or self._settings.tool_timeout)
-        return shorten(as_text(value), self._settings.max_result_chars)
+        result = await self._runner.call(tool, parsed, tool.timeout or self._settings.tool_timeout)
+        return shorten(result, self._settings.max_result_chars)
 
     async def _take_reply(self, text: str) -> str | None:
         world, open_prompt = self._runner.world, self.turn_prompt
@@ -298,7 +302,7 @@ class Episode:
             self._runner.context.replies.pop()
             self.turn, self.turn_prompt, self._reply = self.turn - 1, open_prompt, ""
             raise
-        self.turn_prompt = None if prompt is None else defuse(as_text(prompt))
+        self.turn_prompt = None if prompt is None else self._as_prompt(as_text(prompt))
         if prompt is None or self.turn == self._settings.max_turns:
             self._end(Ending.REPLY if prompt is None else Ending.MAX_TURNS)
             return None
@@ -325,6 +329,7 @@ class Episode:
         return prompt
 
     async def _end_with_reply(self, ending: Ending, reply: str) -> None:
+        reply = fit_reply(reply)
         if self._backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):
             open_turn = self.turn
             await self._plain_reply(reply, is_last=True)

@@ -1,14 +1,17 @@
 import contextlib
 import itertools
+import socket
 import threading
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError
-from agentenv_trl.backends.openenv import sessions
+from agentenv_trl import AgentEnv, RemoteWorld, SetupError, serving, tool
+from agentenv_trl.backends.openenv import connection, sessions
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.threads import ElasticExecutor
 from benchmarks import remote_faults
-from tests.remote.servers import TASKS, error, observation, plain, play, scripted
+from tests.remote.servers import TASKS, error, observation, plain, play, relay, scripted
+from tests.support.worlds import Counter
 
 WIN = "step", {"amount": 3}
 FINE = observation(1, True, text="won")
@@ -87,6 +90,28 @@ def test_a_bad_answer_leaves_that_game_unscored_and_is_never_asked_for_again(ans
     assert calls == [{"hit": True}, {}]
 
 
+class Impatient(RemoteWorld):
+    @tool(timeout=1, mistakes=TimeoutError)
+    async def add(self, served: bool) -> str:
+        return await self.call("add", amount=1) if served else self.render(await self.step({"amount": 1}))
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_half_open_connection_is_a_fault_even_where_slow_calls_are_mistakes(served, monkeypatch):
+    monkeypatch.setattr(connection, "BRIEF_SECONDS", 0.2, raising=False)
+    with (
+        serving(Counter, tasks=TASKS) if served else plain() as server,
+        relay(server if served else server.url) as (url, silent),
+        AgentEnv(url, None if served else TASKS, world=Impatient) as env,
+    ):
+        game = env.episode("to-3")
+        assert game.call("add", served=served) == "count = 1"
+        silent.set()
+        game.call("add", served=served)
+        outcome = game.result()
+    assert (outcome.reward, outcome.calls[-1].mistake, outcome.fault.cause) == (None, False, "connection_lost")
+
+
 def test_a_full_server_is_retried():
     resets = itertools.count()
 
@@ -141,6 +166,43 @@ def test_a_server_that_stays_away_is_a_fault_in_a_run_and_an_error_at_its_start(
         assert play(env, "to-3").fault.cause == "server_unreachable"
     with pytest.raises(SetupError, match="did not answer"):
         AgentEnv(running.url, TASKS, wake_timeout=0)
+
+
+def within_a_deadline(work):
+    """The default waits are 30 s and more, so only work that honours `wake_timeout` ends in time."""
+    return ElasticExecutor().submit(work).result(20)
+
+
+@pytest.mark.parametrize("connect", [AgentEnv, AgentEnv.a2e, AgentEnv.open])
+def test_wake_timeout_bounds_the_wait_for_a_server_that_never_answers(connect):
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(SetupError, match="did not answer in"):
+        url = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        within_a_deadline(lambda: connect(url, TASKS, wake_timeout=0.5))
+
+
+def test_wake_timeout_bounds_the_wait_for_an_answer_that_never_ends():
+    def trickle():
+        with contextlib.suppress(OSError), listener.accept()[0] as client:
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            while not done.wait(0.05):
+                client.sendall(b" ")
+
+    done = threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
+        stack.callback(done.set)
+        threading.Thread(target=trickle, daemon=True).start()
+        with pytest.raises(SetupError, match="does not end"):
+            within_a_deadline(lambda: AgentEnv(f"http://127.0.0.1:{listener.getsockname()[1]}", wake_timeout=0.5))
+
+
+def test_wake_timeout_bounds_the_wait_for_a_server_that_falls_silent_in_a_run():
+    with (
+        plain() as running,
+        relay(running.url) as (url, silent),
+        AgentEnv(url, TASKS, wake_timeout=2, reset_retries=0) as env,
+    ):
+        silent.set()
+        assert within_a_deadline(lambda: play(env, "to-3")).fault.cause == "server_unreachable"
 
 
 def test_games_take_no_threads():

@@ -4,13 +4,14 @@ import socket
 
 import pytest
 
-from agentenv_trl import AgentEnv, Ending, SetupError, Task, check, tool
+from agentenv_trl import AgentEnv, Ending, SetupError, Task, TooManyFaultsError, check, evaluate, tool
 from agentenv_trl.backends.openenv import RemoteWorld
 from tests.remote.servers import (
     NOTE_SCHEMA,
     TASKS,
     Echo,
     Interview,
+    error,
     listed,
     observation,
     plain,
@@ -59,6 +60,15 @@ def test_the_score_is_the_last_reward_or_the_sum_and_no_step_follows_the_end(cou
         assert results(outcome) == ["count = 1", "count = 4"]
         assert counting.seen["steps"] - before == 2
         assert (play(env, "to-4", add(1)).reward, play(env, "to-4").reward) == (0.25, 0)
+
+
+def test_only_a_game_that_the_server_ended_is_solved(counting):
+    with AgentEnv(counting.url, TASKS, reward="sum") as env:
+        steps = [add(1)] * 4
+        outcomes = [play(env, "to-6", *steps, *last) for last in ([], [add(1, trick="picky")], [add(2)])]
+    assert [(outcome.reward, outcome.solved) for outcome in outcomes] == [(1, False), (1, False), (2, True)]
+    with scripted(lambda socket, _: socket.send(observation(1))) as url, AgentEnv(url, TASKS) as env:
+        assert play(env, "to-3", ("act", {})).solved is False
 
 
 @pytest.mark.parametrize(
@@ -204,6 +214,13 @@ def test_a_callers_task_is_joined_to_the_servers_by_its_id(interview):
         assert "extra" in schemas(env, "q1")
 
 
+def test_the_longest_arguments_fit_a_server_with_uvicorns_own_limit():
+    with plain(Interview, ws_max_size=16 << 20) as running, AgentEnv(running.url) as env:
+        fits, too_long = (("remote_get_reward", {"text": "😀" * count}) for count in (3_999_988, 3_999_989))
+        outcome = play(env, "q0", fits, too_long)
+    assert (outcome.fault, [call.mistake for call in outcome.calls]) == (None, [False, True])
+
+
 def test_an_mcp_environment_plays():
     with plain(Echo) as running, AgentEnv(running.url, [Task(id="t", prompt="")]) as env:
         outcome = play(env, "t", ("shout", {"message": "hi"}), ("shout", {"message": ""}))
@@ -326,3 +343,22 @@ def test_check_warns_of_a_server_where_doing_nothing_beats_every_try():
     assert found.status == "warning"
     assert "Doing nothing beats every try. Doing nothing earns 0, and 2 games with calls earn -0.1." in found.cause
     assert "reward_funcs" in found.fix
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [
+        (lambda socket: socket.send(error("EXECUTION_ERROR")), 'mistakes="Illegal move"'),
+        (lambda socket: socket.close(), ""),
+    ],
+    ids=["error", "hang-up"],
+)
+def test_advice_on_faults_fits_a_server_and_the_cause(answer, advice):
+    with (
+        scripted(lambda socket, _: answer(socket)) as url,
+        AgentEnv(url, TASKS) as env,
+        pytest.raises(TooManyFaultsError) as caught,
+    ):
+        evaluate(env, policy="random", rollouts=8, progress=False)
+    assert "@tool" not in str(caught.value)
+    assert advice in str(caught.value) if advice else "mistakes" not in str(caught.value)

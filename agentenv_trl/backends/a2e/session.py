@@ -14,12 +14,10 @@ import httpx
 from agentenv_trl.backends.a2e.messages import HostError, Message, protocol_error
 from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.address import Address
-from agentenv_trl.backends.connections import client_settings
+from agentenv_trl.backends.connections import BRIEF_SECONDS, client_settings
+from agentenv_trl.core.content import MAX_MESSAGE_BYTES
 from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
-MAX_MESSAGE_BYTES = 64 << 20
-BRIEF_SECONDS = 5.0
-"""How long we wait for an answer that we can do without."""
 # Servers drop an idle connection after 5 s. A step sent just then would fail, and a step must never be sent twice.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4, keepalive_expiry=2)
 
@@ -42,11 +40,20 @@ class Session:
         self._client = httpx.AsyncClient(base_url=address.url, timeout=None, limits=_LIMITS, **client_settings(address))
         self._reader: asyncio.Task[None] | None = None
         self._unanswered: dict[str, _Request] = {}
+        self._answered = asyncio.Event()
 
     @property
     def busy(self) -> bool:
         """Whether the host may still be working on a request, even one that was given up on."""
         return bool(self._unanswered)
+
+    async def wait_until_free(self, seconds: float) -> None:
+        """Wait for the answers that the host still owes, for at most `seconds`."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self.busy and self.failure is None:
+                    self._answered.clear()
+                    await self._answered.wait()
 
     async def open(self) -> None:
         async with _deadline(self.options.request_timeout, "POST /session"):
@@ -59,7 +66,15 @@ class Session:
         """Open the stream again, since a proxy may cut an idle one. This fails if the host has lost the session."""
         self.failure = None
         await self._listen()
-        await self.request("ping", min(self.options.request_timeout, BRIEF_SECONDS))
+        await self.check_alive()
+
+    async def check_alive(self) -> None:
+        """Raise unless the host answers a ping. It does so during a slow step, but not on a half-open stream."""
+        try:
+            await self.request("ping", min(self.options.request_timeout, BRIEF_SECONDS))
+        except TimeoutError:
+            self._fail(WorldError("the host no longer answers, even to a ping", "connection_lost"))
+            self.raise_if_failed()
 
     async def request(self, kind: str, timeout: float | None = None, /, **fields: Any) -> Message:
         """Send once, and wait for the reply for `timeout`, or else `request_timeout`."""
@@ -167,6 +182,7 @@ class Session:
             request = self._unanswered.pop(str(message.get("req_id") or self._id_by_type(message)), None)
             if request is not None and not request.reply.done():
                 request.reply.set_result(message)
+            self._answered.set()
 
     def _id_by_type(self, reply: Message) -> str | None:
         """Replies to a batch, and older hosts' replies to a close, do not say which request they answer."""

@@ -6,13 +6,13 @@ from typing import Any
 
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tools import ServerTools, check_sendable
+from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context, Score
-from agentenv_trl.signatures import invalid_arguments
+from agentenv_trl.signatures import check_arguments, invalid_arguments
 
 LIST_TOOLS = {"type": "list_tools"}
 _MAX_OPEN_TURNS = 100
@@ -50,6 +50,7 @@ class Game:
     async def open(self, arguments: dict[str, Any]) -> Step:
         await self.close()  # a subclass may reset twice, and must not wait for its own session
         self._connection, step = await self.sessions.start(self._key, arguments, self._context)
+        self._context.check_overrun = lambda _: self._open_connection.check_alive()
         await self._check_opening(step)
         self._opening = [arguments]
         self.sessions.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
@@ -102,11 +103,12 @@ class Game:
         if self.plan.offer.takes_reply:
             await self._end_open_turns(reply if self._has_final_reply() else "")
         elif not self.done:
-            await self._check_alive()
+            await self._check_still_open()
         if self.done and not self.rewards:
             raise WorldError("the game ended, and the server never gave a reward", "no_reward")
         self._mark_scored()
-        return Score(sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1])
+        reward = sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1]
+        return Score(reward, solved=None if self.done and not self._cut_short else False)
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -142,7 +144,7 @@ class Game:
     async def _act(self, action: dict[str, Any]) -> Step:
         if self.done:  # some servers would take the step, and repeat their reward
             raise ToolError(OVER)
-        check_sendable(action)
+        check_arguments(action.get("arguments") if action.get("type") == "call_tool" else action)
         opening, self._opening = self._opening, None
         try:
             step = await self._send(action)
@@ -210,7 +212,7 @@ class Game:
             reply = ""
         raise WorldError(f"the server wants more replies after {_MAX_OPEN_TURNS} empty ones", "no_reward")
 
-    async def _check_alive(self) -> None:
+    async def _check_still_open(self) -> None:
         """An open game's last reward only counts if the server still has the game."""
         try:
             async with asyncio.timeout(self.sessions.settings.tool_timeout):

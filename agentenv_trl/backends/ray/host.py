@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import ray
 
+from agentenv_trl.backends.janitor import remove_after_exit
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import as_text
@@ -70,6 +71,7 @@ class Host:
     async def _serve(self, request: Request) -> Answer:
         if request.phase == "reset":
             # With all temporary files in one folder, those of a killed actor can be swept up.
+            remove_after_exit(self._folder)  # a driver that was killed sweeps nothing
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             tempfile.tempdir = self._folder
             runner = WorldRunner(self._backend, request.arguments[0])
@@ -129,8 +131,7 @@ class _HostedWorld:
 
     async def _tool(self, name: str, arguments: dict[str, Any], timeout: float | None) -> str:
         tool = self._tools[name]
-        function = partial(tool.function, self._runner.world, **tool.parse(arguments))
-        return as_text(await self._runner.executor.run(function, timeout))
+        return await self._runner.call(tool, tool.parse(arguments), timeout)
 
     async def _reply(self, reply: str, timeout: float | None) -> str | None:
         prompt = await self._runner.executor.run(partial(self._runner.world.on_reply, reply), timeout)
