@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from agentenv_trl.backends.signals import on_main_thread
 from agentenv_trl.core.errors import Fault, LateReplyError, SetupError, ToolError, TooManyFaultsError, WorldError
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.task import Task
@@ -78,6 +79,7 @@ __all__ = [
     "expert_dataset",
     "filter_by_pass_rate",
     "good_episodes",
+    "on_main_thread",
     "play",
     "read_traces",
     "report",

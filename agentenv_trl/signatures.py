@@ -148,6 +148,15 @@ def _without(node: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in node.items() if key not in keys}
 
 
+def map_texts(function: Callable[[str], str], schema: Any) -> Any:
+    """A copy in which every text, keys included, has passed through `function`."""
+    if isinstance(schema, dict):
+        return {map_texts(function, key): map_texts(function, value) for key, value in schema.items()}
+    if isinstance(schema, list):
+        return [map_texts(function, item) for item in schema]
+    return function(schema) if isinstance(schema, str) else schema
+
+
 def _parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for the tool, or a `ToolError` that the model can act on."""
     check_size(arguments)

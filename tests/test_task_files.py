@@ -136,6 +136,53 @@ def test_config_keys_keep_their_case_and_may_nest(read):
     assert read("csv", "id,prompt,config.N,config.a.b\na,p,1,2")[0].config == {"N": 1, "a": {"b": 2}}
 
 
+EXTRA = [{"id": f"00{n}", "prompt": "p", "Remarks": "hard", "idx": n, "tiles": [1, 2]} for n in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("csv", 'id,prompt,Remarks,idx,tiles\n000,p,hard,0,"[1, 2]"\n001,p,hard,1,"[1, 2]"'),
+        ("jsonl", "\n".join(map(json.dumps, EXTRA))),
+        ("yaml", yaml.dump(EXTRA).replace("'", "")),
+        ("yaml", yaml.dump({"train": EXTRA}).replace("'", "")),
+        ("yaml", yaml.dump_all(EXTRA).replace("'", "")),
+    ],
+    ids=["csv", "jsonl", "yaml", "yaml by split", "yaml documents"],
+)
+def test_further_columns_go_into_config_with_one_notice(read, kind, text):
+    with pytest.warns(UserWarning, match="`remarks`, `idx`, `tiles`.*`config`") as notices:
+        tasks = read(kind, text)
+    assert tasks == [
+        Task(id=f"00{n}", prompt="p", config={"remarks": "hard", "idx": n, "tiles": [1, 2]}) for n in (0, 1)
+    ]
+    assert len(notices) == 1
+
+
+def test_the_splits_of_a_dataset_share_that_notice():
+    splits = DatasetDict(train=Dataset.from_list(EXTRA[:1]), eval=Dataset.from_list(EXTRA[1:]))
+    with pytest.warns(UserWarning, match="`remarks`") as notices:
+        assert [task.config["idx"] for task in load_tasks(splits)] == [0, 1]
+    assert len(notices) == 1
+
+
+@pytest.mark.parametrize("make", [dict, Task])
+@pytest.mark.parametrize(
+    ("role", "ruled", "warns"),
+    [
+        ("editr", "editor", True),
+        ("editor", "edtior", True),
+        (None, "defualt", True),
+        ("viewer", "editor", False),
+        ("player1", "player2", False),
+        ("editor", "editor", False),
+    ],
+)
+def test_a_misspelt_role_is_pointed_out_once(recwarn, make, role, ruled, warns):
+    load_tasks([make(id=n, prompt="p", role=role, access=[{**RULE, "role": ruled}]) for n in range(3)])
+    assert [f"rules for {ruled!r} do not apply" in str(each.message) for each in recwarn] == [True] * warns
+
+
 def test_yaml_has_no_surprises(read):
     first, second = read(
         "yaml",
@@ -189,7 +236,11 @@ BAD = [
     ("yaml", "[" * 100_000, "nest"),
     ("yaml", BOMB, "Aliases repeat"),
     ("csv", 'id,prompt,max_calls\na,"p\np",1\nb,p,x', "line 4, field `max_calls`"),
-    ("csv", "id,prompt,target\na,p,1", "line 2, field `target`.*`config.target`"),
+    ("csv", "id,prompt,max_call\na,p,1", "line 2, field `max_call`.*Did you mean 'max_calls'.*`config.max_call`"),
+    ("csv", "id,prompt,confg.x,config.y\na,p,1,2", "line 2, field `confg.x`.*Did you mean 'config'"),
+    ("csv", "id,prompt,roel\na,p,clerk", "line 2, field `roel`.*Did you mean 'role'"),
+    ("csv", "id,prompt,x,config.x\na,p,1,2", "line 2, field `x`: `config` already has a value"),
+    ("csv", "id,question\na,p", "line 2, field `prompt`: It is missing.*rename the column"),
     ("csv", "task_id,prompt\na,p", "line 1, field `id`.*'task_id'"),
     ("csv", "id,prompt,Prompt\na,p,q", "line 1, field `prompt`: Two columns"),
     ("csv", "id,prompt\na,Hello, world", "line 2: Cell 3"),

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from datasets import Dataset
 
-from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World, skip_faults, tool
+from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World, check, skip_faults, tool
 from tests.support.training import call, train
 
 WAIT = 30
@@ -332,6 +332,37 @@ def test_rows_reach_reset_as_the_user_wrote_or_mapped_them():
         rollout = env.factory()
         assert rollout.reset(**env.dataset.map(lambda row: {"target": 5, "hint": "up"})[0]) == " You are at 0."
         assert (rollout.target, rollout.row) == (5, {"prompt": "Go.", "hint": "up"})
+
+
+class Mute(Counter):
+    def reset(self, **row):
+        super().reset(1)
+
+
+class Asking(Counter):
+    def reset(self, question, **row):
+        super().reset(1)
+        return question
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize("prompt", [{}, {"prompt": [{"role": "system", "content": "Be brief."}]}])
+def test_a_question_that_the_model_is_not_shown_is_pointed_out(caplog, trainer, prompt):
+    data = [{"question": "Reach 1.", **prompt}] * 2
+    with AgentEnv.wrap(Asking, data) as env:
+        assert "Reach 1." in train(env, [], trainer).views[0].text
+        assert check(env)["prompt"].status == "passed"
+    with AgentEnv.wrap(Mute, data) as env:
+        train(env, [], trainer)
+        assert sum("not shown the column `question`" in message for message in caplog.messages) == 1
+        assert [(each.name, each.fix) for each in check(env, quick=True).failures] == [
+            ("prompt", "Rename `question` to `prompt`.")
+        ]
+
+
+def test_an_empty_prompt_with_nothing_to_put_there_is_a_warning():
+    with AgentEnv.wrap(Mute, [{}]) as env:
+        assert check(env, quick=True)["prompt"].status == "warning"
 
 
 def test_what_a_reward_function_writes_goes_to_the_instance():

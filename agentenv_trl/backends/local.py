@@ -6,6 +6,7 @@ from typing import Any
 
 from agentenv_trl.backends.fleet import FleetWorld
 from agentenv_trl.backends.janitor import make_workspace
+from agentenv_trl.backends.signals import SignalAwareExecutor
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
@@ -47,7 +48,7 @@ class ClassBackend(Backend):
         return self.world(**self.world_kwargs)
 
     def executor(self) -> SerialExecutor:
-        return SerialExecutor(pinned=self._blocks)
+        return SignalAwareExecutor(pinned=self._blocks)
 
     def preparation(self, world: World, context: Context) -> Callable[[], object] | None:
         context.workspace = TemporaryFolder(make_workspace)

@@ -1,6 +1,5 @@
 """Shows a server's JSON Schemas to the model, and checks the model's arguments against them."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +7,14 @@ from jsonschema import Draft202012Validator, validators
 from referencing import Registry
 
 from agentenv_trl.core.content import defuse
-from agentenv_trl.signatures import invalid_arguments
+from agentenv_trl.signatures import invalid_arguments, map_texts
 
 # Patterns are left to the server, since one that backtracks would stop every game here.
 _Validator = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]
 
 
 def defuse_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    defused: dict[str, Any] = json.loads(defuse(json.dumps(schema, ensure_ascii=False)))
+    defused: dict[str, Any] = map_texts(defuse, schema)
     return defused
 
 

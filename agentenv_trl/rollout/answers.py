@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from agentenv_trl.core.content import Messages, ToolCall, assistant_message
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.rollout.reading import STOP, Reading, read_turn
+from agentenv_trl.rollout.reading import STOP, Reading, is_too_deep, read_turn
 
 _START = "<tool_call>"
 _ENDS_A_CALL = re.compile(re.escape(STOP))
@@ -49,13 +49,16 @@ class Answer:
         if not cut and "stop" in request and choice.get("stop_reason", STOP) and read_turn(text).inside == "tool_call":
             text += STOP
         said, calls = _written_calls(text, one_call) if not parsed else (text, _parsed_calls(parsed))
-        if parsed and not calls:
+        calls = _typed(calls, request.get("tools"))
+        if not (parsed or calls):
+            said = text
+        elif not calls:
             said = text + "".join(f"{_START}\n{json.dumps(call['function'])}\n{STOP}" for call in parsed)
         usage = response.get("usage") or {}
         return cls(
             said,
             {key: _encodable(message[key]) for key in ("reasoning", "reasoning_content") if message.get(key)},
-            _typed(calls, request.get("tools")),
+            calls,
             [call.get("id") for call in parsed] or [None] * len(calls),
             read_turn(said),
             cut and not calls,
@@ -90,11 +93,18 @@ class Answer:
 
 
 def _typed(calls: list[ToolCall], tools: Any) -> list[ToolCall]:
-    """Read the arguments by their schemas, with the parser that training uses: `"[1, 2]"` becomes a list."""
+    """Read the arguments by their schemas, with the parser that training uses: `"[1, 2]"` becomes a list.
+
+    As in training, calls that are nested too deeply are malformed, and none is returned.
+    """
     from transformers.utils.chat_parsing import parse_response
 
-    written = json.dumps(assistant_message(calls=calls).get("tool_calls", []))
-    parsed = parse_response(written, _JSON_CALLS, prefix="", tools=tools).get("tool_calls", [])
+    try:
+        written = json.dumps(assistant_message(calls=calls).get("tool_calls", []))
+        message = parse_response(written, _JSON_CALLS, prefix="", tools=tools)
+    except RecursionError:
+        return []
+    parsed = [] if is_too_deep(message) else message.get("tool_calls", [])
     return [(call["function"]["name"], call["function"]["arguments"]) for call in parsed]
 
 

@@ -10,7 +10,7 @@ from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.policy import Policy, Segment, Tokens, Tools
-from agentenv_trl.rollout.reading import action_of, read_turn
+from agentenv_trl.rollout.reading import action_of
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Request, Sampler
 from agentenv_trl.rollout.segments import SegmentBuilder
@@ -46,7 +46,7 @@ class ModelPolicy(Policy):
             return Action(ending=Ending.TOKEN_BUDGET)
         self._tokens.add_turn(turn)
         message = self._renderer.parse(turn.ids, prompt, tools)
-        reading = turns.read(turn.ids, thinking) if turns.has_call_tags else read_turn(message["content"])
+        reading = turns.read(turn.ids, thinking)
         action = action_of(message, reading, complete=turns.is_ended(turn.ids), has_call_tags=turns.has_call_tags)
         if action.calls and self.call_turns == self._max_call_turns:
             return Action(message, ending=Ending.MAX_CALLS)

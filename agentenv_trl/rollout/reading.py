@@ -11,6 +11,13 @@ STOP = "</tool_call>"
 _TAG = re.compile(r"</?think>|</?tool_call>")
 _DONE = re.compile(r"<done>", re.IGNORECASE)
 _BARE_CALL = re.compile(r'\s*\{\s*"name"\s*:.*"(?:parameters|arguments)"', re.DOTALL)
+# How a call opens in the formats that have no `<tool_call>`: those of Gemma, LFM, DeepSeek, Mistral and gpt-oss.
+_OTHER_CALL = re.compile(
+    r"<\|tool_call(?:_start\|)?>|<\uff5ctool\u2581calls?\u2581begin\uff5c>|\[TOOL_CALLS\]"
+    r"|^ ?to=functions|(?:<\|start\|>assistant|<\|channel\|>\w+) to="
+)
+_OTHER_REASONING = re.compile(r"<\|channel>.*?(?:<channel\|>|$)", re.DOTALL)
+_MAX_NESTING = 100  # Whoever logs or copies a message recurses through it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +40,10 @@ class Reading:
     @property
     def tried_a_call(self) -> bool:
         return self.closed_calls > 0 or self.inside == "tool_call"
+
+    @property
+    def tried_another_format(self) -> bool:
+        return bool(_BARE_CALL.match(self.said) or _OTHER_CALL.search(_OTHER_REASONING.sub("", self.said)))
 
 
 def read_turn(text: str, thinking: bool = False) -> Reading:
@@ -57,17 +68,26 @@ def read_turn(text: str, thinking: bool = False) -> Reading:
     return Reading("".join(said), closed_calls, inside)
 
 
+def is_too_deep(value: Any, limit: int = _MAX_NESTING) -> bool:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return limit < 0 or any(is_too_deep(item, limit - 1) for item in items)
+
+
 def action_of(
-    message: dict[str, Any], reading: Reading, *, complete: bool = True, has_call_tags: bool = True
+    message: dict[str, Any], written: Reading, *, complete: bool = True, has_call_tags: bool = True
 ) -> Action:
-    """What a model's message asks for. It is not `complete` if the token budget cut it short."""
+    """What a model's message asks for. It is not `complete` if the token budget cut it short.
+
+    `written` reads the turn as it was sampled, since a parser may drop a call that it cannot read.
+    """
+    reading = written if has_call_tags else read_turn(message["content"])
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls") or ()]
     if not calls:
-        tried = reading.tried_a_call or (not has_call_tags and bool(_BARE_CALL.match(reading.said)))
+        tried = reading.tried_a_call or (not has_call_tags and written.tried_another_format)
         ending = Ending.MALFORMED if tried else Ending.DONE if reading.done else None
         return Action(message, reply="" if tried else reading.reply, ending=ending if complete else Ending.TOKEN_BUDGET)
     # A parser also returns a call that was cut short, which must not run.
     whole = reading.closed_calls if has_call_tags else len(calls) - (not complete)
     if whole < len(calls):
-        return Action(message, calls[:whole], ending=Ending.TOKEN_BUDGET)
+        return Action(message, calls[:whole], ending=Ending.MALFORMED if complete else Ending.TOKEN_BUDGET)
     return Action(message, calls, reading.reply, Ending.DONE) if reading.done else Action(message, calls)

@@ -18,18 +18,18 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.rollout.models import load_config_and_tokenizer
 from agentenv_trl.rollout.policy import Tools
 from agentenv_trl.rollout.templates import (
+    borrow_tool_template,
     control_token_defuser,
-    ensure_tool_template,
     has_parser,
     set_parser,
     training_template,
 )
 from agentenv_trl.rollout.turns import TurnFormat
+from agentenv_trl.signatures import map_texts
 
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = assistant_message(calls=[("probe", {})])
 _RESULT = {"role": "tool", "name": "probe", "content": "?"}
-_MAX_NESTING = 100  # Whoever logs or copies a message recurses through it.
 
 
 class Renderer:
@@ -48,7 +48,7 @@ class Renderer:
         self._processor = processing_class if isinstance(processing_class, ProcessorMixin) else None
         self.tokenizer = processing_class if self._processor is None else processing_class.tokenizer
         self.context_length = context_length
-        self.borrowed_template = self._processor is None and ensure_tool_template(self.tokenizer)
+        self.borrowed_template = self._processor is None and borrow_tool_template(self.tokenizer)
         self.defuse = control_token_defuser(self.tokenizer)
         self._template: str | None = None
         self._template_kwargs = dict(template_kwargs or {})
@@ -107,15 +107,18 @@ class Renderer:
     def parse(self, ids: list[int], prompt: list[int], tools: Tools) -> dict[str, Any]:
         """The message that the model wrote. A call that cannot be parsed stays in its text."""
         if has_parser(self.tokenizer):
-            with contextlib.suppress(RecursionError):  # A repetition loop of brackets overflows the parser's stack.
-                message = dict(chat_template_utils.parse_response(self.tokenizer, ids, prefix=prompt, tools=tools))
-                if not _depth_exceeds(message, _MAX_NESTING):
-                    return message
+            return dict(chat_template_utils.parse_response(self.tokenizer, ids, prefix=prompt, tools=tools))
         return assistant_message(self.tokenizer.decode(ids, skip_special_tokens=True))
 
     def _choose_template(self, processing_class: Any) -> None:
         self._template = training_template(processing_class)
-        self._result_ids([_RESULT])
+        try:
+            self._result_ids([_RESULT])
+        except (TypeError, ValueError) as error:
+            raise SetupError(
+                f"This chat template cannot be trained on with tools: {error}. If you edited it, make that edit in "
+                "what `trl.chat_template_utils.get_training_chat_template(tokenizer)` gives for the original."
+            ) from error
 
     def _prompt_ids(self, messages: Messages, tools: Tools) -> list[int]:
         return self._ids(messages, tools, add_generation_prompt=True)
@@ -125,9 +128,13 @@ class Renderer:
         before, after = self._ids(turn, []), self._ids(turn + results, [], add_generation_prompt=True)
         while not self.tokenizer.decode(before[-1:]).strip():
             before.pop()
-        if after[: len(before)] != before:
-            raise SetupError("This chat template rewrites a turn once its result follows, so it cannot be trained on.")
-        return after[len(before) :]
+        if after[: len(before)] == before:
+            return after[len(before) :]
+        # Qwen3's own template drops an empty `<think>` once a result follows. The turn still ends on the same token.
+        ends = [index for index, token in enumerate(after) if token == before[-1]][before.count(before[-1]) - 1 :]
+        if not ends or before[-1] not in self.tokenizer.added_tokens_decoder:
+            raise SetupError("it rewrites the end of a turn once its result follows")
+        return after[ends[0] + 1 :]
 
     def _turn_ids(self, message: dict[str, Any]) -> list[int]:
         ids = self.encode(self._turn_text(message))
@@ -164,12 +171,7 @@ class Renderer:
 
     def _apply(self, messages: Messages, tools: Tools, template: str | None, **options: Any) -> Any:
         # Given an empty list, Llama's template would still write its text about tools.
-        options |= {"tools": tools or None, "chat_template": template, **self._template_kwargs}
+        options |= {"tools": map_texts(self.defuse, tools) or None, "chat_template": template, **self._template_kwargs}
         if self._processor is None:
             return self.tokenizer.apply_chat_template(messages, **options)
         return self._processor.apply_chat_template(prepare_multimodal_messages(messages), **options)
-
-
-def _depth_exceeds(value: Any, limit: int) -> bool:
-    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return limit < 0 or any(_depth_exceeds(item, limit - 1) for item in items)

@@ -15,6 +15,7 @@ from agentenv_trl.core.tools import END_TURN, Toolset
 from agentenv_trl.rollout.health import Health
 from agentenv_trl.rollout.supervisor import EpisodeSupervisor
 from agentenv_trl.rollout.traces import Played, Result, TraceWriter, unscored_cause
+from agentenv_trl.rollout.schemas import for_templates
 from agentenv_trl.signatures import describe
 from agentenv_trl.tasks.access import allowed_tools
 
@@ -97,7 +98,7 @@ class Source:
             except SetupError as error:
                 raise SetupError(f"Task {task.id!r}: {error}") from None
             end_turn = [_END_TURN] if needs_reply and self.settings.offer_end_turn else []
-            toolset = Toolset([tool for tool in tools if tool.name in allowed] + end_turn)
+            toolset = Toolset([for_templates(tool) for tool in tools if tool.name in allowed] + end_turn)
             self._toolsets[key, task.role, task.access] = toolset
         return toolset
 

@@ -1,25 +1,35 @@
 """Chat templates: one that can call tools, the one that GRPO trains on, and the tokens that they reserve."""
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import TemplateError
 from trl import chat_template_utils
 
-from agentenv_trl.core.content import ZERO_WIDTH_SPACE
+from agentenv_trl.core.content import ZERO_WIDTH_SPACE, assistant_message
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.rollout.parsers import correct_parser
 
 _CHATML_START, _CHATML_END = "<|im_start|>", "<|im_end|>"
 
 
 def ensure_tool_template(tokenizer: Any) -> bool:
-    """Give a tokenizer a template with tool calls if it has none, with a notice. Returns whether it did.
+    """Make a tokenizer write and read tool calls. Returns whether it had no template for them, and so got Qwen3's.
 
     No token is added, so the model needs no new embeddings, and LoRA works as it is.
     """
+    borrowed = borrow_tool_template(tokenizer)
+    with contextlib.suppress(SetupError):  # A world with no tools needs no parser, and a trainer that does will say so.
+        set_parser(tokenizer)
+    return borrowed
+
+
+def borrow_tool_template(tokenizer: Any) -> bool:
     if chat_template_utils.supports_tool_calling(tokenizer):
         return False
     if tokenizer.eos_token is None:
@@ -62,32 +72,100 @@ def _starts_with_bos(tokenizer: Any) -> bool:
 
 
 def set_parser(processing_class: Any) -> None:
-    """Give the tokenizer TRL's parser for its chat template, unless it has a parser already."""
+    """Give the tokenizer TRL's parser for its chat template, unless it has one already, and correct that parser."""
     tokenizer = getattr(processing_class, "tokenizer", processing_class)
     if not has_parser(tokenizer):
-        try:
-            chat_template_utils.add_response_schema(processing_class)
-        except ValueError as error:
+        tokenizer.response_template = _known_parsers()[_nearest_known(processing_class)]
+        if not (has_parser(tokenizer) and (_is_known(processing_class) or _reads_back(processing_class))):
+            tokenizer.response_template = None
             raise SetupError(
                 f"TRL cannot parse the tool calls of {tokenizer.name_or_path or 'this model'}, since it does not know "
-                "its chat template. Choose another model, or set `tokenizer.response_template` as transformers' page "
+                "their format. Choose another model, or set `tokenizer.response_template` as transformers' page "
                 "on response parsing describes. `tokenizer.chat_template = None` gives it Qwen3's format instead."
-            ) from error
+            )
+    correct_parser(tokenizer, str(processing_class.chat_template))
 
 
 def has_parser(tokenizer: Any) -> bool:
     return bool(getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None))
 
 
+def _reads_back(processing_class: Any) -> bool:
+    """Whether the parser understands a call and a reply, as this chat template writes them."""
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    for message in (assistant_message(calls=[("probe", {"key": "value"})]), assistant_message("probe")):
+        try:
+            text = processing_class.apply_chat_template([{"role": "user", "content": "?"}, message], tokenize=False)
+            parsed = tokenizer.parse_response("", prefix=text)  # The parser reads the last turn of its prefix.
+        except TypeError:  # DeepSeek's own templates cannot render a call. The renderer names the fix for that.
+            continue
+        except (TemplateError, ValueError):
+            return False
+        field = "tool_calls" if "tool_calls" in message else "content"
+        if parsed.get(field) != message[field]:
+            return False
+    return True
+
+
+@functools.cache
+def _known_parsers() -> dict[str, Any]:
+    """Each template that TRL ships, with its parser or `None`. TRL recognises none that differs by a word."""
+    parsers: dict[str, Any] = {}
+    for name, template in vars(chat_template_utils).items():
+        if name.endswith("_chat_template") and isinstance(template, str):
+            holder = SimpleNamespace(chat_template=template, response_template=None)
+            with contextlib.suppress(ValueError):
+                chat_template_utils.add_response_schema(holder)
+            parsers[template.removesuffix("\n")] = holder.response_template  # Jinja drops a last line break.
+    return parsers
+
+
+def _is_known(processing_class: Any) -> bool:
+    return str(processing_class.chat_template).removesuffix("\n") in _known_parsers()
+
+
+def _nearest_known(processing_class: Any) -> str:
+    """The template of TRL's from which this one was most likely made."""
+    template = str(processing_class.chat_template).removesuffix("\n")
+    if template in _known_parsers():
+        return template
+    words = set(template.split())
+    parsed = (known for known, parser in _known_parsers().items() if parser is not None)
+    return min(parsed, key=lambda known: len(words ^ set(known.split())))
+
+
 def training_template(processing_class: Any) -> str | None:
-    """The template that `GRPOTrainer` renders with, or `None` for the model's own."""
+    """The variant of the template that `GRPOTrainer` renders with, or `None` for the model's own."""
     if chat_template_utils.is_chat_template_prefix_preserving(processing_class):
         return None
-    try:
+    with contextlib.suppress(ValueError):  # TRL has no variant of a template that was edited.
         template: str | None = chat_template_utils.get_training_chat_template(processing_class)
-    except ValueError as error:
-        raise SetupError(f"TRL cannot train on this model's chat template with tools: {error}") from error
-    return template
+        return template
+    return None
+
+
+def trl_refuses(processing_class: Any) -> bool:
+    """Whether `GRPOTrainer.__init__` would refuse this as an edited template, with no parser or no training variant."""
+    if processing_class is None or processing_class.chat_template is None or _is_known(processing_class):
+        return False
+    return not (
+        has_parser(getattr(processing_class, "tokenizer", processing_class))
+        and chat_template_utils.supports_tool_calling(processing_class)
+        and chat_template_utils.is_chat_template_prefix_preserving(processing_class)
+    )
+
+
+@contextlib.contextmanager
+def acceptable_to_trl(processing_class: Any) -> Iterator[None]:
+    """Show TRL the original of an edited template while it sets up. All rendering is ours, and uses the edited one."""
+    if not trl_refuses(processing_class):
+        yield
+        return
+    edited, processing_class.chat_template = processing_class.chat_template, _nearest_known(processing_class)
+    try:
+        yield
+    finally:
+        processing_class.chat_template = edited
 
 
 def control_token_defuser(tokenizer: Any) -> Callable[[str], str]:

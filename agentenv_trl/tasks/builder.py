@@ -3,7 +3,9 @@
 import gc
 import os
 import re
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
 from pathlib import PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -15,11 +17,11 @@ from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.tasks.access import DEFAULT_ROLE, allowed_tools
 from agentenv_trl.tasks.arrow_rows import without_nones
 from agentenv_trl.tasks.csv_cells import structured
-from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row, field_name, split_name
+from agentenv_trl.tasks.rows import FIELDS, MAX_TASKS, Place, Row, field_name, split_name
 from agentenv_trl.tasks.shared import BundleDefaults
 from agentenv_trl.tasks.sources import FileResolver
+from agentenv_trl.tasks.spelling import misspelt
 
-_FIELDS = frozenset(Task.model_fields)
 _NESTED_FIELDS = {"access": AccessRule.model_fields, "files": TaskFile.model_fields, "prompt": ("role", "content")}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -31,8 +33,12 @@ class Builder:
         self._shared, self._tools = shared, tools
         self._places: dict[str, Place] = {}
         self._good_rules: set[AccessRule] = set()
+        self._extras: dict[str, Place] = {}
+        """The columns that went into `config`, and where each was first seen."""
+        self._checked_roles: set[tuple[str, frozenset[str]]] = set()
 
     def add(self, rows: Iterable[Row], split: str | None = None, sources: FileResolver | None = None) -> None:
+        known = len(self._extras)
         # The garbage collector would free nothing here, and would double the loading time.
         collecting = gc.isenabled()
         gc.disable()
@@ -41,15 +47,43 @@ class Builder:
         finally:
             if collecting:
                 gc.enable()
+        if extras := list(self._extras)[known:]:
+            names = ", ".join(f"`{name:.40}`" for name in extras[:10])
+            warnings.warn(
+                f"{self._extras[extras[0]].source}: Tasks have no field {names}, so this goes into `config`, which the "
+                f"model is not shown. To say that you mean it, write `config.{extras[0]:.40}`.",
+                stacklevel=2,
+            )
 
     def _add(self, rows: Iterable[Row], split: str | None, sources: FileResolver | None) -> None:
         for place, data, listed_under in rows:
             if isinstance(data, Task) and self._shared is None and split is None:
                 task = data
             else:
-                task = self._task(_fields(data, place), place, (split, listed_under), sources)
+                task = self._task(self._with_extras(_fields(data, place), place), place, (split, listed_under), sources)
             self.check_rules(task.access[len(self._shared.access) if self._shared else 0 :], place, task.id)
+            self._warn_of_misspelt_role(task, place)
             self._keep(task, place)
+
+    def _with_extras(self, fields: dict[str, Any], place: Place) -> dict[str, Any]:
+        """Move into `config` each column that is neither a field nor a slip for one that the row lacks."""
+        for name in [name for name in fields if name not in FIELDS]:
+            head, dot, _ = name.partition(".")
+            if (meant := _meant_field(head)) is not None and (dot or meant not in fields):
+                hint = f"If it is data for the world, write `config.{name:.40}`."
+                raise place.error(f"There is no such field. Did you mean {meant!r}? {hint}", name)
+            fields["config"] = _with_key(fields.get("config", {}), [name], fields.pop(name), place, name)
+            self._extras.setdefault(name, place)
+        return fields
+
+    def _warn_of_misspelt_role(self, task: Task, place: Place) -> None:
+        if not task.access:
+            return
+        role, ruled = pair = task.role or DEFAULT_ROLE, frozenset(rule.role for rule in task.access)
+        if pair not in self._checked_roles and (other := misspelt(role, ruled)) is not None:
+            problem = f"Task {task.id!r} plays as {role!r}, so the rules for {other!r} do not apply. Is one misspelt?"
+            warnings.warn(str(place.error(problem, "role")), stacklevel=2)
+        self._checked_roles.add(pair)
 
     def check_rules(self, rules: Iterable[AccessRule], place: Place, task_id: str | None = None) -> None:
         for index, rule in enumerate(rules):
@@ -101,15 +135,20 @@ def _fields(data: Any, place: Place) -> dict[str, Any]:
         raise place.error(f"A task has named fields, such as `id` and `prompt`, but this is {data!r:.60}.")
     fields: dict[str, Any] = {}
     for key, value in data.items():
-        name = key if key in _FIELDS else field_name(str(key))
+        name = key if key in FIELDS else field_name(str(key))
         if name in fields:
             raise place.error("It is given twice. Remove one.", name)
         if value is not None and not (isinstance(value, float) and value != value):  # pandas writes NaN for "absent"
             fields[name] = _tidied(name, value, place)
-    if not _FIELDS.issuperset(fields):
+    if not FIELDS.issuperset(fields):
         for name in [name for name in fields if name.startswith("config.")]:
             fields["config"] = _with_key(fields.get("config", {}), name.split(".")[1:], fields.pop(name), place, name)
     return fields
+
+
+@lru_cache(maxsize=1024)
+def _meant_field(name: str) -> str | None:
+    return misspelt(name, FIELDS)
 
 
 def _tidied(name: str, value: Any, place: Place) -> Any:
@@ -176,7 +215,7 @@ def explain(
         path[0] -= shared_rules
     field = top + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
     if problem["type"] == "missing":
-        return place.error("It is missing. Add it.", field)
+        return place.error("It is missing. Add it, or rename the column that holds it.", field)
     if problem["type"] != "extra_forbidden":
         return place.error(f"{problem['msg']}; got {problem['input']!r:.60}.", field)
     known = _NESTED_FIELDS.get(top, ()) if path else model.model_fields

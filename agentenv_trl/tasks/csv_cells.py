@@ -7,7 +7,7 @@ import warnings
 from typing import Any
 
 from agentenv_trl.tasks.json_rows import STRICT, RepeatedKeyError
-from agentenv_trl.tasks.rows import Place
+from agentenv_trl.tasks.rows import FIELDS, Place
 
 Cell = tuple[Place, str]
 
@@ -35,7 +35,7 @@ def read_column(header: str, cells: list[Cell], separator: str) -> tuple[str, li
         return name, [structured(text, place, name) for place, text in cells]
     if kind and cells:
         raise cells[0][0].error("A column's type is `:text` or `:json`.", header)
-    if name.startswith("config."):
+    if name not in FIELDS:
         return name, _inferred(name, cells, separator)
     listed = {"prompt": _MESSAGES, "turns": _TEXTS}.get(name)
     return name, [structured(text, place, name) if listed and listed.match(text) else text for place, text in cells]

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.task import Task
 
+FIELDS = frozenset(Task.model_fields)
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TASKS = 1_000_000
 MAX_DEPTH = 64

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from agentenv_trl.tasks.rows import MAX_DEPTH, Place, Row, field_name, lists_splits, read_text, split_named
+from agentenv_trl.tasks.rows import FIELDS, MAX_DEPTH, Place, Row, field_name, lists_splits, read_text, split_named
 
 MAX_ALIASED_VALUES = 20_000_000
 _TAG = "tag:yaml.org,2002:"
@@ -55,7 +55,7 @@ class _Reader:
     def rows(self) -> Iterator[Row]:
         while not isinstance(event := self._next(), yaml.StreamEndEvent):
             if isinstance(event, yaml.NodeEvent):
-                document = self._value(event, typed=False, depth=0)
+                document = self._value(event, typed=None, depth=0)
                 if isinstance(document, _Items):
                     yield from self._items(document, None)
                 elif lists_splits(document):
@@ -71,13 +71,14 @@ class _Reader:
     def _place(self, event: Any) -> Place:
         return Place(self._source, event.start_mark.line + 1)
 
-    def _value(self, event: Any, typed: bool, depth: int) -> Any:
+    def _value(self, event: Any, typed: bool | None, depth: int) -> Any:
+        """`typed` is `None` outside a task's fields, where the keys to come decide."""
         kind, before = type(event), self._values
         self._values += 1
         if kind is yaml.AliasEvent:
             return self._alias(event)
         if kind is yaml.ScalarEvent and event.tag is None:
-            value = event.value if event.style else _plain(event.value, typed)
+            value = event.value if event.style else _plain(event.value, typed is not False)
         elif event.tag not in (None, f"{_TAG}seq", f"{_TAG}map"):
             value = self._tagged(event)
         elif kind is yaml.ScalarEvent or depth > MAX_DEPTH:
@@ -106,7 +107,7 @@ class _Reader:
             return event.value if name == "str" else _plain(event.value, typed=True)
         raise self._place(event).error(f"The tag {event.tag} is not supported. Quote text that starts with `!`.")
 
-    def _list(self, typed: bool, depth: int) -> list[Any]:
+    def _list(self, typed: bool | None, depth: int) -> list[Any]:
         values, lines = [], []
         while type(event := self._next()) is not yaml.SequenceEndEvent:
             lines.append(event.start_mark.line + 1)
@@ -117,7 +118,7 @@ class _Reader:
         items.lines = lines
         return items
 
-    def _mapping(self, typed: bool, depth: int) -> dict[Any, Any]:
+    def _mapping(self, typed: bool | None, depth: int) -> dict[Any, Any]:
         mapping: dict[Any, Any] = {}
         while type(event := self._next()) is not yaml.MappingEndEvent:
             key = self._value(event, False, depth)
@@ -128,7 +129,8 @@ class _Reader:
                 raise self._place(event).error(
                     "It is given twice. Remove one, or start a new task with `- `.", f"{key}"
                 )
-            mapping[key] = self._value(self._next(), typed or field_name(str(key)).startswith("config"), depth)
+            value = self._next()
+            mapping[key] = self._value(value, _is_typed(str(key), value, depth) if typed is None else typed, depth)
             if key == "<<":
                 mapping[key] = self._merged(mapping[key], event)
         return {**mapping.pop("<<"), **mapping} if "<<" in mapping else mapping
@@ -138,6 +140,14 @@ class _Reader:
         if not all(isinstance(parent, dict) for parent in parents):
             raise self._place(event).error("It takes a mapping, such as `*defaults`.", "<<")
         return {key: item for parent in reversed(parents) for key, item in parent.items()}
+
+
+def _is_typed(key: str, value: Any, depth: int) -> bool | None:
+    """Whatever goes into `config` is typed. A list at the top of a document may be a split's tasks."""
+    if (name := field_name(key)) in FIELDS:
+        return name == "config"
+    may_hold_tasks = depth == 1 and type(value) is yaml.SequenceStartEvent and not name.startswith("config.")
+    return None if key == "<<" or may_hold_tasks else True
 
 
 def _plain(text: str, typed: bool) -> Any:

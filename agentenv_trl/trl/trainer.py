@@ -27,6 +27,7 @@ from agentenv_trl.rollout.model_policy import ModelPolicy, images_in
 from agentenv_trl.rollout.policy import Trajectory
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
+from agentenv_trl.rollout.templates import acceptable_to_trl, trl_refuses
 from agentenv_trl.rollout.traces import Result
 from agentenv_trl.trl import segments
 from agentenv_trl.trl.advice import Advisor, Facts
@@ -95,7 +96,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         if sampler not in ("auto", "trl"):
             raise SetupError(f'`sampler` is "auto" or "trl", not {sampler!r}.')
         given["processing_class"] = _checked_processing_class(given)
-        super().__init__(**given)
+        with acceptable_to_trl(given["processing_class"] if _needs_tools(given) else None):
+            super().__init__(**given)
         self.sampler = sampler
         self._renderer = Renderer(
             self.processing_class,
@@ -314,11 +316,16 @@ def _checked_processing_class(given: dict[str, Any]) -> Any:
         trust_remote_code=getattr(args, "trust_remote_code", False),
         padding_side="left",
     )
+    has_tools = _needs_tools(given)
+    needs_our_set_up = has_tools and trl_refuses(candidate)
+    renderer = Renderer(candidate, getattr(args, "chat_template_kwargs", None), parses_calls=has_tools)
+    return candidate if renderer.borrowed_template or needs_our_set_up else processing_class
+
+
+def _needs_tools(given: dict[str, Any]) -> bool:
     factories = given.get("environment_factory") or {}
     factories = factories.values() if isinstance(factories, dict) else [factories]
-    has_tools = bool(given.get("tools")) or any(map(_has_tools, factories))
-    renderer = Renderer(candidate, getattr(args, "chat_template_kwargs", None), parses_calls=has_tools)
-    return candidate if renderer.borrowed_template else processing_class
+    return bool(given.get("tools")) or any(map(_has_tools, factories))
 
 
 def _has_tools(factory: Any) -> bool:

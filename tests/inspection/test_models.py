@@ -196,6 +196,30 @@ def test_a_call_drafted_while_thinking_is_not_run(tmp_path):
     assert served_episode(tmp_path, answer)[0]["calls"] == [("add", {"amount": 3}, "count = 3")]
 
 
+@pytest.mark.parametrize("parsed", [True, False])
+@pytest.mark.parametrize(
+    "value",
+    ["[" * 1500, "[" * 1500 + "]" * 1500, "[" * 600 + "]" * 600, json.dumps("[" * 1500)],
+    ids=["open", "closed", "deep", "as text"],
+)
+def test_a_served_call_of_many_brackets_is_malformed(tmp_path, parsed, value):
+    class Lists(Counter):
+        @tool
+        def add(self, amount: list) -> str:
+            """Add."""
+
+    arguments = f'{{"amount": {value}}}'
+    message = {"content": f'<tool_call>{{"name": "add", "arguments": {arguments}}}{STOP}'}
+    if parsed:
+        message = {"tool_calls": [{"function": {"name": "add", "arguments": arguments}}]}
+    with (
+        server(lambda _: (200, {"choices": [{"message": message}]})) as (url, _),
+        AgentEnv.local(Lists, counter_tasks(), trace_dir=tmp_path) as env,
+    ):
+        evaluate(env, base_url=url, **OPTIONS)
+    assert [(trace.ending, trace.reward) for trace in read_traces(tmp_path)] == [("malformed", 0)] * 2
+
+
 def test_several_calls_in_a_turn_can_be_allowed(tmp_path):
     answer = functools.partial(completion, [[ONE, TWO]], parses=False)
     episode, requests = served_episode(tmp_path, answer, stop_at_tool_call=False)

@@ -60,11 +60,11 @@ class ServerTools:
 
     def _shown(self, remote: RemoteTool, alias: str) -> Tool:
         run = _take_action if self.takes_actions else partial(_call_tool, remote.name)
+        description, schema = defuse(remote.description), defuse_schema(remote.schema)
         if self.served:
             timeout = self.timeouts.get(remote.name)
-            return Tool(alias, remote.description, remote.schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
-        schema = defuse_schema(remote.schema)
-        return Tool(alias, defuse(remote.description), schema, run, argument_parser(remote.schema, check_arguments))
+            return Tool(alias, description, schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
+        return Tool(alias, description, schema, run, argument_parser(remote.schema, check_arguments))
 
     def check_same(self, listing: Any, task_id: str) -> None:
         """Stop the run if an episode is offered other tools than the model is shown."""

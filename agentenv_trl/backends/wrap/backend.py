@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import inspect
+import re
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any, ClassVar
@@ -15,15 +16,19 @@ from agentenv_trl.backends.wrap.instances import Instance, Pool, has_close
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import shorten
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import SetupError, ToolError, WorldError, logger
 from agentenv_trl.core.outcome import NO_SCORE
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
+from agentenv_trl.signatures import ShownTool
 
 Faults = type[Exception] | Sequence[type[Exception]]
 _NOT_TOOLS = ("reset", "get_reward", "close")
+_QUESTION = re.compile(
+    r"(?i)(?:\w+_)?(?:prompt|question|problem|instruction|query|input|message|conversation|task|text)s?(?:_statement)?"
+)
 ROUTE = "agentenv_task_id"
 """The column that names the task, where the user's rows have a `task_id` of their own."""
 
@@ -38,17 +43,6 @@ class Hold:
 
 class RowTask(Task):
     separator: ClassVar[str] = ""
-
-
-@dataclass(frozen=True, eq=False)
-class PlainTool(Tool):
-    """A tool with the very schema that transformers gives its method."""
-
-    exact: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def schema(self) -> dict[str, Any]:
-        return self.exact
 
 
 def adapt(
@@ -87,6 +81,7 @@ class WrapBackend(Backend):
         reuse: bool | None,
     ) -> None:
         self.factory, self.rows, self.faults, self._settings = factory, rows, faults, settings
+        self._has_warned = False
         self.pool = Pool(settings.close_timeout)
         self.holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
         self.cls = cls = self._find_class()
@@ -135,6 +130,16 @@ class WrapBackend(Backend):
     def definition(self) -> dict[str, Any]:
         return {"world": self.cls, "environment": self.factory, "faults": self.faults}
 
+    def warn_of_empty_prompt(self, row: Mapping[str, Any]) -> None:
+        """Call this when `reset` gave no text. TRL then trains on an empty prompt, without a word."""
+        if not self._has_warned and (column := unshown_question(row)) is not None:
+            self._has_warned = True
+            logger.warning(
+                "The model is not shown the column `%s`: the row has no `prompt`, and %s.reset returned no text. "
+                "Rename that column to `prompt`, or return its text from `reset`.",
+                *(column, self.name),
+            )
+
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
 
@@ -175,6 +180,8 @@ class WrappedWorld(World):
                 f"{backend.name}.reset returned text, but nothing waits for it, because of its `-> None` or of "
                 "`observe=False`. Pass `observe=True`."
             )
+        if not self._observation:
+            backend.warn_of_empty_prompt(row)
         instance.healthy = True
         if hold is not None:
             hold.instance, self._held = instance, True
@@ -244,7 +251,7 @@ def _tool(cls: type, attribute: str) -> Tool:
         return await world.run_tool(attribute, arguments)
 
     function = schema["function"]
-    return PlainTool(function["name"], function["description"], function["parameters"], call, exact=schema)
+    return ShownTool(function["name"], function["description"], function["parameters"], call, shown=schema)
 
 
 def _task(index: int, row: object, split: str) -> Task:
@@ -267,6 +274,16 @@ def _plain_message(message: Mapping[str, Any]) -> dict[str, str]:
     if not isinstance(content, str):
         content = "".join(block.get("text") or "" for block in content)
     return {"role": role if role in ("system", "assistant") else "user", "content": content}
+
+
+def unshown_question(row: Mapping[str, Any]) -> str | None:
+    """The column that seems meant as the prompt, if the row's `prompt` has no text from the user."""
+    prompt = row.get("prompt") or ""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(_plain_message, prompt)
+    if any(message["role"] == "user" and message["content"].strip() for message in messages):
+        return None
+    named = (name for name in row if name != "prompt" and _QUESTION.fullmatch(str(name).strip()))
+    return next((name for name in named if isinstance(row[name], str | list) and row[name]), None)
 
 
 def _as_fault(error: Exception) -> Exception:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
+from agentenv_trl.backends.signals import SignalAwareExecutor
 from agentenv_trl.core.errors import logger
-from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.runner import GRACE_SECONDS
 
 
@@ -18,7 +18,7 @@ class Instance:
         self.healthy = True
         """False once a method has faulted or was cancelled. The object's state is then unknown, so it is not reused."""
         self.closed = False
-        self._executor = SerialExecutor(pinned=True)
+        self._executor = SignalAwareExecutor(pinned=True)
         self._lock = asyncio.Lock()
 
     async def build(self, factory: Callable[[], Any]) -> None:

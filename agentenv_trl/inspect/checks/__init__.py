@@ -20,6 +20,7 @@ QUICK: dict[str, Check] = {
     "episodes": rewards.episodes,
     "determinism": repeats.determinism,
     "isolation": repeats.isolation,
+    "prompt": tasks.prompt,
     "answer": tasks.answer,
     "splits": tasks.splits,
     "signal": rewards.signal,

@@ -1,10 +1,11 @@
-"""What the model is shown: sound schemas, no answer, and a test set that it was not trained on."""
+"""What the model is shown: sound schemas, its task, no answer, and a test set that it was not trained on."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from agentenv_trl.backends.wrap.backend import unshown_question
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe, Verdict
@@ -35,6 +36,31 @@ def schemas(probe: Probe) -> Verdict:
         fix = "Use at most 64 letters, digits, `_` and `-`."
         return Verdict("warning", f"Some servers and parsers refuse names such as {odd[0]!r}.", fix)
     return Verdict("passed", f"Tools with valid schemas: {', '.join(sorted({t.name for t in tools})) or 'none'}.")
+
+
+def prompt(probe: Probe) -> Verdict:
+    """A task with no prompt needs an opening view, or the model is not told what to do."""
+    bare = [task for task in probe.source.tasks.values() if not _has_question(task)]
+    asking = ((task, column) for task in bare if (column := unshown_question(_data(probe, task))) is not None)
+    task, column = next(asking, (bare[0] if bare else None, None))
+    if task is None or _opening_view(probe, task):
+        return Verdict("passed", "Each task has a prompt or an opening view.")
+    cause = f"Task {task.id!r} has no text from the user, and no opening view."
+    if column is None:
+        return Verdict("warning", cause, "Say in its `prompt` what the model should do.")
+    return Verdict("failed", f"{cause} The model is not shown `{column}`.", f"Rename `{column}` to `prompt`.")
+
+
+def _has_question(task: Task) -> bool:
+    return any(message["role"] == "user" and message["content"].strip() for message in task.messages)
+
+
+def _opening_view(probe: Probe, task: Task) -> str:
+    with probe.episode(task) as episode:
+        view = probe.wait(episode.opened)
+        if episode.over:
+            raise CannotJudgeError(f"Task {task.id!r} ended at its reset.")
+    return view.strip()
 
 
 def answer(probe: Probe) -> Verdict:
