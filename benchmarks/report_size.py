@@ -1,7 +1,6 @@
 """A report of 100,000 episodes must stay usable: python -m benchmarks.report_size"""
 
 import random
-import shutil
 import sys
 import tempfile
 import time
@@ -12,6 +11,7 @@ from agentenv_trl.inspect.reports import report as write_report
 from agentenv_trl.rollout.traces import Played, TraceWriter
 from agentenv_trl.worlds import wordle
 from benchmarks.figures import report
+from tests.inspection.browsers import find_browser, launch
 
 EPISODES, GROUP, BATCH = 100_000, 8, 128
 
@@ -54,12 +54,12 @@ def write_run(folder: Path, episodes: int) -> float:
     return spent
 
 
-def browser_seconds(path: Path, chromium: str) -> dict[str, float]:
+def browser_seconds(path: Path) -> dict[str, float]:
     from playwright.sync_api import sync_playwright
 
     seconds = {}
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=chromium).new_page(offline=True)
+        page = launch(playwright, "chromium").new_page(offline=True)
         for name, action in {
             "open": lambda: page.goto(path.as_uri()),
             "filter": lambda: page.select_option("#result", "unscored"),
@@ -81,10 +81,10 @@ def main() -> bool:
         seconds, megabytes = time.perf_counter() - started, path.stat().st_size / 1e6
         met.append(report(f"report of {EPISODES:,} episodes: build", f"{seconds:.1f} s", "< 60 s", seconds < 60))
         met.append(report("report: size", f"{megabytes:.1f} MB", "< 25 MB", megabytes < 25))
-        if (chromium := shutil.which("chromium")) is None:
+        if find_browser("chromium") is None:
             return report("report in a browser", "not run: no chromium on PATH", "", False)
         targets = {"open": 5, "filter": 1, "search all text": 10}
-        for name, seconds in browser_seconds(path, chromium).items():
+        for name, seconds in browser_seconds(path).items():
             met.append(report(f"report: {name}", f"{seconds:.2f} s", f"< {targets[name]} s", seconds < targets[name]))
     return all(met)
 

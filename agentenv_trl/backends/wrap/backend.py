@@ -22,7 +22,7 @@ from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
-from agentenv_trl.signatures import ShownTool
+from agentenv_trl.rollout.schemas import ShownTool
 
 Faults = type[Exception] | Sequence[type[Exception]]
 _NOT_TOOLS = ("reset", "get_reward", "close")

@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.records import read_traces
@@ -94,12 +94,18 @@ def _template(name: str) -> str:
     return (resources.files("agentenv_trl.inspect") / "templates" / name).read_text(encoding="utf-8")
 
 
-def _percent(share: Any) -> str:
-    return "n/a" if share is None else "<0.1%" if 0 < share < 0.0005 else f"{share:.1%}"
+def _percent(share: float | None) -> str:
+    """Only none reads 0.0%, and only all reads 100.0%."""
+    if share is None:
+        return "n/a"
+    return "<0.1%" if 0 < share < 0.0005 else ">99.9%" if 0.9995 <= round(share, 12) < 1 else f"{share:.1%}"
 
 
-def _number(value: Any) -> str:
-    return "n/a" if value is None else f"{value:.3f}" if abs(value) < 1000 else f"{value:.4g}"
+def _number(value: float | None) -> str:
+    """Three decimals, or three significant digits where those say more."""
+    if value is None:
+        return "n/a"
+    return f"{value:#.3g}" if 0 < abs(round(value, 12)) < 0.01 else f"{value:z,.3f}"
 
 
 def _duration(seconds: float) -> str:

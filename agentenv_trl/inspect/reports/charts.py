@@ -18,7 +18,14 @@ from agentenv_trl.inspect.stats import flat_share, grouped, is_flat
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
 _GREY = "#858d9b"  # reads on a light page and on a dark one
 _MAX_POINTS = 120
-_STYLE: Any = {"svg.fonttype": "none", "font.size": 10, "xtick.color": _GREY, "ytick.color": _GREY}
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "xtick.color": _GREY,
+    "ytick.color": _GREY,
+    "axes.formatter.useoffset": False,  # With an offset, the axis of rewards from 10,000 to 10,004 reads 0 to 4.
+    "axes.formatter.limits": (-5, 9),
+}
 
 Measure = Callable[[list[Trace]], float | None]
 
@@ -113,13 +120,13 @@ def _edges(rewards: list[float]) -> list[float]:
 
 
 def _figure(label: str) -> tuple[Any, Any]:
-    figure = Figure(figsize=(4.6, 2.6))
-    axes = figure.add_axes((0.13, 0.18, 0.84, 0.76))
+    figure = Figure(figsize=(4.6, 2.6), layout="constrained")
+    axes = figure.add_subplot()
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)
     axes.grid(axis="y", color=_GREY, alpha=0.25, linewidth=0.6)
     axes.set_xlabel(label, color=_GREY)
-    axes.yaxis.set_major_locator(MaxNLocator(5))
+    axes.locator_params(nbins=5)
     return figure, axes
 
 

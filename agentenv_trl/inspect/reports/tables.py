@@ -1,11 +1,11 @@
 """The figures of a report. They count every episode, whether or not its transcript fits."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from agentenv_trl.inspect.records import Trace, read_step_seconds
@@ -24,7 +24,6 @@ ENDINGS = {
 }
 _WAITS = {"queue": "Queue for a reset", "reset": "Reset", "tools": "Tools", "score": "Score"}
 _STEP_PHASES = ("Generation", "Waiting for worlds", "Learning")
-_MAX_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ def _result(series: Series) -> dict[str, Any]:
         "periods": periods,
         "headline": headline,
         "grouped": [period for period in periods if period.phase == "train"] or headline,
-        "metrics": sorted({name for period in periods for name in period.metrics})[:_MAX_ROWS],
+        "metrics": sorted({name for period in periods for name in period.metrics}),
     }
 
 
@@ -114,19 +113,20 @@ def _headline(periods: Sequence[Period]) -> list[Period]:
 
 
 def outcome_of(trace: Trace) -> str:
-    return trace.ending if trace.fault is None else f"unscored: {trace.fault}"
+    """A row of the table of outcomes, and the value of the filter that lists its episodes."""
+    if trace.fault is None:
+        return trace.ending
+    return f"unscored: {trace.fault}" + (f" in {trace.fault_tool}" if trace.fault_tool else "")
 
 
 def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     rows = []
-    for (outcome, tool), its in grouped(traces, lambda trace: (outcome_of(trace), trace.fault_tool)).items():
+    for outcome, its in grouped(traces, outcome_of).items():
         scored = its[0].fault is None
         rows.append(
             {
                 "key": outcome,
-                "label": ENDINGS.get(outcome, outcome)
-                if scored
-                else f"U{outcome[1:]}" + (f" in {tool}" if tool else ""),
+                "label": ENDINGS.get(outcome, outcome) if scored else f"U{outcome[1:]}",
                 "scored": scored,
                 "count": len(its),
                 "share": len(its) / len(traces),
@@ -152,21 +152,17 @@ def _shares(seconds: Mapping[str, Sequence[float]]) -> list[dict[str, Any]]:
 
 
 def _tools(series: Sequence[Series]) -> list[dict[str, Any]]:
-    seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
-    mistakes: Counter[tuple[str, str]] = Counter()
+    """Every name that was called, by the time that it took in all."""
+    rows = []
     for each in series:
-        for name, spent, mistake in (timing for trace in each.traces for timing in trace.timings):
-            seconds[each.name, name].append(spent)
-            mistakes[each.name, name] += mistake
-    # A model can invent any number of names, so those that never worked come last, and only the first rows show.
-    ranked = sorted(seconds, key=lambda key: (mistakes[key] == len(seconds[key]), -sum(seconds[key])))
-    return [
-        {"world": key[0], "label": key[1][:60], "mistakes": mistakes[key] / len(seconds[key]), **_spread(seconds[key])}
-        for key in ranked[:_MAX_ROWS]
-    ]
+        faults = Counter(trace.fault_tool for trace in each.traces)
+        by_name = grouped((timing for trace in each.traces for timing in trace.timings), lambda timing: timing[0])
+        for name, timings in by_name.items():
+            _, seconds, mistakes = zip(*timings, strict=True)
+            counts = {"mistakes": fmean(mistakes), "faults": faults[name]}
+            rows.append({"world": each.name, "label": name[:60], **counts, **_spread(seconds)})
+    return sorted(rows, key=lambda row: -row["total"])
 
 
 def _spread(seconds: Sequence[float]) -> dict[str, Any]:
-    seconds = sorted(seconds)
-    count = len(seconds)
-    return {"count": count, "total": sum(seconds), "median": seconds[count // 2], "slowest": seconds[-1]}
+    return {"count": len(seconds), "total": sum(seconds), "median": median(seconds), "slowest": max(seconds)}

@@ -49,7 +49,7 @@ def _by_priority(series: Sequence[Series]) -> list[Group]:
     examples: list[Group] = []
     rest: list[Group] = []
     for index, traces in groups:
-        kinds = {(index, t.phase, outcome_of(t), t.fault_tool, t.solved) for t in traces}
+        kinds = {(index, t.phase, outcome_of(t), t.solved) for t in traces}
         seen.update(kinds)
         (examples if any(seen[kind] <= _EXAMPLES_OF_EACH_KIND for kind in kinds) else rest).append((index, traces))
     return examples + rest
