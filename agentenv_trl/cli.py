@@ -58,7 +58,7 @@ def train(context: typer.Context) -> None:
     if not options.source:
         raise SetupError("Name what to train on, as in `agentenv-trl train wordle`. --help lists the kinds of source.")
     keywords: dict[str, Any] = {"tasks": options.tasks, "trace_dir": f"{config.output_dir}/traces"}
-    # The tiny policy can learn only a reduced Wordle, which holds no secret back, from a teacher that leaves it room.
+    # The tiny policy can learn only a reduced Wordle. Its teacher often errs, so that GRPO has something to improve.
     if reduced := options.from_scratch and options.source == "wordle" and not options.tasks:
         keywords |= {"tasks": reduced_tasks(), "world_kwargs": {"expert_lapses": 0.5}}
     with AgentEnv.open(options.source, **options.env_keywords(**keywords)) as env, Run(env, options, config) as run:

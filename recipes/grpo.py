@@ -3,7 +3,7 @@
     accelerate launch recipes/grpo.py --source SOURCE [--tasks FILE] [--model NAME] [any flag of GRPOConfig]
 
 SOURCE is a bundle's folder, `module:Class`, `file.py:Class`, a built-in's name or a server's URL.
-`agentenv-trl train SOURCE` does the same with no clone. Copy this file to change the steps.
+`agentenv-trl train SOURCE` takes the same steps with no clone. Copy this file to change them.
 """
 
 from agentenv_trl import AgentEnv

@@ -14,6 +14,9 @@ from agentenv_trl.worlds.grid import grid_tasks
 from agentenv_trl.worlds.sudoku import sudoku_tasks
 from agentenv_trl.worlds.wordle import reduced_tasks
 
+FOR_SERVERS = {"token", "headers", "ca_file", "wake_timeout", "full_timeout", "max_connection_age"}
+FOR_SERVERS |= {"reward", "observe", "probe_each_task", "mistakes", "faults"}
+
 
 @dataclass
 class MixOptions(Options):
@@ -28,7 +31,7 @@ def built_in_worlds(small: bool, keywords: dict) -> dict[str, AgentEnv]:
         "grid": {"tasks": grid_tasks(4, capacity=1, power=1, fee=0) if small else grid_tasks(12)},
         "catch": {"world_kwargs": lapses},
     }
-    shared = {name: value for name, value in keywords.items() if name not in ("token", "headers")}  # for servers alone
+    shared = {name: value for name, value in keywords.items() if name not in FOR_SERVERS}
     return {name: AgentEnv.local(name, **own | shared) for name, own in worlds.items()}
 
 
@@ -39,7 +42,7 @@ def main() -> None:
         scratch={"warm_start_steps": 1000, "learning_rate": 1e-4, "max_steps": 80, "eval_games": 512},
         pretrained={"max_completion_length": 1536},
     )
-    keywords = options.env_keywords()  # `-o NAME=VALUE` goes to every world
+    keywords = options.env_keywords()  # `-o NAME=VALUE` goes to every world that takes it
     trace_dir = keywords.pop("trace_dir", f"{config.output_dir}/traces")
     worlds = built_in_worlds(options.from_scratch, keywords)
     worlds |= {f"remote{number}": AgentEnv(url, **keywords) for number, url in enumerate(options.env_url or [], 1)}

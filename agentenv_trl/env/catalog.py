@@ -9,7 +9,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import Toolset
+from agentenv_trl.core.tools import Tool, Toolset
 from agentenv_trl.env.factory import BaseEnvironment, BatchCounter, ClassSpec, environment_class
 from agentenv_trl.env.wrapped import base_class
 from agentenv_trl.rollout.source import Source
@@ -90,11 +90,15 @@ def class_names(source: Source, toolsets: Sequence[Toolset]) -> list[str]:
     names = [re.sub(r"\W+", "_", stem + _suffix(set(toolset), everything)) for toolset in toolsets]
     uses = Counter(names)
     return [
-        name
-        if uses[name] == 1 and len(name) <= _MAX_NAME
-        else f"{name[: _MAX_NAME - 9]}_{hashlib.sha256(toolset.key.encode()).hexdigest()[:8]}"
+        name if uses[name] == 1 and len(name) <= _MAX_NAME else f"{name[: _MAX_NAME - 9]}_{_digest(toolset)}"
         for name, toolset in zip(names, toolsets, strict=True)
     ]
+
+
+def _digest(toolset: Toolset) -> str:
+    """Stored datasets hold class names, so this goes by the tools as written, and not as templates are shown them."""
+    written = Toolset(Tool(tool.name, tool.description, tool.parameters, tool.function) for tool in toolset.values())
+    return hashlib.sha256(written.key.encode()).hexdigest()[:8]
 
 
 def _suffix(tools: set[str], everything: set[str]) -> str:

@@ -22,9 +22,9 @@ from agentenv_trl.inspect.stats import grouped
 from agentenv_trl.rollout.source import Source
 
 VERSION = 1
-OPERATIONAL = re.compile(r"token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
+OPERATIONAL = re.compile(r".*token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
 """The keywords of `AgentEnv` that only say how to reach a world, and how long to wait for it."""
-_NO_PART_OF_A_WORLD = ("auth_token", "batch_step", "data_root", "probe_each_task", "split")
+_NO_PART_OF_A_WORLD = ("batch_step", "data_root", "probe_each_task", "split")
 _ADDRESS, _CODE = "the address", "the code of "
 _MAX_LISTED = 8
 

@@ -1,9 +1,7 @@
 """The steps of a training run. Each is skipped or resumed if the output folder already holds it."""
 
-import itertools
 import math
 import os
-import random
 import sys
 import traceback
 from collections.abc import Collection
@@ -23,17 +21,19 @@ from agentenv_trl.inspect.checks import check
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
-from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume
+from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, step_of
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
 from agentenv_trl.recipe.figures import describe, figures
+from agentenv_trl.recipe.held_out import evaluation_rows, held_out_split
 from agentenv_trl.recipe.options import SCRATCH, Options
 from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, measure_prompts
 from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weights, save_policy, supervise
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
 from agentenv_trl.rollout.renderer import Renderer
-from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 from agentenv_trl.trl.warm_start import Conversation, expert_games, sft_dataset
+
+_TRACKERS = {"clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "tensorboard", "trackio", "wandb"}
 
 
 class Run:
@@ -50,7 +50,7 @@ class Run:
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
         if "trackio" in config.report_to:  # Trackio reads this when it is imported, which TRL's trainer does.
             os.environ.setdefault("TRACKIO_DIR", str(self.folder.resolve() / "trackio"))
-        for tracker in {"tensorboard", "trackio"} & {*config.report_to} - {*get_available_reporting_integrations()}:
+        for tracker in _TRACKERS & {*config.report_to} - {*get_available_reporting_integrations()}:
             raise SetupError(f"--report_to {tracker} needs that package. Run `pip install {tracker}`.")
         self._vllm_problem, self._fell_back = vllm_problem(), False
         if options.from_scratch:
@@ -61,8 +61,9 @@ class Run:
         self.summary = folder.open_summary(options, config, made_from, self._checkpoint, self.say)
         self.summary["plan"] = None
         self._ranks.wait_for_everyone()
-        self._save_summary()
         self._announce()
+        self._name_eval_splits()
+        self._save_summary()
 
     def _announce(self) -> None:
         if self.options.from_scratch:
@@ -159,11 +160,26 @@ class Run:
             self.trainer.state = state
         else:
             self.say(f"GRPO: resuming from {self._checkpoint}" if self._checkpoint else "GRPO")
+            self._record_step_size()
             open_trackers(self.trainer)
             self.trainer.train(resume_from_checkpoint=self._checkpoint)
         save_policy(self.trainer, self.folder)
         self.trainer.save_state()
         self.summary["steps"] = self.trainer.state.global_step
+        self._save_summary()
+
+    def _record_step_size(self) -> None:
+        """The plan depends on the card and on vLLM, so a resumed run's steps may differ although no setting does."""
+        now = self.trainer.args.generation_batch_size
+        if (
+            self._checkpoint
+            and (earlier := self.summary.get("rollouts_per_step", self.config.generation_batch_size)) != now
+        ):
+            change = f"a step played {earlier} rollouts, now {now}"
+            self.say(f"Until this checkpoint {change}. To keep its size, set --gradient_accumulation_steps yourself.")
+            entry = {"until_step": step_of(self._checkpoint), "changes": [change]}
+            self.summary["earlier"] = [*self.summary.get("earlier", ()), entry]
+        self.summary["rollouts_per_step"] = now
         self._save_summary()
 
     def report(self) -> Path | None:
@@ -175,10 +191,11 @@ class Run:
         if "trackio" in self.config.report_to:
             self.say(f"Curves: TRACKIO_DIR={sys.modules['trackio'].TRACKIO_DIR} trackio show")
         self.say(f"Model, summary.json and reward.png: {self.folder}")
-        if not any(source.recorder for source in self.env.sources):
+        traces = [source.recorder.folder.resolve() for source in self.env.sources if source.recorder]
+        if not traces:
             self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
             return None
-        path = report(self.folder)
+        path = report(self.folder if traces[0].is_relative_to(self.folder.resolve()) else traces[0])
         self.say(f"Report: {path}")
         return path
 
@@ -254,9 +271,8 @@ class Run:
 
     @cached_property
     def _games(self) -> list[Conversation]:
-        options = (
-            self.options if self.options.from_scratch else self._plan().options
-        )  # A refusal comes before any game.
+        # The plan may refuse the run, and it should do so before the expert spends time on games.
+        options = self.options if self.options.from_scratch else self._plan().options
         used = options.warm_start_steps * options.warm_start_batch_size * self._ranks.num_processes
         count = min(options.warm_start_games, max(used, 200 * options.from_scratch))
         backends = {source.name: source.backend for source in self._teacher.sources}
@@ -277,7 +293,7 @@ class Run:
             model=model,
             args=config,
             train_dataset=self.env.dataset.repeat(math.ceil(prompts / len(self.env.dataset))),
-            eval_dataset=self._eval_rows(self.options.eval_games),
+            eval_dataset=evaluation_rows(self.env, self.options.eval_games),
             processing_class=tokenizer,
             environment_factory=self.env.factory,
             sampler=self.options.sampler,
@@ -286,27 +302,16 @@ class Run:
         quieten(trainer)
         return trainer
 
-    @cached_property
-    def _eval_split(self) -> Any:
-        splits = {task.split for task in self.env.tasks.values()} - {each.settings.split for each in self.env.sources}
-        name = next((split for split in HELD_OUT_SPLITS if split in splits), None)
-        if name is None:
-            self.say("There is no eval split, so the evaluations play the training tasks.")
-        self.summary["eval_split"] = name or "train"
-        return self.env.dataset if name is None else self.env.dataset_for(name)
-
-    def _eval_rows(self, games: int) -> Any:
-        """The same games each time, shared equally among the worlds of a mix."""
-        worlds: dict[str, list[int]] = {}
-        for index, task_id in enumerate(self._eval_split["task_id"]):
-            worlds.setdefault(self.env.find(task_id)[0].name, []).append(index)
-        cycles = [itertools.cycle(random.Random(0).sample(rows, len(rows))) for rows in worlds.values()]
-        return self._eval_split.select([next(cycles[game % len(cycles)]) for game in range(games)])
+    def _name_eval_splits(self) -> None:
+        splits = {source.name: held_out_split(source) for source in self.env.sources}
+        if lacking := [name for name, split in splits.items() if split is None]:
+            self.say(f"{', '.join(lacking)}: there is no eval split, so the evaluations play the training tasks.")
+        self.summary["eval_split"] = ", ".join(dict.fromkeys(split or "train" for split in splits.values()))
 
     def _evaluate(self, trainer: Any, name: str, games: int) -> None:
         open_trackers(trainer)
         set_seed(self.config.seed + self._ranks.process_index)
-        metrics = trainer.evaluate(self._eval_rows(games))
+        metrics = trainer.evaluate(evaluation_rows(self.env, games))
         self.summary[name] = figures(metrics | trainer.state.log_history[-1], trainer.evaluated)
         self._save_summary()
         self.say(describe(name, self.summary[name]))

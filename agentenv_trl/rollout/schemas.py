@@ -53,7 +53,9 @@ def _with_one_type(schema: dict[str, Any]) -> dict[str, Any]:
     members = [member for member in every if member != {"type": "null"}]
     if not (members and all(isinstance(member, dict) for member in members)):
         return dict(schema)
-    node = {key: value for key, value in schema.items() if key != union} | ({"nullable": True} if members != every else {})
+    node = {key: value for key, value in schema.items() if key != union} | (
+        {"nullable": True} if members != every else {}
+    )
     if len(members) == 1:
         return _with_one_type(members[0] | node)
     types = [member.get("type") for member in members]

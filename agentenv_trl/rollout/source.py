@@ -13,9 +13,9 @@ from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Toolset
 from agentenv_trl.rollout.health import Health
+from agentenv_trl.rollout.schemas import for_templates
 from agentenv_trl.rollout.supervisor import EpisodeSupervisor
 from agentenv_trl.rollout.traces import Played, Result, TraceWriter, unscored_cause
-from agentenv_trl.rollout.schemas import for_templates
 from agentenv_trl.signatures import describe
 from agentenv_trl.tasks.access import allowed_tools
 

@@ -142,6 +142,15 @@ def test_a_resumed_run_trains_with_the_settings_that_it_records(folder, capsys):
     assert summary(folder)["before"] == first["before"]
 
 
+def test_a_resumed_run_says_when_the_plan_changes_the_size_of_a_step(folder, capsys):
+    stored = summary(folder)
+    (folder / "summary.json").write_text(json.dumps(stored | {"rollouts_per_step": 128}))
+    cell(scoring(0.0), max_steps=3)
+    change = f"a step played 128 rollouts, now {stored['rollouts_per_step']}"
+    assert change in capsys.readouterr().out
+    assert summary(folder)["earlier"] == [{"until_step": 2, "changes": [change]}]
+
+
 def test_a_finished_run_does_not_record_a_rate_that_it_never_trained_with(folder):
     cell(scoring(0.0), resume_from_checkpoint="true", learning_rate=1e-6)
     assert summary(folder)["settings"]["learning_rate"] == 3e-4

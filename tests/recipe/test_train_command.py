@@ -3,6 +3,7 @@
 import importlib.metadata
 import json
 import os
+import runpy
 import sqlite3
 import subprocess
 import sys
@@ -11,14 +12,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from agentenv_trl import read_traces, serving
+from agentenv_trl import AgentEnv, Task, read_traces, serving
+from agentenv_trl.backends.openenv.options import Options as ServerOptions
 from agentenv_trl.cli import main
 from agentenv_trl.inspect.stats import summarize
 from agentenv_trl.recipe import SourceOptions, parse_command_line
+from agentenv_trl.recipe.held_out import evaluation_rows
 from agentenv_trl.rollout.models import load_model
+from tests.a2e_host import Host
 from tests.support.models import tiny_qwen3_5
 from tests.support.recipes import ROOT, SMALL, run_recipe
 from tests.support.training import tiny_tokenizer
+from tests.support.worlds import Counter
 
 COUNTER = ROOT / "examples/counter"
 
@@ -77,10 +82,11 @@ def test_bad_input_is_one_message(words, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_a_tracker_that_is_not_installed_is_refused_before_any_work(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("tracker", ["tensorboard", "wandb"])
+def test_a_tracker_that_is_not_installed_is_refused_before_any_work(tracker, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("agentenv_trl.recipe.run.get_available_reporting_integrations", list)
-    assert command("train", "wordle", *flags(output_dir=tmp_path, report_to="tensorboard")) == 1
-    assert "pip install tensorboard" in capsys.readouterr().err
+    assert command("train", "wordle", *flags(output_dir=tmp_path, report_to=tracker)) == 1
+    assert f"pip install {tracker}" in capsys.readouterr().err
     assert not (tmp_path / "warm_start").exists()
 
 
@@ -118,6 +124,32 @@ def test_each_world_of_a_mix_has_its_own_interval_and_gets_the_options(tmp_path)
     run_recipe("grpo_multi_env", "-o", f"trace_dir={tmp_path}/kept", output_dir=tmp_path, max_steps=1)
     assert {"solve_rate/wordle", "reward/grid", "unscored_rate"} <= set(summary(tmp_path)["after"]["intervals"])
     assert (tmp_path / "kept").is_dir()
+
+
+def test_each_world_of_a_mix_is_evaluated_on_its_own_held_out_split():
+    def world(*splits):
+        return AgentEnv.local(Counter, [Task(id=split, prompt="Count.", split=split) for split in splits])
+
+    with AgentEnv.mix({"a": world("train", "eval", "test"), "b": world("train", "test"), "c": world("train")}) as env:
+        assert sorted(evaluation_rows(env, 6)["task_id"]) == ["a/eval"] * 2 + ["b/test"] * 2 + ["c/train"] * 2
+
+
+def test_the_mix_keeps_every_option_of_a_server_from_its_local_worlds():
+    assert runpy.run_path(str(ROOT / "recipes/grpo_multi_env.py"))["FOR_SERVERS"] == set(ServerOptions.model_fields)
+
+
+def test_traces_outside_the_output_folder_get_their_report(tmp_path):
+    assert command("train", COUNTER, "-o", f"trace_dir={tmp_path}/elsewhere", *flags(output_dir=tmp_path / "run")) == 0
+    assert (tmp_path / "elsewhere/report.html").is_file()
+
+
+def test_it_trains_on_an_a2e_host(tmp_path):
+    (tmp_path / "tasks.csv").write_text("id,prompt\nt,Count to 3.")
+    (tmp_path / "moves.py").write_text('def add(amount: int) -> None:\n    """Add to the counter."""')
+    with Host() as host:
+        words = ["--tasks", tmp_path / "tasks.csv", "-o", f"actions={tmp_path}/moves.py:add"]
+        assert command("train", host.url, *words, *flags(output_dir=tmp_path / "run")) == 0
+    assert (summary(tmp_path / "run")["steps"], summary(tmp_path / "run")["after"]["unscored_rate"]) == (2, 0)
 
 
 def test_a_server_gets_its_token_and_the_summary_does_not(tmp_path):

@@ -102,7 +102,12 @@ class TransformersSampler(Sampler):
 
     async def call(self, function: Callable[[], T]) -> T:
         """A tool that computes with torch must not inherit the precision and the lack of gradients of sampling."""
-        return await super().call(torch.enable_grad()(torch.autocast(self._device_type, enabled=False)(function)))
+
+        def call_plainly() -> T:
+            with torch.enable_grad(), torch.autocast(self._device_type, enabled=False):
+                return function()
+
+        return await super().call(call_plainly)
 
     def _add(self, request: Request) -> None:
         self._new.append(request)
