@@ -105,9 +105,9 @@ class SignalAwareExecutor(SerialExecutor):
         try:
             return await super().run(function, timeout)
         except Exception as error:
-            if not _comes_from_a_refused_handler(error):
+            if (refusal := _refusal_behind(error)) is None:
                 raise
-            raise WorldError(f"It sets a signal handler. {_FIX}", "signal_handler") from error
+            raise WorldError(f"It sets a signal handler. {_FIX}", "signal_handler") from refusal
 
 
 def _watch(function: Callable[[], T], method: Callable[..., Any]) -> T:
@@ -134,14 +134,14 @@ def _watch(function: Callable[[], T], method: Callable[..., Any]) -> T:
     return value
 
 
-def _comes_from_a_refused_handler(error: BaseException) -> bool:
+def _refusal_behind(error: BaseException) -> BaseException | None:
     """This goes by where the error was raised. A model could get any words into an error's message."""
     seen: list[BaseException] = []
     cause: BaseException | None = error
     while cause is not None and cause not in seen:
         frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
         if frames and frames[-1].f_code is signal.signal.__code__ and _REFUSAL in str(cause):
-            return True
+            return cause
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
-    return False
+    return None

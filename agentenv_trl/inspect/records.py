@@ -182,12 +182,19 @@ def _stretches(traces: Iterable[Trace]) -> list[list[Trace]]:
     """The episodes of each writer, cut where its step goes back. Several writers may take turns in a file."""
     stretches: list[list[Trace]] = []
     current: dict[str, list[Trace]] = {}
+    steps: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for trace in traces:
-        stretch = current.get(trace.run)
-        if stretch is None or (trace.group is not None and (trace.step or 0) < (stretch[-1].step or 0)):
-            stretches.append(stretch := [])
+        stretch, step = current.get(trace.run), trace.step or 0
+        if stretch is None or (trace.group is not None and step < steps[trace.run].get(trace.phase, 0)):
+            trained = steps.pop(trace.run, {}).get("train", 0)
+            moved: list[Trace] = []
+            # The next run may have begun with an evaluation, although the last one had none.
+            while stretch and stretch[-1].phase != "train" and (stretch[-1].step or 0) <= step < trained:
+                moved.insert(0, stretch.pop())
+            stretches.append(stretch := moved)
             current[trace.run] = stretch
         stretch.append(trace)
+        steps[trace.run][trace.phase] = step
     return stretches
 
 

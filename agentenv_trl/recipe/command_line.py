@@ -38,8 +38,12 @@ def parse_command_line(
     pretrained: Mapping[str, Any] | None = None,
     argv: Sequence[str] | None = None,
     prog: str | None = None,
+    model: str = "",
 ) -> tuple[AnyOptions, GRPOConfig]:
-    """Flags and `--config FILE`. `scratch` and `pretrained` are the recipe's defaults for either kind of model."""
+    """Flags and `--config FILE`. `scratch` and `pretrained` are the recipe's defaults for either kind of model.
+
+    `model` is the recipe's default model, in place of the one that suits the hardware.
+    """
     parser = _Parser((options_type, GRPOConfig), prog=prog, add_help=False, allow_abbrev=False)
     known = [each.name for kind in (options_type, GRPOConfig) for each in dataclasses.fields(kind) if each.init]
     if "source" in known:
@@ -66,6 +70,7 @@ def parse_command_line(
         for flag in ("tasks", "report_to"):
             if values := getattr(ours, flag, None):
                 given[flag] = values if len(values) > 1 else values[0]
+        given["model_name_or_path"] = given.get("model_name_or_path") or model
         return settle(name, options_type, given, scratch or {}, pretrained or {})
     except ValueError as error:
         print(f"error: {error}", file=sys.stderr)

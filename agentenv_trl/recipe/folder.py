@@ -37,7 +37,7 @@ _LEARNING = (
     *("importance_sampling_level", "mask_truncated_completions", "num_iterations", "num_generations"),
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
 )
-_NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback", "sampler", "option", "left_at")
+_NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback", "sampler", "fast_learning", "option", "left_at")
 # These made the weights that a run goes on from, so it is too late to change them.
 _SPENT = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*")
 _FIGURES = ("base", "before", "after")

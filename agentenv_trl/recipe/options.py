@@ -43,6 +43,9 @@ class Options:
     vllm_fallback: bool = _option(True, "Go on without vLLM if it cannot start.")
     _: KW_ONLY
     sampler: Literal["auto", "trl"] = _option("auto", "auto, or trl for TRL's own, in lockstep.")
+    fast_learning: bool = _option(True, "Skip work that cannot change the gradient.")
+    adaptive_sampling: bool = _option(False, "Draw tasks with equal rewards less often.")
+    refill: float = _option(0.0, "Extra batches to replace equal groups.")
     option: list[str] | None = _option(None, "NAME=VALUE for AgentEnv: tool_timeout=5.", aliases=["-o"])  # noqa: RUF009
     left_at: Settings = field(default_factory=dict, init=False, repr=False, compare=False)
     """The defaults that the user left alone. A run's plan may change these, and no other setting."""

@@ -297,6 +297,9 @@ class Run:
             processing_class=tokenizer,
             environment_factory=self.env.factory,
             sampler=self.options.sampler,
+            fast_learning=self.options.fast_learning,
+            adaptive_sampling=self.options.adaptive_sampling,
+            refill=self.options.refill,
         )
         trainer.add_callback(GivenSettings())
         quieten(trainer)

@@ -40,18 +40,26 @@ def without_contexts(ids: Sequence[int], labels: Sequence[int]) -> list[int]:
     return [token for token, label in zip(ids, labels, strict=False) if label >= 0]  # The labels are padded.
 
 
-def score_in_chunks(score: Callable[..., Scores], columns: Sequence[Any], rows: int, pad_id: int) -> Scores:
-    """`score` is called once for each chunk of `rows`, as TRL would, since sharded ranks must make the same calls."""
+def score_in_chunks(
+    score: Callable[..., Scores], input_ids: Any, attention_mask: Any, rows: int, pad_id: int, **per_token: Any
+) -> Scores:
+    """`score` is called once for each chunk of `rows`, as TRL would, since sharded ranks must make the same calls.
+
+    `per_token` holds the segments' `labels`, and the masks that `score` takes. Each covers the completions.
+    """
     chunks = []
-    for start in range(0, len(columns[0]), rows):
-        ids, mask, labels, candidates = (None if each is None else each[start : start + rows] for each in columns)
-        chunks.append(_score_segments(score, ids, mask, labels, candidates, pad_id))
+    for chunk in (slice(start, start + rows) for start in range(0, len(input_ids), rows)):
+        masks = {name: mask[chunk] for name, mask in per_token.items()}
+        if "labels" in masks:
+            chunks.append(_score_segments(score, input_ids[chunk], attention_mask[chunk], pad_id, **masks))
+        else:
+            chunks.append(score(input_ids[chunk], attention_mask[chunk], masks["loss_mask"].size(1), **masks))
     logprobs, entropies, losses = (None if parts[0] is None else parts for parts in zip(*chunks, strict=True))
     return torch.cat(logprobs), entropies and torch.cat(entropies), losses and torch.stack(losses).mean()
 
 
 def _score_segments(
-    score: Callable[..., Scores], input_ids: Any, attention_mask: Any, labels: Any, sampling_mask: Any, pad_id: int
+    score: Callable[..., Scores], input_ids: Any, attention_mask: Any, pad_id: int, labels: Any, **masks: Any
 ) -> Scores:
     """Call `score` once, with a row for each segment, and put its figures back in the places of their tokens."""
     width = labels.size(1)
@@ -66,10 +74,11 @@ def _score_segments(
     scored = pad([*completions, completions[0].new_zeros(1)], padding_value=-1)[:-1]
     places = torch.cat([pad(contexts, padding_value=-1, padding_side="left"), scored], dim=1)
     owners, in_completion = places.new_tensor(rows)[:, None], (scored - (input_ids.size(1) - width)).clamp(min=0)
-    if sampling_mask is not None:
-        sampling_mask = sampling_mask[owners, in_completion].masked_fill(scored[..., None] < 0, -1)
+    masks = {name: mask[owners, in_completion] for name, mask in masks.items()}
+    for mask in masks.values():
+        mask[scored < 0] = -1
     ids, mask = input_ids[owners, places].masked_fill(places < 0, pad_id), (places >= 0).long()
-    *figures, auxiliary_loss = score(ids, mask, scored.size(1), sampling_mask=sampling_mask)
+    *figures, auxiliary_loss = score(ids, mask, scored.size(1), **masks)
     targets = owners.expand_as(scored)[scored >= 0], in_completion[scored >= 0]
     logprobs, entropies = (
         None if figure is None else figure.new_zeros(len(labels), width).index_put(targets, figure[scored >= 0])

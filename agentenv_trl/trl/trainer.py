@@ -7,7 +7,7 @@ import inspect
 import time
 import weakref
 from collections.abc import Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -29,7 +29,11 @@ from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
 from agentenv_trl.rollout.templates import acceptable_to_trl, trl_refuses
 from agentenv_trl.rollout.traces import Result
+from agentenv_trl.trl import fast_learning as fast
 from agentenv_trl.trl import segments
+from agentenv_trl.trl.regrouping import regroup
+from agentenv_trl.trl.rows import GROUP, Collator
+from agentenv_trl.trl.task_sampling import Round, TaskSampler, check_settings, equal_groups
 from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.metrics import RunLog, Timing
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
@@ -37,6 +41,7 @@ from agentenv_trl.trl.sampling import OwnSamplers, TRLSampler, configure_stops, 
 
 # Each private method that is extended, called or stood in for, with the leading arguments that we rely on.
 PRIVATE_METHODS = {
+    "_prepare_inputs": "generation_batch",
     "_generate_and_score_completions": "inputs",
     "_generate": "prompts",
     "_tokenize_prompts": "prompts",
@@ -47,9 +52,10 @@ PRIVATE_METHODS = {
     "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep batch_size",
 }
 PRIVATE_ATTRIBUTES = (
-    *("_tokenizer", "_metrics", "_last_loaded_step"),
+    *("_tokenizer", "_metrics", "_last_loaded_step", "_buffered_inputs", "_step"),
     *("_sync_tool_dicts", "_async_tool_dicts", "_env_tools", "_batch_environments"),
 )
+_LOSS = ("_compute_loss", "_get_per_token_logps_and_entropies")
 _SEGMENT_LABELS = "segment_labels"
 _NO_BUDGET = 2**31
 
@@ -81,13 +87,25 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         stop_at_tool_call: Stop each turn at its first call. Turn this off to allow several calls in a turn.
         sampler: `"trl"` generates through `GRPOTrainer._generate_single_turn`, in lockstep. `"auto"` does so only
             for a set-up that no faster sampler covers, and logs why.
+        fast_learning: Skip the work that cannot change the gradient: groups with equal rewards, repeats of a shared
+            prefix, and the output layer for tokens with no loss. A part that would change it turns itself off.
+        adaptive_sampling: Draw a task less often while its groups have equal rewards.
+        refill: Replace a group with equal rewards by another task's. This is the most extra rollouts for a batch, as
+            a multiple of its size.
     """
 
     off_the_record = False
     """Set it to try out a model that is not the one in training: no traces are written, and no advice is given."""
 
     def __init__(
-        self, *args: Any, stop_at_tool_call: bool = True, sampler: Literal["auto", "trl"] = "auto", **kwargs: Any
+        self,
+        *args: Any,
+        stop_at_tool_call: bool = True,
+        sampler: Literal["auto", "trl"] = "auto",
+        fast_learning: bool = True,
+        adaptive_sampling: bool = False,
+        refill: float = 0,
+        **kwargs: Any,
     ) -> None:
         check_trl()
         given = inspect.signature(GRPOTrainer).bind(*args, **kwargs).arguments
@@ -95,10 +113,12 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             raise SetupError("AgentGRPOTrainer needs `environment_factory=env.factory`, and takes no `rollout_func`.")
         if sampler not in ("auto", "trl"):
             raise SetupError(f'`sampler` is "auto" or "trl", not {sampler!r}.')
+        check_settings(given.get("args"), given.get("train_dataset"), adaptive_sampling, refill)
         given["processing_class"] = _checked_processing_class(given)
         with acceptable_to_trl(given["processing_class"] if _needs_tools(given) else None):
             super().__init__(**given)
-        self.sampler = sampler
+        self.sampler, self.fast_learning = sampler, fast_learning
+        self.adaptive_sampling, self.refill = adaptive_sampling, refill
         self._renderer = Renderer(
             self.processing_class,
             self.chat_template_kwargs,
@@ -106,8 +126,11 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             parses_calls=bool(self.tools),
         )
         self._samplers = OwnSamplers()
-        self._lockstep_reasons: set[str] = set()
+        self._said: set[str] = set()
         self._segment_labels: Any = None
+        self._loss_mask: Any = None
+        """It is set while the fast learning step scores a batch."""
+        self._collate = Collator(self._tokenizer.pad_token_id, self.pad_to_multiple_of, self.accelerator.device)
         configure_stops(self, self._renderer)
         self._log = RunLog(self._metrics["train"])
         self._advisor = Advisor(speaks=self.accelerator.is_main_process)
@@ -146,20 +169,33 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return super().get_train_dataloader()
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
+        if not (self.model.training and (self.adaptive_sampling or self.refill)):
+            return self._play_round(inputs).batch
+        tasks = TaskSampler(self, f"{self.args.seed}-{self._step}", self._play_round, self._collate)
+        return tasks.fill(inputs, self._metrics["train"])
+
+    def _play_round(self, inputs: list[dict[str, Any]]) -> Round:
         self._lockstep = self._needs_lockstep(inputs)
         try:
             with resetting_batch(can_wait=not self._lockstep):
-                batch = super()._generate_and_score_completions(inputs)
+                played = Round(batch := super()._generate_and_score_completions(inputs), *self._scored)
             if self._segment_labels is not None:
                 batch[_SEGMENT_LABELS] = self._segment_labels
-            if self.model.training and not self.off_the_record:
-                carries_loss = (batch["completion_mask"] * batch["tool_mask"]).any(dim=1).tolist()
-                self._advisor.scored(self._total_rewards, gather_object(carries_loss), self.num_generations)
-            return batch
         finally:
-            self._segment_labels = None
+            self._segment_labels = self._loss_mask = None
             for environment in self.environments or ():
                 leave(environment)  # In a notebook, nothing else would end the episodes of an interrupted step.
+        if self.model.training and not self.off_the_record:
+            carries_loss = (batch["completion_mask"] * batch["tool_mask"]).any(dim=1).tolist()
+            self._advisor.scored(played.rewards, gather_object(carries_loss), self.num_generations)
+        if not self._has_images:
+            rows = torch.arange(len(inputs)) + self.accelerator.process_index * len(inputs)
+            batch[GROUP] = (rows // group_size(self)).to(self.accelerator.device)
+            if self._fast.skips_rollouts:  # TRL gives equal rewards an advantage of up to 1e-3, from rounding.
+                batch["advantages"] *= batch[GROUP].new_tensor([not each for each in played.is_equal])[batch[GROUP]]
+        elif self.refill:
+            self._say_once("Not refilling, because %s.", "a batch holds images")
+        return played
 
     def _needs_lockstep(self, inputs: list[dict[str, Any]]) -> bool:
         if self.sampler == "trl":
@@ -170,10 +206,14 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             reason = "the prompts hold images, or a tool of the trainer's own could return some"
         else:
             reason = self._why_no_sampler_fits
-        if reason and reason not in self._lockstep_reasons and self.accelerator.is_main_process:
-            self._lockstep_reasons.add(reason)
-            logger.warning('Generating in lockstep, as with sampler="trl", because %s.', reason)
+        if reason:
+            self._say_once('Generating in lockstep, as with sampler="trl", because %s.', reason)
         return on_any_rank(reason is not None)
+
+    def _say_once(self, text: str, reason: str) -> None:
+        if text % reason not in self._said and self.accelerator.is_main_process:
+            self._said.add(text % reason)
+            logger.warning(text, reason)
 
     @cached_property
     def _why_no_sampler_fits(self) -> str | None:
@@ -242,10 +282,14 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         """While this is open, the methods that TRL's `_generate` calls give it the finished rollouts, which it logs."""
         end_of_turn = self._renderer.turns.end_of_turn
         rows, labels = zip(*(segments.as_row(each.segments, end_of_turn) for each in trajectories), strict=True)
-        if any(map(any, labels)):
-            tensors = [torch.tensor(row, device=self.accelerator.device) for row in labels]
-            self._segment_labels = pad(tensors, pad_to_multiple_of=self.pad_to_multiple_of)
         images = [images_in(each.prompt) or None for each in trajectories]
+        self._has_images = on_any_rank(any(images) or any(images_in(each.completion) for each in trajectories))
+        if any(map(any, labels)):
+            self._segment_labels = self._padded(labels)
+        if self._fast.scorer and self._has_images:
+            self._say_once(fast.ALL_OFF, "a batch holds images")
+        elif self._fast.scorer:
+            self._loss_mask = self._padded([row.loss_mask for row in rows])
         played = (
             [row.loss_mask for row in rows],
             [each.completion or [{"role": "assistant", "content": ""}] for each in trajectories],
@@ -265,6 +309,10 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             tools=self.tools or [None],  # With no tools, TRL would not ask for the loop's result.
         )
 
+    def _padded(self, rows: Sequence[Sequence[int]]) -> Any:
+        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+        return pad(tensors, pad_to_multiple_of=self.pad_to_multiple_of).to(self.accelerator.device)
+
     def _calculate_rewards(self, inputs: Any, prompts: Any, completions: Any, completion_ids_list: Any) -> Any:
         if self._segment_labels is not None:  # A reward for length must not count the history that is read again.
             rows = zip(completion_ids_list, self._segment_labels.tolist(), strict=True)
@@ -274,11 +322,39 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         # TRL leaves a rollout out of its group only if every reward function does.
         rewards[self._unscored] = torch.nan
         totals = (rewards * self.reward_weights.to(rewards.device)).nansum(dim=1)
-        self._total_rewards = totals.masked_fill(rewards.isnan().all(dim=1), torch.nan).tolist()
+        totals = totals.masked_fill(rewards.isnan().all(dim=1), torch.nan)
+        compared = totals[:, None] if self.multi_objective_aggregation == "sum_then_normalize" else rewards
+        self._scored = totals.tolist(), equal_groups(compared, group_size(self))
         return rewards
 
+    @cached_property
+    def _fast(self) -> fast.FastLearning:
+        if not self.fast_learning:
+            return fast.FastLearning()
+        plain = super()._get_per_token_logps_and_entropies
+        has_own_loss = not (
+            all(map(_is_trls_own, (self.compute_loss, super()._compute_loss, plain)))
+            and all(getattr(getattr(self, name), "__func__", None) is vars(AgentGRPOTrainer)[name] for name in _LOSS)
+        )
+        return fast.choose(self, plain, has_own_loss, self._say_once)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._fast.scorer.training_step() if self._fast.scorer else nullcontext():
+            return super().training_step(*args, **kwargs)
+
+    def _prepare_inputs(self, generation_batch: Any) -> Any:
+        earlier = self._buffered_inputs  # type: ignore[has-type]
+        inputs = super()._prepare_inputs(generation_batch)
+        if self._buffered_inputs is earlier or not (self._fast.skips_rollouts and GROUP in inputs):  # type: ignore[has-type]
+            return inputs
+        self._buffered_inputs = regroup(self._buffered_inputs, self.args, self._collate)  # type: ignore[has-type]
+        return self._buffered_inputs[self._step % self.args.steps_per_generation]
+
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        with replaced(self, _segment_labels=inputs.get(_SEGMENT_LABELS)):
+        if not inputs:  # No rank has a rollout for this micro-batch.
+            return torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        loss_mask = inputs["tool_mask"] if self._fast.scorer and GROUP in inputs else None
+        with replaced(self, _segment_labels=inputs.get(_SEGMENT_LABELS), _loss_mask=loss_mask):
             return super()._compute_loss(model, inputs)
 
     def _get_per_token_logps_and_entropies(
@@ -291,20 +367,26 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         **options: Any,
     ) -> segments.Scores:
         score = partial(super()._get_per_token_logps_and_entropies, model, **options)
-        if self._segment_labels is None:
+        if self._segment_labels is None and self._loss_mask is None:
             return score(input_ids, attention_mask, logits_to_keep, batch_size)  # type: ignore[no-any-return]
         if options.get("pixel_values") is not None:
             raise SetupError("A batch cannot hold both images and conversations that this chat template rewrites.")
-        labels, candidates = self._segment_labels[:, :logits_to_keep], options.get("sampling_mask")
-        columns = input_ids, attention_mask, labels, candidates
-        return segments.score_in_chunks(score, columns, batch_size or len(input_ids), self._tokenizer.pad_token_id)
+        if self._fast.scorer and self._loss_mask is not None:
+            score = partial(self._fast.scorer.score, model)
+        columns = {
+            "labels": self._segment_labels,
+            "loss_mask": self._loss_mask,
+            "sampling_mask": options.get("sampling_mask"),
+        }
+        per_token = {name: column[:, :logits_to_keep] for name, column in columns.items() if column is not None}
+        rows, pad_id = batch_size or len(input_ids), self._tokenizer.pad_token_id
+        return segments.score_in_chunks(score, input_ids, attention_mask, rows, pad_id, **per_token)
 
 
 def _is_trls_own(method: Any) -> bool:
     """`functools.wraps` copies a function's name and module, and so only its globals show where it was written."""
-    return getattr(method, "__globals__", {}).get("__name__") == GRPOTrainer.__module__ and not hasattr(
-        method, "__wrapped__"
-    )
+    is_own = getattr(method, "__globals__", {}).get("__name__", "").startswith("trl.")
+    return is_own and (not hasattr(method, "__wrapped__") or _is_trls_own(method.__wrapped__))
 
 
 def _checked_processing_class(given: dict[str, Any]) -> Any:

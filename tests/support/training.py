@@ -186,6 +186,8 @@ class Recording:
     def _generate_and_score_completions(self, inputs):
         batch = super()._generate_and_score_completions(inputs)
         self.run.batches.append(batch)
+        if getattr(self, "refill", 0):  # The batch's rows are then not the rollouts that were played last.
+            return batch
         for index, rollout in enumerate(self.run.rollouts[-len(inputs) :]):
             rollout.prompt_ids = batch["prompt_ids"][index][batch["prompt_mask"][index].bool()].tolist()
             rollout.loss_mask = (batch["tool_mask"] * batch["completion_mask"])[index, : len(rollout.ids)].tolist()

@@ -42,3 +42,19 @@ def test_ranks_whose_rollouts_have_different_numbers_of_turns_stay_together(rank
     assert max(short["messages"]) < min(long["messages"])
     assert short["weights"] == long["weights"]
     assert ranks[0]["sampled"]["weights"] == ranks[1]["sampled"]["weights"] != short["weights"]
+
+
+@pytest.mark.parametrize("case", ["dapo", "bnpo", "grpo", "all_equal"])
+def test_rollouts_that_move_between_ranks_give_trls_own_gradient(ranks, case):
+    for rank in ranks:
+        assert rank[case]["error"] < 1e-4
+        assert (rank[case]["grad_norm"] == 0) == (case == "all_equal")
+
+
+def test_ranks_refill_together(ranks):
+    first, second = (rank["refill"] for rank in ranks)
+    assert (first["weights"], first["state"]) == (second["weights"], second["state"])
+    assert first["played"] == second["played"] > 18
+    for mine, theirs in zip(first["advantages"], second["advantages"], strict=True):
+        groups = [(mine + theirs)[at : at + 3] for at in range(0, 12, 3)]
+        assert [sum(group) for group in groups] == pytest.approx([0] * 4, abs=1e-3)

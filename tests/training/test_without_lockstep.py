@@ -37,7 +37,7 @@ def test_training_waits_for_places_with_one_notice(small, options, caplog):
         env, rows = pool.env, pool.env.dataset.select([0] * 4)
         run = train(env, TWO_STEPS, path="eager", rollouts=8, steps=2, trainer_kwargs={"train_dataset": rows})
     assert run.rewards == [0.25 if small is server else 1] * 16
-    assert len([record for record in caplog.records if record.name == "agentenv_trl"]) == 1
+    assert len([record for record in caplog.records if record.module == "waiting"]) == 1
 
 
 @pytest.mark.parametrize(("small", "advice"), [(server, "max_concurrent_envs"), (fleet, "slots=")])

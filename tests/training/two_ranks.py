@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 from agentenv_trl import SetupError, Task, TooManyFaultsError
-from tests.support.training import call, make_trainer
+from agentenv_trl.recipe.options import CHECKPOINTING
+from tests.support.replay import dice_env, dice_script, train_both
+from tests.support.training import call, make_trainer, tiny_model, tiny_tokenizer
 from tests.support.vllm_server import use_scripted_server
 from tests.support.worlds import Probe, probe_env
 
@@ -66,6 +68,27 @@ def run(world, trainer="ours", server=False, steps=2, evaluate_first=False, **se
     return {"weights": weights, "log": made.run.log, "rewards": made.run.rewards}
 
 
+def gradient_error(equal=0.5, **options):
+    """Groups of 8 span the ranks, which have 4 rollouts in each micro-batch."""
+    with dice_env(equal=equal) as env:
+        sizes = {"gradient_accumulation_steps": 3, "num_generations": 8, "steps": 4}
+        made, error = train_both(env, tiny_model(tiny_tokenizer()), **sizes | options)
+    return {"error": error, "grad_norm": max(entry.get("grad_norm", 0) for entry in made.state.log_history)}
+
+
+def run_refill():
+    with dice_env(equal=0.5) as env:
+        options = {"refill": 2, "adaptive_sampling": True}
+        made = make_trainer(env, dice_script, rollouts=6, num_generations=3, steps=3, trainer_kwargs=options)
+        made.train()
+    return {
+        "weights": [parameter.sum().item() for parameter in made.model.parameters()],
+        "state": made.state.stateful_callbacks["agentenv_trl.adaptive_sampling"],
+        "played": len(made.run.rollouts),
+        "advantages": [batch["advantages"].tolist() for batch in made.run.batches],
+    }
+
+
 if __name__ == "__main__":
     results = {
         "ours": run(Lopsided),
@@ -77,5 +100,10 @@ if __name__ == "__main__":
         "sampled": run_uneven(None, max_completion_length=8 + 30 * RANK, trainer_kwargs={"reward_funcs": first_token}),
         "lasting": run(Lopsided, steps=5, max_fault_rate=0.3),
         "setup": run(Unlicensed),
+        "dapo": gradient_error(num_iterations=2, **{CHECKPOINTING: True}),
+        "bnpo": gradient_error(loss_type="bnpo"),
+        "grpo": gradient_error(loss_type="grpo", num_generations=2, equal=0.8),
+        "all_equal": gradient_error(equal=1),
+        "refill": run_refill(),
     }
     Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results))

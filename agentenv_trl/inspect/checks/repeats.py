@@ -9,7 +9,7 @@ from typing import NamedTuple
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict, moves, spell, telling
 
-_WORKSPACE = re.compile(r"agentenv-(?:actor-\w{12}|\w{8})")
+_WORKSPACE = re.compile(r"agentenv-(?:actor-\w{12}|(?:\w{12}-)?\w{8})")
 _STAMP = re.compile(
     r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\b0x[0-9a-f]{6,}|\b1\d{9}(?:\.\d+)?\b"
     r"|\b\d\d:\d\d:\d\d(?:\.\d+)?|T\d\d:\d\d[\d:.]*|\b\d+(?:\.\d+)? ?(?:ms|s|seconds)\b|\btmp\w{8}"

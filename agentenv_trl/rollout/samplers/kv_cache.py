@@ -4,19 +4,21 @@ transformers' own caches keep all rows at one length, so a rollout could neither
 while its tool runs. This cache works through an attention function, which transformers lets a caller register.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.nn import functional
 from transformers import AttentionInterface
 
+from agentenv_trl.rollout.models import attention_implementation
+
 _ATTENTION = "agentenv_trl_cached"
 _GROWTH_TOKENS = 128
 
 
 class UnsupportedModelError(Exception):
-    """The model needs something of its attention function that this cache does not do."""
+    """The model needs something that our attention functions do not do."""
 
 
 class KVCache:
@@ -25,7 +27,7 @@ class KVCache:
         """For each attention module, its keys and its values, of shape (rows, heads, tokens, head size)."""
         self.windows: set[int | None] = set()
         """The sliding windows that the model's layers have asked for."""
-        self._model, self._config = model, model.config.get_text_config()
+        self._model = model
         self._rows = self._tokens = 0
 
     def reserve(self, rows: int, tokens: int) -> None:
@@ -52,12 +54,9 @@ class KVCache:
         first, lengths = torch.tensor([starts, [len(chunk) for chunk in chunks]], device=device)[:, :, None]
         places = first + torch.arange(width, device=device)
         step = _Step(self, rows, places, max(starts) + width)
-        before, self._config._attn_implementation = self._config._attn_implementation, _ATTENTION
-        try:
+        with attention_implementation(self._model, _ATTENTION):
             positions = places.minimum(first + lengths - 1)
             output = self._model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=1, step=step)
-        finally:
-            self._config._attn_implementation = before
         return output.logits[:, -1]
 
     def storage(self, module: Any, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
@@ -103,31 +102,42 @@ class _Step:
 
 
 def _attention(module: Any, query: Any, key: Any, value: Any, *_: Any, step: _Step, **options: Any) -> tuple[Any, None]:
-    for name, meaning in (("softcap", "soft-capped attention"), ("s_aux", "attention sinks")):
-        if options.get(name) is not None:
-            raise UnsupportedModelError(f"the model has {meaning}")
+    require_plain_attention(options)
     return step.attend(module, query, key, value, options.get("scaling"), options.get("sliding_window")), None
 
 
 AttentionInterface.register(_ATTENTION, _attention)
 
 
+def require_plain_attention(options: Mapping[str, Any]) -> None:
+    for name, meaning in (("softcap", "soft-capped attention"), ("s_aux", "attention sinks")):
+        if options.get(name) is not None:
+            raise UnsupportedModelError(f"the model has {meaning}")
+
+
+def require_attention_layers(config: Any) -> None:
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedModelError(f"the model has layers of the kind {min(others)}")
+
+
+def require_same_windows(config: Any, layers: int, windows: set[int | None]) -> None:
+    """A trial on a few tokens cannot show a window, so we check that each layer has told our function of its own."""
+    kinds = getattr(config, "layer_types", None)
+    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None) is not None
+    if layers != config.num_hidden_layers or slides != (windows != {None}):
+        raise UnsupportedModelError("some layers attend in a way of their own")
+
+
 def why_unsupported(model: Any) -> str | None:
     """Try the cache on a few tokens, beside a plain forward pass. This needs evaluation mode, with no gradients."""
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
-        return f"the model has layers of the kind {min(others)}"
-    cache, ids = KVCache(model), list(range(10, 22))
+    config, cache, ids = model.config.get_text_config(), KVCache(model), list(range(10, 22))
     try:
+        require_attention_layers(config)
         cache.forward([0, 1], [0, 0], [ids[:-1], ids[:4]])
         ours = cache.forward([0, 1], [len(ids) - 1, 4], [ids[-1:], ids[4:5]]).float()
         plain = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, [-1, 4]].float()
+        require_same_windows(config, len(cache.layers), cache.windows)
     except Exception as error:
         return f"the model cannot use our cache ({error})"
-    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None) is not None
-    same = len(cache.layers) == config.num_hidden_layers and slides == (cache.windows != {None})
     # Rounding in 16 bits moves the logits by about a hundredth.
-    return (
-        None if same and (ours - plain).norm() <= 0.05 * plain.norm() else "the model's results differ with our cache"
-    )
+    return None if (ours - plain).norm() <= 0.05 * plain.norm() else "the model's results differ with our cache"

@@ -1,0 +1,218 @@
+"""The fast learning step gives TRL's own gradient, for less work."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig
+
+from agentenv_trl.recipe.options import CHECKPOINTING
+from agentenv_trl.trl.prefix_tree import PrefixTree
+from agentenv_trl.trl.regrouping import DIVISORS, deal
+from agentenv_trl.trl.rows import GROUP
+from tests.support.models import tiny_qwen3_5
+from tests.support.replay import dice_env, dice_script, train_both
+from tests.support.training import call, make_trainer, tiny_tokenizer
+
+TOLERANCE = 1e-4
+LORA = {"peft_config": LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")}
+WINDOWED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+
+
+def model(kind="llama", **options):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8, "bos_token_id": None}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tiny_tokenizer()), **sizes | options)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def notices(caplog):
+    return [text for text in caplog.messages if text.startswith(("Learning a", "Computing a shared"))]
+
+
+def assert_same_gradient(env=None, policy=None, **options):
+    with env or dice_env() as env:
+        trainer, error = train_both(env, policy or model(), **{"gradient_accumulation_steps": 3} | options)
+    assert error < TOLERANCE
+    assert any(gradient.any() for step in trainer.gradients for gradient in step.values())
+    return trainer
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("loss_type", DIVISORS)
+def test_every_gradient_is_trls_own(loss_type, seed, caplog):
+    """The first case of each loss type has every feature at once, and the second a random choice of them."""
+    rng = random.Random(f"{loss_type} {seed}")
+
+    def choose(*values):
+        return rng.choice(values) if seed else values[0]
+
+    accumulation, per_generation = choose((3, 3), (1, 1), (2, 4), (4, 2), (2, 3))
+    trainer = assert_same_gradient(
+        dice_env(rng.random(), equal=0.3),
+        loss_type=loss_type,
+        steps=4,
+        gradient_accumulation_steps=accumulation,
+        steps_per_generation=per_generation,
+        rollouts=choose(8, 4),
+        num_iterations=choose(2, 1),
+        trainer_kwargs=choose(LORA, {}),
+        importance_sampling_level=choose("token", "sequence"),
+        scale_rewards=choose("group", "batch", "none"),
+        temperature=choose(0.7, 1.0),
+        pad_to_multiple_of=choose(None, 8),
+        **{CHECKPOINTING: choose(True, False)},
+    )
+    assert seed or None in trainer.run.rewards
+    assert (trainer._fast.scorer.shares_prefixes, trainer._fast.skips_rollouts, notices(caplog)) == (True, True, [])
+
+
+def brevity(completion_ids, **columns):
+    return [-len(ids) / 100 for ids in completion_ids]
+
+
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+def test_a_group_is_equal_only_if_the_users_rewards_are_too(aggregation):
+    trainer = assert_same_gradient(
+        dice_env(equal=1), trainer_kwargs={"reward_funcs": [brevity]}, multi_objective_aggregation=aggregation
+    )
+    assert any(rollout.advantage for rollout in trainer.run.rollouts)
+
+
+def test_truncated_rollouts_that_are_masked():
+    assert_same_gradient(mask_truncated_completions=True, max_completion_length=120, loss_type="bnpo")
+
+
+def test_conversations_of_several_segments():
+    def script(view):
+        turn = dice_script(view)
+        return f"<think>\nWell {view.row % 2}.\n</think>\n\nBye." if turn == "Bye." else turn
+
+    env = dice_env(turns=["Again."])
+    trainer = assert_same_gradient(env, script=script, reference="ours", chat_template_kwargs={}, num_iterations=2)
+    assert trainer.state.log_history[0]["segments"] > 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"beta": 0.1, "trainer_kwargs": LORA}, "the KL term"),
+        ({"entropy_coef": 0.1}, "the entropy bonus"),
+        ({"top_entropy_quantile": 0.5}, "top_entropy_quantile"),
+    ],
+)
+def test_where_equal_groups_have_a_gradient_they_stay_and_it_is_said_once(settings, reason, caplog):
+    trainer = assert_same_gradient(dice_env(equal=0), **settings)
+    [notice] = notices(caplog)
+    assert ("Learning also from groups with equal rewards" in notice, reason in notice) == (True, True)
+    assert trainer._fast.scorer.shares_prefixes
+
+
+def test_a_reference_model_of_its_own(tmp_path):
+    model().save_pretrained(tmp_path)
+    assert assert_same_gradient(dice_env(equal=0), str(tmp_path), beta=0.1).ref_model is not None
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "reason"),
+    [
+        ("qwen3", {"use_sliding_window": True, **WINDOWED}, None),
+        ("gemma3_text", WINDOWED, None),
+        ("mistral", {"sliding_window": 40}, None),
+        ("gemma2", {"attn_implementation": "eager", **WINDOWED}, "soft-capped"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the kind conv"),
+        ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, "would differ from TRL's"),
+        ("qwen3_5", None, "layers of the kind linear_attention"),
+    ],
+)
+def test_a_prefix_is_shared_only_where_the_model_allows_it(kind, options, reason, caplog):
+    policy = tiny_qwen3_5(tiny_tokenizer()) if options is None else model(kind, **options)
+    for name, weight in policy.named_parameters():
+        weight.requires_grad = not any(part in name for part in ("visual", "A_log", "dt_bias"))
+    trainer = assert_same_gradient(policy=policy, steps=1)
+    assert [reason in notice for notice in notices(caplog)] == ([] if reason is None else [True])
+    assert (trainer._fast.scorer.shares_prefixes, trainer._fast.skips_rollouts) == (reason is None, True)
+
+
+def test_a_loss_that_balances_experts_turns_it_all_off(caplog):
+    experts = model("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    assert_same_gradient(dice_env(equal=0), experts, router_aux_loss_coef=0.01, steps=1)
+    assert notices(caplog) == [
+        "Learning as TRL does, from every token, because the loss that balances the experts counts every token."
+    ]
+
+
+@pytest.mark.parametrize("method", ["compute_loss", "_compute_loss"])
+def test_a_loss_of_the_users_own_sees_every_rollout(method, caplog):
+    with dice_env() as env:
+        trainer, seen = make_trainer(env, dice_script, rollouts=16), []
+        original = getattr(trainer, method)
+
+        def own(policy, inputs, **options):
+            seen.append(len(inputs["advantages"]))
+            return original(policy, inputs, **options)
+
+        setattr(trainer, method, own)
+        trainer.train()
+    assert seen == [16]
+    assert notices(caplog) == ["Learning as TRL does, from every token, because the loss was overridden."]
+
+
+@pytest.mark.parametrize("script", [dice_script, [call("earn", amount=-1, note="")]], ids=["equal", "unscored"])
+def test_a_step_with_nothing_to_learn_gives_zeros(script):
+    with dice_env(equal=1) as env:
+        trainer, error = train_both(env, model(), script, gradient_accumulation_steps=2)
+    assert (error, trainer.state.global_step, trainer.run.log["grad_norm"]) == (0, 2, 0)
+    assert trainer.run.log["entropy"] > 0
+
+
+def test_only_the_tokens_that_matter_are_computed():
+    def script(view):
+        return call("earn", amount=0.7 if "Equal" in view.text else view.row % 2, note="") if not view.turn else "Bye."
+
+    def computed(fast_learning):
+        with dice_env(seed=1, equal=0.5) as env:
+            keywords = {"trainer_kwargs": {"fast_learning": fast_learning}, "gradient_accumulation_steps": 2}
+            trainer, counts = make_trainer(env, script, rollouts=8, num_generations=4, **keywords), []
+            for module in (trainer.model.get_input_embeddings(), trainer.model):
+                module.register_forward_hook(
+                    lambda _, __, out: counts.append(getattr(out, "log_probs", out).shape[:2].numel())
+                    if torch.is_grad_enabled()
+                    else None
+                )
+            trainer.train()
+        return sum(counts[::2]), sum(counts[1::2]), trainer.run.rollouts
+
+    run, scored, rollouts = computed(True)
+    teaching = [rollout for rollout in rollouts if rollout.advantage]
+    sequences = [(*rollout.prompt_ids, *rollout.ids[:-1]) for rollout in teaching]
+    assert len(teaching) == 8
+    assert run == len({sequence[:end] for sequence in sequences for end in range(1, len(sequence) + 1)})
+    assert scored == sum(sum(rollout.loss_mask) for rollout in teaching)
+    assert computed(False)[0] >= sum(len(rollout.prompt_ids) + len(rollout.ids) for rollout in rollouts)
+
+
+def test_a_tree_has_one_node_for_each_distinct_prefix():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(50):
+        ids, included = torch.randint(2, (6, 7), generator=generator), torch.rand(6, 7, generator=generator) < 0.7
+        tree, prefixes = PrefixTree(ids, included), {}
+        for row, marked, nodes in zip(ids, included, tree.nodes, strict=True):
+            assert tree.input_ids[0, nodes[marked]].tolist() == row[marked].tolist()
+            assert tree.position_ids[0, nodes[marked]].tolist() == list(range(marked.sum()))
+            for end, node in enumerate(nodes[marked].tolist(), 1):
+                assert prefixes.setdefault(tuple(row[marked][:end].tolist()), node) == node
+        assert len(prefixes) == tree.input_ids.numel()
+
+
+def test_ranks_get_as_many_rows_and_tokens_and_whole_groups():
+    lengths = [400, 400, 50, 50]
+    rows = [
+        {GROUP: torch.tensor(group), "prompt_mask": torch.ones(9), "completion_ids": torch.ones(length)}
+        for group, length in enumerate(lengths)
+        for _ in range(4)
+    ]
+    assert [[int(row[GROUP]) for row in chunk] for chunk in deal(rows, 2)] == [[0] * 4 + [2] * 4, [1] * 4 + [3] * 4]
+    assert sorted(map(len, deal(rows[:13], 4))) == [3, 3, 3, 4]
