@@ -70,7 +70,8 @@ class Run:
             why = "" if torch.cuda.is_available() else "No GPU in use. "
             self.say(f"{why}This is a demonstration: a tiny policy is trained from scratch. --model names a real one.")
         elif self.config.use_cpu:
-            self.say(f"No GPU in use: {self.options.model_name_or_path} runs at sizes too small to learn much.")
+            how = "at sizes too small to learn much" if 0 < self.config.max_steps < 10 else "on the CPU"
+            self.say(f"No GPU in use: {self.options.model_name_or_path} runs {how}.")
             self.say(f"It has {torch.get_num_threads()} of {os.cpu_count()} cores. OMP_NUM_THREADS sets how many.")
         self.say(f"Writing to {self.folder}")
 

@@ -22,6 +22,7 @@ def launch(playwright, name):
         channel="moz-firefox",
         executable_path=path,
         firefox_user_prefs={
+            "browser.sessionhistory.max_total_viewers": 0,  # Back loads the page again. Playwright needs that.
             "network.dns.disabled": True,
             "network.proxy.type": 0,
             "services.settings.server": "data:,#remote-settings-dummy/v1",

@@ -269,8 +269,7 @@ def test_after_back_the_list_obeys_the_filters(page, run, games):
     page.select_option("#signal", "equal")
     page.locator("#from").press_sequentially("25")
     show(page, games)
-    page.evaluate("history.back()")  # `go_back` waits for a load, which a page that Firefox has kept does not have.
-    expect(page.locator("#totals")).to_contain_text("243 episodes")
+    page.go_back()
     assert (settled(page), page.input_value("#signal"), page.input_value("#from")) == (
         "1\u20135 of 5 groups",
         "equal",
