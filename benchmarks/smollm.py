@@ -42,7 +42,7 @@ def wordle_trainer(env, kind, **config):
     sizes = {"rollouts": ROLLOUTS, "num_generations": GROUP, "max_tool_calling_iterations": TURNS - 1}
     config = {"temperature": 0.7, "max_completion_length": 512, "use_cpu": not torch.cuda.is_available(), **config}
     tokenizer = AutoTokenizer.from_pretrained(taught_model(), padding_side="left")
-    return make_trainer(env, None, kind, model=taught_model(), tokenizer=tokenizer, **sizes, **config)
+    return make_trainer(env, None, kind, model=taught_model(), tokenizer=tokenizer, **sizes | config)
 
 
 class _GeneratedError(Exception):

@@ -68,7 +68,7 @@ def record(trainer):
         return generated
 
     def calculating(*arguments):
-        batches[-1]["rewards"] = (rewards := calculate(*arguments)).clone()
+        batches[-1]["rewards"] = (rewards := calculate(*arguments)).cpu().clone()
         torch.manual_seed(len(batches))  # TRL now shuffles the rows, which decides what shares a micro-batch.
         return rewards
 
@@ -82,7 +82,7 @@ def replay(trainer, batches):
 
     def calculating(*arguments):
         torch.manual_seed(waiting[0][0])
-        return waiting[0][1]["rewards"].clone()
+        return waiting[0][1]["rewards"].to(trainer.accelerator.device, copy=True)
 
     def scoring(inputs):
         batch, size = score(inputs), trainer.num_generations
@@ -91,6 +91,7 @@ def replay(trainer, batches):
             groups = groups.sum(dim=2, keepdim=True)
         is_equal = torch.tensor([len({tuple(row.tolist()) for row in group if not row.isnan().any()}) < 2 for group in groups])
         mine = is_equal.repeat_interleave(size).chunk(trainer.accelerator.num_processes)[trainer.args.process_index]
+        mine = mine.to(trainer.accelerator.device)
         assert (batch["advantages"][mine].abs() < 2e-3).all()
         batch["advantages"][mine] = 0
         return batch

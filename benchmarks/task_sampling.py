@@ -1,0 +1,91 @@
+"""Rollouts until a tiny policy reaches a held-out reward of 0.8, where half the tasks are trivial or hopeless."""
+
+import contextlib
+import io
+import math
+import random
+import statistics
+import tempfile
+from typing import Literal
+
+from transformers import TrainerCallback
+
+from agentenv_trl import AgentEnv, Task, World, tool
+from agentenv_trl.recipe import Run, configure
+from agentenv_trl.worlds.wordle import secret_words
+from benchmarks.figures import report
+
+GOAL, SEEDS, BATCH = 0.8, (1, 2, 3), 64
+DOORS = ("north", "east", "south", "west")
+WAYS = {"uniform": {}, "adaptive": {"adaptive_sampling": True}, "both": {"adaptive_sampling": True, "refill": 1}}
+
+
+class Doors(World):
+    """The last word of the prompt decides which door is right. Held-out tasks have other words before it."""
+
+    reward = 0.0
+
+    @tool
+    async def open(self, door: Literal["north", "east", "south", "west"]) -> str:
+        """Open a door."""
+        self.reward = float(door == self.task.config["door"])
+        self.finish()
+        return "Open."
+
+    async def score(self, reply):
+        return {"trivial": 1.0, "hopeless": 0.0}.get(self.task.config["kind"], self.reward)
+
+    def expert(self, rng):
+        yield "open", {"door": rng.choice(DOORS)}  # The warm start teaches only the format.
+
+
+def tasks(count, split, kinds):
+    rng, words = random.Random(f"{split} {count}"), random.Random(0).sample(secret_words(), 48)
+    for number in range(count):
+        cue, kind = number // len(kinds) % 16, kinds[number % len(kinds)]
+        prompt = " ".join([*rng.sample(words[16:], 2), words[cue]])
+        yield Task(id=f"{split}-{number}", split=split, prompt=prompt, config={"door": DOORS[cue % 4], "kind": kind})
+
+
+class UntilTheGoal(TrainerCallback):
+    reached, extra = False, 0
+
+    def on_log(self, args, state, control, logs, **parts):
+        self.extra += logs.get("refill_rollouts", 0)
+        self.reached = control.should_training_stop = logs.get("eval_reward", 0) >= GOAL
+
+
+def rollouts_needed(seed, folder, **way):
+    schedule = {"max_steps": 400, "lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 4}
+    quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "resume_from_checkpoint": "true"}
+    sizes = {"warm_start_steps": 150, "eval_games": 256, "per_device_eval_batch_size": 256, "max_completion_length": 24}
+    options, config = configure(
+        "doors", model_name_or_path="scratch", output_dir=folder, seed=seed, **schedule | quiet | sizes | way
+    )
+    mixed = [*tasks(128, "train", ["real", "trivial", "real", "hopeless"]), *tasks(256, "eval", ["real"])]
+    with (
+        AgentEnv.local(Doors, mixed) as env,
+        AgentEnv.local(Doors, tasks(4000, "train", ["real"])) as teacher,
+        Run(env, options, config, teacher) as run,
+    ):
+        run.warm_start()
+        run.trainer.add_callback(watch := UntilTheGoal())
+        run.trainer.train()
+        return run.trainer.state.global_step * BATCH + watch.extra if watch.reached else math.inf
+
+
+def main():
+    ratios = []
+    for seed in SEEDS:
+        # The ways share a folder, and so the same warm start.
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            needed = {name: rollouts_needed(seed, folder, **way) for name, way in WAYS.items()}
+        print(f"seed {seed}: " + ", ".join(f"{name} {count:,.0f}" for name, count in needed.items()), flush=True)
+        ratios.append({name: count / needed["uniform"] for name, count in needed.items()})
+    median = {name: statistics.median(each[name] for each in ratios) for name in WAYS}
+    print(f"with refill as well: {median['both']:.2f}")
+    return report("rollouts with adaptive sampling, to uniform", f"{median['adaptive']:.2f}", "<= 0.6", median["adaptive"] <= 0.6)
+
+
+if __name__ == "__main__":
+    raise SystemExit(not main())
