@@ -21,6 +21,7 @@ from benchmarks.smollm import GROUP, ROLLOUTS, generate_batch, taught_model, wor
 from tests.support.replay import record, replay
 
 CUDA = torch.cuda.is_available()
+ON_A_GPU = {"bf16": torch.cuda.is_bf16_supported(), "pad_to_multiple_of": "auto"} if CUDA else {}
 STEPS = 2 if CUDA else 1  # A GPU's first step pays for compiling kernels, so only the last step counts.
 
 
@@ -70,10 +71,10 @@ def step(kind, equal, batches=None):
     """Our trainer plays its rollouts, and TRL's is given those `batches`."""
     with AgentEnv.local(Graded, world_kwargs={"equal": equal}) as env:
         sizes = {"rollouts": GROUP, "gradient_accumulation_steps": ROLLOUTS // GROUP, "steps": STEPS}
-        trainer, clock = wordle_trainer(env, kind, **sizes), Clock()
+        trainer, clock = wordle_trainer(env, kind, **sizes, **ON_A_GPU), Clock()
         if batches is None:
             batches = record(trainer)
-            assert trainer._fast.scorer.shares_prefixes  # This makes the check at start-up, which is no part of a step.
+            assert trainer._scorer.shares_prefixes  # This makes the check at start-up, which is no part of a step.
         else:
             replay(trainer, batches)
         score = trainer._generate_and_score_completions
@@ -97,7 +98,7 @@ def step(kind, equal, batches=None):
 
 def generation_of_trl():
     with AgentEnv.local("wordle") as env:
-        trainer = wordle_trainer(env, "trl")
+        trainer = wordle_trainer(env, "trl", **ON_A_GPU)
         return [generate_batch(trainer)[0] for _ in range(STEPS)][-1]
 
 
@@ -107,7 +108,9 @@ def apart(function, *arguments):
 
 
 def faster(case, ours, theirs, target):
-    return report(case, f"{ours:.1f} s beside {theirs:.1f} s = {theirs / ours:.2f} x", f">= {target} x", theirs / ours >= target)
+    return report(
+        case, f"{ours:.1f} s beside {theirs:.1f} s = {theirs / ours:.2f} x", f">= {target} x", theirs / ours >= target
+    )
 
 
 def main():

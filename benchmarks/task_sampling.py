@@ -52,7 +52,8 @@ class UntilTheGoal(TrainerCallback):
 
     def on_log(self, args, state, control, logs, **parts):
         self.extra += logs.get("refill_rollouts", 0)
-        self.reached = control.should_training_stop = logs.get("eval_reward", 0) >= GOAL
+        if logs.get("eval_reward", 0) >= GOAL:
+            self.reached = control.should_training_stop = True
 
 
 def rollouts_needed(seed, folder, **way):
@@ -84,7 +85,9 @@ def main():
         ratios.append({name: count / needed["uniform"] for name, count in needed.items()})
     median = {name: statistics.median(each[name] for each in ratios) for name in WAYS}
     print(f"with refill as well: {median['both']:.2f}")
-    return report("rollouts with adaptive sampling, to uniform", f"{median['adaptive']:.2f}", "<= 0.6", median["adaptive"] <= 0.6)
+    return report(
+        "rollouts with adaptive sampling, to uniform", f"{median['adaptive']:.2f}", "<= 0.6", median["adaptive"] <= 0.6
+    )
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ _LEARNING = (
     *("importance_sampling_level", "mask_truncated_completions", "num_iterations", "num_generations"),
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
 )
+_SAMPLING_OF_TASKS = ("adaptive_sampling", "refill")
 _NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback", "sampler", "fast_learning", "option", "left_at")
 # These made the weights that a run goes on from, so it is too late to change them.
 _SPENT = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*")
@@ -182,7 +183,7 @@ def open_summary(options: Any, config: Any, made_from: Record, checkpoint: str |
     other_settings = _changed_settings(summary, settings) if checkpoint or "before" in summary else {}
     other_world = _changed_world(folder, summary, made_from) if summary else []
     changed = [*other_settings.values(), *other_world]
-    outdated = bool(other_world or other_settings.keys() - {*_LEARNING})
+    outdated = bool(other_world or other_settings.keys() - {*_LEARNING, *_SAMPLING_OF_TASKS})
     recorded = summary.get("made_from")
     if not outdated and is_finished(summary, config, checkpoint):
         say(f"{folder} holds this run, finished. Raise --max_steps to go on, or choose another --output_dir.")

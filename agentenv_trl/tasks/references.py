@@ -13,7 +13,14 @@ from agentenv_trl.core.world import World
 from agentenv_trl.tasks import folders
 from agentenv_trl.tasks.readers import nearest_file
 
-BUILT_IN = {"catch": "Catch", "grid": "Grid", "inventory": "Inventory", "sql": "Sql", "sudoku": "Sudoku", "wordle": "Wordle"}
+BUILT_IN = {
+    "catch": "Catch",
+    "grid": "Grid",
+    "inventory": "Inventory",
+    "sql": "Sql",
+    "sudoku": "Sudoku",
+    "wordle": "Wordle",
+}
 
 _FILE = re.compile(r"(?P<file>.+\.py)(?::(?P<name>[\w.]+))?")
 _MODULE = re.compile(r"(?P<module>[\w-]+(?:\.[\w-]+)*):(?P<name>[\w.]+)")

@@ -1,7 +1,7 @@
 """Decides which parts of the fast learning step give TRL's own gradient in a trainer's set-up."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from accelerate.utils import gather_object
 
@@ -12,25 +12,20 @@ from agentenv_trl.trl.segments import Scores
 ALL_OFF = "Learning as TRL does, from every token, because %s."
 
 
-class FastLearning(NamedTuple):
-    scorer: LossTokenScorer | None = None
-    skips_rollouts: bool = False
-
-
-def choose(trainer: Any, plain: Callable[..., Scores], has_own_loss: bool, say: Callable[..., None]) -> FastLearning:
+def choose_scorer(
+    trainer: Any, plain: Callable[..., Scores], has_own_loss: bool, say: Callable[[str, str], None]
+) -> LossTokenScorer | None:
     """`plain` is TRL's way to score tokens. Every rank must call this, and gets the same answer."""
-    scorer = LossTokenScorer(trainer.accelerator, shares_prefixes=False)
+    scorer = LossTokenScorer(trainer.accelerator, trainer.pad_to_multiple_of)
     reason = "the loss was overridden" if has_own_loss else _why_not_at_all(trainer)
     if reason := reason or _on_any_rank(scorer.why_wrong(trainer.model, plain)):
         say(ALL_OFF, reason)
-        return FastLearning()
+        return None
     scorer.shares_prefixes = True
-    if reason := _on_any_rank(scorer.why_wrong(trainer.model, plain)):
+    if reason := _why_batches_matter(trainer) or _on_any_rank(scorer.why_wrong(trainer.model, plain)):
         say("Computing a shared prompt again for each rollout, because %s.", reason)
         scorer.shares_prefixes = False
-    if reason := _why_every_rollout_counts(trainer.args):
-        say("Learning also from groups with equal rewards, because %s.", reason)
-    return FastLearning(scorer, skips_rollouts=reason is None)
+    return scorer
 
 
 def _on_any_rank(reason: str | None) -> str | None:
@@ -50,11 +45,20 @@ def _why_not_at_all(trainer: Any) -> str | None:
     return None
 
 
-def _why_every_rollout_counts(args: Any) -> str | None:
-    if args.beta:
+def _why_batches_matter(trainer: Any) -> str | None:
+    rope = getattr(trainer.model.config.get_text_config(), "rope_parameters", None) or {}
+    kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
+    return "the model's positions depend on the batch's longest row" if kinds & {"longrope", "dynamic"} else None
+
+
+def why_every_rollout_counts(trainer: Any) -> str | None:
+    """This reads the trainer's attributes, as TRL's loss does, since a callback may change them between steps."""
+    if trainer.beta:
         return "the KL term of `beta` gives them a gradient"
-    if args.entropy_coef or args.use_adaptive_entropy:
+    if trainer.entropy_coef or trainer.use_adaptive_entropy:
         return "the entropy bonus gives them a gradient"
-    if args.top_entropy_quantile < 1:
+    if trainer.top_entropy_quantile < 1:
         return "`top_entropy_quantile` ranks their tokens too"
-    return None if args.loss_type in DIVISORS else f"the loss type {args.loss_type!r} is new to this package"
+    if trainer.loss_type not in DIVISORS:
+        return f"the loss type {trainer.loss_type!r} is new to this package"
+    return _why_batches_matter(trainer)

@@ -8,8 +8,8 @@ import os
 from typing import Any
 
 import torch
+from torch.nn import functional
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from trl.trainer.utils import pad
 
 from agentenv_trl.rollout.samplers.kv_cache import require_plain_attention
@@ -20,7 +20,7 @@ ATTENTION = "agentenv_trl_prefix_tree"
 class PrefixTree:
     """A tree of the tokens in `input_ids` that are marked in `included`."""
 
-    def __init__(self, input_ids: torch.Tensor, included: torch.Tensor) -> None:
+    def __init__(self, input_ids: torch.Tensor, included: torch.Tensor, pad_to_multiple_of: int | None = None) -> None:
         sequences = [ids[marked].tolist() for ids, marked in zip(input_ids.cpu(), included.cpu(), strict=True)]
         tokens, positions, branches = list[int](), list[int](), list[int]()
         paths: list[list[int]] = [[] for _ in sequences]
@@ -29,7 +29,7 @@ class PrefixTree:
         # In sorted order, a sequence shares the most with the one before it.
         for row in sorted(range(len(sequences)), key=sequences.__getitem__, reverse=True):
             sequence = sequences[row]
-            shared = len(os.path.commonprefix([last_sequence, sequence]))  # type: ignore[arg-type]
+            shared = len(os.path.commonprefix([last_sequence, sequence]))  # noqa: RUF071
             new = len(sequence) - shared
             paths[row] = [*last_path[:shared], *range(len(tokens), len(tokens) + new)]
             tokens += sequence[shared:]
@@ -43,14 +43,17 @@ class PrefixTree:
         """The node of each included token."""
         self.windows: dict[Any, int | None] = {}
         """Each attention module that has run on this tree, with its sliding window."""
-        self._leaves = pad([torch.tensor(path) for path in leaves]).to(input_ids.device)
+        self._leaves = pad([torch.tensor(path) for path in leaves], pad_to_multiple_of=pad_to_multiple_of).to(
+            input_ids.device
+        )
         self._places = input_ids.new_tensor(branches) * self._leaves.size(1) + self.position_ids[0]
 
     def attend(self, module: Any, query: Any, key: Any, value: Any, **options: Any) -> torch.Tensor:
         leaves, places = self._leaves.to(query.device), self._places.to(query.device)
 
         def side_by_side(states: torch.Tensor) -> torch.Tensor:
-            by_node = states[0].transpose(0, 1).to(value.dtype)
+            # Heads that share a key get a copy each. Otherwise older GPUs would take the slowest kernel.
+            by_node = states[0].transpose(0, 1).to(value.dtype).repeat_interleave(query.size(1) // states.size(1), 1)
             return by_node.index_select(0, leaves.flatten()).unflatten(0, leaves.shape).transpose(1, 2)
 
         # The padding follows each sequence, where no token looks, and so only a sliding window needs a mask.
@@ -58,9 +61,16 @@ class PrefixTree:
         mask, length = None, leaves.size(1)
         if window is not None and window < length:
             mask = leaves.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)[None, None]
-        kept = {name: options[name] for name in ("dropout", "scaling") if name in options}
-        output, _ = sdpa_attention_forward(module, *map(side_by_side, (query, key, value)), mask, **kept)
-        return output.flatten(0, 1).index_select(0, places)[None]
+        output = functional.scaled_dot_product_attention(
+            side_by_side(query),
+            side_by_side(key),
+            side_by_side(value),
+            attn_mask=mask,
+            dropout_p=options.get("dropout", 0.0),
+            is_causal=mask is None,
+            scale=options.get("scaling"),
+        )
+        return output.transpose(1, 2).flatten(0, 1).index_select(0, places)[None]
 
 
 def _attention(module: Any, query: Any, key: Any, value: Any, *_: Any, tree: PrefixTree, **options: Any) -> Any:

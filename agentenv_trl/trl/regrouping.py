@@ -1,7 +1,7 @@
 """Leaves the rows with no advantage out of TRL's micro-batches, and shares the others evenly among the ranks.
 
 Each loss is a sum of terms that scale with their row's advantage, divided by a figure of the micro-batch. A row that
-moves has its advantage scaled by the ratio of those figures, and so TRL's own loss gives the gradient that it would have.
+moves has its advantage scaled by the ratio of those figures, and so TRL's own loss gives the same gradient.
 """
 
 import math
@@ -21,16 +21,18 @@ DIVISORS: dict[str, Callable[[Batch], int]] = {
 """For each loss type, the part of its divisor that depends on the micro-batch."""
 
 
-def regroup(batches: Sequence[Batch], args: Any, collate: Collator) -> list[Batch]:
+def regroup(batches: Sequence[Batch], loss_type: str, args: Any, collate: Collator) -> list[Batch]:
     """As many micro-batches as TRL made. One that is empty is so on every rank, and needs no forward pass."""
     # Optimizer steps fall on multiples of this size, so a row stays in its step while it stays in its window.
     size = math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
     windows = [batches[start : start + size] for start in range(0, len(batches), size)]
-    return [batch for window in windows for batch in _regroup_window(window, args, collate)]
+    return [batch for window in windows for batch in _regroup_window(window, DIVISORS[loss_type], args, collate)]
 
 
-def _regroup_window(window: Sequence[Batch], args: Any, collate: Collator) -> list[Batch]:
-    divisor, ranks = DIVISORS[args.loss_type], args.world_size
+def _regroup_window(
+    window: Sequence[Batch], divisor: Callable[[Batch], int], args: Any, collate: Collator
+) -> list[Batch]:
+    ranks = args.world_size
     rows = [row for batch in window for row in split_rows(_scaled(batch, 1 / divisor(batch)))]
     kept = gather_object([row for row in rows if row["advantages"].any() and loss_tokens(row)])
     # Even a step with nothing to learn takes one backward pass, since ranks and the optimizer expect gradients.
@@ -48,7 +50,7 @@ def _regroup_window(window: Sequence[Batch], args: Any, collate: Collator) -> li
 
 
 def deal(rows: Sequence[Row], count: int) -> list[list[Row]]:
-    """Chunks with equal numbers of rows, give or take one, and similar numbers of tokens. Groups stay whole if they fit."""
+    """Chunks with equal numbers of rows, give or take one, and similar numbers of tokens. They split few groups."""
     groups = defaultdict[int, list[Row]](list)
     for row in rows:
         groups[int(row[GROUP])].append(row)

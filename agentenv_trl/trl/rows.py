@@ -16,7 +16,7 @@ GROUP = "group"
 
 def split_rows(batch: Batch) -> list[Row]:
     """Each row has its own memory on the CPU, and no padding after its completion."""
-    columns = {name: column.cpu() for name, column in batch.items() if column.dim()}
+    columns = {name: column.cpu() for name, column in batch.items() if torch.is_tensor(column) and column.dim()}
     per_token = {name for name, column in columns.items() if column.dim() > 1 and not name.startswith("prompt_")}
     lengths = columns["completion_mask"].sum(dim=1).clamp(min=1).tolist()
     return [

@@ -4,7 +4,6 @@ Every rank sees all rewards and has the same random numbers, so all of them choo
 """
 
 import copy
-import hashlib
 import math
 import random
 import re
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
+from datasets.fingerprint import Hasher
 
 from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.core.errors import SetupError
@@ -24,7 +24,9 @@ STATE_KEY, STATE_VERSION = "agentenv_trl.adaptive_sampling", 1
 _DECAY, _LEAST_CHANCE = 0.25, 0.05
 _MAX_TRIES = 200
 # TRL logs one value of these for each round, where the others have one for each rollout.
-_PER_ROUND = re.compile(r"reward(_std)?|frac_reward_zero_std|(rewards|completions|tools)/.*|(generation|world_wait)_sec.*")
+_PER_ROUND = re.compile(
+    r"reward(_std)?|frac_reward_zero_std|(rewards|completions|tools)/.*|(generation|world_wait)_sec.*"
+)
 
 Example = dict[str, Any]
 
@@ -38,9 +40,14 @@ class Round(NamedTuple):
     is_equal: list[bool | None]
     """For each group, whether its rewards are equal. It is `None` if fewer than two rollouts were scored."""
 
+    @classmethod
+    def of(cls, batch: Batch, rewards: Any, weights: Any, is_summed: bool, group_size: int) -> "Round":
+        """`rewards` has a column for each function. Unless they are summed first, each is normalised by itself."""
+        totals = (rewards * weights.to(rewards.device)).nansum(dim=1).masked_fill(rewards.isnan().all(dim=1), math.nan)
+        return cls(batch, totals.tolist(), _equal_groups(totals[:, None] if is_summed else rewards, group_size))
 
-def equal_groups(rewards: torch.Tensor, group_size: int) -> list[bool | None]:
-    """`rewards` has a column for each figure that is normalised. TRL's advantage cannot tell, since it holds noise."""
+
+def _equal_groups(rewards: torch.Tensor, group_size: int) -> list[bool | None]:
     groups = rewards.view(-1, group_size, rewards.size(1))
     missing = groups.isnan()
     differs = groups.masked_fill(missing, -math.inf).amax(dim=1) > groups.masked_fill(missing, math.inf).amin(dim=1)
@@ -61,7 +68,7 @@ def check_settings(args: Any, dataset: Any, adaptive: bool, refill: float) -> No
 
 
 class TaskSampler:
-    """Chooses and plays the tasks of one batch. What it learns is kept in the trainer's state, and so in checkpoints."""
+    """Chooses and plays the tasks of one batch. What it learns goes into the trainer's state and checkpoints."""
 
     def __init__(self, trainer: Any, seed: str, play: Callable[[list[Example]], Round], collate: Collator) -> None:
         self._dataset, self._args, self._refill = trainer.train_dataset, trainer.args, trainer.refill
@@ -71,6 +78,8 @@ class TaskSampler:
         """For each task, how many of its latest groups in a row had equal rewards."""
         if trainer.adaptive_sampling:
             state = trainer.state.stateful_callbacks.setdefault(STATE_KEY, {"version": STATE_VERSION, "streaks": {}})
+            if state["version"] != STATE_VERSION:
+                raise SetupError("A later release of agentenv_trl wrote this checkpoint. Resume it with that release.")
             self._streaks = state["streaks"]
 
     def fill(self, examples: list[Example], metrics: Metrics) -> Batch:
@@ -136,17 +145,20 @@ class TaskSampler:
                 if target in own:
                     rows[target] = new_rows[source] | {GROUP: torch.tensor(place)}
         batch = self._collate(list(rows.values()))
-        batch["num_items_in_batch"] = old.batch["num_items_in_batch"].new_tensor(sum(gather_object([loss_tokens(batch)])))
+        batch["num_items_in_batch"] = old.batch["num_items_in_batch"].new_tensor(
+            sum(gather_object([loss_tokens(batch)]))
+        )
         return old._replace(batch=batch, is_equal=is_equal)
 
 
 def _teaching_nothing(played: Round) -> list[int]:
-    return [group for group, is_equal in enumerate(played.is_equal) if is_equal is not False]
+    """An unscored group is not among them, since more rollouts would not mend a broken world."""
+    return [group for group, is_equal in enumerate(played.is_equal) if is_equal]
 
 
 def _key(example: Example) -> str:
     name = example.get(ROUTE, example.get("task_id"))
-    return hashlib.sha256(repr(example).encode(errors="replace")).hexdigest()[:16] if name is None else str(name)
+    return str(Hasher.hash(example) if name is None else name)
 
 
 def _merge_logs(metrics: Metrics, logged: dict[str, int], rounds: Sequence[Round]) -> None:

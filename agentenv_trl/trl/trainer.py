@@ -29,15 +29,16 @@ from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
 from agentenv_trl.rollout.templates import acceptable_to_trl, trl_refuses
 from agentenv_trl.rollout.traces import Result
-from agentenv_trl.trl import fast_learning as fast
 from agentenv_trl.trl import segments
-from agentenv_trl.trl.regrouping import regroup
-from agentenv_trl.trl.rows import GROUP, Collator
-from agentenv_trl.trl.task_sampling import Round, TaskSampler, check_settings, equal_groups
 from agentenv_trl.trl.advice import Advisor, Facts
+from agentenv_trl.trl.fast_learning import ALL_OFF, choose_scorer, why_every_rollout_counts
 from agentenv_trl.trl.metrics import RunLog, Timing
+from agentenv_trl.trl.regrouping import regroup
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
+from agentenv_trl.trl.rows import GROUP, Collator
 from agentenv_trl.trl.sampling import OwnSamplers, TRLSampler, configure_stops, on_any_rank, replaced
+from agentenv_trl.trl.scoring import LossTokenScorer
+from agentenv_trl.trl.task_sampling import Round, TaskSampler, check_settings
 
 # Each private method that is extended, called or stood in for, with the leading arguments that we rely on.
 PRIVATE_METHODS = {
@@ -55,7 +56,7 @@ PRIVATE_ATTRIBUTES = (
     *("_tokenizer", "_metrics", "_last_loaded_step", "_buffered_inputs", "_step"),
     *("_sync_tool_dicts", "_async_tool_dicts", "_env_tools", "_batch_environments"),
 )
-_LOSS = ("_compute_loss", "_get_per_token_logps_and_entropies")
+_LOSS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 _SEGMENT_LABELS = "segment_labels"
 _NO_BUDGET = 2**31
 
@@ -94,6 +95,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             a multiple of its size.
     """
 
+    _buffered_inputs: Any
     off_the_record = False
     """Set it to try out a model that is not the one in training: no traces are written, and no advice is given."""
 
@@ -175,23 +177,32 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return tasks.fill(inputs, self._metrics["train"])
 
     def _play_round(self, inputs: list[dict[str, Any]]) -> Round:
+        calculate, generate, rewards = self._calculate_rewards, super()._generate_and_score_completions, []
+
+        def keep_rewards(*args: Any, **kwargs: Any) -> Any:  # A subclass may change what our own method returns.
+            rewards.append(calculate(*args, **kwargs))
+            return rewards[-1]
+
         self._lockstep = self._needs_lockstep(inputs)
         try:
-            with resetting_batch(can_wait=not self._lockstep):
-                played = Round(batch := super()._generate_and_score_completions(inputs), *self._scored)
+            with resetting_batch(can_wait=not self._lockstep), replaced(self, _calculate_rewards=keep_rewards):
+                batch = generate(inputs)
             if self._segment_labels is not None:
                 batch[_SEGMENT_LABELS] = self._segment_labels
         finally:
             self._segment_labels = self._loss_mask = None
             for environment in self.environments or ():
                 leave(environment)  # In a notebook, nothing else would end the episodes of an interrupted step.
+        is_summed = self.multi_objective_aggregation == "sum_then_normalize"
+        played = Round.of(batch, rewards[-1], self.reward_weights, is_summed, group_size(self))
         if self.model.training and not self.off_the_record:
             carries_loss = (batch["completion_mask"] * batch["tool_mask"]).any(dim=1).tolist()
             self._advisor.scored(played.rewards, gather_object(carries_loss), self.num_generations)
         if not self._has_images:
             rows = torch.arange(len(inputs)) + self.accelerator.process_index * len(inputs)
             batch[GROUP] = (rows // group_size(self)).to(self.accelerator.device)
-            if self._fast.skips_rollouts:  # TRL gives equal rewards an advantage of up to 1e-3, from rounding.
+            # TRL gives equal rewards an advantage of up to 1e-3, from rounding. Another base class may mean its own.
+            if self._skips_rollouts() and _is_trls_own(generate):
                 batch["advantages"] *= batch[GROUP].new_tensor([not each for each in played.is_equal])[batch[GROUP]]
         elif self.refill:
             self._say_once("Not refilling, because %s.", "a batch holds images")
@@ -286,9 +297,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._has_images = on_any_rank(any(images) or any(images_in(each.completion) for each in trajectories))
         if any(map(any, labels)):
             self._segment_labels = self._padded(labels)
-        if self._fast.scorer and self._has_images:
-            self._say_once(fast.ALL_OFF, "a batch holds images")
-        elif self._fast.scorer:
+        if self._scorer and self._has_images:
+            self._say_once(ALL_OFF, "a batch holds images")
+        elif self._scorer:
             self._loss_mask = self._padded([row.loss_mask for row in rows])
         played = (
             [row.loss_mask for row in rows],
@@ -321,39 +332,45 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         # TRL leaves a rollout out of its group only if every reward function does.
         rewards[self._unscored] = torch.nan
-        totals = (rewards * self.reward_weights.to(rewards.device)).nansum(dim=1)
-        totals = totals.masked_fill(rewards.isnan().all(dim=1), torch.nan)
-        compared = totals[:, None] if self.multi_objective_aggregation == "sum_then_normalize" else rewards
-        self._scored = totals.tolist(), equal_groups(compared, group_size(self))
         return rewards
 
+    def _is_overridden(self, name: str) -> bool:
+        """Whether a subclass, another base class or a patch has a method of this name."""
+        own, outermost = vars(AgentGRPOTrainer).get(name), getattr(self, name)
+        is_outermost = _is_trls_own(outermost) if own is None else getattr(outermost, "__func__", None) is own
+        return not (is_outermost and _is_trls_own(getattr(super(), name)))
+
     @cached_property
-    def _fast(self) -> fast.FastLearning:
+    def _scorer(self) -> LossTokenScorer | None:
         if not self.fast_learning:
-            return fast.FastLearning()
-        plain = super()._get_per_token_logps_and_entropies
-        has_own_loss = not (
-            all(map(_is_trls_own, (self.compute_loss, super()._compute_loss, plain)))
-            and all(getattr(getattr(self, name), "__func__", None) is vars(AgentGRPOTrainer)[name] for name in _LOSS)
-        )
-        return fast.choose(self, plain, has_own_loss, self._say_once)
+            return None
+        has_own_loss = any(map(self._is_overridden, _LOSS))
+        return choose_scorer(self, super()._get_per_token_logps_and_entropies, has_own_loss, self._say_once)
+
+    def _skips_rollouts(self) -> bool:
+        if self._scorer is None or not self.model.training:
+            return False
+        sees_batches = self._is_overridden("_prepare_inputs")
+        if reason := "`_prepare_inputs` was overridden" if sees_batches else why_every_rollout_counts(self):
+            self._say_once("Learning also from groups with equal rewards, because %s.", reason)
+        return reason is None
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._fast.scorer.training_step() if self._fast.scorer else nullcontext():
+        with self._scorer.training_step() if self._scorer else nullcontext():
             return super().training_step(*args, **kwargs)
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
-        earlier = self._buffered_inputs  # type: ignore[has-type]
+        earlier = self._buffered_inputs
         inputs = super()._prepare_inputs(generation_batch)
-        if self._buffered_inputs is earlier or not (self._fast.skips_rollouts and GROUP in inputs):  # type: ignore[has-type]
+        if self._buffered_inputs is earlier or not (GROUP in inputs and self._skips_rollouts()):
             return inputs
-        self._buffered_inputs = regroup(self._buffered_inputs, self.args, self._collate)  # type: ignore[has-type]
+        self._buffered_inputs = regroup(self._buffered_inputs, self.loss_type, self.args, self._collate)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
         if not inputs:  # No rank has a rollout for this micro-batch.
             return torch.zeros((), device=self.accelerator.device, requires_grad=True)
-        loss_mask = inputs["tool_mask"] if self._fast.scorer and GROUP in inputs else None
+        loss_mask = inputs["tool_mask"] if self._scorer and GROUP in inputs else None
         with replaced(self, _segment_labels=inputs.get(_SEGMENT_LABELS), _loss_mask=loss_mask):
             return super()._compute_loss(model, inputs)
 
@@ -371,8 +388,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             return score(input_ids, attention_mask, logits_to_keep, batch_size)  # type: ignore[no-any-return]
         if options.get("pixel_values") is not None:
             raise SetupError("A batch cannot hold both images and conversations that this chat template rewrites.")
-        if self._fast.scorer and self._loss_mask is not None:
-            score = partial(self._fast.scorer.score, model)
+        if self._scorer and self._loss_mask is not None:
+            score = partial(self._scorer.score, model)
         columns = {
             "labels": self._segment_labels,
             "loss_mask": self._loss_mask,

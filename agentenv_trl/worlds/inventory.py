@@ -55,11 +55,14 @@ class Inventory(World):
         if machine not in self.records:
             raise ToolError("There is no such machine.")
         backup = self.machines[(self.machines.index(machine) + 1) % len(self.machines)]
-        return ", ".join([*(f"{field} {number}" for field, number in self.records[machine].items()), f"backup {backup}"])
+        return ", ".join(
+            [*(f"{field} {number}" for field, number in self.records[machine].items()), f"backup {backup}"]
+        )
 
     async def score(self, reply: str) -> Score:
         is_right = re.findall(r"\d+", reply) == [str(self.records[self.machines[self.hops]][self.field])]
-        return Score(float(is_right), metrics={"right_look_ups": len(self.calls) == self.hops + 1})
+        looked_up = [call.arguments.get("machine") for call in self.calls if not call.mistake]
+        return Score(float(is_right), metrics={"found_the_record": self.machines[self.hops] in looked_up})
 
     def expert(self, rng: random.Random) -> Generator[Move, str, None]:
         field, hops = self.field, self.hops

@@ -89,7 +89,9 @@ def replay(trainer, batches):
         groups = waiting.pop(0)[1]["rewards"].view(-1, size, len(trainer.reward_funcs))
         if trainer.multi_objective_aggregation == "sum_then_normalize":
             groups = groups.sum(dim=2, keepdim=True)
-        is_equal = torch.tensor([len({tuple(row.tolist()) for row in group if not row.isnan().any()}) < 2 for group in groups])
+        is_equal = torch.tensor(
+            [len({tuple(row.tolist()) for row in group if not row.isnan().any()}) < 2 for group in groups]
+        )
         mine = is_equal.repeat_interleave(size).chunk(trainer.accelerator.num_processes)[trainer.args.process_index]
         mine = mine.to(trainer.accelerator.device)
         assert (batch["advantages"][mine].abs() < 2e-3).all()

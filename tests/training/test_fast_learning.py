@@ -67,7 +67,7 @@ def test_every_gradient_is_trls_own(loss_type, seed, caplog):
         **{CHECKPOINTING: choose(True, False)},
     )
     assert seed or None in trainer.run.rewards
-    assert (trainer._fast.scorer.shares_prefixes, trainer._fast.skips_rollouts, notices(caplog)) == (True, True, [])
+    assert (trainer._scorer.shares_prefixes, trainer._skips_rollouts(), notices(caplog)) == (True, True, [])
 
 
 def brevity(completion_ids, **columns):
@@ -108,7 +108,7 @@ def test_where_equal_groups_have_a_gradient_they_stay_and_it_is_said_once(settin
     trainer = assert_same_gradient(dice_env(equal=0), **settings)
     [notice] = notices(caplog)
     assert ("Learning also from groups with equal rewards" in notice, reason in notice) == (True, True)
-    assert trainer._fast.scorer.shares_prefixes
+    assert trainer._scorer.shares_prefixes
 
 
 def test_a_reference_model_of_its_own(tmp_path):
@@ -134,7 +134,60 @@ def test_a_prefix_is_shared_only_where_the_model_allows_it(kind, options, reason
         weight.requires_grad = not any(part in name for part in ("visual", "A_log", "dt_bias"))
     trainer = assert_same_gradient(policy=policy, steps=1)
     assert [reason in notice for notice in notices(caplog)] == ([] if reason is None else [True])
-    assert (trainer._fast.scorer.shares_prefixes, trainer._fast.skips_rollouts) == (reason is None, True)
+    assert (trainer._scorer.shares_prefixes, trainer._skips_rollouts()) == (reason is None, True)
+
+
+def test_positions_that_depend_on_the_batch_keep_trls_batches(caplog):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 420}
+    rope = {"rope_type": "longrope", "rope_theta": 10000.0, "factor": 4.0, **factors}
+    assert_same_gradient(dice_env(equal=0), model(rope_parameters=rope), steps=1)
+    assert ["the batch's longest row" in notice for notice in notices(caplog)] == [True, True]
+
+
+def test_log_probabilities_within_a_sampling_mask():
+    """vLLM gives the candidates that each token was drawn from, with -1 as padding."""
+    with dice_env() as env:
+        trainer = make_trainer(env, dice_script, model=model())
+    ids, loss_mask = torch.arange(20, 32).repeat(2, 1), torch.tensor([[1, 0, 1, 1, 1], [1, 1, 0, 1, 0]])
+    ids[1, -2] = 7
+    candidates = torch.stack([ids[:, -5:], ids[:, -5:] + 40, torch.full((2, 5), -1)], dim=2)
+    arguments = trainer.model, ids, torch.ones_like(ids), 5
+    with torch.no_grad():
+        expected = trainer._get_per_token_logps_and_entropies(*arguments, sampling_mask=candidates)[0]
+        found = trainer._scorer.score(*arguments, loss_mask=loss_mask, sampling_mask=candidates)[0]
+    assert expected.min() > -4
+    torch.testing.assert_close(found, expected * loss_mask)
+
+
+def overriding(trainer, name, change):
+    original = getattr(trainer, name)
+    setattr(trainer, name, lambda *arguments: change(original(*arguments)))
+
+
+def test_rewards_that_a_subclass_changes_still_teach():
+    with dice_env(equal=1) as env:
+        trainer = make_trainer(env, [call("earn", amount=1, note="")])
+        overriding(trainer, "_calculate_rewards", lambda rewards: rewards + torch.arange(4)[:, None])
+        overriding(trainer, "_generate_and_score_completions", lambda batch: batch | {"notes": ["any"] * 4})
+        trainer.train()
+    assert trainer.run.batches[0]["advantages"].sign().tolist() == [-1, 1, -1, 1]
+
+
+def test_an_override_of_prepare_inputs_sees_trls_own_batches(caplog):
+    with dice_env(equal=1) as env:
+        trainer, sizes = make_trainer(env, dice_script, gradient_accumulation_steps=2), []
+        overriding(trainer, "_prepare_inputs", lambda batch: sizes.append(len(batch["advantages"])) or batch)
+        trainer.train()
+    assert (sizes, len(notices(caplog))) == ([4, 4], 1)
+
+
+def test_a_kl_term_that_is_turned_on_later_counts_every_rollout(caplog):
+    with dice_env(equal=1) as env:
+        trainer = make_trainer(env, dice_script, model=model(), trainer_kwargs=LORA)
+        trainer.beta = 0.1
+        trainer.train()
+    assert len(trainer._buffered_inputs[0]["advantages"]) == 4
+    assert "the KL term" in notices(caplog)[0]
 
 
 def test_a_loss_that_balances_experts_turns_it_all_off(caplog):
@@ -179,9 +232,11 @@ def test_only_the_tokens_that_matter_are_computed():
             trainer, counts = make_trainer(env, script, rollouts=8, num_generations=4, **keywords), []
             for module in (trainer.model.get_input_embeddings(), trainer.model):
                 module.register_forward_hook(
-                    lambda _, __, out: counts.append(getattr(out, "log_probs", out).shape[:2].numel())
-                    if torch.is_grad_enabled()
-                    else None
+                    lambda _, __, out: (
+                        counts.append(getattr(out, "log_probs", out).shape[:2].numel())
+                        if torch.is_grad_enabled()
+                        else None
+                    )
                 )
             trainer.train()
         return sum(counts[::2]), sum(counts[1::2]), trainer.run.rollouts

@@ -70,7 +70,9 @@ def test_refill_replaces_equal_groups_and_logs_all_that_was_played():
     assert max(collections.Counter(tasks_of(played)).values()) == 1
     assert batch["advantages"].view(8, 2).sign().tolist() == [[-1, 1]] * 8
     assert batch["num_items_in_batch"] == (batch["completion_mask"] * batch["tool_mask"]).sum()
-    trained = [ids[mask.bool()].tolist() for ids, mask in zip(batch["completion_ids"], batch["completion_mask"], strict=True)]
+    trained = [
+        ids[mask.bool()].tolist() for ids, mask in zip(batch["completion_ids"], batch["completion_mask"], strict=True)
+    ]
     assert sorted(trained) == sorted(rollout.ids for rollout in played if not is_equal(rollout))
     assert run.log["reward"] == pytest.approx(statistics.fmean(run.rewards))
     assert run.log["frac_reward_zero_std"] == pytest.approx(statistics.fmean(map(is_equal, played)))
@@ -82,6 +84,11 @@ def test_refill_stops_at_its_budget(refill, played):
     with dice_env(equal=1) as env:
         run = train(env, script, rollouts=8, trainer_kwargs={"refill": refill})
     assert (len(run.rollouts), run.log["grad_norm"]) == (played, 0)
+
+
+def test_an_outage_is_not_refilled():
+    with dice_env() as env:
+        assert train(env, [call("earn", amount=-1, note="")], trainer_kwargs={"refill": 2}).rewards == [None] * 4
 
 
 def test_a_group_that_the_users_reward_tells_apart_is_kept():
