@@ -355,9 +355,8 @@ def test_a_question_that_the_model_is_not_shown_is_pointed_out(caplog, trainer, 
     with AgentEnv.wrap(Mute, data) as env:
         train(env, [], trainer)
         assert sum("not shown the column `question`" in message for message in caplog.messages) == 1
-        assert [(each.name, each.fix) for each in check(env, quick=True).failures] == [
-            ("prompt", "Rename `question` to `prompt`.")
-        ]
+        found = check(env, quick=True)["prompt"]
+        assert (found.status, found.fix) == ("warning" if prompt else "failed", "Rename `question` to `prompt`.")
 
 
 def test_an_empty_prompt_with_nothing_to_put_there_is_a_warning():

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, MappingView, Sequence
+from numbers import Number
+from pathlib import PurePath
 from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
@@ -56,9 +58,9 @@ def _simplify(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping | MappingView | Sequence):
         return dict(value) if isinstance(value, Mapping) else list(cast(Iterable[Any], value))
-    if (text := str(value)) == object.__repr__(value):
-        raise TypeError(f"{text} has no form as JSON or as text. Return text, or what JSON can hold.")
-    return text
+    if isinstance(value, Number | PurePath):
+        return str(value)
+    raise TypeError(f"JSON cannot hold an object of the type {type(value).__name__}. Return its text instead.")
 
 
 def fit_reply(text: str) -> str:

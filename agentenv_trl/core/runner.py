@@ -74,7 +74,8 @@ class WorldRunner:
         try:
             return as_text(value)
         except (ValueError, RecursionError) as error:  # the model may have asked for 9**9999, or for a binary file
-            raise ToolError(f"The result cannot be shown: {error}") from None
+            is_bug = str(error).startswith("Circular reference")
+            raise (error if is_bug else ToolError(f"The result cannot be shown: {error}")) from None
 
     def _build(self) -> None:
         self._world = cast(World, self._backend.make())

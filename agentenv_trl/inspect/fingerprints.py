@@ -5,6 +5,7 @@ for a notebook's cell, and it holds no comments, docstrings or file names.
 """
 
 import bisect
+import datetime
 import dis
 import enum
 import functools
@@ -23,22 +24,13 @@ from typing import Any
 from agentenv_trl.backends.fleet import Fleet
 from agentenv_trl.inspect.stats import grouped
 
-CREDENTIAL = re.compile(r"(?i)(.*_)?(api_?key|password|headers)|(auth_|access_|api_|hf_)?token")
+CREDENTIAL = re.compile(r"(?i)(.*_)?(api_?key|password|headers)|.*_token")
+UNSURE = "~"
+"""Starts the digest of a value that may differ although the world is the same, such as a log, a time or an address."""
 _OUR_WORLDS = ("agentenv_trl.worlds.", "agentenv_trl.textarena", "agentenv_trl.tasks.folders.")
-_MUTATING = {
-    "add",
-    "append",
-    "clear",
-    "discard",
-    "extend",
-    "insert",
-    "pop",
-    "popleft",
-    "remove",
-    "setdefault",
-    "update",
-}
+_MUTATING = {*dir(list), *dir(dict), *dir(set), "popleft"} - {*dir(tuple), *dir(frozenset), *dir(Mapping)}
 _WRITES = re.compile(r"(STORE|DELETE)_(GLOBAL|DEREF|ATTR|SUBSCR|SLICE)")
+_LEAST_TIMESTAMP = 1e9
 _MAX_DEPTH = 9
 _OBJECT_DEPTH = 3  # Objects often point at each other, so each counts as several levels.
 _WEIGHT_SAMPLES = 256
@@ -75,7 +67,7 @@ def fingerprint(values: Mapping[str, Any], package: str) -> tuple[dict[str, str]
 
     An installed library is not the author's, unless it is `package`.
     """
-    # The first reading finds the variables that the code writes to. The second leaves those out.
+    # Variables that the code writes to are state, and do not count. We read once to find them, and again without them.
     state: set[str] = set()
     _Reader(package, state).read(values)
     return _Reader(package, state).read(values)
@@ -88,13 +80,20 @@ class _Reader:
         self._code: list[type | FunctionType] = []
 
     def read(self, values: Mapping[str, Any]) -> tuple[dict[str, str], dict[str, str]]:
-        digests = {name: digest(self._plain(value)) for name, value in values.items()}
+        digests = {name: self._digest(value) for name, value in values.items()}
         for code in self._code:  # the list grows as more is found
             if isinstance(code, type):
                 self._read_class(code)
             else:
                 self._read_function(code)
-        return digests, {name: digest(sorted(parts)) for name, parts in sorted(self._parts.items())}
+        for_sure = {name: not any(part.startswith(UNSURE) for part in parts) for name, parts in self._parts.items()}
+        found = {name: UNSURE * (not for_sure[name]) + digest(sorted(parts)) for name, parts in self._parts.items()}
+        return digests, dict(sorted(found.items()))
+
+    def _digest(self, value: Any) -> str:
+        is_number = isinstance(value, int | float) and -_LEAST_TIMESTAMP < value < _LEAST_TIMESTAMP
+        is_code = isinstance(value, type | FunctionType | property) or hasattr(type(value), "__get__")
+        return UNSURE * (not (is_number or is_code or value is None)) + digest(self._plain(value))
 
     def _is_authors(self, module: str | None) -> bool:
         top = (module or "").partition(".")[0]
@@ -109,7 +108,7 @@ class _Reader:
         inner = functools.partial(self._plain, depth=depth + 1)
         if isinstance(value, enum.Enum):
             return inner(value.value)
-        if value is None or isinstance(value, str | bytes | numbers.Number | range):
+        if value is None or isinstance(value, str | bytes | numbers.Number | range | datetime.date):
             return repr(value)
         if depth > _MAX_DEPTH:
             return "..."
@@ -125,8 +124,15 @@ class _Reader:
         if (parts := _parts_of(value)) is not None:
             return inner(parts)
         if isinstance(value, SimpleNamespace) or self._is_authors(type(value).__module__):
-            public = {name: item for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_"}
-            fixed = {name: item for name, item in public.items() if self._state.isdisjoint((name, f"self.{name}"))}
+            names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+            names = [
+                name for name in names if not isinstance(getattr(type(value), name, None), functools.cached_property)
+            ]
+            fixed = {
+                name: getattr(value, name, None)
+                for name in names
+                if self._state.isdisjoint((f".{name}", f"self.{name}"))
+            }
             return [self._name_code(type(value)), self._plain(fixed, depth + _OBJECT_DEPTH)]
         return type(value).__name__
 
@@ -148,10 +154,14 @@ class _Reader:
 
     def _read_function(self, function: FunctionType) -> None:
         codes = list(_nested(function.__code__))
-        defaults = self._plain([function.__defaults__, function.__kwdefaults__])
+        given = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        defaults = self._plain(
+            [value for value in given if not isinstance(value, dict | list | set)]
+        )  # Those are caches.
         self._parts[_name(function)].add(digest([defaults, *map(self._instructions, codes)]))
-        if function.__name__ not in ("__init__", "__post_init__"):
-            self._state.update(name for code in codes for name in _written(code))
+        written = {name for code in codes for name in _written(code)}
+        sets_up = function.__name__ in ("__init__", "__post_init__")
+        self._state.update(name for name in written if not (sets_up and "." in name))
         names = sorted({name for code in codes for name in code.co_names})
         for name, value in _outer_variables(function, codes):
             if not isinstance(value, ModuleType):
@@ -165,16 +175,17 @@ class _Reader:
             if isinstance(value, ModuleType):
                 if value.__name__.startswith(f"{module.__name__}."):
                     self._read_module(value, names)
-            elif value is not None:
+            elif value is not None and f".{name}" not in self._state:
                 self._add(name, value)
 
     def _add(self, label: str, value: Any) -> None:
         """Count a named value, unless it is state, a credential, or the place of a file."""
         name = label.rpartition(".")[2]
         is_place = isinstance(value, str | PurePath) and os.path.isabs(value) and _looks_like_a_path(value)
-        is_constant = not (name in self._state or CREDENTIAL.fullmatch(name) or is_place or name.startswith("__"))
-        if is_constant or callable(value):
-            self._parts[label].add(digest(self._plain(value)))
+        is_state = (f".{name}" if "." in label else name) in self._state
+        is_constant = not (is_state or CREDENTIAL.fullmatch(name) or is_place or name.startswith("__"))
+        if is_constant or (callable(value) and not (is_state and "." not in label)):
+            self._parts[label].add(self._digest(value))
 
     def _instructions(self, code: CodeType) -> list[Any]:
         # A `NOP` only marks a line, and a docstring moves the constants. So jumps and constants are looked up.
@@ -196,7 +207,7 @@ def _name(code: type | FunctionType) -> str:
 
 
 def _looks_like_a_path(value: str | PurePath) -> bool:
-    """A text such as `/quit` is no path."""
+    """A game's command, such as `/quit`, also starts with a slash, and must count."""
     return isinstance(value, PurePath) or os.path.exists(value) or value.count("/") > 1
 
 
@@ -244,13 +255,14 @@ def _outer_variables(function: FunctionType, codes: Iterable[CodeType]) -> Itera
 def _written(code: CodeType) -> Iterator[str]:
     """The names in targets such as `CACHE[key] = ...` and `log.append(...)`, or `self.name` for `self.name = ...`.
 
-    All the instructions of such a target start at the same place in the source.
+    The name of an attribute starts with a dot. All the instructions of a target start at one place in the source.
     """
     placed = (step for step in dis.get_instructions(code) if step.positions)
     for steps in grouped(placed, lambda step: step.positions and step.positions[::2]).values():
-        names = {step.argval for step in steps if step.opcode in dis.hasname or step.opname.endswith("_DEREF")}
+        named = [step for step in steps if step.opcode in dis.hasname or step.opname.endswith("_DEREF")]
+        names = {"." * step.opname.endswith(("_ATTR", "_METHOD")) + step.argval for step in named}
         writes = {step.opname for step in steps if _WRITES.fullmatch(step.opname)}
         if writes == {"STORE_ATTR"} and len(names - {"self"}) == 1 and any(step.argval == "self" for step in steps):
-            yield from (f"self.{name}" for name in names)
-        elif writes or names & _MUTATING:
+            yield from (f"self{name}" for name in names)
+        elif writes or any(name[1:] in _MUTATING for name in names):
             yield from names

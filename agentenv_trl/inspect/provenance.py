@@ -16,7 +16,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.inspect.fingerprints import CREDENTIAL, digest, files_digest, fingerprint
+from agentenv_trl.inspect.fingerprints import CREDENTIAL, UNSURE, digest, files_digest, fingerprint
 from agentenv_trl.inspect.sources import spelled, task_content
 from agentenv_trl.inspect.stats import grouped
 from agentenv_trl.rollout.source import Source
@@ -26,6 +26,7 @@ OPERATIONAL = re.compile(r".*token|headers|ca_file|trace_dir|runner.*|.*_timeout
 """The keywords of `AgentEnv` that only say how to reach a world, and how long to wait for it."""
 _NO_PART_OF_A_WORLD = ("batch_step", "data_root", "probe_each_task", "split")
 _ADDRESS, _CODE = "the address", "the code of "
+_MAYBE = " may have changed"
 _MAX_LISTED = 8
 
 Record = dict[str, Any]
@@ -48,6 +49,7 @@ def _world(source: Source, tasks: list[Task]) -> dict[str, str]:
         if not (OPERATIONAL.fullmatch(name) or name in _NO_PART_OF_A_WORLD)
     }
     digests, code = fingerprint({"the class": world, **values}, getattr(world, "__module__", "").partition(".")[0])
+    digests |= {name: each.removeprefix(UNSURE) for name, each in digests.items() if name.startswith("the option")}
     parts = digests | {_CODE + name: value for name, value in code.items()} | _tools(source, tasks)
     if address is not None:
         parts[_ADDRESS] = _without_local_port(address)
@@ -104,17 +106,25 @@ def changes(earlier: Record, now: Record) -> list[str]:
         for change in _changed_parts(earlier["worlds"][name], parts)
     ]
     if earlier["python"] != now["python"] and any(_CODE in change for change in in_worlds):
-        found.append(f"the code cannot be compared, since Python was {earlier['python']}, now {now['python']}")
+        found.append(f"Python was {earlier['python']}, now {now['python']}, so the code{_MAYBE}")
         in_worlds = [change for change in in_worlds if _CODE not in change]
     return found + in_worlds
 
 
 def _changed_parts(earlier: Mapping[str, str], now: Mapping[str, str]) -> Iterable[str]:
     for name in {**now, **earlier}:
-        if name not in earlier or name not in now:
+        old, new = earlier.get(name, ""), now.get(name, "")
+        if old != new and UNSURE in (old[:1], new[:1]):
+            yield name.replace(_CODE, "the value of ") + _MAYBE
+        elif not (old and new):
             yield f"{name} is {'new' if name in now else 'gone'}"
-        elif earlier[name] != now[name]:
-            yield f"{name} changed" if now[name].startswith("#") else f"{name} was {earlier[name]}, now {now[name]}"
+        elif old != new:
+            yield f"{name} changed" if new.startswith("#") else f"{name} was {old}, now {new}"
+
+
+def certain(changed: list[str]) -> list[str]:
+    """These changes, unless each may be harmless. A program that has only those must go on working."""
+    return [] if all(change.endswith(_MAYBE) for change in changed) else changed
 
 
 def listed(items: list[str], separator: str = "; ", most: int = _MAX_LISTED) -> str:

@@ -144,7 +144,7 @@ def _obstacles(folder: Path, settings: dict[str, Any], made_from: Record | None,
     if not ({"before", "steps"} & summary.keys() or any([*folder.glob("warm_start"), *folder.glob("checkpoint-*")])):
         return []
     changed = list(_changed_settings(summary, settings).values()) + ["resume_from_checkpoint is false"] * afresh
-    return changed + (_changed_world(folder, summary, made_from) if made_from else [])
+    return provenance.certain(changed + (_changed_world(folder, summary, made_from) if made_from else []))
 
 
 def _changed_settings(summary: dict[str, Any], settings: dict[str, Any]) -> dict[str, str]:

@@ -133,6 +133,6 @@ def _explain(rollouts: Sequence[Health]) -> str:
     cause, count = Counter(fault.cause for fault, _ in faults).most_common(1)[0]
     example, advice = next((fault, advice) for fault, advice in faults if fault.cause == cause)
     fix = f"To go on, raise `{cause}`." if cause in Settings.model_fields else "To go on, fix the world."
-    if example.tool is not None and cause in advice:
-        fix += f" If the model's call is to blame, it should be scored. To score it, {advice[cause]}."
+    if cause in advice:
+        fix += f" If the model is to blame, it should be scored. To score it, {advice[cause]}."
     return f"The commonest cause ({count} times) is {example}\n{fix}\n{example.traceback}".rstrip()

@@ -164,6 +164,12 @@ def test_a_result_that_json_cannot_hold_is_a_fault(play):
     assert play.result().fault.cause == "tool_error"
 
 
+def test_a_result_that_shows_a_bug_of_the_world_is_a_fault():
+    circle = {}
+    circle["self"] = circle
+    assert [outcome_of_returning(value).reward for value in (circle, ValueError("db down"), "".upper)] == [None] * 3
+
+
 def test_an_override_is_still_the_tool():
     class Doubling(Counter):
         def add(self, amount: int) -> str:

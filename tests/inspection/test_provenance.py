@@ -6,10 +6,11 @@ import os
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError, Task, evaluate, serving
+from agentenv_trl import AgentEnv, SetupError, Task, compare, evaluate, read_traces, serving
 from agentenv_trl.inspect import provenance
 from tests.inspection.runs import Echo
 from tests.support.recipes import ROOT
@@ -36,6 +37,17 @@ class Judge:
 
 JUDGE = Judge("Be fair.")
 
+@dataclasses.dataclass(slots=True)
+class Rules:
+    _extra: int
+
+RULES, STARTED, GRADER, BUILT = Rules(1), 1.8e9, None, []
+
+def grader(memo={}):
+    global GRADER
+    GRADER = memo[0] = GRADER or functools.partial(len, "")
+    return RULES, STARTED
+
 @functools.cache
 def worth(count, scale=2):
     return count * scale
@@ -57,6 +69,7 @@ class Base(World):
 class Game(Base):
     def __init__(self, level=1, api_key=""):
         super().__init__()
+        BUILT.append(grader())
 
     @tool
     def press(self, hard: bool) -> str:
@@ -101,10 +114,6 @@ def edited(old, new):
         ("range(4)", "range(5)", "the code of Base.extra changed"),
         ("n for n", "-n for n", "the code of Base.extra changed"),
         ("0.5", "0.6", "the code of BONUS changed"),
-        ('"win": 1', '"win": 2', "the code of PRICES changed"),
-        ("arange(7)", "arange(1, 8)", "the code of TABLE changed"),
-        ('"yes"', '"no"', "the code of PATTERN changed"),
-        ("Be fair.", "Be harsh.", "the code of JUDGE changed"),
         ("len(self.rubric)", "0", "the code of Judge.grade changed"),
         ("= 3, []", "= 4, []", "the code of Base.lives changed"),
         ("level=1", "level=2", "the code of Game.__init__ changed"),
@@ -137,6 +146,26 @@ def test_a_change_of_the_code_is_named_and_nothing_is_overwritten(old, new, said
 def test_what_cannot_change_a_game_is_no_change(old, new, tmp_path):
     play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
     assert play(edited(old, new), tmp_path).resumed == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "name"),
+    [
+        ('"win": 1', '"win": 2', "PRICES"),
+        ("arange(7)", "arange(1, 8)", "TABLE"),
+        ('"yes"', '"no"', "PATTERN"),
+        ("Be fair.", "Be harsh.", "JUDGE"),
+        ("Rules(1)", "Rules(2)", "RULES"),
+        ("1.8e9", "1.9e9", "STARTED"),
+    ],
+)
+def test_a_value_that_may_be_harmless_is_neither_refused_nor_mixed(old, new, name, tmp_path, caplog):
+    play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
+    result = play(edited(old, new), tmp_path)
+    assert (result.resumed, result.mixed, len(read_traces(tmp_path))) == (0, (), 2)
+    assert f"since the value of {name} may have changed." in caplog.text
+    with zipfile.ZipFile(tmp_path / "earlier-1.zip") as kept:
+        assert kept.read("traces/episodes-rank0.jsonl").count(b"\n") == 2
 
 
 def test_the_code_that_runs_counts_and_not_what_its_file_says_by_now(tmp_path):
@@ -250,13 +279,13 @@ with AgentEnv.mix({name: AgentEnv.local(name) for name in ("wordle", "sudoku", "
     assert not [name for parts in first["worlds"].values() for name in parts if "World." in name]
 
 
-def test_another_python_is_named_in_place_of_all_the_code(tmp_path):
+def test_another_python_is_named_in_place_of_all_the_code(tmp_path, caplog):
     play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
     settings = json.loads((tmp_path / "eval.json").read_text())
     settings["made_from"]["python"] = "3.0"
     (tmp_path / "eval.json").write_text(json.dumps(settings))
-    with pytest.raises(SetupError, match=r"evaluation: the code cannot be compared, since Python was 3\.0"):
-        play(edited("+ BONUS", "- BONUS"), tmp_path)
+    assert play(edited("+ BONUS", "- BONUS"), tmp_path).resumed == 0
+    assert "again, since Python was 3.0" in caplog.text
 
 
 def test_an_evaluation_of_the_first_release_resumes(tmp_path):
@@ -265,6 +294,7 @@ def test_an_evaluation_of_the_first_release_resumes(tmp_path):
         play(AgentEnv.local(Counter, counter_tasks(3)), tmp_path / "out")
     result = play(AgentEnv.local(Counter, counter_tasks(2)), tmp_path / "out", rollouts=2)
     assert (result.resumed, result.summary.rollouts) == (2, 4)
+    assert "A has no record of its world's code" in str(compare(tmp_path / "out", tmp_path / "out"))
 
 
 def test_an_evaluation_leaves_a_training_run_s_summary_alone(tmp_path):

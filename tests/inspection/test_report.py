@@ -264,8 +264,12 @@ def test_a_button_clears_the_filters(view, run):
     assert frame.locator("mark").count() == 0
 
 
-def test_after_back_the_list_obeys_the_filters(page, run, games):
-    show(page, run)
+def test_after_back_the_list_obeys_the_filters(page, run, games, tmp_path):
+    # A browser restores the filters once the page has loaded. In this longer page, the list is ready before that.
+    (slow := tmp_path / "slow.html").write_text(
+        f"{run.read_text('utf-8')}<div hidden>{'<i></i>' * 400_000}</div>", "utf-8"
+    )
+    show(page, slow)
     page.select_option("#signal", "equal")
     page.locator("#from").press_sequentially("25")
     show(page, games)

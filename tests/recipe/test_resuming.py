@@ -109,6 +109,20 @@ def test_going_on_in_a_changed_world_measures_both_ends_again_and_keeps_the_old_
     assert {trace.run_number for trace in read_traces(folder)} == {1}
 
 
+def test_a_log_that_has_grown_keeps_the_run_in_its_folder(tmp_path, capsys):
+    log = []
+
+    def note(lines):
+        lines += ["scored"]
+
+    class Game(Counter):
+        def score(self, reply):
+            return note(log) or 0
+
+    assert [cell(Game, output_dir=str(tmp_path)).folder for _ in range(2)] == [tmp_path] * 2
+    assert "(the value of log may have changed). The evaluations are played again." in capsys.readouterr().out
+
+
 def test_a_change_that_cannot_be_seen_never_shows_as_a_gain(tmp_path, capsys):
     with serving(scoring(0.0), tasks=counter_tasks()) as url:
         cell(url, output_dir=str(tmp_path))

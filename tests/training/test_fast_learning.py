@@ -16,7 +16,11 @@ from tests.support.replay import dice_env, dice_script, train_both
 from tests.support.training import call, make_trainer, tiny_tokenizer
 
 TOLERANCE = 1e-4
-LORA = {"peft_config": LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")}
+LORA = {
+    "peft_config": LoraConfig(
+        r=8, lora_alpha=8, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+    )
+}
 WINDOWED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from agentenv_trl.backends.wrap.backend import unshown_question
+from agentenv_trl.backends.wrap.backend import RowTask, unshown_question
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe, Verdict
@@ -44,11 +44,17 @@ def prompt(probe: Probe) -> Verdict:
     asking = ((task, column) for task in bare if (column := unshown_question(_data(probe, task))) is not None)
     task, column = next(asking, (bare[0] if bare else None, None))
     if task is None or _opening_view(probe, task):
-        return Verdict("passed", "Each task has a prompt or an opening view.")
+        return Verdict("passed", "Tasks have a prompt or an opening view.")
     cause = f"Task {task.id!r} has no text from the user, and no opening view."
     if column is None:
         return Verdict("warning", cause, "Say in its `prompt` what the model should do.")
-    return Verdict("failed", f"{cause} The model is not shown `{column}`.", f"Rename `{column}` to `prompt`.")
+    is_blank = isinstance(task, RowTask) and not any(message["content"].strip() for message in task.messages)
+    # With a system prompt, or a world of its own, the model may be meant to fetch the question with a tool.
+    return Verdict(
+        "failed" if is_blank else "warning",
+        f"{cause} The model is not shown `{column}`.",
+        f"Rename `{column}` to `prompt`.",
+    )
 
 
 def _has_question(task: Task) -> bool:

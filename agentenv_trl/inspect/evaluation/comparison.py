@@ -67,9 +67,8 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     )
     shared = sorted(first.keys() & second.keys())
     # Unrelated worlds often number their tasks alike.
-    unrelated = {*settings[0]["worlds"]}.isdisjoint(settings[1]["worlds"]) and settings[0]["tasks"] != settings[1][
-        "tasks"
-    ]
+    of_a, of_b = settings
+    unrelated = {*of_a["worlds"]}.isdisjoint(of_b["worlds"]) and of_a["tasks"] != of_b["tasks"]
     if unrelated or not shared:
         what = [f"the split {each['split']} of {', '.join(each['worlds'])}" for each in settings]
         raise SetupError(f"{a} ({what[0]}) and {b} ({what[1]}) have no scored task in common. Play the same in both.")

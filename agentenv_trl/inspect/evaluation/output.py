@@ -1,12 +1,14 @@
 """An evaluation's folder. Its traces are its progress, and `eval.json` says what may add to them."""
 
 import hashlib
+import itertools
 import json
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.records import Trace, read_traces, trace_files
@@ -20,7 +22,7 @@ _ADDED_LATER: dict[str, Any] = {"top_p": 1.0, "repetition_penalty": 1.0}
 
 
 def digest(tasks: Mapping[str, tuple[Source, Task]]) -> str:
-    """The first release knew the tasks by this alone."""
+    """A folder from the first release has no `made_from`, and records its tasks only by this digest."""
     hashed = hashlib.sha256()
     for task_id in sorted(tasks):
         source, task = tasks[task_id]
@@ -37,11 +39,16 @@ def resume(folder: Path, settings: dict[str, Any], allow_changes: bool) -> tuple
     if traces or (folder / SUMMARY).exists():  # a training run has a summary too, which must not be overwritten
         earlier = read_settings(folder, "Choose another `output`.")
         changed = changes(earlier, settings) if traces else []
-        if changed and not allow_changes:
+        if provenance.certain(changed) and not allow_changes:
             raise SetupError(
                 f"{folder} holds another evaluation: {provenance.listed(changed)}. Choose another `output`. "
                 "If none of this affects the figures, resume it with --allow-changes."
             )
+        if changed and not allow_changes:
+            _set_aside(folder, changed)
+            traces = []
+        if traces and "made_from" not in earlier:  # Today's record would pass for that of the earlier rollouts.
+            del settings["made_from"]
         mixed = list(dict.fromkeys([*earlier.get("mixed", ()), *changed])) if traces else []
     try:
         (folder / TRACES).mkdir(parents=True, exist_ok=True)
@@ -49,6 +56,23 @@ def resume(folder: Path, settings: dict[str, Any], allow_changes: bool) -> tuple
     except OSError as error:
         raise SetupError(f"Cannot write to {folder}: {error}. Choose another `output`.") from error
     return traces, mixed
+
+
+def _set_aside(folder: Path, changed: list[str]) -> None:
+    """In an archive, the earlier rollouts are neither lost nor found by what reads traces."""
+    archive = next(path for number in itertools.count(1) if not (path := folder / f"earlier-{number}.zip").exists())
+    files = trace_files(folder / TRACES)
+    with zipfile.ZipFile(archive, "x", zipfile.ZIP_DEFLATED) as kept:
+        for file in (*files, folder / SETTINGS):
+            kept.write(file, file.relative_to(folder))
+    for file in files:
+        file.unlink()
+    logger.warning(
+        "Playing every rollout again, since %s. The earlier ones are in %s. If such a change cannot affect the "
+        "figures, --allow-changes resumes instead.",
+        provenance.listed(changed),
+        archive,
+    )
 
 
 def read_settings(folder: Path, fix: str) -> dict[str, Any]:
