@@ -1,12 +1,13 @@
 """A caller's keywords become a pydantic model, or an error that names the keyword and the fix."""
 
+import difflib
 import json
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.errors import SetupError
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -46,3 +47,9 @@ def checked_keywords(
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(wrong.format(name=problem["loc"][0], value=problem["input"], why=problem["msg"])) from None
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest of `known`."""
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -36,7 +36,8 @@ class Doors(World):
         return {"trivial": 1.0, "hopeless": 0.0}.get(self.task.config["kind"], self.reward)
 
     def expert(self, rng):
-        yield "open", {"door": rng.choice(DOORS)}  # The warm start teaches only the format.
+        # From a teacher that only guesses, this tiny policy stays at chance for hundreds of steps.
+        yield "open", {"door": self.task.config["door"] if rng.random() < 0.3 else rng.choice(DOORS)}
 
 
 def tasks(count, split, kinds):
@@ -57,16 +58,16 @@ class UntilTheGoal(TrainerCallback):
 
 
 def rollouts_needed(seed, folder, **way):
-    schedule = {"max_steps": 400, "lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 4}
+    schedule = {"max_steps": 200, "lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 4}
     quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "resume_from_checkpoint": "true"}
-    sizes = {"warm_start_steps": 150, "eval_games": 256, "per_device_eval_batch_size": 256, "max_completion_length": 24}
+    sizes = {"warm_start_steps": 400, "eval_games": 256, "per_device_eval_batch_size": 256, "max_completion_length": 24}
     options, config = configure(
         "doors", model_name_or_path="scratch", output_dir=folder, seed=seed, **schedule | quiet | sizes | way
     )
-    mixed = [*tasks(128, "train", ["real", "trivial", "real", "hopeless"]), *tasks(256, "eval", ["real"])]
+    mixed = [*tasks(64, "train", ["real", "trivial", "real", "hopeless"]), *tasks(256, "eval", ["real"])]
     with (
         AgentEnv.local(Doors, mixed) as env,
-        AgentEnv.local(Doors, tasks(4000, "train", ["real"])) as teacher,
+        AgentEnv.local(Doors, tasks(8000, "train", ["real"])) as teacher,
         Run(env, options, config, teacher) as run,
     ):
         run.warm_start()

@@ -1,9 +1,7 @@
 """Whose doing a failure is: the model's (scored), the world's (unscored), or the set-up's (training stops)."""
 
-import difflib
 import logging
 import traceback
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from agentenv_trl.core.content import shorten
@@ -85,9 +83,3 @@ def classify(error: BaseException, phase: str, tool: str | None = None) -> Fault
         case _:
             cause, message = f"{phase}_error", traceback.format_exception_only(error)[-1].strip()
     return Fault(cause, shorten(message, _MAX_MESSAGE_CHARS), tool, trace)
-
-
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest of `known`."""
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 import yaml
 from trl import GRPOConfig, TrlParser
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.recipe.options import Options, SourceOptions, settle
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import AccessRule
+from agentenv_trl.keywords import did_you_mean
 
 DEFAULT_ROLE = "default"
 EVERY = "*"

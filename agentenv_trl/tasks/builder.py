@@ -11,9 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import AccessRule, Task, TaskFile
 from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks.access import DEFAULT_ROLE, allowed_tools
 from agentenv_trl.tasks.arrow_rows import without_nones
 from agentenv_trl.tasks.csv_cells import structured

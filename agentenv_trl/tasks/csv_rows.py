@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from agentenv_trl.core.errors import did_you_mean
+from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks.csv_cells import Cell, read_column
 from agentenv_trl.tasks.rows import MAX_FILE_BYTES, MAX_TASKS, Place, Row, field_name, read_text
 

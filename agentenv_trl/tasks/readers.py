@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks.arrow_rows import is_dataset, read_dataset, read_parquet
 from agentenv_trl.tasks.csv_rows import read_csv
 from agentenv_trl.tasks.json_rows import read_json

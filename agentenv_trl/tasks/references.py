@@ -8,8 +8,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeGuard
 
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.world import World
+from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks import folders
 from agentenv_trl.tasks.readers import nearest_file
 

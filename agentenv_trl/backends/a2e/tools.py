@@ -15,8 +15,9 @@ from agentenv_trl.backends.a2e.options import Options
 from agentenv_trl.backends.a2e.world import HostWorld
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
-from agentenv_trl.core.errors import SetupError, did_you_mean
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.tools import END_TURN, Tool, is_reserved
+from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.signatures import check_arguments, describe
 
 MAX_DEPTH = 32

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from agentenv_trl.core.errors import SetupError, did_you_mean, logger
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.inspect.checks import model as model_checks
 from agentenv_trl.inspect.checks import repeats, rewards, tasks, teardown
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Status, Verdict
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.rollout.source import Source
 
 Check = Callable[[Probe], Verdict]
