@@ -1,4 +1,4 @@
-"""Rollouts until a tiny policy reaches a held-out reward of 0.8, where half the tasks are trivial or hopeless."""
+"""Rollouts until a tiny policy reaches a held-out reward, where half the tasks are trivial or hopeless."""
 
 import contextlib
 import io
@@ -15,7 +15,7 @@ from agentenv_trl.recipe import Run, configure
 from agentenv_trl.worlds.wordle import secret_words
 from benchmarks.figures import report
 
-GOAL, SEEDS, BATCH = 0.8, (1, 2, 3), 64
+GOALS, SEEDS, BATCH = (0.8, 0.95), (1, 2, 3), 64
 DOORS = ("north", "east", "south", "west")
 WAYS = {"uniform": {}, "adaptive": {"adaptive_sampling": True}, "both": {"adaptive_sampling": True, "refill": 1}}
 
@@ -48,17 +48,20 @@ def tasks(count, split, kinds):
         yield Task(id=f"{split}-{number}", split=split, prompt=prompt, config={"door": DOORS[cue % 4], "kind": kind})
 
 
-class UntilTheGoal(TrainerCallback):
-    reached, extra = False, 0
+class UntilTheGoals(TrainerCallback):
+    def __init__(self):
+        self.rollouts, self.extra = {}, 0
 
     def on_log(self, args, state, control, logs, **parts):
         self.extra += logs.get("refill_rollouts", 0)
-        if logs.get("eval_reward", 0) >= GOAL:
-            self.reached = control.should_training_stop = True
+        for goal in GOALS:
+            if logs.get("eval_reward", 0) >= goal:
+                self.rollouts.setdefault(goal, state.global_step * BATCH + self.extra)
+        control.should_training_stop |= len(self.rollouts) == len(GOALS)
 
 
 def rollouts_needed(seed, folder, **way):
-    schedule = {"max_steps": 200, "lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 4}
+    schedule = {"max_steps": 200, "lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 2}
     quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "resume_from_checkpoint": "true"}
     sizes = {"warm_start_steps": 400, "eval_games": 256, "per_device_eval_batch_size": 256, "max_completion_length": 24}
     options, config = configure(
@@ -71,24 +74,23 @@ def rollouts_needed(seed, folder, **way):
         Run(env, options, config, teacher) as run,
     ):
         run.warm_start()
-        run.trainer.add_callback(watch := UntilTheGoal())
+        run.trainer.add_callback(watch := UntilTheGoals())
         run.trainer.train()
-        return run.trainer.state.global_step * BATCH + watch.extra if watch.reached else math.inf
+        return [watch.rollouts.get(goal, math.inf) for goal in GOALS]
 
 
 def main():
-    ratios = []
+    runs, met = [], []
     for seed in SEEDS:
         # The ways share a folder, and so the same warm start.
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            needed = {name: rollouts_needed(seed, folder, **way) for name, way in WAYS.items()}
-        print(f"seed {seed}: " + ", ".join(f"{name} {count:,.0f}" for name, count in needed.items()), flush=True)
-        ratios.append({name: count / needed["uniform"] for name, count in needed.items()})
-    median = {name: statistics.median(each[name] for each in ratios) for name in WAYS}
-    print(f"with refill as well: {median['both']:.2f}")
-    return report(
-        "rollouts with adaptive sampling, to uniform", f"{median['adaptive']:.2f}", "<= 0.6", median["adaptive"] <= 0.6
-    )
+            runs.append({name: rollouts_needed(seed, folder, **way) for name, way in WAYS.items()})
+        print(f"seed {seed}, rollouts until {GOALS}: {runs[-1]}", flush=True)
+    for at, goal in enumerate(GOALS):
+        ratio = {name: statistics.median(run[name][at] / run["uniform"][at] for run in runs) for name in WAYS}
+        figure = f"{ratio['adaptive']:.2f} (with refill: {ratio['both']:.2f})"
+        met.append(report(f"rollouts until {goal}, adaptive to uniform", figure, "<= 0.6", ratio["adaptive"] <= 0.6))
+    return all(met)
 
 
 if __name__ == "__main__":
