@@ -173,4 +173,4 @@ def _merge_logs(metrics: Metrics, logged: dict[str, int], rounds: Sequence[Round
             continue
         merge = sum if "_seconds" in name else min if "/min_" in name else max if "/max_" in name else None
         mean = sum(value * weight for value, weight in known) / max(1, sum(weight for _, weight in known))
-        metrics[name][logged.get(name, 0) :] = [merge(values) if merge else mean]  # type: ignore[operator]
+        metrics[name][logged.get(name, 0) :] = [merge(values) if merge else mean]

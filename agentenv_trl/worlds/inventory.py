@@ -40,7 +40,9 @@ class Inventory(World):
                 yield Task(id=f"{split}-{number}", split=split, prompt=prompt, config=config, max_calls=4)
 
     async def reset(self, task: Task) -> None:
-        self.machines, self.field, self.hops = (task.config.get(name) for name in ("machines", "field", "hops"))
+        self.machines: list[str] = task.config.get("machines", [])
+        self.field: str = task.config.get("field", "")
+        self.hops: int = task.config.get("hops", 0)
         if not (isinstance(self.machines, list) and self.field in FIELDS and self.hops in range(len(self.machines))):
             raise SetupError(
                 f"Task {task.id!r} needs config.machines (a list of names), config.field (one of {', '.join(FIELDS)}) "
