@@ -11,17 +11,9 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer, chat_template_utils
 
 from agentenv_trl import AgentEnv, World, expert_dataset, tool
+from tests.support.real_vllm import CPU_BUILD, LOCAL_ONLY
 from tests.support.training import END, make_trainer, tiny_model, tiny_tokenizer
 from tests.support.worlds import counter_tasks
-
-CPU_BUILD = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_USE_AOT_COMPILE": "0",
-    "TORCHDYNAMO_DISABLE": "1",
-}
-LOCAL_ONLY = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 class Coin(World):
