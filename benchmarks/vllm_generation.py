@@ -44,7 +44,9 @@ def share_one_engine():
 
     start = vllm_generation.LLM
     if not torch.cuda.is_available():
-        start, utils.dispatch_cpu_unquantized_gemm = functools.partial(start, enforce_eager=True), leave_unpacked
+        # Many CPUs have no instructions for 16 bits, vLLM's default.
+        start = functools.partial(start, enforce_eager=True, dtype="float32")
+        utils.dispatch_cpu_unquantized_gemm = leave_unpacked
     engines = []
     vllm_generation.LLM = lambda **options: engines[0] if engines else engines.append(start(**options)) or engines[0]
 
