@@ -1,9 +1,10 @@
 """Teach a pretrained model to look things up, on two CPU cores: SmolLM2-135M-Instruct with LoRA.
 
-    accelerate launch recipes/grpo_inventory.py [--model NAME] [any flag of GRPOConfig]
+    OMP_NUM_THREADS=2 accelerate launch recipes/grpo_inventory.py [--model NAME] [any flag of GRPOConfig]
 
 The warm start teaches the format of a call, from a teacher that mostly ignores the question. GRPO teaches which
-record to fetch and which number to give. The evaluations ask about machines that no training task has.
+number to give. At these sizes it does not learn the questions that take a second look-up. The evaluations ask
+about machines that no training task has.
 """
 
 from agentenv_trl import AgentEnv
