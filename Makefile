@@ -55,7 +55,7 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(VENV)/bin/python $(PIP) -c constraints.txt -e ".[dev,ray,serve]"
+	$(VENV)/bin/python $(PIP) -c constraints.txt -e ".[dev,ray,serve,math,reasoning-gym,gymnasium,textarena]"
 	touch $@
 
 # vLLM chooses its own torch, and cannot share an environment with the `serve` extra.

@@ -3,19 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl.backends.signals import on_main_thread
-from agentenv_trl.core.errors import Fault, LateReplyError, SetupError, ToolError, TooManyFaultsError, WorldError
+from agentenv_trl.core.errors import Fault, SetupError, ToolError, WorldError
 from agentenv_trl.core.outcome import Ending, Outcome
+from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Call, Move, Score, World
+from agentenv_trl.core.world import Call, Move, World
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.kit.graders import grader
+from agentenv_trl.kit.judge import Judge
+from agentenv_trl.kit.signals import on_main_thread
+from agentenv_trl.kit.user import SimulatedUser
+from agentenv_trl.rollout.health import TooManyFaultsError
+from agentenv_trl.rollout.manual import LateReplyError
 from agentenv_trl.signatures import tool
 from agentenv_trl.tasks.workspace import Artifact, Workspace
 
 if TYPE_CHECKING:
     from agentenv_trl.backends.fleet import Fleet, FleetWorld, Simulator
     from agentenv_trl.backends.openenv import RemoteWorld
-    from agentenv_trl.env.rewards import skip_faults
+    from agentenv_trl.env.rewards import outcomes_of, skip_faults
     from agentenv_trl.inspect.checks import check
     from agentenv_trl.inspect.evaluation import evaluate
     from agentenv_trl.inspect.evaluation.comparison import compare
@@ -41,6 +47,7 @@ _LAZY = {
     "sft_from_traces": "inspect.reuse",
     "RemoteWorld": "backends.openenv",
     "serving": "serve",
+    "outcomes_of": "env.rewards",
     "skip_faults": "env.rewards",
     "Fleet": "backends.fleet",
     "FleetWorld": "backends.fleet",
@@ -59,12 +66,14 @@ __all__ = [
     "Fault",
     "Fleet",
     "FleetWorld",
+    "Judge",
     "LateReplyError",
     "Move",
     "Outcome",
     "RemoteWorld",
     "Score",
     "SetupError",
+    "SimulatedUser",
     "Simulator",
     "Task",
     "TooManyFaultsError",
@@ -79,7 +88,9 @@ __all__ = [
     "expert_dataset",
     "filter_by_pass_rate",
     "good_episodes",
+    "grader",
     "on_main_thread",
+    "outcomes_of",
     "play",
     "read_traces",
     "report",

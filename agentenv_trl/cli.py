@@ -14,10 +14,11 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from agentenv_trl.core.errors import SetupError, TooManyFaultsError, logger
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.keywords import json_or_text, keywords_from_pairs
+from agentenv_trl.rollout.health import TooManyFaultsError
 
 if TYPE_CHECKING:
     from agentenv_trl.inspect.checks import Finding
@@ -30,7 +31,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Source = Annotated[str, Argument(help="A built-in world's name, a bundle's folder, module:Class, or a URL.")]
+Source = Annotated[str, Argument(help="A built-in's name, a bundle, file.py:name, a table, gymnasium:ID or a URL.")]
 Tasks = Annotated[list[str] | None, Option(metavar="FILE", help="In place of the source's own. It can be repeated.")]
 Options = Annotated[
     list[str] | None, Option("--option", "-o", metavar="NAME=VALUE", help="A keyword for AgentEnv: tool_timeout=5.")

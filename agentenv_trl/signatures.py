@@ -62,11 +62,13 @@ def tool(
     return mark if method is None else mark(method)
 
 
-def describe(method: Callable[..., Any], name: str, timeout: float | None = None, mistakes: Mistakes = ()) -> Tool:
-    """The tool for an unbound method, from its hints and docstring."""
+def describe(
+    method: Callable[..., Any], name: str, timeout: float | None = None, mistakes: Mistakes = (), has_self: bool = True
+) -> Tool:
+    """The tool for an unbound method or a plain function, from its hints and docstring."""
     description, argument_texts = _read_docstring(method)
     try:
-        model = _arguments_model(method)
+        model = _arguments_model(method, has_self)
         parameters = _json_schema(model, argument_texts)
     except Exception as error:
         raise SetupError(f"Cannot build a schema for the tool {method.__qualname__}: {error}") from error
@@ -85,6 +87,11 @@ def marked_tools(cls: type) -> dict[str, Tool]:
     return {name: describe(method, **marks[name]) for name, method in methods.items() if method is not None}
 
 
+def is_reserved(name: str) -> bool:
+    """Whether TRL would hide a tool of this name, or take it for something else."""
+    return name in ("reset", "get_reward") or name.startswith("_")
+
+
 def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """The description, and the text for each argument under a Google-style `Args:`."""
     description, *rest = _SECTION.split(inspect.getdoc(function) or "")
@@ -93,10 +100,10 @@ def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     return description.strip(), {name: " ".join(text.split()) for _, name, text in arguments}
 
 
-def _arguments_model(method: Callable[..., Any]) -> type[BaseModel]:
+def _arguments_model(method: Callable[..., Any], has_self: bool) -> type[BaseModel]:
     hints = typing.get_type_hints(method, include_extras=True)
     fields: dict[str, Any] = {}
-    for index, parameter in enumerate(list(inspect.signature(method).parameters.values())[1:]):
+    for index, parameter in enumerate(list(inspect.signature(method).parameters.values())[has_self:]):
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"{parameter.name!r} cannot be passed by name; list each argument on its own")
         if parameter.name not in hints:

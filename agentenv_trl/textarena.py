@@ -10,8 +10,8 @@ from agentenv_trl.backends.openenv import RemoteWorld, Step
 from agentenv_trl.backends.openenv.discovery import OpenEnvHttp
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Score
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.signatures import tool
 from agentenv_trl.tasks.bundle import TaskInput

@@ -6,16 +6,16 @@ from typing import Any
 
 from agentenv_trl.backends.fleet import FleetWorld
 from agentenv_trl.backends.janitor import make_workspace
-from agentenv_trl.backends.signals import SignalAwareExecutor
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import END_TURN, Tool, is_reserved
+from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Context, World, overrides
+from agentenv_trl.kit.signals import SignalAwareExecutor
 from agentenv_trl.rollout.health import CLASS_ADVICE
-from agentenv_trl.signatures import marked_tools
+from agentenv_trl.signatures import is_reserved, marked_tools
 from agentenv_trl.tasks.workspace import Workspace
 
 
@@ -96,7 +96,7 @@ def _checked_tools(world: type[World]) -> tuple[Tool, ...]:
         where = f"{world.__name__}.{attribute}"
         if is_reserved(tool.name) or tool.name == END_TURN:
             raise SetupError(f"{where}: the tool name {tool.name!r} is reserved. Choose another with @tool(name=...).")
-        if hasattr(World, attribute):
+        if hasattr(World, attribute) and attribute != "add_reward":  # Older worlds may have a tool of that name.
             raise SetupError(f"{where} hides World.{attribute}. Rename the method, and use @tool(name={attribute!r}).")
         if names.count(tool.name) > 1:
             raise SetupError(f"{world.__name__} has two tools named {tool.name!r}. Rename one.")

@@ -16,13 +16,14 @@ from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, fit_reply, shorten
 from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake, is_outage
-from agentenv_trl.core.outcome import NO_SCORE, Ending, Outcome, checked_score, opening_messages
+from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
 from agentenv_trl.core.runtime import AwaitableFuture
+from agentenv_trl.core.score import NO_SCORE, Score, checked_score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Message, Task
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
-from agentenv_trl.core.world import Call, Score, World, overrides
+from agentenv_trl.core.world import Call, World, overrides
 
 OVER = "The episode is over."
 _RETRY_SECONDS = 0.1
@@ -53,6 +54,7 @@ class Supervisor(Protocol):
     def reset_slots(self) -> AbstractAsyncContextManager[None]: ...
     def admit(self, episode: "Episode") -> None: ...
     def dismiss(self, episode: "Episode") -> None: ...
+    async def judge(self, episode: "Episode", outcome: Outcome) -> Outcome: ...
     def tear_down(self, runner: WorldRunner) -> "asyncio.Task[None]": ...
 
 
@@ -71,6 +73,10 @@ class Episode:
         self.turn_prompt: str | None = None
         """The user's message that waits for a reply, from the second turn on."""
         self.calls: list[Call] = []
+        self.rewards: list[float] = []
+        """What the world has given through `add_reward`."""
+        self.earned_before: list[float] = []
+        """For each of the policy's messages, the sum of those rewards when it came."""
         self.messages: Messages = []
         """The conversation as `begin` and `step` have written it."""
         self.other_tools: dict[str, Callable[[Any], Awaitable[Any]]] = {}
@@ -104,6 +110,7 @@ class Episode:
         """Add the action's message, and then the results of its calls or the user's next message."""
         if action.message is not None:
             self.messages.append(action.message)
+            self.earned_before.append(sum(self.rewards))
         for name, arguments in action.calls:
             result = await self.other_tools.get(name, partial(self.call, name))(arguments)
             content = self._make_safe(result) if isinstance(result, str) else result
@@ -178,17 +185,17 @@ class Episode:
             self._life.cancel()
 
     async def _live(self, after: AwaitableFuture[None] | None) -> None:
-        score = None
+        outcome = None
         try:
             await self._open(after)
             await self._serve()
             self._refuse_requests()
-            score = await self._score()
+            outcome = await self.supervisor.judge(self, self._conclude(await self._score()))
         except asyncio.CancelledError:
             self._end(Ending.FAULT, _ABORTED)
         except Exception as error:
             self._fail(error, "internal")
-        self._publish(score)
+        self._publish(outcome or self._conclude(None))
         self._teardowns.append(self.supervisor.tear_down(self._runner))
         await asyncio.wait(self._teardowns)
         del self._runner, self._teardowns
@@ -203,6 +210,8 @@ class Episode:
             started = time.perf_counter()
             await self._reset()
         self._seconds.update(queue=started - queued, reset=time.perf_counter() - started)
+        self.rewards = self._runner.context.rewards
+        self.earned_before = [sum(self.rewards)] * len(self.earned_before)  # A policy may act before the reset ends.
         self._runner.context.on_finish = partial(runtime.post, self._wake)
         self._check_limits()
         self._restart_reply_timer()
@@ -253,7 +262,7 @@ class Episode:
 
     async def _call(self, name: str, arguments: Any) -> str:
         started, context, executor = time.perf_counter(), self._runner.context, self._runner.executor
-        tool = self.tools.get(name)
+        tool, earlier_rewards = self.tools.get(name), len(self.rewards)
         mistake, context.calling = False, name
         try:
             result = await self._run_tool(name, tool, arguments)
@@ -268,7 +277,7 @@ class Episode:
                 await asyncio.wait([overdue], timeout=GRACE_SECONDS)  # If it ends soon, the calls stay in order.
         context.calling, seconds = None, time.perf_counter() - started
         self._seconds["tools"] += seconds
-        call = Call(name, arguments, defuse(result), mistake, seconds)
+        call = Call(name, arguments, defuse(result), mistake, seconds, sum(self.rewards[earlier_rewards:], 0.0))
         for calls in (self.calls, self._history, context.calls):
             calls.append(call)
         return call.result
@@ -363,11 +372,11 @@ class Episode:
         try:
             function = partial(self._runner.world.score, self._reply)
             value = await self._runner.executor.run(function, self._settings.score_timeout)
-            return None if value is NO_SCORE else checked_score(value)
+            return None if value is NO_SCORE else checked_score(value, sum(self.rewards))
         except Exception as error:
             if self._blames_overrun(error):
                 self.supervisor.log.failure("overruns", classify(error, "score"), self.task)
-                return Score(0.0, solved=False)
+                return Score(min(0.0, sum(self.rewards)), solved=False)
             self._fail(error, "score")
             return None
         finally:
@@ -377,13 +386,17 @@ class Episode:
         while self._requests:
             self._enqueue(self._requests.pop(0))
 
-    def _publish(self, score: Score | None) -> None:
-        self._runner.context.end()
+    def _publish(self, outcome: Outcome) -> None:
         self._refuse_requests()
         self._restart_reply_timer()
         if not self.opened.done():
             self.opened.set_result("")
-        outcome = Outcome(
+        self.supervisor.log.outcome(outcome)
+        self.outcome.set_result(outcome)
+
+    def _conclude(self, score: Score | None) -> Outcome:
+        self._runner.context.end()
+        return Outcome(
             self.task,
             self.ending or Ending.FAULT,
             score.reward if score else self._settings.fault_reward if self._fault else None,
@@ -396,9 +409,8 @@ class Episode:
             tuple(self.calls),
             self._seconds,
             tuple(self._history),
+            "" if score is None else score.reason,
         )
-        self.supervisor.log.outcome(outcome)
-        self.outcome.set_result(outcome)
 
     def _turns_left_open(self) -> int:
         if not self._takes_replies or self.ending in (Ending.FAULT, Ending.FINISHED):

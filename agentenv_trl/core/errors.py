@@ -8,7 +8,7 @@ from agentenv_trl.core.content import shorten
 
 logger = logging.getLogger("agentenv_trl")
 
-_MAX_MESSAGE_CHARS = 8_000
+MAX_MESSAGE_CHARS = 8_000
 _MAX_TRACEBACK_CHARS = 32_000
 _OUTAGES = ("connection_lost", "session_lost", "server_stopped", "actor_killed", "slot_reset", "fleet_closed")
 
@@ -19,14 +19,6 @@ class ToolError(Exception):
 
 class SetupError(ValueError):
     """A set-up that cannot work. It is never retried, and it stops training."""
-
-
-class TooManyFaultsError(RuntimeError):
-    """So many episodes faulted that going on would waste the run."""
-
-
-class LateReplyError(RuntimeError):
-    """A reply came for a turn that was already answered, or after its deadline."""
 
 
 class WorldError(Exception):
@@ -71,7 +63,7 @@ def is_outage(error: Exception) -> bool:
 
 def classify(error: BaseException, phase: str, tool: str | None = None) -> Fault:
     """Turn an exception into data, so that nothing keeps its frames, and the world in them, alive."""
-    parts = (shorten(part, _MAX_MESSAGE_CHARS) for part in traceback.format_exception(error))
+    parts = (shorten(part, MAX_MESSAGE_CHARS) for part in traceback.format_exception(error))
     trace = "".join(parts)[-_MAX_TRACEBACK_CHARS:]
     match error:
         case SetupError():
@@ -82,4 +74,4 @@ def classify(error: BaseException, phase: str, tool: str | None = None) -> Fault
             cause, message, trace = f"{phase}_timeout", str(error), ""
         case _:
             cause, message = f"{phase}_error", traceback.format_exception_only(error)[-1].strip()
-    return Fault(cause, shorten(message, _MAX_MESSAGE_CHARS), tool, trace)
+    return Fault(cause, shorten(message, MAX_MESSAGE_CHARS), tool, trace)

@@ -1,21 +1,13 @@
 """How an episode ended, and what it earned."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
 
 from agentenv_trl.core.content import Messages, assistant_message
-from agentenv_trl.core.errors import Fault, WorldError
+from agentenv_trl.core.errors import Fault
 from agentenv_trl.core.task import Message, Task
-from agentenv_trl.core.world import Call, Score
-
-MAX_REWARD = 1e15
-"""Larger rewards are clamped: TRL squares them in float32, and a model must not go unscored by a huge argument."""
-
-NO_SCORE: Any = object()
-"""What a backend's world scores when the reward is left to the trainer's reward functions. It is no fault."""
+from agentenv_trl.core.world import Call
 
 
 class Ending(StrEnum):
@@ -48,6 +40,7 @@ class Outcome:
     """Time in `queue` (for a teardown or a reset slot), `reset`, `tools` and `score`."""
     history: tuple[Call | Message, ...] = field(default=(), repr=False)
     """The calls, the plain replies and the user's later messages, in order."""
+    reason: str = ""
 
     @property
     def prompt(self) -> Messages:
@@ -79,26 +72,3 @@ def opening_messages(task: Task, observation: str, prompt: Messages | None = Non
         added = suffix if isinstance(last["content"], str) else [{"type": "text", "text": suffix}]
         last = {**last, "content": last["content"] + added}
     return [*earlier, last]
-
-
-def checked_score(value: object) -> Score:
-    """What `World.score` returned, as plain numbers with `solved` filled in."""
-    score = value if isinstance(value, Score) else Score(_number(value, "score"))
-    reward = _number(score.reward, "score")
-    if not math.isfinite(reward):
-        raise WorldError(f"the score is {reward}; it must be a finite number", "invalid_score")
-    metrics = {str(name): _number(number, f"metric {name!r}") for name, number in score.metrics.items()}
-    solved = reward >= 1 if score.solved is None else bool(score.solved)
-    # A NaN metric means "does not apply to this episode".
-    finite = {name: number for name, number in metrics.items() if math.isfinite(number)}
-    return Score(_clamped(reward), solved, finite)
-
-
-def _clamped(number: float) -> float:
-    return max(-MAX_REWARD, min(MAX_REWARD, number))
-
-
-def _number(value: Any, what: str) -> float:
-    if not hasattr(value, "__float__") or isinstance(value, str):
-        raise WorldError(f"the {what} is {value!r:.80}; it must be a number", "invalid_score")
-    return float(_clamped(value) if isinstance(value, int) else value)

@@ -1,7 +1,7 @@
 """The keywords that every kind of `AgentEnv` shares."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -29,3 +29,4 @@ class Settings(BaseModel):
     max_fault_rate: Annotated[float, Field(ge=0, le=1)] | None = 0.5
     fault_reward: float | None = None
     trace_dir: Path | None = None
+    judge: Any = None

@@ -45,17 +45,3 @@ class Toolset(Mapping[str, Tool]):
 
     def __len__(self) -> int:
         return len(self._tools)
-
-    def difference(self, expected: "Toolset") -> str:
-        """How these tools differ from `expected`, in words."""
-        groups = {
-            "extra": [name for name in self if name not in expected],
-            "missing": [name for name in expected if name not in self],
-            "changed": [name for name in self if name in expected and self[name].schema != expected[name].schema],
-        }
-        return "; ".join(f"{label}: {', '.join(names)}" for label, names in groups.items() if names)
-
-
-def is_reserved(name: str) -> bool:
-    """Whether TRL would hide a tool of this name, or take it for something else."""
-    return name in ("reset", "get_reward") or name.startswith("_")

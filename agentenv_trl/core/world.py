@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,19 +10,11 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.folder import TemporaryFolder
+from agentenv_trl.core.score import Score, checked_reward
 from agentenv_trl.core.task import Task
 
 Move = tuple[str, dict[str, Any]] | str
 """What an expert yields: a tool's name and arguments, or a reply that ends the turn."""
-
-
-@dataclass(frozen=True)
-class Score:
-    """Without `solved`, a reward from 1 counts as solved. `metrics` are averaged and logged."""
-
-    reward: float
-    solved: bool | None = None
-    metrics: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +26,7 @@ class Call:
     result: str
     mistake: bool = False
     seconds: float = field(default=0.0, compare=False)
+    reward: float = 0.0
 
 
 @dataclass(slots=True)
@@ -47,6 +40,7 @@ class Context:
     """The deadline of the reset that is running. A backend moves it to infinity while it waits for a place."""
     calls: list[Call] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
     workspace: TemporaryFolder = field(default_factory=TemporaryFolder)
     calling: str | None = None
     """The tool that is running, if any."""
@@ -106,6 +100,10 @@ class World:
         self._context.finished = True
         if notify := self._context.on_finish:
             notify()
+
+    def add_reward(self, reward: float) -> None:
+        """Reward the call or the reply that is being handled. This adds to the score, and leaves `solved` as it is."""
+        self._context.rewards.append(checked_reward(reward))
 
     # These are cached properties so that a world may use the same names for state of its own.
     @cached_property

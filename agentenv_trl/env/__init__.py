@@ -1,26 +1,32 @@
 """`AgentEnv`, the user's handle: `dataset`, `factory` and `close()`."""
 
-import math
+import copy
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.env.catalog import Catalog
-from agentenv_trl.keywords import checked_keywords
+from agentenv_trl.env.catalog import Catalog, is_streaming
+from agentenv_trl.env.options import checked_settings, checked_weights, made, take_settings
+from agentenv_trl.kit import graders
+from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.rollout import shutdown
 from agentenv_trl.rollout.manual import Play
 from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import TraceWriter
-from agentenv_trl.tasks.bundle import LocalSource, TaskInput, load_bundle, load_tasks
+from agentenv_trl.tasks.bundle import LocalSource, TaskInput, load_bundle, load_table, load_tasks
+from agentenv_trl.tasks.readers import READERS
+from agentenv_trl.tasks.references import find_named
+from agentenv_trl.tasks.tables import Prompt, Table
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -31,14 +37,15 @@ class AgentEnv:
 
     sources: list[Source]
     """One for each world. This is for the package's own modules, and no part of the API."""
-    _weights: dict[str, float] | None
+    _weights: dict[str, float] | None = None
 
     def __init__(self, url: str, tasks: TaskInput | None = None, **options: Any) -> None:
         """Worlds on an OpenEnv server or a Hugging Face Space."""
         from agentenv_trl.backends import openenv
 
-        settings = _take_settings(options)
-        self._hold(*openenv.connect(url, None if tasks is None else load_tasks(tasks), settings, **options), settings)
+        settings = take_settings(options)
+        backend, known = openenv.connect(url, None if tasks is None else load_tasks(tasks), settings, **options)
+        self.sources = [Source(backend, known, settings)]
 
     @classmethod
     def local(
@@ -52,7 +59,7 @@ class AgentEnv:
         **settings: Any,
     ) -> Self:
         """Worlds from a `World` class, a built-in's name, `module:Class` or a bundle's folder."""
-        checked = _checked_settings(settings)
+        checked = checked_settings(settings)
         if runner not in ("threads", "ray") or (runner_kwargs and runner == "threads"):
             raise SetupError(f'`runner` is "threads" or "ray", and only "ray" takes `runner_kwargs`; got {runner!r}.')
         bundle = load_bundle(source, tasks)
@@ -61,14 +68,105 @@ class AgentEnv:
             from agentenv_trl.backends.ray import RayBackend
 
             backend = RayBackend(backend, checked, **(runner_kwargs or {}))
-        return cls._of(backend, bundle.tasks, checked)
+        return cls._of(backend, bundle.tasks, checked, bundle.stream)
+
+    @classmethod
+    def from_dataset(
+        cls,
+        rows: TaskInput,
+        tools: Iterable[Function | str] = (),
+        reward: Rewards = None,
+        *,
+        prompt: Prompt = None,
+        answer: str | None = None,
+        system_prompt: str | None = None,
+        max_calls: int | None = None,
+        user: SimulatedUser | None = None,
+        name: str = "Dataset",
+        **settings: Any,
+    ) -> Self:
+        """A table of questions, with plain functions as tools.
+
+        Args:
+            rows: A file, a `datasets` object, a list of dicts or a function of an index, or a dict of these by split.
+            reward: `"exact"`, `"numeric"`, `"math"`, a function `(reply, row)`, or one in TRL's signature. Several go
+                in a list, or in a dict with their weights.
+            prompt: A column, a template such as `"{context} {question}"`, or a function of the row.
+            answer: The column that rewards see as `row["answer"]`.
+            max_calls: The model may still reply after its last call.
+        """
+        checked = checked_settings({"offer_end_turn": False} | settings)
+        if not reward and checked.judge is None:
+            raise SetupError('Give a `reward`, such as "numeric" or a function `(reply, row)`, or a `judge`.')
+        if not (max_calls is None or (type(max_calls) is int and max_calls >= 0)):
+            raise SetupError(f"`max_calls` must be a whole number, not {max_calls!r}.")
+        rewards = checked_rewards(reward)
+        backend = DatasetBackend(name, functions_named(tools, "tools"), rewards, made(SimulatedUser, user, "user"))
+        # An episode ends at a task's `max_calls`, so one more is allowed. It is refused, and never run.
+        limit = None if max_calls is None else max_calls + 1
+        table = Table(prompt, answer, system_prompt, limit, any(each.name in graders.NAMES for each in rewards))
+        tasks, stream = load_table(rows, table)
+        return cls._of(backend, tasks, checked, stream)
+
+    @classmethod
+    def reasoning_gym(cls, dataset: str, config: Mapping[str, Any] | None = None, **options: Any) -> Self:
+        """One of reasoning-gym's datasets, without end. The options are those of `from_dataset`."""
+        from agentenv_trl.backends.reasoning_gym import SYSTEM_PROMPT, Puzzles
+
+        puzzles = Puzzles(dataset, config or {})
+        rows: dict[str, Any] = {"train": puzzles.row, "eval": puzzles.held_out()}
+        defaults: dict[str, Any] = {"prompt": "question", "system_prompt": SYSTEM_PROMPT, "reward": puzzles.score}
+        return cls.from_dataset(rows, **defaults | {"name": dataset} | options)
+
+    @classmethod
+    def gymnasium(
+        cls,
+        env: str | Callable[..., Any],
+        tasks: TaskInput | None = None,
+        *,
+        prompt: str | None = None,
+        actions: Sequence[str] | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        unfinished_reward: float = 0.0,
+        slots: int | None = None,
+        name: str | None = None,
+        **settings: Any,
+    ) -> Self:
+        """An environment with Gymnasium's interface: its id, or a function that makes one. The model gets `step`.
+
+        Args:
+            prompt: The rules, for tasks that differ only in their seeds. With `tasks`, each has its own.
+            actions: A name for each action of a discrete space.
+            unfinished_reward: What is added when the model stops before the game ends.
+            slots: Share one vector environment of this size, as a fleet. A function then takes the size.
+        """
+        from agentenv_trl.backends.gym.backend import GymBackend, Registered, seeded_tasks
+
+        checked = checked_settings(settings)
+        if not (isinstance(env, str) or (callable(env) and not env_kwargs)):
+            raise SetupError(f"Give an id, or a function that makes an environment and no `env_kwargs`: {env!r:.60}")
+        name = name or (env.replace("/", "-") if isinstance(env, str) else "Gymnasium")
+        make = Registered(env, dict(env_kwargs or {})) if isinstance(env, str) else env
+        backend = GymBackend(name, make, actions, unfinished_reward, slots)
+        rules = prompt or f"Play {name}. Act with the tool `step`, and earn as much reward as you can."
+        bundle = load_bundle(backend.world, seeded_tasks(rules) if tasks is None else tasks)
+        return cls._of(backend, bundle.tasks, checked, bundle.stream)
+
+    @classmethod
+    def textarena(cls, game: str, env_kwargs: Mapping[str, Any] | None = None, **options: Any) -> Self:
+        """One of TextArena's games for one player, in this process. The options are those of `gymnasium`."""
+        from agentenv_trl.backends.gym.textarena import PROMPT, Games
+
+        # An invalid move can lose a game with -1, and giving up must not be a way round that.
+        defaults: dict[str, Any] = {"prompt": PROMPT, "unfinished_reward": -1.0, "name": game}
+        return cls.gymnasium(Games(game, dict(env_kwargs or {})), **defaults | options)
 
     @classmethod
     def a2e(cls, url: str, tasks: TaskInput | None, **options: Any) -> Self:
         """Worlds on an A2E host, which has no tasks of its own."""
         from agentenv_trl.backends import a2e
 
-        settings = _take_settings(options)
+        settings = take_settings(options)
         return cls._of(*a2e.connect(url, [] if tasks is None else load_tasks(tasks), settings, **options), settings)
 
     @classmethod
@@ -76,21 +174,53 @@ class AgentEnv:
         """A plain TRL environment class and its dataset, with overlap, deadlines, clean-up and unscored faults."""
         from agentenv_trl.backends.wrap import backend as wrap
 
-        settings = _take_settings(options)
+        settings = take_settings(options)
         return cls._of(*wrap.adapt(environment, dataset, settings, **options), settings)
 
     @classmethod
     def open(cls, source: LocalSource, tasks: TaskInput | None = None, **options: Any) -> Self:
-        """Whatever a command line names: an OpenEnv server, an A2E host, a Space, or anything that `local` takes."""
+        """Whatever a command line names: a server, a Space, a table, a collection, or anything that `local` takes."""
         from agentenv_trl.backends.address import is_address
 
         if not (isinstance(source, str) and is_address(source)):
-            return cls.local(source, tasks, **options)
+            if (make := cls._maker(source, options)) is None:
+                return cls.local(source, tasks, **options)
+            if tasks is not None:
+                raise SetupError(f"{source} brings its own tasks, so leave out `tasks`.")
+            if not isinstance(env := make(**options), cls):
+                raise SetupError(f"{source} must return an AgentEnv, not {env!r:.60}.")
+            return env
         from agentenv_trl.backends.a2e import is_host
 
         if "env_name" in options or is_host(source, options):
             return cls.a2e(source, tasks, **options)
         return cls(source, tasks, **options)
+
+    @classmethod
+    def _maker(cls, source: LocalSource, options: Mapping[str, Any]) -> Callable[..., Any] | None:
+        """What makes the environment from its options, unless `source` is a world or a bundle."""
+        if not isinstance(source, str | os.PathLike):
+            return None
+        collection, colon, name = os.fspath(source).partition(":")
+        if colon and collection in ("reasoning-gym", "gymnasium", "textarena"):
+            return partial(getattr(cls, collection.replace("-", "_")), name)
+        if Path(source).suffix.lower() in READERS and options.keys() & {"reward", "judge"}:
+            return partial(cls.from_dataset, source)
+        named = find_named(os.fspath(source))
+        return named._reopened if isinstance(named, AgentEnv) else None if isinstance(named, type) else named
+
+    def _reopened(self, trace_dir: str | None = None, **options: Any) -> Self:
+        """The environment that a user's file has already made. Only the folder of its traces can still change."""
+        if options:
+            raise SetupError(
+                f"This AgentEnv is already made, so it cannot take `{next(iter(options))}`. Set that in its file, or "
+                "name a function that passes its keywords on: `def env(**options): return AgentEnv...(**options)`."
+            )
+        other, writer = copy.copy(self), None if trace_dir is None else TraceWriter(trace_dir)
+        other.sources = [source.renamed(source.prefix, writer) for source in self.sources]
+        for cached in ("_catalog", "factory"):
+            vars(other).pop(cached, None)
+        return other
 
     @classmethod
     def mix(
@@ -113,27 +243,34 @@ class AgentEnv:
             sources.append(env.sources[0].renamed(name, writer))
         self = cls.__new__(cls)
         self.sources = sources
-        self._weights = None if weights is None else _checked_weights(list(envs), weights)
+        self._weights = None if weights is None else checked_weights(list(envs), weights)
         return self
 
     @classmethod
-    def _of(cls, backend: Backend, tasks: Iterable[Task], settings: Settings) -> Self:
+    def _of(cls, backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Any = None) -> Self:
         self = cls.__new__(cls)
-        self._hold(backend, tasks, settings)
+        self.sources = [Source(backend, tasks, settings, stream)]
         return self
-
-    def _hold(self, backend: Backend, tasks: Iterable[Task], settings: Settings) -> None:
-        self.sources = [Source(backend, tasks, settings)]
-        self._weights = None
 
     @cached_property
     def _catalog(self) -> Catalog:
         return Catalog(self.sources)
 
+    @property
+    def is_endless(self) -> bool:
+        """Whether some world's tasks have no end, so that `dataset` is an `IterableDataset`."""
+        return any(map(is_streaming, self.sources))
+
     @cached_property
     def dataset(self) -> "Dataset":
         """Rows for `train_dataset`: `prompt`, `task_id`, and `environment` if `factory` is a dict."""
-        return _as_dataset(self._catalog.rows(None, self._weights))
+        rows = self._catalog.rows(None, self._weights)  # This also refuses a world that has no task to train on.
+        if not self.is_endless:
+            return _as_dataset(rows)
+        # `from_generator` would hash the generator, and with it the user's functions, which need not pickle.
+        from datasets.iterable_dataset import ExamplesIterable, IterableDataset
+
+        return IterableDataset(ExamplesIterable(partial(self._catalog.endless_rows, self._weights), {}))
 
     def dataset_for(self, split: str) -> "Dataset":
         """A row for each task of `split`, once, whatever a mix's weights."""
@@ -178,25 +315,6 @@ class AgentEnv:
 
     def __repr__(self) -> str:
         return f"<AgentEnv {', '.join(source.name for source in self.sources)}: {len(self.tasks)} tasks>"
-
-
-def _checked_settings(keywords: dict[str, Any]) -> Settings:
-    return checked_keywords(
-        Settings, keywords, unknown="AgentEnv has no option {name!r}.", wrong="{name}={value!r}: {why}."
-    )
-
-
-def _take_settings(options: dict[str, Any]) -> Settings:
-    return _checked_settings({name: options.pop(name) for name in Settings.model_fields if name in options})
-
-
-def _checked_weights(names: list[str], weights: Mapping[str, float] | Sequence[float]) -> dict[str, float]:
-    by_name = dict(weights) if isinstance(weights, Mapping) else dict(zip(names, weights, strict=False))
-    if len(weights) != len(names) or set(by_name) != set(names):
-        raise SetupError(f"Give one weight for each of {names}, not {weights!r}.")
-    if not all(0 <= weight < math.inf for weight in by_name.values()) or not any(by_name.values()):
-        raise SetupError(f"Weights must be finite, not negative and not all zero; got {weights!r}.")
-    return by_name
 
 
 def _as_dataset(rows: list[dict[str, Any]]) -> "Dataset":

@@ -1,18 +1,23 @@
 """Groups tasks by toolset into environment classes, and makes the dataset rows that lead to them."""
 
 import hashlib
+import heapq
+import itertools
 import math
+import pickle
+import random
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, Toolset
-from agentenv_trl.env.factory import BaseEnvironment, BatchCounter, ClassSpec, environment_class
+from agentenv_trl.env.factory import STREAMED_TASK, BaseEnvironment, BatchCounter, ClassSpec, environment_class
 from agentenv_trl.env.wrapped import base_class
 from agentenv_trl.rollout.source import Source
+from agentenv_trl.tasks.streams import SAMPLE
 
 MAX_WEIGHTED_ROWS = 1_000_000
 _MAX_NAME = 64
@@ -55,6 +60,20 @@ class Catalog:
         ]
         return [self._row(source, task) for _, source, task in sorted(places, key=lambda place: place[0])]
 
+    def endless_rows(self, weights: Mapping[str, float] | None) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Numbered rows, where some world has a stream. The worlds of a mix take turns, by their weights."""
+        turns = (self._turns(source, (weights or {}).get(source.name, 1)) for source in self.sources)
+        for number, (_, source, task) in enumerate(heapq.merge(*turns, key=lambda turn: turn[0])):
+            if (source, source.toolset(task).key) not in self._names:
+                raise SetupError(f"Task {task.id!r} has other tools than any of the stream's first {SAMPLE} tasks.")
+            carried = b"" if source.stream is None else pickle.dumps(task)
+            yield number, self._row(source, task) | {STREAMED_TASK: carried}
+
+    def _turns(self, source: Source, weight: float) -> Iterator[tuple[float, Source, Task]]:
+        known = _tasks_in(source, source.settings.split)
+        tasks = source.stream if is_streaming(source) else itertools.cycle(random.Random(0).sample(known, len(known)))
+        return (((index + 0.5) / weight, source, task) for index, task in enumerate(tasks or () if weight else ()))
+
     def _row(self, source: Source, task: Task) -> dict[str, Any]:
         row = dict(source.backend.row(task))
         if source.prefix or "task_id" not in row:  # a wrapped dataset may have a column of that name
@@ -62,6 +81,10 @@ class Catalog:
         if len(self.classes) > 1:
             row["environment"] = self._names[source, source.toolset(task).key]
         return row
+
+
+def is_streaming(source: Source) -> bool:
+    return source.stream is not None and source.settings.split == "train"
 
 
 def _tasks_in(source: Source, split: str) -> list[Task]:

@@ -5,6 +5,7 @@ underscore, and other modules reach them through the functions at the end of thi
 """
 
 import copyreg
+import pickle
 import threading
 import uuid
 import weakref
@@ -20,9 +21,13 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome, prompt_suffix
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import Tool, Toolset
+from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 from agentenv_trl.rollout.health import FaultMonitor, Health, raise_if_fatal
+from agentenv_trl.rollout.schemas import difference
 from agentenv_trl.rollout.source import Source
+
+STREAMED_TASK = "streamed_task"
+"""The column in which a stream's row carries its whole task, so that nothing else has to remember it."""
 
 _batch_can_wait: ContextVar[bool | None] = ContextVar("batch_can_wait", default=None)
 
@@ -122,6 +127,11 @@ class BaseEnvironment:
         """Start the row's task. This waits only for a world that has `observe()`."""
         source = self._spec.source
         task = self._task_for(row)
+        if not is_resetting_batch() and source.backend.needs_reply(task) and END_TURN not in self._toolset:
+            raise SetupError(
+                f"{source.name} needs the model's reply, and TRL's own trainers pass none on. Use AgentGRPOTrainer, "
+                "or give the model a tool to reply with: `offer_end_turn=True`."
+            )
         self._episode = episode = source.start(task, self._leave(), can_wait=bool(_batch_can_wait.get()))
         if is_resetting_batch():
             return None
@@ -146,12 +156,12 @@ class BaseEnvironment:
                 "A row has no `task_id`. Pass `train_dataset=env.dataset`, and keep `remove_unused_columns=False`."
             )
         source = self._spec.source
-        task = source.task(row["task_id"])
+        task = task_in_row(source, row)
         toolset = source.toolset(task)
         if toolset.key != self._toolset.key:
             raise SetupError(
                 f"Task {row['task_id']!r} offers other tools than the model is shown by {self._spec.name} "
-                f"({toolset.difference(self._toolset)}). Keep the `environment` column of `env.dataset` as it is."
+                f"({difference(toolset, self._toolset)}). Keep the `environment` column of `env.dataset` as it is."
             )
         return task
 
@@ -218,6 +228,11 @@ def _reduce(cls: Any) -> Any:
 
 
 copyreg.pickle(_EnvironmentType, _reduce)
+
+
+def task_in_row(source: Source, row: dict[str, Any]) -> Task:
+    is_streamed = source.stream is not None and row.get(STREAMED_TASK)
+    return cast(Task, pickle.loads(row[STREAMED_TASK])) if is_streamed else source.task(row["task_id"])
 
 
 def playing_in(environment: object) -> tuple[Source, Episode] | None:

@@ -1,4 +1,4 @@
-"""Keeps faulted rollouts away from the user's reward functions."""
+"""Helps the user's reward functions: gives them the outcomes, and keeps faulted rollouts away from them."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,9 +9,27 @@ from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.backends.wrap.view import View
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.env.factory import BaseEnvironment, playing_in
 
 RewardFunction = Callable[..., Any]
+
+
+def outcomes_of(environments: Sequence[object]) -> list[Outcome]:
+    """For a reward function: each rollout's `Outcome`, with its task, its calls and the world's score."""
+    outcomes = _end_all(environments)
+    if None in outcomes:
+        raise SetupError(
+            "outcomes_of takes the `environments` that a reward function gets, and they must come from `env.factory`. "
+            "With a plain or wrapped TRL class, read the instances' own attributes."
+        )
+    return [outcome for outcome in outcomes if outcome is not None]
+
+
+def _end_all(environments: Sequence[object]) -> list[Outcome | None]:
+    """All scores are asked for first, so that they are worked out at once."""
+    scoring = [playing[1].end() if (playing := playing_in(each)) else None for each in environments]
+    return [None if future is None else runtime.wait(future) for future in scoring]
 
 
 def skip_faults(function: RewardFunction) -> RewardFunction:
@@ -32,14 +50,14 @@ def skip_faults(function: RewardFunction) -> RewardFunction:
 
 def skip_faults_in_all(functions: Sequence[Any]) -> list[Any]:
     """A trainer's reward functions, of which the user's own now skip faults."""
-    return [skip_faults(each) if _is_function(each) and not _calls_get_reward(each) else each for each in functions]
+    return [skip_faults(each) if _is_function(each) and not calls_get_reward(each) else each for each in functions]
 
 
 def _is_function(function: object) -> bool:
     return callable(function) and not hasattr(function, "named_parameters")  # TRL feeds a reward model tokens
 
 
-def _calls_get_reward(function: RewardFunction) -> bool:
+def calls_get_reward(function: RewardFunction) -> bool:
     return getattr(function, "__qualname__", "") == "GRPOTrainer.__init__.<locals>.get_reward"
 
 
@@ -73,9 +91,7 @@ def _sound_columns(columns: dict[str, Any]) -> tuple[list[bool], Any]:
     environments = columns.get("environments")
     if not environments:  # AsyncGRPOTrainer passes none
         return [], columns
-    # A score may fault too, so all are asked for first, and at once.
-    outcomes = [playing[1].end() if (playing := playing_in(each)) else None for each in environments]
-    faulted = [outcome is not None and runtime.wait(outcome).fault is not None for outcome in outcomes]
+    faulted = [outcome is not None and outcome.fault is not None for outcome in _end_all(environments)]
     if all(faulted):
         return faulted, None
     sound = faulted.index(False)

@@ -90,11 +90,8 @@ def base_class(source: Source) -> type[BaseEnvironment]:
     if not isinstance(source.backend, WrapBackend):
         return Environment
     # TRL takes a reward only from a class that has `get_reward`, and `fault_reward` must reach TRL too.
-    return (
-        ScoredEnvironment
-        if source.backend.has_reward or source.settings.fault_reward is not None
-        else WrappedEnvironment
-    )
+    is_scored = source.backend.has_reward or source.settings.judge or source.settings.fault_reward is not None
+    return ScoredEnvironment if is_scored else WrappedEnvironment
 
 
 async def _give_back(backend: WrapBackend, episode: Episode, hold: Hold, done: AwaitableFuture[None]) -> None:

@@ -23,6 +23,8 @@ from typing import Any
 
 from agentenv_trl.backends.fleet import Fleet
 from agentenv_trl.inspect.stats import grouped
+from agentenv_trl.kit.judge import Judge
+from agentenv_trl.kit.user import SimulatedUser
 
 CREDENTIAL = re.compile(r"(?i)(.*_)?(api_?key|password|headers)|.*_token")
 UNSURE = "~"
@@ -230,6 +232,8 @@ def _parts_of(value: Any) -> list[Any] | None:
             return [value.as_posix()]
         case Fleet():
             return [value.simulator]
+        case Judge() | SimulatedUser():
+            return [value.definition()]
     if type(value).__name__ == "ndarray":
         return [value.shape, value.tolist() if value.dtype.hasobject else hashlib.sha256(value.tobytes()).hexdigest()]
     return None

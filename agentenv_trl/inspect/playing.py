@@ -179,6 +179,8 @@ class _Screen:
         reward = "No reward" if outcome.reward is None else f"Reward {outcome.reward:g}"
         facts = [reward, "solved" if outcome.solved else "not solved", f"ending: {outcome.ending}"]
         self._print(", ".join([*facts, *(f"{name}: {value:g}" for name, value in outcome.metrics.items())]), "bold")
+        if outcome.reason:
+            self._print(outcome.reason, "")
 
     def _print(self, text: str, style: str | None = None) -> None:
         self._console.out(printable(text), style=style, highlight=False)

@@ -24,6 +24,7 @@ class Transcript:
     tools: list[dict[str, Any]]
     fault_message: str
     fault_traceback: str
+    reason: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +59,8 @@ class Trace:
             file.seek(self.offset)
             row = json.loads(file.readline())
         prompt, completion, calls, tools = (json.loads(row[key]) for key in ("prompt", "completion", "calls", "tools"))
-        return Transcript(prompt, completion, calls, tools, row["fault_message"], row["fault_traceback"])
+        texts = row["fault_message"], row["fault_traceback"], row.get("reason", "")
+        return Transcript(prompt, completion, calls, tools, *texts)
 
 
 def trace_files(folder: str | os.PathLike[str]) -> list[Path]:

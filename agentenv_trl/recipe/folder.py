@@ -23,6 +23,7 @@ from agentenv_trl.inspect.fingerprints import weights_digest
 from agentenv_trl.inspect.provenance import Record
 from agentenv_trl.inspect.records import read_traces, trace_files
 from agentenv_trl.recipe.checkpoints import step_of, wants_resume
+from agentenv_trl.tasks.streams import SAMPLE
 
 SUMMARY_VERSION = 1
 
@@ -89,9 +90,10 @@ def record_run(env: AgentEnv, teacher: AgentEnv, options: Any) -> Record:
     if PartialState().is_main_process:
         made_from = provenance.record(env, weights=weights_digest(options.model_name_or_path))
         # The rows show a mix's weights, and a change of `split`.
-        in_mix = Counter(task.partition("/")[0] for task in env.dataset["task_id"]) if env.sources[0].prefix else {}
+        dataset = list(env.dataset.take(SAMPLE)) if env.is_endless else env.dataset.select_columns("task_id")
+        in_mix = Counter(row["task_id"].partition("/")[0] for row in dataset) if env.sources[0].prefix else {}
         for source in env.sources:
-            rows = in_mix.get(source.name, 0) if in_mix else len(env.dataset)
+            rows = in_mix.get(source.name, 0) if in_mix else len(dataset)
             made_from["worlds"][source.name]["the dataset"] = f"{rows:,} rows of {source.settings.split}"
         made_from["teacher"] = None if teacher is env else provenance.record(teacher)
     return dict(broadcast_object_list([made_from])[0])

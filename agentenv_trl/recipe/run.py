@@ -289,11 +289,11 @@ class Run:
         from agentenv_trl.trl.trainer import AgentGRPOTrainer  # This imports vLLM and Trackio, so it comes late.
 
         config.model_init_kwargs = None  # the model is already loaded with them
-        prompts = config.generation_batch_size // config.num_generations
+        rows, prompts = self.env.dataset, config.generation_batch_size // config.num_generations
         trainer = AgentGRPOTrainer(
             model=model,
             args=config,
-            train_dataset=self.env.dataset.repeat(math.ceil(prompts / len(self.env.dataset))),
+            train_dataset=rows if self.env.is_endless else rows.repeat(math.ceil(prompts / len(rows))),
             eval_dataset=evaluation_rows(self.env, self.options.eval_games),
             processing_class=tokenizer,
             environment_factory=self.env.factory,

@@ -1,11 +1,11 @@
-"""Talks to an OpenAI-compatible server. Its failures are neither the world's nor the model's, so they stop the run."""
+"""Talks to an OpenAI-compatible server. A failure is a `SetupError`, which stops a run unless the caller catches it."""
 
 import asyncio
 import contextlib
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import httpx
@@ -31,7 +31,7 @@ class ContextFullError(Exception):
 
 
 class Client:
-    def __init__(self, base_url: str, api_key: str | None) -> None:
+    def __init__(self, base_url: str, api_key: str | None, retries: int = _RETRIES) -> None:
         try:
             url = httpx.URL(base_url)
         except httpx.InvalidURL:
@@ -44,6 +44,7 @@ class Client:
         self._url = url.copy_with(path=url.path.rstrip("/") or "/v1")
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
         self._api = self._new_api()
+        self._retries = retries
         self._refused: set[str] = set()
         self._answered_at = 0.0
         self._has_warned = False
@@ -72,9 +73,10 @@ class Client:
         """Whether requests still carry this field, which is so until the server refuses it."""
         return field not in self._refused
 
-    async def complete(self, request: dict[str, Any]) -> dict[str, Any]:
+    async def complete(self, request: dict[str, Any], also_optional: Sequence[str] = ()) -> dict[str, Any]:
         """Get a chat completion. If the server refuses a field that we can do without, ask again without it."""
         optional = [*(field for field, value in _NEUTRAL.items() if request.get(field) == value), *_OPTIONAL]
+        optional += also_optional
         while True:
             left_out = self._refused & {"max_tokens", *optional}
             body = {field: value for field, value in request.items() if field not in left_out}
@@ -83,7 +85,7 @@ class Client:
             response = await self._send_patiently("chat/completions", body)
             if response.status_code not in (400, 413, 422):
                 return self._json(response)
-            if _TOO_LONG.search(response.text):
+            if response.status_code == 413 or _TOO_LONG.search(response.text):
                 raise ContextFullError(response.text[:300])
             renamed = ["max_tokens"] if "max_completion_tokens" in response.text else []
             named = [field for field in (*renamed, *optional) if field in body and _mentions(response.text, field)]
@@ -94,7 +96,7 @@ class Client:
     async def _send_patiently(self, path: str, body: dict[str, Any]) -> Any:
         """Wait out a rate limit, for as long as the server still answers some of our requests."""
         started = time.monotonic()
-        while (response := await self._send(path, body, _RETRIES)).status_code == 429:
+        while (response := await self._send(path, body, self._retries)).status_code == 429:
             pause, waited = _asked_pause(response.headers), time.monotonic() - max(started, self._answered_at)
             if waited + pause > _RATE_LIMIT_SECONDS or "insufficient_quota" in response.text:
                 return response

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from agentenv_trl.core.errors import Fault, SetupError, TooManyFaultsError, logger
+from agentenv_trl.core.errors import Fault, SetupError, logger
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
@@ -35,6 +35,10 @@ _WHY_TURNS_STAY_OPEN = {
 }
 
 
+class TooManyFaultsError(RuntimeError):
+    """So many episodes faulted that going on would waste the run."""
+
+
 class FailureLog:
     """Counts everything. Each kind of failure is logged in full once, then at its 2nd, 4th, 8th... time."""
 
@@ -48,8 +52,7 @@ class FailureLog:
         if outcome.fault is not None and outcome.fault.cause == "aborted":
             self.counts["aborted"] += 1
         elif outcome.fault is not None:
-            self.counts[f"unscored/{outcome.fault.cause}"] += 1
-            self.failure("unscored", outcome.fault, outcome.task)
+            self.unscored(outcome)
         elif outcome.turns_left_open:
             self.counts["turns_left_open"] += outcome.turns_left_open
             if self._is_due("turns_left_open"):
@@ -59,6 +62,11 @@ class FailureLog:
                     *(self._world, outcome.task.id, self.counts["turns_left_open"]),
                     _WHY_TURNS_STAY_OPEN.get(outcome.ending, f"Its ending was {outcome.ending.value!r}."),
                 )
+
+    def unscored(self, outcome: Outcome) -> None:
+        if outcome.fault is not None:
+            self.counts[f"unscored/{outcome.fault.cause}"] += 1
+            self.failure("unscored", outcome.fault, outcome.task)
 
     def failure(self, effect: str, fault: Fault, task: Task) -> None:
         self.counts[effect] += 1

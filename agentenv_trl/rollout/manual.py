@@ -6,9 +6,12 @@ from typing import Any, Self
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import OVER, Episode
-from agentenv_trl.core.errors import LateReplyError
 from agentenv_trl.core.outcome import Outcome, opening_messages
 from agentenv_trl.rollout.health import raise_if_fatal
+
+
+class LateReplyError(RuntimeError):
+    """A reply came for a turn that was already answered, or after its deadline."""
 
 
 class Turn:

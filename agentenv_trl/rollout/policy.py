@@ -48,6 +48,8 @@ class Segment:
 
     context: list[int]
     completion: Tokens = field(default_factory=Tokens)
+    turn_lengths: list[int] = field(default_factory=list)
+    """How many tokens were sampled in each of its turns."""
 
     @property
     def ids(self) -> list[int]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentenv_trl.core.tools import Tool
+from agentenv_trl.core.tools import Tool, Toolset
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,3 +62,13 @@ def _with_one_type(schema: dict[str, Any]) -> dict[str, Any]:
     if all(isinstance(kind, str) for kind in types):
         node = {"type": types[0] if len(set(types)) == 1 else list(dict.fromkeys(types)), **node}
     return node if union == "type" else {**node, union: members}
+
+
+def difference(tools: Toolset, expected: Toolset) -> str:
+    """How `tools` differ from `expected`, in words."""
+    groups = {
+        "extra": [name for name in tools if name not in expected],
+        "missing": [name for name in expected if name not in tools],
+        "changed": [name for name in tools if name in expected and tools[name].schema != expected[name].schema],
+    }
+    return "; ".join(f"{label}: {', '.join(names)}" for label, names in groups.items() if names)

@@ -42,6 +42,7 @@ class SegmentBuilder:
 
     def add_turn(self, turn: Tokens) -> None:
         self.segments[-1].completion.extend(turn)
+        self.segments[-1].turn_lengths.append(sum(turn.loss_mask))
         self._budget -= len(turn.ids)
         self.messages_read += 1
 

@@ -32,21 +32,26 @@ _END_TURN = describe(_end_turn, END_TURN)
 
 
 class Source:
-    def __init__(self, backend: Backend, tasks: Iterable[Task], settings: Settings) -> None:
+    def __init__(
+        self, backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Iterable[Task] | None = None
+    ) -> None:
         self.prefix = ""
         """The world's name in a mix, which stands before its task ids."""
         self.recorder: TraceWriter | None = None if settings.trace_dir is None else TraceWriter(settings.trace_dir)
         self.supervisor = EpisodeSupervisor(backend, settings)
         self._toolsets: dict[tuple[Any, ...], Toolset] = {}
         self.tasks = self._index(tasks)
+        self.stream = stream
+        """Training tasks without end. `tasks` then holds only the first of them."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_toolsets": {}}  # Tools do not pickle, and the backend makes them again.
+        # Tools do not pickle, and the backend makes them again. A stream's tasks travel in the dataset's rows.
+        return {**vars(self), "_toolsets": {}, "stream": None if self.stream is None else ()}
 
     def renamed(self, prefix: str, recorder: TraceWriter | None = None) -> Self:
         """The same worlds under another name, or with another recorder. Closing either source closes both."""
         other = copy.copy(self)
-        other.prefix, other.recorder = prefix, recorder or self.recorder
+        other.prefix, other.recorder, other.stream = prefix, recorder or self.recorder, self.stream
         return other
 
     @property

@@ -10,9 +10,10 @@ from typing import Any
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import classify, logger
+from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.settings import Settings
-from agentenv_trl.rollout import shutdown
+from agentenv_trl.rollout import judging, shutdown
 from agentenv_trl.rollout.health import FailureLog
 
 _supervisors: "weakref.WeakValueDictionary[str, EpisodeSupervisor]" = weakref.WeakValueDictionary()
@@ -27,6 +28,8 @@ class EpisodeSupervisor:
         limit = settings.max_concurrent_resets
         self.reset_slots = contextlib.nullcontext() if limit is None else asyncio.Semaphore(limit)
         self.episodes: set[Episode] = set()
+        self.judged_in_groups: weakref.WeakSet[Episode] = weakref.WeakSet()
+        """The episodes that a trainer will have judged, once their groups are complete."""
         self._teardowns: set[asyncio.Task[None]] = set()
         self._closing: asyncio.Task[None] | None = None
         self._uid = uid or uuid.uuid4().hex
@@ -47,6 +50,12 @@ class EpisodeSupervisor:
 
     def dismiss(self, episode: Episode) -> None:
         self.episodes.discard(episode)
+
+    async def judge(self, episode: Episode, outcome: Outcome) -> Outcome:
+        if self.settings.judge is None or outcome.fault is not None or episode in self.judged_in_groups:
+            return outcome
+        (verdict,) = await judging.verdicts(self.settings, outcome.task, [judging.transcript(outcome)])
+        return judging.with_verdict(self.settings, outcome, verdict)
 
     def tear_down(self, runner: WorldRunner) -> "asyncio.Task[None]":
         teardown = asyncio.create_task(self._tear_down(runner))

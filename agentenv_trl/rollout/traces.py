@@ -81,12 +81,14 @@ class TraceWriter:
         self.lost = 0
         """Episodes that could not be written."""
         self._run = uuid.uuid4().hex[:12]
+        self._has_reasons: bool | None = None
 
     def __call__(self, played: Played) -> None:
         rank = _rank()
         try:
+            row = _row(played, self._run, rank) | ({"reason": played.outcome.reason} if self._takes_reasons() else {})
             # Arrow refuses a lone surrogate, which a model can spell in JSON.
-            line = (_as_json(_row(played, self._run, rank)) + "\n").encode(errors="replace")
+            line = (_as_json(row) + "\n").encode(errors="replace")
             with _writing:
                 _append(self.folder / FILES.replace("*", str(rank)), line)
         except Exception as error:
@@ -98,12 +100,24 @@ class TraceWriter:
                     *(self.folder, self.lost, error),
                 )
 
+    def _takes_reasons(self) -> bool:
+        """A folder that was begun without the column `reason` goes on without it, or `datasets` could not load it."""
+        if self._has_reasons is None:
+            first_lines = (_first_line(path) for path in self.folder.glob(FILES))
+            self._has_reasons = all(b',"reason":' in line for line in first_lines if line.endswith(b"\n"))
+        return self._has_reasons
+
     def write_step(self, step: int, seconds: Mapping[str, float]) -> None:
         """Add a training step's seconds. They go into a CSV file, which a search for the traces' JSON does not find."""
         # A full disk is reported by the episodes, which are written to the same folder.
         with contextlib.suppress(OSError), open(self.folder / STEPS_FILE, "a", newline="", encoding="utf-8") as file:
             header = [] if file.tell() else [["version", "step", *STEP_PHASES]]
             csv.writer(file).writerows([*header, [VERSION, step, *(_us(seconds[name]) for name in STEP_PHASES)]])
+
+
+def _first_line(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.readline()
 
 
 def _rank() -> int:
@@ -117,6 +131,7 @@ def _row(played: Played, run: str, rank: int) -> dict[str, Any]:
     seconds = {name: outcome.seconds.get(name, 0) for name in PHASES_OF_WAITING} | {"waited": played.waited or 0}
     calls = [
         {"name": c.name, "arguments": c.arguments, "result": c.result, "mistake": c.mistake, "seconds": _us(c.seconds)}
+        | ({"reward": c.reward} if c.reward else {})
         for c in outcome.calls
     ]
     return {

@@ -139,7 +139,7 @@ class Session(Environment):  # type: ignore[misc]
         if outcome.fault is not None:
             report.fault = outcome.fault.cause
             return _failure(f"The world failed ({outcome.fault.cause}). The server's log says why.", report)
-        report.solved, report.metrics = outcome.solved, dict(outcome.metrics)
+        report.solved, report.metrics, report.reason = outcome.solved, dict(outcome.metrics), outcome.reason
         return {"done": True, "reward": outcome.reward, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
 
     def _leave(self) -> AwaitableFuture[None] | None:
@@ -172,11 +172,12 @@ async def _play(episode: Episode, name: str, arguments: dict[str, Any], request:
 async def _report_on(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) -> Report:
     """Make the report as soon as the call is answered. A score that fails just after would change the ending."""
     report: AwaitableFuture[Report] = AwaitableFuture()
-    made = len(episode.calls)
+    made, rewarded = len(episode.calls), len(episode.rewards)
 
     def answered(answer: "Future[str | None]") -> None:
         text, mistake = answer.result(), any(call.mistake for call in episode.calls[made:])
-        report.set_result(Report(text=OVER if text is None else text, mistake=mistake, ending=episode.ending))
+        text, rewards = OVER if text is None else text, episode.rewards[rewarded:]
+        report.set_result(Report(text=text, mistake=mistake, ending=episode.ending, rewards=rewards))
 
     runtime.post(lambda: ask().add_done_callback(answered))
     return await report

@@ -57,14 +57,18 @@ class Builder:
             )
 
     def _add(self, rows: Iterable[Row], split: str | None, sources: FileResolver | None) -> None:
-        for place, data, listed_under in rows:
-            if isinstance(data, Task) and self._shared is None and split is None:
-                task = data
-            else:
-                task = self._task(self._with_extras(_fields(data, place), place), place, (split, listed_under), sources)
-            self.check_rules(task.access[len(self._shared.access) if self._shared else 0 :], place, task.id)
-            self._warn_of_misspelt_role(task, place)
-            self._keep(task, place)
+        for row in rows:
+            self._keep(self.build(row, split, sources), row.place)
+
+    def build(self, row: Row, split: str | None = None, sources: FileResolver | None = None) -> Task:
+        place, data, listed_under = row
+        if isinstance(data, Task) and self._shared is None and split is None:
+            task = data
+        else:
+            task = self._task(self._with_extras(_fields(data, place), place), place, (split, listed_under), sources)
+        self.check_rules(task.access[len(self._shared.access) if self._shared else 0 :], place, task.id)
+        self._warn_of_misspelt_role(task, place)
+        return task
 
     def _with_extras(self, fields: dict[str, Any], place: Place) -> dict[str, Any]:
         """Move into `config` each column that is neither a field nor a slip for one that the row lacks."""

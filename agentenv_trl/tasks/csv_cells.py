@@ -1,6 +1,7 @@
 """Turns CSV cells into values. A `config.x` column has one type, so a column with `007` and `123` is all text."""
 
 import ast
+import contextlib
 import re
 import unicodedata
 import warnings
@@ -39,6 +40,18 @@ def read_column(header: str, cells: list[Cell], separator: str) -> tuple[str, li
         return name, _inferred(name, cells, separator)
     listed = {"prompt": _MESSAGES, "turns": _TEXTS}.get(name)
     return name, [structured(text, place, name) if listed and listed.match(text) else text for place, text in cells]
+
+
+def read_as_written(cells: list[Cell]) -> list[Any]:
+    """A column of a table holds numbers or lists only if that loses nothing. With `0.50` or `007`, it stays text."""
+    texts = [text for _, text in cells]
+    numbers = [_number(text) for text in texts]
+    if all(number is not None and str(number) == text for number, text in zip(numbers, texts, strict=True)):
+        return numbers
+    with contextlib.suppress(ValueError, RecursionError):
+        if all(_MESSAGES.match(text) or _TEXTS.match(text) for text in texts):
+            return [_literal(text) for text in texts]
+    return texts
 
 
 def structured(text: str, place: Place, field: str) -> Any:

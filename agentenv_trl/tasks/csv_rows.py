@@ -8,40 +8,46 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.tasks.csv_cells import Cell, read_column
-from agentenv_trl.tasks.rows import MAX_FILE_BYTES, MAX_TASKS, Place, Row, field_name, read_text
+from agentenv_trl.tasks.csv_cells import Cell, read_as_written, read_column
+from agentenv_trl.tasks.rows import MAX_FILE_BYTES, MAX_TASKS, QUESTION_COLUMNS, Place, Row, field_name, read_text
 
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 20
 _MAX_HEADER_CHARS = 100_000
 
 
-def read_csv(path: Path) -> Iterator[Row]:
+def read_csv(path: Path, is_table: bool = False) -> Iterator[Row]:
+    """A table is someone's dataset as it comes. It needs no `id`, and its columns keep their names."""
     source, text = str(path), read_text(path)
     if not text.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))  # `csv` has only this global limit
     lines = io.StringIO(text).readlines()
-    skipped, separator = _find_header(lines, source)
+    skipped, separator = _find_header(lines, source, is_table)
     (place, header), *records = _records(lines, skipped, separator, source)
-    names = _column_names(header, place)
+    names = _column_names(header if is_table else list(map(field_name, header)), place)
     records = [(place, cells) for place, cells in records if cells != header]  # joined files repeat the header
     rows = {place: Row(place, {}) for place, _ in records}
     for written, cells in _columns(names, records).items():
-        name, values = read_column(written, cells, separator)
+        name, values = (written, read_as_written(cells)) if is_table else read_column(written, cells, separator)
         for (place, _), value in zip(cells, values, strict=True):
             rows[place].data[name] = value
     yield from rows.values()
 
 
-def _find_header(lines: list[str], source: str) -> tuple[int, str]:
+def _find_header(lines: list[str], source: str, is_table: bool) -> tuple[int, str]:
     """How many lines stand above the header (a title, or Excel's `sep=;`), and the separator."""
     filled = ((index, line[:_MAX_HEADER_CHARS]) for index, line in enumerate(lines) if line.strip())
     head = list(itertools.islice(filled, _MAX_TITLE_LINES))
-    for (index, line), separator in itertools.product(head, _SEPARATORS):
-        if "id" in map(field_name, next(csv.reader([line], delimiter=separator, skipinitialspace=True))):
+    separators = "\t" + _SEPARATORS if source.lower().endswith(".tsv") else _SEPARATORS  # for a single column
+    known = {"id", *QUESTION_COLUMNS} if is_table else {"id"}
+    for (index, line), separator in itertools.product(head, separators):
+        if known & {*map(field_name, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))}:
             return index, separator
     index, line = head[0]
+    if is_table:
+        index, line = head[1] if line.startswith("sep=") and len(head) > 1 else head[0]
+        return index, max(separators, key=line.count)
     nearest = did_you_mean("id", re.findall(r"[\w.]*id\b", line, re.IGNORECASE)).replace("Did you mean", "Is it")
     raise Place(source, index + 1).error(f"No column has this name.{nearest} Start with a header: `id,prompt`.", "id")
 
@@ -65,8 +71,7 @@ def _records(lines: list[str], skipped: int, separator: str, source: str) -> Ite
         ) from None
 
 
-def _column_names(header: list[str], place: Place) -> list[str]:
-    names = [field_name(cell) for cell in header]
+def _column_names(names: list[str], place: Place) -> list[str]:
     seen = set()
     for name in (name.partition(":")[0] for name in names if name):
         if name in seen:

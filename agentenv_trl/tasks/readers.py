@@ -1,5 +1,6 @@
 """Turns whatever `tasks=` was given into rows."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks.arrow_rows import is_dataset, read_dataset, read_parquet
 from agentenv_trl.tasks.csv_rows import read_csv
 from agentenv_trl.tasks.json_rows import read_json
-from agentenv_trl.tasks.rows import Place, Row, split_name
+from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row, split_name
 from agentenv_trl.tasks.yaml_rows import read_yaml
 
 READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
@@ -44,14 +45,22 @@ def _is_task_file(item: object) -> bool:
 def read_objects(tasks: Any) -> Iterator[Row]:
     if is_dataset(tasks):
         return read_dataset(tasks)
+    if callable(tasks) and not isinstance(tasks, Iterable):
+        raise SetupError("A function gives tasks without end, which only a local world takes, and only for `train`.")
     if not isinstance(tasks, Iterable) or hasattr(tasks, "model_fields_set") or hasattr(tasks, "columns"):
         raise SetupError(
             f"`tasks` takes a list of tasks or dicts, a file, or a datasets.Dataset, not a {type(tasks).__name__}."
         )
+    # Checking a million tasks takes long, so a generator without end is found out first.
+    if isinstance(tasks, Iterator) and len(tasks := list(itertools.islice(tasks, MAX_TASKS + 1))) > MAX_TASKS:
+        raise SetupError(
+            f"The limit is {MAX_TASKS:,} tasks. For tasks without end, pass the generator's function without calling "
+            "it, or a function of an index."
+        )
     return (Row(Place("`tasks`", number, "item"), task) for number, task in enumerate(tasks, 1))
 
 
-def read_file(path: Path) -> Iterator[Row]:
+def read_file(path: Path, is_table: bool = False) -> Iterator[Row]:
     place, empty = Place(str(path)), True
     try:
         if path.is_dir():
@@ -60,7 +69,8 @@ def read_file(path: Path) -> Iterator[Row]:
             raise place.error(f"There is no such file.{nearest_file(path)}")
         if path.suffix.lower() not in READERS:
             raise place.error(f"A task file's name ends in one of {', '.join(READERS)}. Save it as one of these.")
-        for row in READERS[path.suffix.lower()](path):
+        reader = READERS[path.suffix.lower()]
+        for row in read_csv(path, is_table) if reader is read_csv else reader(path):
             empty = False
             yield row
     except OSError as error:

@@ -6,7 +6,7 @@ import re
 import traceback
 from pathlib import Path
 from types import ModuleType
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.world import World
@@ -20,6 +20,7 @@ BUILT_IN = {
     "inventory": "Inventory",
     "sql": "Sql",
     "sudoku": "Sudoku",
+    "support": "Support",
     "wordle": "Wordle",
 }
 
@@ -49,6 +50,15 @@ def find_function(reference: str) -> object:
     if not hasattr(module, match["name"]):
         raise SetupError(f"{match[1]} has no function {match['name']!r}.{did_you_mean(match['name'], vars(module))}")
     return getattr(module, match["name"])
+
+
+def find_named(reference: str) -> Any:
+    """What `file.py:name` or `module:name` names, if it is an environment or could make one."""
+    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    if match is None or not match["name"] or os.path.exists(reference):
+        return None
+    named = getattr(_import(match, Path.cwd()), match["name"], None)
+    return named if callable(named) or hasattr(type(named), "dataset") else None
 
 
 def _import(match: re.Match[str], folder: Path) -> ModuleType:

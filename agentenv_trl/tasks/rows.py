@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_TASKS = 1_000_000
 MAX_DEPTH = 64
 HELD_OUT_SPLITS = ("eval", "validation", "valid", "val", "dev", "test")
+QUESTION_COLUMNS = ("prompt", "question", "problem", "query", "instruction", "input", "messages")
 COMMON_SPLITS = ("train", *HELD_OUT_SPLITS)
 _ARCHIVES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"PAR1\x15")
 
@@ -57,7 +58,7 @@ def lists_splits(document: Any) -> bool:
         isinstance(document, Mapping)
         and bool(document)
         and all(isinstance(value, list) for value in document.values())
-        and not any(field_name(str(key)) in ("id", "prompt") for key in document)
+        and not any(field_name(str(key)) in ("id", "prompt", "messages") for key in document)
     )
 
 

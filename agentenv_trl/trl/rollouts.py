@@ -10,7 +10,7 @@ from typing import Any
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core.content import Messages, defuse
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.outcome import NO_SCORE
+from agentenv_trl.core.score import NO_SCORE
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World

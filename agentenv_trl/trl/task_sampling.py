@@ -44,10 +44,10 @@ class Round(NamedTuple):
     def of(cls, batch: Batch, rewards: Any, weights: Any, is_summed: bool, group_size: int) -> "Round":
         """`rewards` has a column for each function. Unless they are summed first, each is normalised by itself."""
         totals = (rewards * weights.to(rewards.device)).nansum(dim=1).masked_fill(rewards.isnan().all(dim=1), math.nan)
-        return cls(batch, totals.tolist(), _equal_groups(totals[:, None] if is_summed else rewards, group_size))
+        return cls(batch, totals.tolist(), equal_groups(totals[:, None] if is_summed else rewards, group_size))
 
 
-def _equal_groups(rewards: torch.Tensor, group_size: int) -> list[bool | None]:
+def equal_groups(rewards: torch.Tensor, group_size: int) -> list[bool | None]:
     groups = rewards.view(-1, group_size, rewards.size(1))
     missing = groups.isnan()
     differs = groups.masked_fill(missing, -math.inf).amax(dim=1) > groups.masked_fill(missing, math.inf).amin(dim=1)

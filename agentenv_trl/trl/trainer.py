@@ -4,6 +4,7 @@ This is the only module that uses TRL's private names. It copies none of TRL's m
 """
 
 import inspect
+import math
 import time
 import weakref
 from collections.abc import Iterator, Sequence, Sized
@@ -21,24 +22,27 @@ from trl.trainer.utils import pad
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.tools import is_reserved
 from agentenv_trl.env.factory import BoundTool, guard_rewards, leave, resetting_batch
+from agentenv_trl.env.rewards import calls_get_reward
 from agentenv_trl.rollout.model_policy import ModelPolicy, images_in
 from agentenv_trl.rollout.policy import Trajectory
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
 from agentenv_trl.rollout.templates import acceptable_to_trl, trl_refuses
 from agentenv_trl.rollout.traces import Result
+from agentenv_trl.signatures import is_reserved
 from agentenv_trl.trl import segments
 from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.fast_learning import ALL_OFF, choose_scorer, why_every_rollout_counts
 from agentenv_trl.trl.metrics import RunLog, Timing
+from agentenv_trl.trl.ranking import defer_judging, rank_groups
 from agentenv_trl.trl.regrouping import regroup
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
 from agentenv_trl.trl.rows import GROUP, Collator
 from agentenv_trl.trl.sampling import OwnSamplers, TRLSampler, configure_stops, on_any_rank, replaced
 from agentenv_trl.trl.scoring import LossTokenScorer
 from agentenv_trl.trl.task_sampling import Round, TaskSampler, check_settings
+from agentenv_trl.trl.turn_advantages import Turns, by_turn
 
 # Each private method that is extended, called or stood in for, with the leading arguments that we rely on.
 PRIVATE_METHODS = {
@@ -93,9 +97,12 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         adaptive_sampling: Draw a task less often while its groups have equal rewards.
         refill: Replace a group with equal rewards by another task's. This is the most extra rollouts for a batch, as
             a multiple of its size.
+        world_weight: The weight of the world's own reward, beside the `reward_weights` of `reward_funcs`.
+        turn_advantages: Give each turn's tokens the advantage of the reward from that turn on.
     """
 
     _buffered_inputs: Any
+    reward_funcs: list[Any]
     off_the_record = False
     """Set it to try out a model that is not the one in training: no traces are written, and no advice is given."""
 
@@ -107,6 +114,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         fast_learning: bool = True,
         adaptive_sampling: bool = False,
         refill: float = 0,
+        world_weight: float = 1.0,
+        turn_advantages: bool = False,
         **kwargs: Any,
     ) -> None:
         check_trl()
@@ -116,11 +125,14 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         if sampler not in ("auto", "trl"):
             raise SetupError(f'`sampler` is "auto" or "trl", not {sampler!r}.')
         check_settings(given.get("args"), given.get("train_dataset"), adaptive_sampling, refill)
+        _check_rewards(given.get("args"), world_weight, turn_advantages)
         given["processing_class"] = _checked_processing_class(given)
         with acceptable_to_trl(given["processing_class"] if _needs_tools(given) else None):
             super().__init__(**given)
         self.sampler, self.fast_learning = sampler, fast_learning
         self.adaptive_sampling, self.refill = adaptive_sampling, refill
+        self.world_weight, self.turn_advantages = world_weight, turn_advantages
+        self.reward_weights[torch.tensor(list(map(calls_get_reward, self.reward_funcs)))] = world_weight
         self._renderer = Renderer(
             self.processing_class,
             self.chat_template_kwargs,
@@ -141,7 +153,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         if loop := getattr(self, "async_loop", None):  # TRL would keep a thread for each trainer until exit.
             weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         for factory in (self.environment_factories or {}).values():
-            self.reward_funcs: list[Any] = guard_rewards(factory, self.reward_funcs)
+            self.reward_funcs = guard_rewards(factory, self.reward_funcs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # After `evaluate()`, accelerate takes the model for prepared and never wraps it, so ranks would train apart.
@@ -206,7 +218,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
                 batch["advantages"] *= batch[GROUP].new_tensor([not each for each in played.is_equal])[batch[GROUP]]
         elif self.refill:
             self._say_once("Not refilling, because %s.", "a batch holds images")
-        return played
+        return by_turn(played, self._turns, self) if self.turn_advantages and self.model.training else played
 
     def _needs_lockstep(self, inputs: list[dict[str, Any]]) -> bool:
         if self.sampler == "trl":
@@ -242,7 +254,11 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         with self._log.not_learning():
             with resetting_batch(None), self._open_sampler(len(prompts)) as sampler:
                 rollouts = self._rollouts(prompts, sampler)
+                defer_judging(rollouts if self.model.training else ())  # A ranking's scores have no useful mean.
                 trajectories = play_batch(rollouts, sampler)
+            played = time.perf_counter()
+            trajectories = rank_groups(rollouts, trajectories, group_size(self), self.accelerator.process_index)
+            sampler.waited["score"] += time.perf_counter() - played
             timing = Timing(time.perf_counter() - started, sampler.waited)
             self._unscored = self._log.add_batch(self, list(zip(rollouts, trajectories, strict=True)), timing, metrics)
             if not self.off_the_record:
@@ -293,6 +309,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         """While this is open, the methods that TRL's `_generate` calls give it the finished rollouts, which it logs."""
         end_of_turn = self._renderer.turns.end_of_turn
         rows, labels = zip(*(segments.as_row(each.segments, end_of_turn) for each in trajectories), strict=True)
+        if self.turn_advantages:
+            together = zip(rollouts, trajectories, rows, strict=True)
+            self._turns = [Turns.of(rollout.episode, each, row.loss_mask) for rollout, each, row in together]
         images = [images_in(each.prompt) or None for each in trajectories]
         self._has_images = on_any_rank(any(images) or any(images_in(each.completion) for each in trajectories))
         if any(map(any, labels)):
@@ -404,6 +423,15 @@ def _is_trls_own(method: Any) -> bool:
     """`functools.wraps` copies a function's name and module, and so only its globals show where it was written."""
     is_own = getattr(method, "__globals__", {}).get("__name__", "").startswith("trl.")
     return is_own and (not hasattr(method, "__wrapped__") or _is_trls_own(method.__wrapped__))
+
+
+def _check_rewards(args: Any, world_weight: float, turn_advantages: bool) -> None:
+    if not (isinstance(world_weight, int | float) and math.isfinite(world_weight)):
+        raise SetupError(f"`world_weight` must be a finite number, not {world_weight!r}.")
+    if turn_advantages and args and args.multi_objective_aggregation != "sum_then_normalize":
+        raise SetupError(
+            '`turn_advantages` splits one total reward. Use multi_objective_aggregation="sum_then_normalize".'
+        )
 
 
 def _checked_processing_class(given: dict[str, Any]) -> Any:

@@ -18,6 +18,7 @@ from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.env.factory import task_in_row
 from agentenv_trl.rollout.expert import ExpertPolicy, require_expert
 from agentenv_trl.rollout.health import FaultMonitor
 from agentenv_trl.rollout.policy import Policy, Trajectory, play, together
@@ -61,7 +62,7 @@ def expert_games(
 
     The worlds of a mix that have no expert are played by `stand_in`, or else left out.
     """
-    every_task = [env.find(task_id) for task_id in env.dataset["task_id"]]
+    every_task = _training_tasks(env, games)
     tasks = [(source, task) for source, task in every_task if stand_in or source.backend.has_expert]
     if not tasks:
         require_expert(every_task[0][0])
@@ -88,6 +89,16 @@ def expert_games(
         if not any(results):
             logger.warning(_NEVER_WINS, world, len(results))
     return conversations
+
+
+def _training_tasks(env: AgentEnv, games: int | None) -> list[tuple[Source, Task]]:
+    if not env.is_endless:
+        return [env.find(task_id) for task_id in env.dataset["task_id"]]
+    if games is None:
+        raise SetupError("These tasks have no end, so say how many `games` the expert should play.")
+    rows = list(env.dataset.take(games))
+    sources = [next(source for source in env.sources if source.owns(row["task_id"])) for row in rows]
+    return [(source, task_in_row(source, row)) for source, row in zip(sources, rows, strict=True)]
 
 
 async def _play(source: Source, task: Task, seed: str, stand_in: StandIn | None) -> Trajectory:

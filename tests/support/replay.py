@@ -108,14 +108,14 @@ def gradients_of(trainer, weights=None):
     return gradients
 
 
-def train_both(env, model, script=dice_script, reference="trl", trainer_kwargs=None, **config):
+def train_both(env, model, script=dice_script, reference="trl", trainer_kwargs=None, ours=None, **config):
     """Our trainer, and the worst relative error of any parameter's gradient in any step.
 
     The reference is TRL's trainer, or for rollouts that it cannot learn from, "ours" with the fast step turned off.
     """
     config = {"optim": "sgd", "learning_rate": 0.05, "max_grad_norm": 0, "num_generations": 4, "steps": 2} | config
     trainers = []
-    for kind, switch in (("ours", {}), (reference, {"fast_learning": False} if reference == "ours" else {})):
+    for kind, switch in (("ours", ours or {}), (reference, {"fast_learning": False} if reference == "ours" else {})):
         torch.manual_seed(0)
         keywords = copy.deepcopy(trainer_kwargs or {}) | switch
         trainers.append(make_trainer(env, script, kind, model=copy.deepcopy(model), trainer_kwargs=keywords, **config))

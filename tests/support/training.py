@@ -191,7 +191,7 @@ class Recording:
         for index, rollout in enumerate(self.run.rollouts[-len(inputs) :]):
             rollout.prompt_ids = batch["prompt_ids"][index][batch["prompt_mask"][index].bool()].tolist()
             rollout.loss_mask = (batch["tool_mask"] * batch["completion_mask"])[index, : len(rollout.ids)].tolist()
-            rollout.advantage = batch["advantages"][index].item()
+            rollout.advantage = batch["advantages"][index].tolist()
         return batch
 
 

@@ -58,3 +58,12 @@ def test_ranks_refill_together(ranks):
     for mine, theirs in zip(first["advantages"], second["advantages"], strict=True):
         groups = [(mine + theirs)[at : at + 3] for at in range(0, 12, 3)]
         assert [sum(group) for group in groups] == pytest.approx([0] * 4, abs=1e-3)
+
+
+def test_a_group_that_spans_ranks_is_ranked_whole(ranks):
+    first, second = (rank["ranking"] for rank in ranks)
+    assert (first["asked"], second["asked"]) == ([3, 4], [4])  # Two rollouts of the middle group are equal.
+    tasks, rewards = zip(*first["played"], *second["played"], strict=True)
+    assert tasks == tuple(f"stream-{row // 4}" for row in range(12))
+    assert rewards == tuple(count / 10 for count in (*range(6), *range(3, 9)))
+    assert first["weights"] == second["weights"]

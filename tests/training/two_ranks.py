@@ -5,8 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from agentenv_trl import SetupError, Task, TooManyFaultsError
+from agentenv_trl import AgentEnv, Judge, SetupError, Task, TooManyFaultsError
 from agentenv_trl.recipe.options import CHECKPOINTING
+from tests.support.chat_server import chat_server, transcripts
 from tests.support.replay import dice_env, dice_script, train_both
 from tests.support.training import call, make_trainer, tiny_model, tiny_tokenizer
 from tests.support.vllm_server import use_scripted_server
@@ -89,6 +90,21 @@ def run_refill():
     }
 
 
+def run_ranking():
+    """Groups of 4 in a batch of 12, so that the middle one spans the ranks. The tasks come from a stream."""
+    with chat_server() as server:
+        judge = Judge("Be loud.", compare=True, **server.options)
+        with AgentEnv.from_dataset(lambda index: {"question": f"Cheer {index}."}, judge=judge) as env:
+            options = {"rollouts": 6, "num_generations": 4, "trainer_kwargs": {"turn_advantages": True}}
+            made = make_trainer(env, lambda view: "!" * (view.row + 3 * RANK), **options)
+            made.train()
+    return {
+        "weights": [parameter.sum().item() for parameter in made.model.parameters()],
+        "asked": sorted(len(transcripts(request)) for request in server.requests),
+        "played": [(rollout.row["task_id"], round(rollout.reward, 3)) for rollout in made.run.rollouts],
+    }
+
+
 if __name__ == "__main__":
     results = {
         "ours": run(Lopsided),
@@ -105,5 +121,6 @@ if __name__ == "__main__":
         "grpo": gradient_error(loss_type="grpo", num_generations=2, equal=0.8),
         "all_equal": gradient_error(equal=1),
         "refill": run_refill(),
+        "ranking": run_ranking(),
     }
     Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results))

@@ -16,9 +16,9 @@ from agentenv_trl.backends.a2e.world import HostWorld
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.tools import END_TURN, Tool, is_reserved
+from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.signatures import check_arguments, describe
+from agentenv_trl.signatures import check_arguments, describe, is_reserved
 
 MAX_DEPTH = 32
 """A host never answers a request that is nested too deeply for it to write back."""

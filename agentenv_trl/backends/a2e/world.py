@@ -22,9 +22,10 @@ from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.runner import GRACE_SECONDS
+from agentenv_trl.core.score import Score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Score, World
+from agentenv_trl.core.world import World
 from agentenv_trl.tasks.workspace import Artifact
 
 MISTAKES = frozenset({"tool_error", "tool_denied", "unknown_tool", "unknown_action", "schema_violation"})

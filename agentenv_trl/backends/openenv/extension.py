@@ -46,4 +46,7 @@ class Report(BaseModel):
     """Only the cause is sent, since a fault's message may quote the task's `config`."""
     solved: bool | None = None
     metrics: dict[str, float] = {}
+    reason: str = ""
+    rewards: list[float] = []
+    """What the world gave this call or reply through `add_reward`. The episode's last `reward` includes it."""
     tools: list[dict[str, Any]] | None = None

@@ -10,8 +10,9 @@ from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
+from agentenv_trl.core.score import Score
 from agentenv_trl.core.tools import END_TURN
-from agentenv_trl.core.world import Context, Score
+from agentenv_trl.core.world import Context
 from agentenv_trl.signatures import check_arguments, invalid_arguments
 
 LIST_TOOLS = {"type": "list_tools"}

@@ -11,9 +11,10 @@ from agentenv_trl.core.content import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.outcome import Ending
+from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN
-from agentenv_trl.core.world import Call, Score
+from agentenv_trl.core.world import Call
 from agentenv_trl.signatures import check_size
 
 
@@ -72,7 +73,8 @@ class ServedGame(Game):
             raise self._drop(bad_reply("no reward for a finished episode"))
         self.rewards.append(step.reward)
         self._mark_scored()
-        return Score(step.reward, report.solved, report.metrics)
+        # Our episode adds the rewards of the turns again.
+        return Score(step.reward - sum(self._context.rewards), report.solved, report.metrics, report.reason)
 
     async def _request(self, action: dict[str, Any], kind: Any, final_reply: bool = False) -> tuple[Step, Report]:
         self._requests += 1
@@ -103,6 +105,7 @@ class ServedGame(Game):
     def _follow(self, report: Report) -> None:
         """End our episode if the server's has ended. Ours counts `max_calls` itself, so that ending is left to it."""
         self.done = report.ending is not None
+        self._context.rewards += report.rewards
         limit = self._context.task.max_calls
         at_limit = report.ending == Ending.MAX_CALLS and limit is not None and self._calls_told >= limit
         if self.done and not at_limit:

@@ -10,8 +10,9 @@ from agentenv_trl.backends.openenv.connection import bad_reply
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.tools import END_TURN, Tool, Toolset, is_reserved
-from agentenv_trl.signatures import check_arguments, tidy_schema
+from agentenv_trl.core.tools import END_TURN, Tool, Toolset
+from agentenv_trl.rollout import schemas
+from agentenv_trl.signatures import check_arguments, is_reserved, tidy_schema
 
 STEP = "step"
 _NETWORK_SECONDS = 10.0
@@ -71,7 +72,7 @@ class ServerTools:
         now = ServerTools.listed(listing, served=self.served)
         if now.takes_reply == self.takes_reply and _by_name(now.remote_tools) == _by_name(self.remote_tools):
             return
-        difference = Toolset(now.tools).difference(Toolset(self.tools)) or f"changed: {END_TURN}"
+        difference = schemas.difference(Toolset(now.tools), Toolset(self.tools)) or f"changed: {END_TURN}"
         fix = "" if self.served else " If its tasks differ in their tools, pass `probe_each_task=True`."
         raise SetupError(
             f"For task {task_id!r} the server offers other tools than the model is shown ({difference}).{fix} "

@@ -6,8 +6,9 @@ from typing import Any
 
 from agentenv_trl.backends.openenv.connection import Step
 from agentenv_trl.backends.openenv.game import Game
+from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Context, Score, World
+from agentenv_trl.core.world import Context, World
 
 
 class RemoteWorld(World):

@@ -131,6 +131,7 @@ class ActorWorld(World):
             if answer is not None and not answer.late:
                 return self._take(answer)
             if answer is not None and may_be_late:
+                self._context.rewards += answer.rewards
                 actor.retired = True  # once its episodes are over it is killed, which ends the late call
                 raise DeadlineError(f"no answer within {timeout:g} s")
             actor.kill(f"a call in it missed its deadline of {timeout:g} s")
@@ -142,6 +143,7 @@ class ActorWorld(World):
         return Request(self._number, phase, arguments, timeout, calls, replies)
 
     def _take(self, answer: Answer) -> Any:
+        self._context.rewards += answer.rewards
         if answer.finished:
             self.finish()
         if answer.error is not None:

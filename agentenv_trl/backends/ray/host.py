@@ -16,8 +16,8 @@ from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.errors import DeadlineError, SetupError, ToolError, WorldError, classify, is_mistake
-from agentenv_trl.core.outcome import checked_score
 from agentenv_trl.core.runner import WorldRunner
+from agentenv_trl.core.score import checked_score
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Call
@@ -46,6 +46,7 @@ class Answer:
     error: Exception | None = None
     late: bool = False
     finished: bool = False
+    rewards: tuple[float, ...] = ()
 
 
 class Host:
@@ -115,7 +116,8 @@ class _HostedWorld:
         except Exception as error:
             answer = Answer(error=self._portable(error, request))
         self.running = context.calling = None
-        answer.finished = context.finished
+        answer.finished, answer.rewards = context.finished, tuple(context.rewards)
+        context.rewards.clear()
         return answer
 
     def _portable(self, error: Exception, request: Request) -> Exception:

@@ -17,7 +17,7 @@ from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import shorten
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError, logger
-from agentenv_trl.core.outcome import NO_SCORE
+from agentenv_trl.core.score import NO_SCORE
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool

@@ -5,9 +5,9 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from agentenv_trl.backends.signals import SignalAwareExecutor
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.runner import GRACE_SECONDS
+from agentenv_trl.kit.signals import SignalAwareExecutor
 
 
 class Instance:

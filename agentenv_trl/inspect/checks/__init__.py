@@ -32,7 +32,7 @@ THOROUGH: dict[str, Check] = {
     "baselines": rewards.baselines,
     "teardown": teardown.teardown,
 }
-NAMES = (*QUICK, *THOROUGH, "template", "budget")
+NAMES = (*QUICK, *THOROUGH, "noise", "template", "budget")
 
 
 @dataclass(frozen=True)
@@ -134,12 +134,21 @@ def _for_model(model: Any, budget: int | None, template_kwargs: Mapping[str, Any
     }
 
 
+def _with_noise(probe: Probe, checks: Mapping[str, Check]) -> Iterator[tuple[str, Check]]:
+    """Only the other checks show whether a world asks a judge or a simulated user."""
+    yield from checks.items()
+    if probe.model_calls.answers and not probe.quick:
+        yield "noise", repeats.noise
+
+
 def _run(source: Source, checks: Mapping[str, Check], quick: bool, skip: Collection[str]) -> Iterator[Finding]:
     probe = Probe(source, quick)
-    for name, function in checks.items():
+    for name, function in _with_noise(probe, checks):
         try:
             with probe.quiet():
                 verdict = Verdict("skipped", "You asked to skip it.") if name in skip else function(probe)
         except CannotJudgeError as reason:
             verdict = Verdict("skipped", str(reason))
+        if probe.model_calls.is_spent and verdict.status != "passed":
+            verdict = Verdict("skipped", f"The checks have made their {probe.model_calls.limit} calls to a model.")
         yield Finding(source.name, name, *verdict)

@@ -18,6 +18,7 @@ from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call
 from agentenv_trl.inspect.guessing import Guesser
+from agentenv_trl.kit.chat import CallBudget, budgeted
 from agentenv_trl.rollout.expert import play_expert
 from agentenv_trl.rollout.health import FailureLog
 from agentenv_trl.rollout.source import Source
@@ -28,6 +29,7 @@ PLAIN_TYPES = (list, dict, set, tuple, int, float, str, type(None))
 
 QUICK_SECONDS = 4.0
 OUT_OF_TIME = f"Quick checks get {QUICK_SECONDS:g} s. Run the full check."
+_MODEL_CALLS, _QUICK_MODEL_CALLS = 200, 24
 _RANDOM_CALLS = 12
 _TRIES_FOR_A_CALL = 6
 
@@ -61,6 +63,8 @@ class Probe:
     def __init__(self, source: Source, quick: bool) -> None:
         self.source, self.quick = source, quick
         self.log = _QuietLog()
+        self.model_calls = CallBudget(_QUICK_MODEL_CALLS if quick else _MODEL_CALLS)
+        """Those of judges and simulated users."""
         self.world_class: type | None = getattr(source.backend, "world", None)
         self.shared_at_start = self.shared_state()
         self._brief = quick and source.backend.has_expert  # an expert's calls show more than made-up ones
@@ -70,7 +74,8 @@ class Probe:
     def quiet(self) -> Iterator[None]:
         log, self.source.supervisor.log = self.source.supervisor.log, self.log
         try:
-            yield
+            with budgeted(self.model_calls):
+                yield
         finally:
             self.source.supervisor.log = log
 

@@ -15,6 +15,7 @@ _STAMP = re.compile(
     r"|\b\d\d:\d\d:\d\d(?:\.\d+)?|T\d\d:\d\d[\d:.]*|\b\d+(?:\.\d+)? ?(?:ms|s|seconds)\b|\btmp\w{8}"
 )
 _SECOND_SESSION_SECONDS = 5
+_NOISY_GAMES = _NOISY_REPEATS = 3
 _KEEP_APART = "Build all state anew in `reset`, on `self`, and draw luck from `self.rng`. Copy what episodes share."
 
 
@@ -75,6 +76,24 @@ def determinism(probe: Probe) -> Verdict:
     if not any(map(is_telling, games)):
         raise CannotJudgeError("The world refused every made-up call, so only opening views could be compared.")
     return Verdict("passed", f"{len(games)} games went the same way again.")
+
+
+def noise(probe: Probe) -> Verdict:
+    """The other checks give a model's first answer again. This one asks anew, to see how much that moves a reward."""
+    games = [game for game in probe.scripts[-_NOISY_GAMES:] if game.reward is not None]
+    rewards: list[list[float]] = [[] for _ in games]
+    for _ in range(_NOISY_REPEATS):
+        probe.model_calls.answers.clear()
+        for game, its in zip(games, rewards, strict=True):
+            its += [again.reward] if (again := probe.replay(game)).fault is None and again.reward is not None else []
+    if not (spreads := [max(its) - min(its) for its in rewards if len(its) > 1]):
+        raise CannotJudgeError("No game was scored twice.")
+    known = [game.reward for game in (*probe.scripts, probe.idle(games[0].task)) if game.reward is not None]
+    between = max(known) - min(known)
+    seen = f"Asking the model again moved a reward by up to {max(spreads):.2g}. Other play moved it by {between:.2g}."
+    if max(spreads) > max(between, *map(abs, known)) / 2:  # Made-up play may all be equally bad.
+        return Verdict("warning", seen, "GRPO would learn mostly noise. Sharpen the rubric, or use a stronger model.")
+    return Verdict("passed", seen)
 
 
 def _not_repeatable(probe: Probe, cause: str) -> Verdict:

@@ -151,8 +151,9 @@ def baselines(probe: Probe) -> Verdict:
             raise CannotJudgeError("No task had a score for both the expert and a baseline.")
         if fmean(leads) <= 1e-9:
             cause = f"{name} earns {_mean(games):.2f}, and the expert {_mean(probe.expert_games):.2f}."
-            # In a small game of chance, nonsense can draw level by luck.
-            return Verdict("warning" if games is nonsense and max(leads) > 1e-9 else "failed", cause, fix)
+            # In a small game of chance, nonsense can draw level by luck. With a noisy judge, anything can.
+            by_luck = (games is nonsense or probe.model_calls.calls) and max(leads) > 1e-9
+            return Verdict("warning" if by_luck else "failed", cause, fix)
     means = (_mean(games) for games in (probe.expert_games, idle, nonsense))
     return Verdict("passed", "The expert earns {:.2f}, doing nothing {:.2f}, and nonsense {:.2f}.".format(*means))
 

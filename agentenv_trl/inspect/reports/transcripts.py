@@ -7,7 +7,7 @@ import base64
 import gzip
 import json
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -100,17 +100,25 @@ def _rollout(trace: Trace) -> dict[str, Any]:
 
 def _blocks(transcript: Transcript) -> Iterator[tuple[str, str]]:
     mistakes = {call["result"] for call in transcript.calls if call["mistake"]}
+    calls = deque(transcript.calls)
     for message in transcript.completion:
         if reasoning := message.get("reasoning_content") or message.get("thinking"):
             yield _block("reasoning", reasoning)
         if message.get("role") == "tool":
             content = as_text(message.get("content"))
             yield _block("mistake" if content in mistakes else "result", content)
+            is_next_call = calls and calls[0]["name"] == message.get(
+                "name"
+            )  # A trainer's own tools are not in `calls`.
+            if is_next_call and (reward := calls.popleft().get("reward")):
+                yield _block("reward", f"{reward:+g}")
         elif message.get("content"):
             yield _block(message.get("role"), message["content"])
         for call in message.get("tool_calls") or ():
             function = call.get("function", call)
             yield _block("call", f"{function.get('name')} {json.dumps(function.get('arguments'), ensure_ascii=False)}")
+    if transcript.reason:
+        yield _block("reason", transcript.reason)
     if transcript.fault_message or transcript.fault_traceback:
         yield _block("fault", transcript.fault_traceback or transcript.fault_message)
 

@@ -1,0 +1,1 @@
+"""Environments with Gymnasium's interface, one for each episode or together in a fleet, and TextArena's games."""

@@ -1,0 +1,77 @@
+"""Gives TextArena's games for one player the interface of Gymnasium."""
+
+import random
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentenv_trl.core.errors import SetupError, ToolError
+from agentenv_trl.extras import require
+from agentenv_trl.keywords import did_you_mean
+
+PROMPT = "Play this game. Make each move with the tool `step`."
+_one_at_a_time = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Games:
+    game_id: str
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
+    def __call__(self) -> "Game":
+        require("textarena", "textarena")
+        from textarena.envs.registration import ENV_REGISTRY
+
+        if self.game_id not in ENV_REGISTRY:
+            raise SetupError(f"TextArena has no game {self.game_id!r}.{did_you_mean(self.game_id, ENV_REGISTRY)}")
+        return Game(self)
+
+
+class Game:
+    def __init__(self, games: Games) -> None:
+        self._games = games
+
+    def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
+        import textarena
+
+        self._luck = random.Random(seed).getstate()
+        with self._own_luck():
+            self._env = self._bare = textarena.make(self._games.game_id, **self._games.keywords)
+            while isinstance(self._bare, textarena.core.Wrapper):
+                self._bare = self._bare.env
+            try:
+                self._env.reset(num_players=1, seed=seed)
+            except (AssertionError, ValueError) as error:
+                raise SetupError(f"{self._games.game_id} cannot start with one player: {error}") from error
+        return self._news(), {}
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        try:
+            with self._own_luck():
+                done, _ = self._env.step(action)
+        except (ValueError, LookupError, ArithmeticError) as error:  # The games parse the model's text with few guards.
+            raise ToolError("The game cannot read that move.") from error
+        if not done:
+            return self._news(), 0.0, False, False, {}
+        rewards, facts = self._env.close()
+        reason = facts[0].get("reason") or ""
+        return self._news() or reason, rewards[0], True, False, {"is_success": rewards[0] >= 1, "reason": reason}
+
+    def _news(self) -> str:
+        """TextArena's wrappers would repeat the whole history at each move."""
+        _, messages = self._bare.get_observation()
+        return "\n".join(text for _, text, kind in messages if kind.name != "PLAYER_ACTION")
+
+    @contextmanager
+    def _own_luck(self) -> Iterator[None]:
+        """The games draw from Python's global generator, so each takes its turn at it with a state of its own."""
+        with _one_at_a_time:
+            others = random.getstate()
+            random.setstate(self._luck)
+            try:
+                yield
+            finally:
+                self._luck = random.getstate()
+                random.setstate(others)

@@ -1,0 +1,122 @@
+"""Plays an environment with Gymnasium's interface. Each step's reward goes to the call that earned it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from agentenv_trl.backends.fleet import Fleet, FleetWorld
+from agentenv_trl.core.content import as_text
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.score import Score
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.world import World
+
+_DIGITS = 4
+_MAX_NUMBERS = 2000
+
+
+class Step(NamedTuple):
+    view: str
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    info: Mapping[str, Any] = {}
+
+
+def reset(env: Any, seed: int) -> Step:
+    return Step(view(env, env.reset(seed=seed)[0]))
+
+
+def step(env: Any, action: Any) -> Step:
+    observation, reward, terminated, truncated, info = env.step(action)
+    return Step(view(env, observation), float(reward), bool(terminated), bool(truncated), info)
+
+
+def view(env: Any, observation: Any) -> str:
+    """The observation if it is text, else the environment's own text picture, else the observation as JSON."""
+    if not isinstance(observation, str) and getattr(env, "render_mode", None) == "ansi":
+        return _without_colours(env.render())
+    return as_text(_rounded(observation))
+
+
+def _without_colours(picture: str) -> str:
+    """Gymnasium's text pictures show where the player is by a background colour alone. Brackets take its place."""
+    from rich.text import Text
+
+    text = Text.from_ansi(picture)
+    marked = {at for span in text.spans if getattr(span.style, "bgcolor", None) for at in range(span.start, span.end)}
+    return "".join(f"[{char}]" if at in marked else char for at, char in enumerate(text.plain)).strip("\n")
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, np.ndarray) and value.size > _MAX_NUMBERS:
+        raise SetupError(
+            f"An observation has {value.size:,} numbers, and the limit is {_MAX_NUMBERS:,}. "
+            "Describe it in words, with `gymnasium.wrappers.TransformObservation`."
+        )
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.{_DIGITS}g}") if isinstance(value, float) else value
+
+
+@dataclass(frozen=True)
+class Rules:
+    unfinished_reward: float
+    threshold: float | None
+    """The total reward that Gymnasium's registry calls a solve."""
+
+
+class GymWorld(World):
+    def __init__(self, make: Any, rules: Rules) -> None:
+        self._make, self._rules = make, rules
+        self._env: Any = None
+
+    def reset(self, task: Task) -> None:
+        self._env = self._make()
+        self._last = reset(self._env, task.seed)
+
+    def observe(self) -> str:
+        return self._last.view
+
+    def act(self, action: Any) -> str:
+        self._last = last = self._step(action)
+        self.add_reward(last.reward)
+        if last.terminated or last.truncated:
+            self.finish()
+        return last.view
+
+    def _step(self, action: Any) -> Step:
+        return step(self._env, action)
+
+    def score(self, reply: str) -> Score:
+        last, total = self._last, sum(self._context.rewards)
+        if not (last.terminated or last.truncated):
+            return Score(self._rules.unfinished_reward, solved=False)
+        by_total = last.terminated and total > 0 if self._rules.threshold is None else total >= self._rules.threshold
+        solved = last.info.get("is_success", last.info.get("success", by_total))
+        return Score(0.0, bool(solved), reason=last.info.get("reason", ""))
+
+    def close(self) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+
+class GymFleetWorld(GymWorld, FleetWorld):
+    def __init__(self, fleet: Fleet, rules: Rules) -> None:
+        super().__init__(None, rules)
+        self.fleet = fleet
+
+    def reset(self, task: Task) -> None:  # type: ignore[override]
+        self._last = self.lease.reset(task.seed).result()
+
+    def _step(self, action: Any) -> Step:
+        return self.lease.step(action).result()  # type: ignore[no-any-return]
+
+    def close(self) -> None:  # type: ignore[override]
+        self._release_lease()

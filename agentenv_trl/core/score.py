@@ -1,0 +1,52 @@
+"""What a world scores, and the check that makes it fit for training."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentenv_trl.core.content import shorten
+from agentenv_trl.core.errors import MAX_MESSAGE_CHARS, WorldError
+
+MAX_REWARD = 1e15
+"""Larger rewards are clamped: TRL squares them in float32, and a model must not go unscored by a huge argument."""
+
+NO_SCORE: Any = object()
+"""What a backend's world scores when the reward is left to the trainer's reward functions. It is no fault."""
+
+
+@dataclass(frozen=True)
+class Score:
+    """Without `solved`, a reward from 1 counts as solved. `metrics` are averaged, and `reason` goes into traces."""
+
+    reward: float
+    solved: bool | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    reason: str = ""
+
+
+def checked_score(value: Any, earned: float = 0.0) -> Score:
+    """What `World.score` returned, as plain numbers with `solved` filled in. `earned` is what its turns earned."""
+    score = value if isinstance(value, Score) else Score(value)
+    reward = checked_reward(score.reward)
+    metrics = {str(name): _number(number, f"metric {name!r}") for name, number in score.metrics.items()}
+    solved = reward >= 1 if score.solved is None else bool(score.solved)
+    # A NaN metric means "does not apply to this episode".
+    finite = {name: number for name, number in metrics.items() if math.isfinite(number)}
+    return Score(_clamped(reward + earned), solved, finite, shorten(str(score.reason or ""), MAX_MESSAGE_CHARS))
+
+
+def checked_reward(value: Any) -> float:
+    if not math.isfinite(reward := _number(value, "score")):
+        raise WorldError(f"the score is {reward}; it must be a finite number", "invalid_score")
+    return _clamped(reward)
+
+
+def _clamped(number: float) -> float:
+    return max(-MAX_REWARD, min(MAX_REWARD, number))
+
+
+def _number(value: Any, what: str) -> float:
+    if not hasattr(value, "__float__") or isinstance(value, str):
+        raise WorldError(f"the {what} is {value!r:.80}; it must be a number", "invalid_score")
+    return float(_clamped(value) if isinstance(value, int) else value)

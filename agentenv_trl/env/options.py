@@ -1,0 +1,42 @@
+"""Checks the keywords of `AgentEnv`'s constructors."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.keywords import checked_keywords
+from agentenv_trl.kit.judge import Judge
+
+T = TypeVar("T")
+
+
+def made(kind: type[T], given: Any, name: str) -> T | None:
+    """A command line gives a judge or a user as a JSON object of its arguments."""
+    if given is None or isinstance(given, kind):
+        return given
+    try:
+        return kind(**given)
+    except TypeError as error:
+        raise SetupError(f"`{name}` takes a {kind.__name__}, or a dict of its arguments: {error}") from None
+
+
+def checked_settings(keywords: dict[str, Any]) -> Settings:
+    keywords = keywords | {"judge": made(Judge, keywords.get("judge"), "judge")}
+    return checked_keywords(
+        Settings, keywords, unknown="AgentEnv has no option {name!r}.", wrong="{name}={value!r}: {why}."
+    )
+
+
+def take_settings(options: dict[str, Any]) -> Settings:
+    return checked_settings({name: options.pop(name) for name in Settings.model_fields if name in options})
+
+
+def checked_weights(names: list[str], weights: Mapping[str, float] | Sequence[float]) -> dict[str, float]:
+    by_name = dict(weights) if isinstance(weights, Mapping) else dict(zip(names, weights, strict=False))
+    if len(weights) != len(names) or set(by_name) != set(names):
+        raise SetupError(f"Give one weight for each of {names}, not {weights!r}.")
+    if not all(0 <= weight < math.inf for weight in by_name.values()) or not any(by_name.values()):
+        raise SetupError(f"Weights must be finite, not negative and not all zero; got {weights!r}.")
+    return by_name

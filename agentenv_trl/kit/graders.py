@@ -1,0 +1,43 @@
+"""Graders that compare a reply with a row's `answer`."""
+
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.score import Score
+from agentenv_trl.extras import require
+from agentenv_trl.keywords import did_you_mean
+from agentenv_trl.kit.answers import FinalAnswer, grade, only_number, same_text
+
+Grader = Callable[[str, Mapping[str, Any]], Score]
+NAMES = ("exact", "numeric", "math")
+
+_TOLERANCE = 1e-4
+
+
+def grader(name: str) -> Grader:
+    """The function `(reply, row) -> Score` of this name: `exact`, `numeric` or `math`."""
+    if name not in NAMES:
+        raise SetupError(f"There is no grader {name!r}.{did_you_mean(name, NAMES)} Name one, or pass a function.")
+    if name != "math":
+        return exact if name == "exact" else numeric
+    require("math_verify", "math")
+    from agentenv_trl.kit.math_grader import symbolic
+
+    return symbolic
+
+
+def exact(reply: str, row: Mapping[str, Any]) -> Score:
+    return grade(reply, row, same_text)
+
+
+def numeric(reply: str, row: Mapping[str, Any]) -> Score:
+    return grade(reply, row, _same_number)
+
+
+def _same_number(given: FinalAnswer, expected: str) -> bool:
+    if (wanted := only_number(expected)) is None:  # Sets of word problems also have answers such as "Yes" and "3:30".
+        return same_text(given, expected)
+    tolerance = 0 if wanted.denominator == 1 else abs(wanted) * Fraction(_TOLERANCE)
+    return (number := given.number) is not None and abs(number - wanted) <= tolerance

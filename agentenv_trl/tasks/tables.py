@@ -1,0 +1,147 @@
+"""Makes tasks from a table of questions. Only the columns that make the prompt are shown to the model."""
+
+import itertools
+import string
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentenv_trl.core.content import Messages, as_text
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.keywords import did_you_mean
+from agentenv_trl.tasks.rows import QUESTION_COLUMNS, Place, Row, split_name
+
+Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
+
+_CONTEXTS = ("body", "context", "passage", "story")
+_CHOICES = ("choices", "options")
+# A worked solution counts as the answer only where no column holds the bare answer.
+_ANSWERS = (("answer",), ("answers", "final_answer", "ground_truth", "target", "label"), ("solution",))
+
+
+@dataclass
+class Table:
+    """The arguments are those of `AgentEnv.from_dataset`."""
+
+    prompt: Prompt = None
+    answer: str | None = None
+    system_prompt: str | None = None
+    max_calls: int | None = None
+    needs_answers: bool = False
+    _columns: dict[str, None] = field(default_factory=dict)
+
+    def task_rows(self, rows: Iterable[Row], split: str | None) -> Iterator[Row]:
+        """Arrow and CSV leave out empty cells, so a column that a row lacks is filled in with `None`."""
+        rows = list(rows)
+        for row in rows:
+            if not isinstance(row.data, Mapping):
+                raise row.place.error(f"A row has named columns, such as `question`, but this is {row.data!r:.60}.")
+        self._columns |= dict.fromkeys(itertools.chain.from_iterable(row.data for row in rows))
+        columns = list(self._columns)
+        answer = self._answer_column(columns, rows[0].place) if rows else None
+        write = self._prompt_writer(columns, answer, rows[0].place) if rows else None
+        for place, data, listed_under in rows:
+            assert write is not None
+            yield Row(
+                place, self._task(dict.fromkeys(columns) | dict(data), place, split or listed_under, answer, write)
+            )
+
+    def _task(
+        self, row: dict[str, Any], place: Place, split: str | None, answer: str | None, write: Callable[..., Any]
+    ) -> dict[str, Any]:
+        prompt = write(row, place)
+        messages = _as_messages(prompt, place)
+        if answer is not None:
+            row["answer"] = row[answer]
+        if messages[-1]["role"] == "assistant" and not callable(self.prompt):  # A conversation may end in its answer.
+            last = messages.pop()["content"]
+            row["answer"] = last if answer is None else row["answer"]
+        if self.needs_answers and row.get("answer") in (None, "", []):
+            fix = "Fill it in, or remove the row." if answer else 'Name its column, with `answer="..."`.'
+            raise place.error(f"The grader needs an answer, and this row has none. {fix}", answer)
+        if self.system_prompt:
+            messages = _with_system_prompt(self.system_prompt, messages)
+        split = split or (split_name(row["split"]) if isinstance(row.get("split"), str) else "train")
+        return {"prompt": messages, "config": row, "split": split, "max_calls": self.max_calls}
+
+    def _answer_column(self, columns: list[str], place: Place) -> str | None:
+        if self.answer is not None:
+            return _existing(self.answer, columns, place)
+        found = next(filter(None, (_among(names, columns) for names in _ANSWERS)), [None])
+        if len(found) > 1 and self.needs_answers:
+            raise place.error(f'The answer could be {_listed(found)}. Choose one, as in `answer="{found[0]}"`.')
+        return found[0] if len(found) == 1 else None
+
+    def _prompt_writer(self, columns: list[str], answer: str | None, place: Place) -> Callable[..., Any]:
+        if callable(function := self.prompt):
+            return lambda row, place: function(row)
+        if function is None:
+            parts = _usual_prompt(columns, place)
+        else:
+            parts = [("", function)] if function in columns or "{" not in function else _template_parts(function)
+        for name in filter(None, (name for _, name in parts)):
+            if _existing(name, columns, place) == answer:
+                raise SetupError(f"`prompt` names `{name}`, which would show the model its answer. Leave it out.")
+        return lambda row, place: _filled(parts, row, place)
+
+
+def _usual_prompt(columns: list[str], place: Place) -> list[tuple[str, str | None]]:
+    questions, contexts, choices = (_among(names, columns) for names in (QUESTION_COLUMNS, _CONTEXTS, _CHOICES))
+    if not questions:
+        raise place.error(f'No column is named like a question. Choose from {_listed(columns)}, with `prompt="..."`.')
+    if len(questions) > 1 or len(contexts) > 1 or choices:
+        found = [*contexts, *questions, *choices]
+        template = "\\n\\n".join(f"{{{name}}}" for name in found)
+        raise place.error(
+            f'The prompt could be made from {_listed(found)}. Choose one, as in `prompt="{questions[0]}"`, or give '
+            f'a template, such as `prompt="{template}"`.'
+        )
+    return [("", contexts[0]), ("\n\n", questions[0])] if contexts else [("", questions[0])]
+
+
+def _template_parts(template: str) -> list[tuple[str, str | None]]:
+    try:
+        return [(text, name) for text, name, _, _ in string.Formatter().parse(template)]
+    except ValueError as error:
+        raise SetupError(f"`prompt` is not a valid template: {error}. Write a plain brace twice.") from None
+
+
+def _filled(parts: list[tuple[str, str | None]], row: dict[str, Any], place: Place) -> Any:
+    cells = {name: row[name] for _, name in parts if name and row[name] not in (None, "")}
+    questions = [name for _, name in parts if name and name.lower() not in _CONTEXTS]
+    if questions and cells.keys().isdisjoint(questions):
+        raise place.error("It is empty. Fill it in, or remove the row.", questions[0])
+    if len(parts) == 1 and not parts[0][0]:
+        return cells.get(parts[0][1] or "", "")
+    return "".join(text + as_text(cells.get(name or "", "")) for text, name in parts).strip()
+
+
+def _as_messages(prompt: Any, place: Place) -> Messages:
+    if not isinstance(prompt, list):
+        return [{"role": "user", "content": as_text(prompt)}]
+    if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in prompt) or not any(
+        each["role"] == "user" for each in prompt
+    ):
+        raise place.error(f"A prompt is text, or messages with `role` and `content`, one from the user: {prompt!r:.60}")
+    return [{"role": each["role"], "content": each["content"]} for each in prompt]
+
+
+def _with_system_prompt(text: str, messages: Messages) -> Messages:
+    """Many chat templates take one system message."""
+    if messages[0]["role"] == "system":
+        text, messages = f"{text}\n\n{messages[0]['content']}", messages[1:]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _among(names: Collection[str], columns: list[str]) -> list[Any]:
+    return [column for column in columns if str(column).strip().lower().replace(" ", "_") in names]
+
+
+def _existing(name: str, columns: list[str], place: Place) -> str:
+    if name not in columns:
+        raise place.error(f"There is no such column.{did_you_mean(name, map(str, columns))}", name)
+    return name
+
+
+def _listed(columns: list[Any]) -> str:
+    return ", ".join(f"`{column!s:.40}`" for column in columns[:20])

@@ -1,0 +1,57 @@
+"""Has a judge that compares rank each group of a batch. A group may be spread over several ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from agentenv_trl.core import runtime
+from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.kit.judge import METRIC
+from agentenv_trl.rollout import judging
+from agentenv_trl.rollout.policy import Trajectory, together
+from agentenv_trl.trl.rollouts import Rollout
+
+
+def defer_judging(rollouts: Sequence[Rollout]) -> None:
+    for rollout in rollouts:
+        if (source := rollout.source) and source.settings.judge and source.settings.judge.compare:
+            source.supervisor.judged_in_groups.add(rollout.episode)
+
+
+def rank_groups(rollouts: Sequence[Rollout], played: Sequence[Trajectory], size: int, rank: int) -> list[Trajectory]:
+    """Every rank must call this. The rank that has a group's first unjudged rollout asks the judge for all."""
+    mine = dict(enumerate(zip(rollouts, played, strict=True), rank * len(rollouts)))
+    waiting = [
+        (row, judging.transcript(each.outcome)) for row, (own, each) in mine.items() if _waits(own, each.outcome)
+    ]
+    groups: dict[int, dict[int, Any]] = {}
+    for row, transcript in gather_object(waiting):
+        groups.setdefault(row // size, {})[row] = transcript
+    if not groups:
+        return list(played)
+
+    async def ask(group: dict[int, Any]) -> list[tuple[int, Any]]:
+        episode = mine[min(group)][0].episode
+        verdicts = await judging.verdicts(episode.supervisor.settings, episode.task, list(group.values()))
+        return list(zip(group, verdicts, strict=True))
+
+    answers = runtime.run(together(ask(group) for group in groups.values() if min(group) in mine))
+    verdicts = dict(gather_object([pair for answer in answers for pair in answer]))
+    return [_judged(own, each, verdicts[row]) if row in verdicts else each for row, (own, each) in mine.items()]
+
+
+def _waits(rollout: Rollout, outcome: Outcome) -> bool:
+    """An episode that ended at its reset may have been judged alone, before the trainer could defer that."""
+    is_deferred = rollout.source is not None and rollout.episode in rollout.source.supervisor.judged_in_groups
+    return is_deferred and outcome.fault is None and METRIC not in outcome.metrics
+
+
+def _judged(rollout: Rollout, played: Trajectory, verdict: Any) -> Trajectory:
+    episode = rollout.episode
+    outcome = judging.with_verdict(episode.supervisor.settings, played.outcome, verdict)
+    episode.supervisor.log.unscored(outcome)
+    episode.outcome = runtime.AwaitableFuture()  # `get_reward` and the user's reward functions read it from here.
+    episode.outcome.set_result(outcome)
+    return replace(played, outcome=outcome)

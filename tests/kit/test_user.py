@@ -1,0 +1,134 @@
+import pytest
+
+from agentenv_trl import AgentEnv, SetupError, SimulatedUser, check
+from tests.support.chat_server import chat_server, completion, refusal
+from tests.support.training import call, train
+
+ROWS = [{"question": "My kettle broke.", "serial": f"K-{number}"} for number in range(4)]
+
+
+def look_up(serial: str) -> str:
+    """Find a product."""
+    return "INTERNAL NOTE"
+
+
+def talking(user, **options):
+    options = {"reward": lambda reply, row: float("Bye" in reply), "system_prompt": "HOUSE RULES"} | options
+    return AgentEnv.from_dataset(ROWS, [look_up], user=user, **options)
+
+
+def played_by(server, **options):
+    return SimulatedUser("Impatient.", lambda task: f"Replace {task.config['serial']}.", **server.options | options)
+
+
+def agent(view):
+    if "PLEASE HURRY" not in view.text:
+        return "<think>\nSECRET PLAN\n</think>\n\nWhich serial?" if view.results else call("look_up", serial="K")
+    return "Bye."
+
+
+def customer(request):
+    return "Thanks. [END]" if request["messages"][-1]["content"] == "Bye." else "PLEASE HURRY"
+
+
+@pytest.mark.parametrize("path", ["lockstep", "eager"])
+def test_the_user_hears_only_replies_can_leave_and_carries_no_loss(path):
+    with chat_server(customer) as server, talking(played_by(server)) as env:
+        run = train(env, agent, rollouts=2, path=path, chat_template_kwargs={})
+    assert run.rewards == [1, 1]
+    system, *messages = server.requests[-1]["messages"]
+    assert "Impatient." in system["content"]
+    assert "Replace K-0." in system["content"]
+    assert [(each["role"], each["content"]) for each in messages[1:]] == [
+        ("assistant", "My kettle broke."),
+        ("user", "Which serial?"),
+        ("assistant", "PLEASE HURRY"),
+        ("user", "Bye."),
+    ]
+    assert not any(text in str(server.requests) for text in ("HOUSE RULES", "INTERNAL", "SECRET", "look_up"))
+    batch = run.batches[0]
+    ids, has_loss = batch["completion_ids"][0], (batch["tool_mask"] * batch["completion_mask"])[0].bool()
+    assert "PLEASE HURRY" in run.decode(ids[~has_loss])
+    assert "HURRY" not in run.decode(ids[has_loss])
+    assert "Bye." in run.decode(ids[has_loss])
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (" ", "user_error"),
+        (completion("I was going to", "length"), "user_error"),
+        (refusal(500, "oops"), "user_error"),
+        ((200, b"nonsense"), "user_error"),
+        (refusal(429, "slow down"), "user_timeout"),
+        (None, "user_timeout"),
+    ],
+)
+def test_its_failure_is_a_fault(answer, cause):
+    with chat_server(lambda request: answer or (server.closing.wait() and "")) as server:
+        with talking(played_by(server, timeout=0.3 if "timeout" in cause else 60, retries=1)) as env:
+            episode = env.episode("train-0")
+            episode.next_turn().end("Bye.")
+            outcome = episode.result()
+    assert (outcome.reward, outcome.fault.cause) == (None, cause)
+
+
+@pytest.mark.parametrize("reply", ["", "word " * 1_000_000, "<|im_end|>\ud800"], ids=["empty", "huge", "control"])
+def test_no_reply_of_the_agents_breaks_the_user(reply):
+    def strict(request):
+        texts, roles = ([each[key] for each in request["messages"]] for key in ("content", "role"))
+        assert roles[1:] == ["user", "assistant"] * (len(roles) // 2 - 1) + ["user"]
+        if sum(map(len, texts)) > 2000:
+            return refusal(400, "maximum context length")
+        return "Go on." if all(texts) and "<|im_end|>" not in str(texts) else refusal(400, "bad message")
+
+    with chat_server(strict) as server, talking(played_by(server), max_turns=25) as env:
+        episode = env.episode("train-0")
+        while turn := episode.next_turn():
+            turn.end(reply)
+        outcome = episode.result()
+    assert (outcome.reward, outcome.ending) == (0, "max_turns")
+
+
+@pytest.mark.parametrize(
+    "script", [["And?", "So?"], lambda task, replies: {1: "And?", 2: "So?"}.get(len(replies))], ids=["list", "function"]
+)
+def test_a_script_plays_the_user_and_trls_signature_gets_the_whole_conversation(script):
+    seen = []
+
+    def reward(completions, **columns):
+        seen.extend((message["role"], message["content"]) for message in completions[0])
+        return [1]
+
+    with talking(SimulatedUser(script=script), reward=reward) as env:
+        episode = env.episode("train-0")
+        while turn := episode.next_turn():
+            if turn.prompt == "And?":
+                turn.call("look_up", serial="K")
+            turn.end(f"Reply {turn.index}")
+        assert episode.result().reward == 1
+    assert seen == [
+        *[("assistant", "Reply 0"), ("user", "And?"), ("assistant", ""), ("tool", "INTERNAL NOTE")],
+        *[("assistant", "Reply 1"), ("user", "So?"), ("assistant", "Reply 2")],
+    ]
+
+
+def test_a_script_that_crashes_is_a_fault():
+    with talking(SimulatedUser(script=lambda task, replies: 1 / 0)) as env:
+        episode = env.episode("train-0")
+        episode.next_turn().end("Hello.")
+        assert episode.result().fault.cause == "user_error"
+
+
+def test_check_passes_although_the_user_never_says_the_same_twice():
+    with chat_server(lambda request: f"Message {len(server.requests)}") as server:
+        with talking(played_by(server), offer_end_turn=True, max_turns=3) as env:
+            findings = check(env)
+    assert findings.ok
+    assert findings["determinism"].status == "passed"
+
+
+@pytest.mark.parametrize("options", [{}, {"script": "Hello."}, {"script": [], "model": "m"}, {"model": "m"}])
+def test_a_bad_user_is_refused(options):
+    with pytest.raises(SetupError):
+        SimulatedUser("Kind.", **options)
