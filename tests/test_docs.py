@@ -5,20 +5,43 @@ import sys
 import types
 
 import pytest
+from trl import GRPOConfig
 
 import agentenv_trl
 from agentenv_trl.core.settings import Settings
+from tests.support.chat_server import by_last_words, chat_server
 from tests.support.recipes import ROOT
+from tests.support.training import tiny_model, tiny_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```python\n(.*?)```", re.DOTALL)
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
+@pytest.fixture
+def endpoint(monkeypatch):
+    with chat_server(lambda request: by_last_words(request) if "response_format" in request else "Yes.") as server:
+        monkeypatch.setenv("ENDPOINT_URL", server.options["base_url"])
+        monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+        yield
+
+
+def test_a_question_file_a_calculator_and_a_grader_train_in_ten_lines(tmp_path, monkeypatch):
+    source = BLOCK.search((ROOT / "docs/datasets.md").read_text("utf-8"))[2]
+    assert len([line for line in source.splitlines() if line]) <= 10
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "questions.jsonl").write_text('{"question": "What is 6 * 7?", "answer": "#### 42"}\n')
+    tiny_model(tokenizer := tiny_tokenizer()).save_pretrained("tiny")
+    tokenizer.save_pretrained("tiny")
+    on_a_cpu = '"tiny", args=GRPOConfig(use_cpu=True, max_steps=1, max_completion_length=8)'
+    exec(source.replace('"Qwen/Qwen3-1.7B"', on_a_cpu), names := {"GRPOConfig": GRPOConfig})
+    assert (names["env"].counts["episodes"], names["env"].counts["unscored"]) == (8, 0)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
 )
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, endpoint):
     """Blocks share a namespace, in order. One that is marked as not run must still compile."""
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType(f"example_{page.stem}")

@@ -22,6 +22,7 @@ from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, ToolError, W
 from agentenv_trl.core import runtime
 from agentenv_trl.rollout.expert import play_expert
 from tests.support.killed import has_ended, workspace_of_a_killed_process
+from tests.support.mine import MINE_TASKS, Mine, assert_rewards_add_up
 
 ray = pytest.importorskip("ray")
 WAIT = 60
@@ -187,6 +188,11 @@ def test_a_world_plays_in_an_actor_as_it_does_here(shared, tmp_path):
     assert (outcome.reward, outcome.metrics["calls"], outcome.metrics["mistakes"]) == (0.2, 6, 4)
     assert fault == "tool_error in add: RuntimeError: broken"
     assert [each.ending for each in by_expert] == ["finished"] * 2
+
+
+def test_an_actors_rewards_go_to_their_calls(shared):
+    with on_ray(Mine, MINE_TASKS) as env:
+        assert_rewards_add_up(env)
 
 
 def test_finish_between_calls_ends_the_episode(shared, line):

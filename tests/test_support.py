@@ -4,6 +4,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, check, evaluate
 from tests.support.chat_server import chat_server
+from tests.support.recipes import run_recipe
 from tests.support.training import call, train
 
 ORDERS = {"101": {"item": "rug", "status": "packed", "city": "Cork"}, "102": {"item": "tent", "status": "pending"}}
@@ -73,3 +74,8 @@ def test_it_trains_through_a_conversation_with_an_endpoint_as_the_customer():
 def test_a_task_without_its_config_is_explained():
     with AgentEnv.local("support", [Task(id="t", prompt="Help.")]) as env, pytest.raises(SetupError, match="config"):
         env.episode("t").result()
+
+
+def test_the_recipe_runs(tmp_path):
+    run_recipe("grpo_support", model="scratch", output_dir=tmp_path)
+    assert '"eval_split": "eval"' in (tmp_path / "summary.json").read_text()

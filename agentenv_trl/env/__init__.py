@@ -116,7 +116,7 @@ class AgentEnv:
         puzzles = Puzzles(dataset, config or {})
         rows: dict[str, Any] = {"train": puzzles.row, "eval": puzzles.held_out()}
         defaults: dict[str, Any] = {"prompt": "question", "system_prompt": SYSTEM_PROMPT, "reward": puzzles.score}
-        return cls.from_dataset(rows, **defaults | {"name": dataset} | options)
+        return cls.from_dataset(rows, name=options.pop("name", dataset), **defaults | options)
 
     @classmethod
     def gymnasium(

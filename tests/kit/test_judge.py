@@ -257,9 +257,11 @@ def test_check_allows_for_noise_and_says_first_how_many_calls_it_makes(caplog):
         said_first.append("at most 200 calls" in caplog.text)
         return with_score(next(wobble))(request)
 
-    with chat_server(noisy) as server:
-        with AgentEnv.local(Counter, counter_tasks(), judge=Judge("Be quick.", **server.options)) as env:
-            findings = check(env)
+    with (
+        chat_server(noisy) as server,
+        AgentEnv.local(Counter, counter_tasks(), judge=Judge("Be quick.", **server.options)) as env,
+    ):
+        findings = check(env)
     assert findings.ok
     assert (findings["determinism"].status, findings["noise"].status) == ("passed", "passed")
     assert "up to 0.1" in findings["noise"].cause

@@ -65,11 +65,13 @@ def test_the_user_hears_only_replies_can_leave_and_carries_no_loss(path):
     ],
 )
 def test_its_failure_is_a_fault(answer, cause):
-    with chat_server(lambda request: answer or (server.closing.wait() and "")) as server:
-        with talking(played_by(server, timeout=0.3 if "timeout" in cause else 60, retries=1)) as env:
-            episode = env.episode("train-0")
-            episode.next_turn().end("Bye.")
-            outcome = episode.result()
+    with (
+        chat_server(lambda request: answer or (server.closing.wait() and "")) as server,
+        talking(played_by(server, timeout=0.3 if "timeout" in cause else 60, retries=1)) as env,
+    ):
+        episode = env.episode("train-0")
+        episode.next_turn().end("Bye.")
+        outcome = episode.result()
     assert (outcome.reward, outcome.fault.cause) == (None, cause)
 
 
@@ -121,9 +123,11 @@ def test_a_script_that_crashes_is_a_fault():
 
 
 def test_check_passes_although_the_user_never_says_the_same_twice():
-    with chat_server(lambda request: f"Message {len(server.requests)}") as server:
-        with talking(played_by(server), offer_end_turn=True, max_turns=3) as env:
-            findings = check(env)
+    with (
+        chat_server(lambda request: f"Message {len(server.requests)}") as server,
+        talking(played_by(server), offer_end_turn=True, max_turns=3) as env,
+    ):
+        findings = check(env)
     assert findings.ok
     assert findings["determinism"].status == "passed"
 

@@ -1,63 +1,27 @@
 """Rewards per turn, and what the user's reward functions can see and weigh."""
 
 import json
-import math
 
 import datasets
 import pytest
 
-from agentenv_trl import AgentEnv, Score, SetupError, Task, World, evaluate, outcomes_of, read_traces, serving, tool
+from agentenv_trl import AgentEnv, SetupError, Task, evaluate, outcomes_of, read_traces, serving, tool
 from agentenv_trl.inspect.reports.transcripts import _rollout
 from agentenv_trl.trl.regrouping import DIVISORS
+from tests.support.mine import MINE_TASKS, Mine, assert_rewards_add_up
 from tests.support.replay import dice_env, train_both
 from tests.support.training import call, tiny_model, tiny_tokenizer, train
 
-TASKS = [Task(id=str(number), prompt="Dig.", turns=["Again."], config={"depth": number}) for number in range(4)]
-
-
-class Mine(World):
-    @tool
-    def dig(self, gold: float) -> str:
-        """Dig."""
-        self.add_reward(gold if gold else 0)
-        return "dug"
-
-    @tool
-    def collapse(self) -> str:
-        """Break the reward."""
-        self.add_reward(math.nan)
-
-    def on_reply(self, reply):
-        self.add_reward(reply.count("!"))
-        return super().on_reply(reply)
-
-    def score(self, reply):
-        return Score(0.5, reason="Half.")
-
-
-def assert_rewards_add_up(env):
-    episode = env.episode("0")
-    episode.call("dig", gold=2)
-    episode.call("dig", gold=-0.25)
-    episode.next_turn().end("Gold!")
-    episode.next_turn().end("Gold!!")
-    outcome = episode.result()
-    assert (outcome.reward, outcome.solved, outcome.reason) == (5.25, False, "Half.")
-    assert [call.reward for call in outcome.calls[:2]] == [2, -0.25]
-    episode = env.episode("0")
-    episode.call("collapse")
-    assert episode.result().fault.cause == "invalid_score"
-
 
 def test_rewards_add_to_the_score_and_show_beside_their_calls(tmp_path):
-    with AgentEnv.local(Mine, TASKS, trace_dir=tmp_path) as env:
+    with AgentEnv.local(Mine, MINE_TASKS, trace_dir=tmp_path) as env:
         assert_rewards_add_up(env)
     blocks = _rollout(read_traces(tmp_path)[0])["blocks"]
     assert [text for kind, text in blocks if kind in ("reward", "reason")][:2] == ["+2", "-0.25"]
 
 
 def test_a_served_world_earns_the_same():
-    with serving(Mine, tasks=TASKS) as url, AgentEnv(url) as env:
+    with serving(Mine, tasks=MINE_TASKS) as url, AgentEnv(url) as env:
         assert_rewards_add_up(env)
 
 
@@ -68,14 +32,14 @@ def test_a_world_may_still_have_a_tool_called_add_reward():
             """Give points."""
             return "given"
 
-    with AgentEnv.local(Loyalty, TASKS) as env:
+    with AgentEnv.local(Loyalty, MINE_TASKS) as env:
         assert env.episode("0").call("add_reward", points=3) == "given"
 
 
 def test_a_folder_of_traces_without_reasons_goes_on_without_them(tmp_path):
     file = tmp_path / "traces/episodes-rank0.jsonl"
     for is_old in (True, False):
-        with AgentEnv.local(Mine, TASKS, trace_dir=file.parent) as env:
+        with AgentEnv.local(Mine, MINE_TASKS, trace_dir=file.parent) as env:
             evaluate(env, policy="random", limit=1, rollouts=1, progress=False)
         if is_old:
             file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "reason"}) + "\n")
@@ -104,7 +68,7 @@ def advantages_by_turn(run, row):
 def test_each_turn_gets_the_advantage_of_the_reward_from_there_on(template, weight):
     """The returns are [4.5, 0.5, 0.5, 0.5] and [3.5, 3.5, 1.5, 1.5]. With Qwen3, the last turn is a second segment."""
     options = {"turn_advantages": True, "world_weight": weight}
-    with AgentEnv.local(Mine, TASKS, offer_end_turn=False) as env:
+    with AgentEnv.local(Mine, MINE_TASKS, offer_end_turn=False) as env:
         script = digger([4, 0], [0, 2])
         run = train(
             env, script, rollouts=2, path="eager", template=template, scale_rewards="none", trainer_kwargs=options
@@ -137,7 +101,7 @@ def test_with_no_reward_on_the_way_the_gradient_is_trls_own(loss_type):
 
 def test_it_works_with_refill_and_needs_one_total():
     options = {"turn_advantages": True, "refill": 1}
-    with AgentEnv.local(Mine, TASKS) as env:
+    with AgentEnv.local(Mine, MINE_TASKS) as env:
         run = train(env, digger([1], [1], [1], [0, 3]), path="eager", trainer_kwargs=options)
         assert run.log["grad_norm"] > 0
         with pytest.raises(SetupError, match="sum_then_normalize"):
@@ -151,13 +115,13 @@ def test_a_reward_function_reads_each_task_its_calls_and_its_outcome(trainer):
             100 * each.task.config["depth"] + 10 * len(each.calls) + each.reward for each in outcomes_of(environments)
         ]
 
-    with AgentEnv.local(Mine, TASKS) as env:
+    with AgentEnv.local(Mine, MINE_TASKS) as env:
         run = train(env, [call("dig", gold=1)], trainer, trainer_kwargs={"reward_funcs": [insight]})
     assert run.rewards == [13, 13, 113, 113]
 
 
 def test_the_worlds_reward_has_a_weight_beside_the_users():
     options = {"reward_funcs": [lambda prompts, **_: [3] * len(prompts)], "world_weight": 0.5}
-    with AgentEnv.local(Mine, TASKS) as env:
+    with AgentEnv.local(Mine, MINE_TASKS) as env:
         run = train(env, [call("dig", gold=1.5)], reward_weights=[10], trainer_kwargs=options)
     assert run.log["reward"] == 31
