@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+import re
 
 import gymnasium
 import numpy as np
@@ -34,10 +35,19 @@ def test_reasoning_gym_gives_its_own_puzzles_and_scores():
         assert train(env, [f"<answer>{theirs[0]['answer']}</answer>"]).rewards[:2] == [1, 1]
 
 
-def test_an_answer_that_crashes_a_scorer_is_scored():
-    with AgentEnv.reasoning_gym("leg_counting") as env:
-        env.sources[0].backend.world_kwargs["rewards"][0].function.__self__._dataset.score_answer = lambda *_: 1 / 0
-        assert replying(env, "eval-0", "x").reward == 0
+@pytest.mark.parametrize("answer", ["99**98**97", "exit()", "input()", "print(1)", "nan"])
+def test_an_answer_that_a_scorer_runs_is_scored_and_harms_no_later_one(answer, monkeypatch):
+    monkeypatch.setattr("agentenv_trl.backends.reasoning_gym.scorer.SECONDS", 3)
+    with AgentEnv.reasoning_gym("countdown") as env:
+        assert replying(env, "eval-0", f"<answer>{answer}</answer>").reward < 0.1
+        right = env.tasks["eval-0"].config["answer"]
+        assert replying(env, "eval-0", f"<answer>{right}</answer> So \\boxed{{7}}.").reward == 1
+
+
+@pytest.mark.parametrize("name", ["gsm_symbolic", "list_functions", "acre", "word_ladder"])
+def test_a_dataset_that_makes_all_its_puzzles_at_once_opens(name):
+    with AgentEnv.reasoning_gym(name) as env:
+        assert replying(env, "eval-0", f"<answer>{env.tasks['eval-0'].config['answer']}</answer>").reward == 1
 
 
 @pytest.mark.parametrize("slots", [None, 2])
@@ -58,6 +68,19 @@ def test_giving_up_earns_the_unfinished_reward():
     assert (run.rewards, run.log["solve_rate"]) == ([-52] * 4, 0)
 
 
+def test_it_warns_where_giving_up_wins(caplog):
+    with AgentEnv.gymnasium("CliffWalking-v1") as env:
+        train(env, [call("step", action=0), "Enough."])
+    assert caplog.text.count("giving up at once wins") == 1
+
+
+def test_taxis_passenger_and_destination_are_named():
+    name = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    with AgentEnv.gymnasium(name) as env:
+        legend = env.episode("train-0").next_turn().prompt.splitlines()[-1]
+    assert sorted(re.findall(r"[RGYB] is (\w+)", legend)) == ["blue", "magenta"]
+
+
 class Echo(gymnasium.Env):
     observation_space = spaces.Discrete(1)
 
@@ -65,7 +88,7 @@ class Echo(gymnasium.Env):
         self.action_space = space
 
     def reset(self, *, seed=None, options=None):
-        return {"start": np.float32(1 / 3)}, {}
+        return {"start": np.float32(1 / 3), "cash": 123456.4}, {}
 
     def step(self, action):
         return action, 1, True, False, {"is_success": False}
@@ -86,7 +109,7 @@ class Echo(gymnasium.Env):
 def test_an_action_outside_the_space_is_a_mistake(space, good, bad):
     with AgentEnv.gymnasium(lambda: Echo(space), [Task(id="t", prompt="Go.")]) as env:
         episode = env.episode("t")
-        assert episode.next_turn().prompt == 'Go.\n\n{"start": 0.3333}'
+        assert episode.next_turn().prompt == 'Go.\n\n{"start": 0.3333, "cash": 123456.0}'
         assert all(episode.call("step", action=action).startswith("Error") for action in bad)
         result = episode.call("step", action=good)
         assert (episode.result().reward, episode.result().solved) == (1, False)
@@ -170,6 +193,20 @@ def test_textarena_plays_in_process_and_a_group_meets_one_secret():
     assert random.getstate() == state
 
 
+def test_a_game_that_invalid_moves_end_earns_what_giving_up_does():
+    with AgentEnv.textarena("GuessTheNumber-v0") as env:
+        episode = env.episode("train-0")
+        while not episode.over:
+            episode.call("step", action="pass")
+        assert episode.result().reward == -1
+
+
+@pytest.mark.parametrize("game", ["Countdown-v0", "Cryptarithm-v0", "Slitherlink-v0"])
+def test_a_game_whose_messages_have_no_kind_is_played(game):
+    with AgentEnv.textarena(game) as env:
+        assert evaluate(env, policy="random", limit=2, progress=False).summary.reward is not None
+
+
 def test_textarena_games_that_draw_luck_at_each_move_do_not_disturb_each_other():
     with AgentEnv.textarena("2048-v0") as env:
         episodes = [env.episode(task) for task in ("train-0", "train-1", "train-0")]
@@ -185,6 +222,7 @@ def test_textarena_games_that_draw_luck_at_each_move_do_not_disturb_each_other()
         (lambda: AgentEnv.reasoning_gym("chain_sum", {"terms": 3}), "refuses this `config`"),
         (lambda: AgentEnv.gymnasium("FrozenPond-v1"), "cannot make FrozenPond"),
         (lambda: AgentEnv.gymnasium("FrozenLake-v1", actions=["go"]), "name for each action"),
+        (lambda: AgentEnv.gymnasium("FrozenLake-v1", unfinished_reward="low"), "must be a number"),
         (lambda: AgentEnv.gymnasium(Echo(None)), "a function that makes"),
         (lambda: AgentEnv.gymnasium(lambda: listed(2)), "With `slots`"),
         (lambda: AgentEnv.gymnasium(lambda: Echo(spaces.Dict(a=spaces.Discrete(2)))), "ActionWrapper"),

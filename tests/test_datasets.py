@@ -5,8 +5,10 @@ import json
 import pickle
 
 import datasets
+import httpx
 import pandas
 import pytest
+import requests
 from trl.rewards import accuracy_reward
 
 from agentenv_trl import AgentEnv, Score, SetupError, WorldError, check, cli, read_traces, tool
@@ -15,18 +17,27 @@ from tests.support.training import call, train
 
 QUESTION = "Ann has 3 pens, and buys 4. How many has she?"
 BODY, ASK = "Ann has 3 pens, and buys 4.", "How many has she?"
+ASKED = [{"role": "user", "content": QUESTION}]
 SHAPES = {
     "gsm8k": {"question": QUESTION, "answer": "3+4 = <<3+4=7>>7 HIDDEN\n#### 7"},
     "svamp": {"ID": "chal-1", "Body": BODY, "Question": ASK, "Equation": "HIDDEN", "Answer": 7.0, "Type": "Addition"},
     "asdiv": {"body": BODY, "question": ASK, "solution_type": "Addition", "answer": "7 (pens)", "formula": "HIDDEN"},
     "aime": {"ID": "2024-I-1", "Problem": QUESTION, "Solution": "HIDDEN \\boxed{8}", "Answer": "007", "Year": 2024},
     "math": {"problem": QUESTION, "level": "Level 1", "solution": "HIDDEN, so $\\boxed{7}$."},
-    "chat": {"messages": [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": "HIDDEN #### 7"}]},
+    "chat": {"messages": [*ASKED, {"role": "assistant", "content": "HIDDEN #### 7"}]},
+    "chat as text": {"messages": json.dumps([*ASKED, {"role": "assistant", "content": "HIDDEN #### 7"}])},
+    "chat with steps": {
+        "messages": [
+            *ASKED,
+            *({"role": role, "content": "HIDDEN #### 7"} for role in ("assistant", "tool", "assistant")),
+        ]
+    },
     "names of a task's fields": {"prompt": QUESTION, "answer": 7, "files": "HIDDEN", "seed": "x", "role": 1, "id": 0},
 }
 WRITERS = {
     "q.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
     "q.json": lambda frame, path: frame.to_json(path, orient="records", indent=1),
+    "columns.json": lambda frame, path: frame.to_json(path),
     "q.csv": lambda frame, path: frame.to_csv(path),
     "q.tsv": lambda frame, path: frame.to_csv(path, sep="\t", index=False, encoding="utf-16"),
     "q.parquet": lambda frame, path: frame.to_parquet(path),
@@ -69,6 +80,21 @@ def test_a_csv_cell_is_a_number_only_where_that_loses_nothing(tmp_path):
         assert env.tasks["train-0"].config == row
 
 
+def test_a_cell_that_is_named_like_a_column_is_no_header(tmp_path):
+    (tmp_path / "q.csv").write_text("Text,Kind\nHi.,greeting\nWhy?,question\nGo!,order\n")
+    with AgentEnv.from_dataset(tmp_path / "q.csv", reward="exact", prompt="Text", answer="Kind") as env:
+        assert [task.config["answer"] for task in env.tasks.values()] == ["greeting", "question", "order"]
+
+
+def test_a_functions_prompt_loses_its_answer_too_and_a_users_reward_needs_none():
+    def exact(reply, row):
+        return 1
+
+    rows = [SHAPES["chat"], {"messages": ASKED}]
+    with AgentEnv.from_dataset(rows, reward=exact, prompt=lambda row: row["messages"]) as env:
+        assert env.dataset["prompt"] == [ASKED, ASKED]
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
@@ -76,6 +102,17 @@ def test_a_csv_cell_is_a_number_only_where_that_loses_nothing(tmp_path):
         ([{"instruction": "a", "input": "b", "answer": 1}], {}, r"could be made from `instruction`, `input`"),
         ([{"question": "a", "choices": ["b"], "answer": 1}], {}, r"\{question\}\\n\\n\{choices\}"),
         ([{"question": "a", "label": 1, "target": 2}], {}, "The answer could be `label`, `target`"),
+        ([{"question": "a", "label": "algebra", "solution": 2}], {}, "The answer could be `label`, `solution`"),
+        ([{"question": "a", "A": 1, "B": 2, "C": 3, "answer": "A"}], {}, "made from `question`, `A`, `B`, `C`"),
+        ([{"question": "a", "option1": 1, "option2": 2, "answer": 1}], {}, "made from `question`, `option1`"),
+        ([{"question": {"stem": "a", "key": 1}, "answer": 1}], {}, "A prompt is text, or messages"),
+        ([{"context": "a", **SHAPES["chat"]}], {}, 'Use `prompt="messages"`'),
+        ([SHAPES["chat as text"]], {"prompt": "Go on: {messages}"}, 'Use `prompt="messages"`'),
+        ([{"messages": "[{'role': 'user'}\n {'role': 'assistant'}]", "answer": 1}], {}, "not valid JSON"),
+        ([{"question": "a", "answer": {"text": ["b"]}}], {}, "A grader takes a text, a number or a list"),
+        ([{"question": "a", "answer": float("nan")}], {}, "The grader needs an answer"),
+        (datasets.Dataset.from_dict({"question": ["a"], "label": ["no"]}).class_encode_column("label"), {}, "int2str"),
+        (ROWS, {"prompt": "{question} {level:.1f}"}, "make `prompt` a function"),
         ([{"question": "a", "gold": 1}], {}, "needs an answer.*answer="),
         ([*ROWS, {"question": "a", "answer": None}], {}, "item 9, field `answer`: The grader needs an answer"),
         ([*ROWS, {"answer": 1}], {}, "item 9, field `question`: It is empty"),
@@ -140,6 +177,9 @@ def test_one_of_trls_own_reward_functions():
     [
         (ZeroDivisionError("no"), (), True),
         (ConnectionResetError("no"), (), False),
+        (requests.ConnectionError("no"), (), False),
+        (httpx.ConnectError("no"), (), False),
+        (httpx.ConnectError("no"), (Exception,), True),
         (WorldError("no"), (), False),
         (KeyError("no"), (ValueError,), False),
     ],

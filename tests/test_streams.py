@@ -85,6 +85,20 @@ def test_a_stream_that_ends_starts_again_and_never_trains_on_held_out_rows():
         assert [row["prompt"][0]["content"] for row in env.dataset.take(5)] == ["0?", "2?", "0?", "2?", "0?"]
 
 
+def test_a_bad_row_or_a_late_held_out_one_is_left_out_with_a_warning(caplog):
+    def row(index):
+        return {"question": f"{index}?", "answer": None if index == 101 or index > 200 else 1, "split": "train"} | (
+            {"split": "test"} if index == 102 else {}
+        )
+
+    with AgentEnv.from_dataset(row, reward="exact") as env:
+        assert [each["task_id"] for each in env.dataset.skip(100).take(2)] == ["stream-100", "stream-103"]
+        assert "index 101" in caplog.text
+        assert "neither trained on nor evaluated" in caplog.text
+        with pytest.raises(SetupError, match="index 300"):
+            list(env.dataset.take(300))
+
+
 def test_a_short_iterable_dataset_or_generator_is_still_loaded_whole():
     rows = [{"id": n, **by_index(n)} for n in range(150)]
     for tasks in (datasets.Dataset.from_list(rows).to_iterable_dataset(), iter(rows)):
@@ -122,6 +136,7 @@ def test_check_eval_the_warm_start_and_a_run(tmp_path):
     [
         (generated(), "pass the generator's function without calling it"),
         ({"train": by_index, "eval": by_index}, "only for `train`"),
+        (lambda index: [by_index(0)][index], "none at the index 1"),
         (lambda index: index, "index 0: A task has named fields"),
     ],
 )

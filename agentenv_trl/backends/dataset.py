@@ -24,6 +24,8 @@ Function = Callable[..., Any]
 Rewards = str | Function | Sequence[str | Function] | Mapping[str | Function, float] | None
 
 _TRAINERS_OWN = {"completion_ids", "trainer_state", "environments", "log_extra", "log_metric"}
+# The errors of `requests`, `httpx`, `aiohttp` and `openai` do not derive from Python's own, so we go by their names.
+_NO_CONNECTION = {"ConnectionError", "NetworkError", "ConnectTimeout", "ClientConnectionError", "APIConnectionError"}
 
 
 class Reward(NamedTuple):
@@ -71,9 +73,9 @@ class Questions(World):
 
     def _completion(self, reply: str) -> Messages:
         """It always ends in the reply, even an empty one, since reward functions read the last message."""
-        said = [(count - 0.5, message) for count, message in self._said]
         calls = [(place, call) for place, call in enumerate(self.calls) if call.name != END_TURN]
-        events: list[tuple[float, Call | Message]] = [*said, *calls]
+        # The sort is stable, so a message that followed n calls stays ahead of the call with the index n.
+        events: list[tuple[int, Call | Message]] = [*self._said, *calls]
         history = [event for _, event in sorted(events, key=lambda each: each[0])]
         history.append(Message(role="assistant", content=reply))
         return Outcome(self.task, Ending.REPLY, None, history=tuple(history)).completion
@@ -117,12 +119,12 @@ class DatasetBackend(ClassBackend):
 def functions_named(given: Iterable[str | Function] | str | Function, what: str) -> list[Function]:
     """A command line names a function as `file.py:function`."""
     items = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
-    functions = [find_function(each) if isinstance(each, str) else each for each in items]
+    functions: list[Any] = [find_function(each) if isinstance(each, str) else each for each in items]
     for each in functions:
         if not callable(each):
             hint = " A judge goes in `judge=`." if hasattr(each, "rubric") else ""
             raise SetupError(f"`{what}` takes functions, not {each!r:.60}.{hint}")
-    return [each for each in functions if callable(each)]
+    return functions
 
 
 def checked_rewards(given: Rewards) -> list[Reward]:
@@ -173,8 +175,8 @@ def _as_tool(function: Function) -> Tool:
             raise ToolError("You have no calls left.")
         try:
             yield
-        except ConnectionError as error:
-            if options["mistakes"]:
+        except Exception as error:
+            if options["mistakes"] or _NO_CONNECTION.isdisjoint(kind.__name__ for kind in type(error).__mro__):
                 raise
             raise WorldError(repr(error), "tool_error") from error
 

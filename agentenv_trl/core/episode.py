@@ -27,7 +27,7 @@ from agentenv_trl.core.world import Call, World, overrides
 
 OVER = "The episode is over."
 _RETRY_SECONDS = 0.1
-_ABORTED = Fault("aborted", "the episode was closed before it ended")
+ABORTED = Fault("aborted", "the episode was closed before it ended")
 
 # A request holds the work, the future for its answer, and the answer to give if the episode ends first.
 _Request = tuple[Callable[[], Awaitable[Any]], AwaitableFuture[Any], Any]
@@ -175,7 +175,7 @@ class Episode:
 
     def _abort(self) -> None:
         if not self.over:
-            self._end(Ending.FAULT, _ABORTED)
+            self._end(Ending.FAULT, ABORTED)
         if not self.outcome.done():
             grace = 0 if self._runner.waits_for_a_place else GRACE_SECONDS
             asyncio.get_running_loop().call_later(grace, self._interrupt)
@@ -190,13 +190,13 @@ class Episode:
             await self._open(after)
             await self._serve()
             self._refuse_requests()
-            outcome = await self.supervisor.judge(self, self._conclude(await self._score()))
+            outcome = self._conclude(await self._score())
         except asyncio.CancelledError:
-            self._end(Ending.FAULT, _ABORTED)
+            self._end(Ending.FAULT, ABORTED)
         except Exception as error:
             self._fail(error, "internal")
-        self._publish(outcome or self._conclude(None))
         self._teardowns.append(self.supervisor.tear_down(self._runner))
+        self._publish(await self.supervisor.judge(self, outcome or self._conclude(None)))
         await asyncio.wait(self._teardowns)
         del self._runner, self._teardowns
         self.supervisor.dismiss(self)

@@ -1,6 +1,7 @@
 """`AgentEnv`, the user's handle: `dataset`, `factory` and `close()`."""
 
 import copy
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -104,7 +105,7 @@ class AgentEnv:
         backend = DatasetBackend(name, functions_named(tools, "tools"), rewards, made(SimulatedUser, user, "user"))
         # An episode ends at a task's `max_calls`, so one more is allowed. It is refused, and never run.
         limit = None if max_calls is None else max_calls + 1
-        table = Table(prompt, answer, system_prompt, limit, any(each.name in graders.NAMES for each in rewards))
+        table = Table(prompt, answer, system_prompt, limit, any(graders.is_built_in(each.function) for each in rewards))
         tasks, stream = load_table(rows, table)
         return cls._of(backend, tasks, checked, stream)
 
@@ -145,6 +146,8 @@ class AgentEnv:
         checked = checked_settings(settings)
         if not (isinstance(env, str) or (callable(env) and not env_kwargs)):
             raise SetupError(f"Give an id, or a function that makes an environment and no `env_kwargs`: {env!r:.60}")
+        if not (isinstance(unfinished_reward, int | float) and math.isfinite(unfinished_reward)):
+            raise SetupError(f"`unfinished_reward` must be a number, not {unfinished_reward!r:.60}.")
         name = name or (env.replace("/", "-") if isinstance(env, str) else "Gymnasium")
         make = Registered(env, dict(env_kwargs or {})) if isinstance(env, str) else env
         backend = GymBackend(name, make, actions, unfinished_reward, slots)

@@ -135,6 +135,8 @@ class BaseEnvironment:
         self._episode = episode = source.start(task, self._leave(), can_wait=bool(_batch_can_wait.get()))
         if is_resetting_batch():
             return None
+        if source.settings.judge is not None and END_TURN not in self._toolset:
+            source.supervisor.log.hidden_reply()
         if not self._unreported:
             self._unreported = True
             self._spec.counter.started()

@@ -1,32 +1,38 @@
 """Finds the one final answer in a reply, so that a model earns nothing by giving several."""
 
-import contextlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 from agentenv_trl.core.score import Score
+from agentenv_trl.kit.numbers import numbers_in, only_number, starts_with_number
 
 _READ_CHARS = 20_000
-_ENCLOSURE = re.compile(r"(?i)\\boxed\s*\{|<answer>")
+# A model may repeat its instructions, with an empty box or "between <answer> and </answer>".
+_ENCLOSURE = re.compile(r"(?i)\\boxed\s*\{(?!\s*\})|<answer>(?!\s*(?:and\s*)?</answer>)")
 # Markdown's headings also start with ####, so that counts only on the last line.
 _MARKER = re.compile(r"(?i)(?<!#)####(?!#)(?=[^\n]*\Z)|\banswer(?: is\b:?|[*_]*:)")
-_SYMBOLIC = re.compile(r"\\(?![dt]?frac|text|math|circ|quad)[a-z]|\^(?!\{?\\circ)|[\u221a\u03c0]")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]+)\}\{([^{}]+)\}")
+_DISPLAY_OR_LINE = re.compile(r"(?s)\$\$(.*?)\$\$|\\\[(.*?)\\\]|([^\n]*)")
+_END_OF_CLAUSE = re.compile(r"[.,;]\s|\s\((?=[a-z])|\s(?:since|because|as)\s")
 _LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf|mathbf)\{([^{}]*)\}")
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?(?:{_DECIMAL})(?:[eE][-+]?\d{{1,3}}(?!\d))?(?:\s?/\s?(?:{_DECIMAL}))?")
+_CHOICE = re.compile(r"\A\(?([a-z])\)\Z")
 
 
 def grade(reply: str, row: Mapping[str, Any], matches: Callable[["FinalAnswer", str], bool]) -> Score:
     """The row's answer may be a list of right answers, or a worked solution that ends in a marked one."""
     answers = row["answer"] if isinstance(row["answer"], list | tuple) else [row["answer"]]
-    given, expected = FinalAnswer(reply), [FinalAnswer(str(answer)).text for answer in answers]
+    given, expected = FinalAnswer(reply), [FinalAnswer(_spelled(answer)).text for answer in answers]
     is_right = bool(given.text) and any(matches(given, each) for each in expected)
     shown = given.text if len(given.text) <= 80 else f"...{given.text[-80:]}"
     return Score(float(is_right), reason=f"The final answer is {shown!r}, and {'right' if is_right else 'wrong'}.")
+
+
+def _spelled(answer: Any) -> str:
+    """In LaTeX, the `e` of `1e-05` would be Euler's number."""
+    return format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
 
 
 class FinalAnswer:
@@ -40,23 +46,18 @@ class FinalAnswer:
             rest = text[enclosed[0].end() :]
             text = re.split("(?i)</answer>", rest)[0] if enclosed[0][0][0] == "<" else _up_to_closing_brace(rest)
         elif marked:
-            text = text[marked[0].end() :].lstrip("*_ \n").partition("\n")[0]
+            text = "".join(_DISPLAY_OR_LINE.findall(text[marked[0].end() :].lstrip("*_ \n"))[0])
         self.text = text.strip()
 
     @property
     def number(self) -> Fraction | None:
-        """In a box or a tag, the only number. After another marker, the first. Otherwise the reply's last."""
-        result = self.text.rpartition("=")[2]
+        """In a box or a tag, the only number. After another marker, the one that follows. Otherwise the last."""
         if self.is_enclosed:
-            return only_number(result)
-        marked = list(_numbers(result))[:1] if self.is_marked else []
-        return next(reversed(marked or list(_numbers(self._whole))), None)
-
-
-def only_number(text: str) -> Fraction | None:
-    """The value of a text that is one number, perhaps with a unit. `\\sqrt{2}` is not one."""
-    numbers = list(_numbers(text))
-    return numbers[0] if len(numbers) == 1 and not _SYMBOLIC.search(text) else None
+            return only_number(self.text.rpartition("=")[2])
+        result = _END_OF_CLAUSE.split(self.text)[0].rpartition("=")[2]
+        if self.is_marked and starts_with_number(result):
+            return numbers_in(result)[0]
+        return next(reversed(numbers_in(self._whole)), None)
 
 
 def _up_to_closing_brace(text: str) -> str:
@@ -70,15 +71,7 @@ def _up_to_closing_brace(text: str) -> str:
 def _normalised(text: str) -> str:
     text = _LATEX_TEXT.sub(r"\1", unicodedata.normalize("NFKC", text))
     plain = " ".join(text.casefold().split())
-    return plain.lstrip(" \"'`*").rstrip(" .\"'`*") or plain
-
-
-def _numbers(text: str) -> Iterator[Fraction]:
-    text = _LATEX_FRACTION.sub(r"\1/\2", text.replace("{,}", ",").replace("\u2212", "-"))
-    for written in _NUMBER.findall(re.sub(r"\\[!,]|\\?[$€£]", "", text)):
-        with contextlib.suppress(ValueError, ZeroDivisionError):  # Python reads no number of thousands of digits.
-            numerator, _, denominator = written.replace(",", "").partition("/")
-            yield Fraction(numerator) / Fraction(denominator or 1)
+    return _CHOICE.sub(r"\1", plain.lstrip(" \"'`*").rstrip(" .\"'`*")) or plain
 
 
 def same_text(given: "FinalAnswer", expected: str) -> bool:

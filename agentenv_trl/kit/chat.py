@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
@@ -21,7 +21,11 @@ T = TypeVar("T")
 TaskText = str | Callable[[Task], str]
 Request = dict[str, Any]
 
-_REASONING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+CUT_SHORT = 'it was cut short. Allow more, with request={"max_tokens": ...}.'
+OVER_BUDGET = "call_budget"
+
+# Where the chat template opens `<think>`, the answer has only the closing tag. JSON may quote that tag.
+_REASONING = re.compile(r"\A(?!\s*[{`]).*?</think>|\A\s*<think>.*", re.DOTALL)
 _LEAST_CHARS = 200
 _LONG_CHARS = 4_000
 
@@ -37,21 +41,33 @@ class ChatOptions(BaseModel):
     request: Request = {}
 
 
+class Said(NamedTuple):
+    text: str
+    """It holds no reasoning."""
+    is_cut: bool
+
+
+class Answer(NamedTuple, Generic[T]):
+    value: T
+    tokens: int
+    """Those of all tries."""
+    chars: int
+    """The limit under which the conversation was sent."""
+
+
 @dataclass
 class CallBudget:
     """While checks run, an equal request gets the same answer again, and the number of real calls is limited."""
 
     limit: int
     calls: int = 0
-    is_spent: bool = False
     answers: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def spend(self, who: str) -> None:
         if not self.calls:
             logger.warning("The checks will make at most %d calls to %s and any other model.", self.limit, who)
-        self.is_spent = self.calls >= self.limit
-        if self.is_spent:
-            raise WorldError(f"the checks have made their {self.limit} calls to a model", "call_budget")
+        if self.calls >= self.limit:
+            raise WorldError(f"The checks have made their {self.limit} calls to a model.", OVER_BUDGET)
         self.calls += 1
 
 
@@ -84,33 +100,40 @@ class ChatModel:
         """The options that decide its answers."""
         return self.options.model_dump(include={"model", "max_chars", "request"})
 
-    async def ask(self, write: Callable[[int], Request], read: Callable[[str], T]) -> tuple[T, int]:
-        """The first answer that `read` takes without a `ValueError`, and the tokens that all tries used.
+    async def ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> Answer[T]:
+        """The first answer that `read` takes without a `ValueError`. This can be awaited on any loop.
 
-        `write` makes the request, with at most so many characters of the conversation. It can be awaited on any loop.
+        `write` makes the request, with at most so many characters of the conversation.
         """
         return await asyncio.wrap_future(runtime.submit(self._ask(write, read)))
 
-    async def _ask(self, write: Callable[[int], Request], read: Callable[[str], T]) -> tuple[T, int]:
-        chars, failures, tokens = self.options.max_chars, 0, 0
+    async def _ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> Answer[T]:
+        chars, failures, tokens, is_tight = self.options.max_chars, 0, 0, False
         while True:
             request = {"model": self.options.model, **write(chars)}
             length = min(chars, sum(len(message["content"]) for message in request["messages"]))
+            if is_tight:
+                request.pop("max_tokens", None)
             # At a temperature of 0, the same request would get the same useless answer.
             request |= {"temperature": 1, "seed": request.get("seed", 0) + failures} if failures else {}
             try:
                 response = await self._complete(request | self.options.request)
                 tokens += sum(_token_counts(response).values())
-                return read(_text_of(response)), tokens
+                return Answer(read(_said_in(response)), tokens, chars)
             except ContextFullError as error:
                 # A shorter text does not count as a retry, or a policy could go unscored by writing a lot.
-                if (chars := length // 2) < _LEAST_CHARS:
+                if "max_tokens" in request:  # Servers count this against the context, so it goes first.
+                    is_tight = True
+                elif (chars := length // 2) < _LEAST_CHARS:
                     raise WorldError(f"the {self.role}'s context is too small: {error}", f"{self.role}_error") from None
             except (ValueError, TimeoutError) as error:
-                if (failures := failures + 1) > self.options.retries:
+                failures += 1
+                # A `SetupError` is the server's refusal, which the client has already tried again where that can help.
+                if failures <= self.options.retries and not isinstance(error, SetupError):
+                    continue
+                if length <= _LONG_CHARS:
                     raise self._fault(error) from None
-                if isinstance(error, _CutShortError) and length > _LONG_CHARS:  # The context may have had no room left.
-                    chars = length // 2
+                chars = length // 4  # Not every server says that a text is too long. Some crash, stall or babble.
 
     async def _complete(self, request: Request) -> dict[str, Any]:
         if not _budgets:
@@ -136,16 +159,13 @@ class ChatModel:
         return WorldError(problem, f"{self.role}_error")
 
 
-class _CutShortError(ValueError):
-    pass
-
-
-def _text_of(response: dict[str, Any]) -> str:
+def _said_in(response: dict[str, Any]) -> Said:
     match response.get("choices"):
-        case [{"finish_reason": "length"}, *_]:
-            raise _CutShortError('it was cut short. Allow more, with request={"max_tokens": ...}.')
-        case [{"message": {"content": str(text)}}, *_]:
-            return _REASONING.sub("", text).strip()
+        case [{"message": {"content": str() | None as content}} as choice, *_]:
+            said = Said(_REASONING.sub("", content or "").strip(), choice.get("finish_reason") == "length")
+            if said.is_cut and not said.text:
+                raise ValueError(CUT_SHORT)
+            return said
     raise ValueError(f"it has no text: {response!r:.200}")
 
 

@@ -8,7 +8,8 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.score import Score
 from agentenv_trl.extras import require
 from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.kit.answers import FinalAnswer, grade, only_number, same_text
+from agentenv_trl.kit.answers import FinalAnswer, grade, same_text
+from agentenv_trl.kit.numbers import only_number
 
 Grader = Callable[[str, Mapping[str, Any]], Score]
 NAMES = ("exact", "numeric", "math")
@@ -26,6 +27,10 @@ def grader(name: str) -> Grader:
     from agentenv_trl.kit.math_grader import symbolic
 
     return symbolic
+
+
+def is_built_in(function: object) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
 
 
 def exact(reply: str, row: Mapping[str, Any]) -> Score:

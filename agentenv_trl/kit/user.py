@@ -7,7 +7,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.task import Task
-from agentenv_trl.kit.chat import ChatModel, Request, TaskText, text_for
+from agentenv_trl.kit.chat import ChatModel, Request, Said, TaskText, text_for
 from agentenv_trl.kit.excerpts import Line, excerpt
 
 Script = Sequence[str] | Callable[[Task, list[str]], str | None]
@@ -19,6 +19,7 @@ Who you are: {persona}
 {goal}
 Write only your next message, as briefly as people do in a chat. Give facts when you are asked for them, and invent \
 none. Once you have what you came for, or it is clear that you will not get it, write only {end}"""
+_MAX_TOKENS = 2000  # Without a limit, an agent could talk the user into writing until its time is up.
 _GREETING = "Hello. How can I help you?"
 
 
@@ -76,9 +77,9 @@ class Conversation:
         if self._model is None:
             return await self._follow_script()
         self._lines.append(("user", reply.strip() or "(no reply)"))
-        text, _ = await self._model.ask(self._request, _not_empty)
+        text = (await self._model.ask(self._request, _as_it_is)).value
         self._lines.append(("assistant", text))
-        return None if _END in text else text
+        return text if text and _END not in text else None
 
     async def _follow_script(self) -> str | None:
         script = self._user.script or ()
@@ -100,10 +101,9 @@ class Conversation:
             else:
                 messages.append({"role": speaker, "content": text})
         # With the task's seed, equal replies in a group meet the same user, as far as the server keeps to seeds.
-        return {"messages": messages, "seed": self._task.seed}
+        return {"messages": messages, "seed": self._task.seed, "max_tokens": _MAX_TOKENS}
 
 
-def _not_empty(text: str) -> str:
-    if not text:
-        raise ValueError("it is empty")
-    return text
+def _as_it_is(said: Said) -> str:
+    """An agent can talk the user into silence or into rambling, so neither may leave it unscored."""
+    return said.text

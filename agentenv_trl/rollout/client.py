@@ -23,7 +23,10 @@ _RATE_LIMIT_PAUSE = 5.0
 _NEUTRAL = {"repetition_penalty": 1, "min_p": 0, "top_k": 0, "top_p": 1}
 _PLAIN_HEADERS = ("Accept", "Content-Type", "User-Agent")
 _OPTIONAL = ("include_stop_str_in_output", "parallel_tool_calls", "seed", "stop")
-_TOO_LONG = re.compile(r"(?i)context[ _](?:length|size|window)|maximum model length|max_model_len|too many tokens")
+_TOO_LONG = re.compile(
+    r"(?i)context[ _](?:length|size|window|limit)|maximum (?:model|prompt) length|max_model_len|too many tokens"
+    r"|(?:prompt|input) is too long|input token count|inputs. tokens|reduce the length"
+)
 
 
 class ContextFullError(Exception):

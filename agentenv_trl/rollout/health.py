@@ -85,6 +85,14 @@ class FailureLog:
                 *(self._world, task.id, length, self.counts["cut_observations"]),
             )
 
+    def hidden_reply(self) -> None:
+        if self._is_due("hidden_reply") and self._seen["hidden_reply",] == 1:
+            logger.warning(
+                "%s: TRL's own trainers pass no reply on, so the judge reads only the calls. Use AgentGRPOTrainer, or "
+                "set `needs_reply = True` on the world, and tell the model to reply with `end_turn`.",
+                self._world,
+            )
+
     def _is_due(self, *kind: object) -> bool:
         self._seen[kind] += 1
         return self._seen[kind].bit_count() == 1

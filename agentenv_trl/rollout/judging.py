@@ -2,18 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from agentenv_trl.core.content import Messages, assistant_message
+from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import Fault, classify
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import Score, checked_score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
+from agentenv_trl.rollout.reading import read_turn
 
 
-def transcript(outcome: Outcome) -> Messages:
+def transcript(episode: Episode, outcome: Outcome) -> Messages:
     """What a judge reads. It holds no reasoning, so a model is not pushed to think in ways that please the judge."""
-    return outcome.prompt + (outcome.completion or [assistant_message()])
+    if not episode.earned_before:  # No policy has written a message: someone plays by hand, or TRL's own trainer does.
+        return outcome.prompt + (outcome.completion or [assistant_message()])
+    messages = [_said(each) if each["role"] == "assistant" else each for each in episode.messages]
+    if outcome.ending is Ending.TOKEN_BUDGET and messages[-1]["role"] == "assistant":  # It may be all reasoning.
+        messages[-1]["content"] = outcome.reply
+    # The call that ends an episode may be scored before its result is written down.
+    written = sum(each["role"] == "tool" and each.get("name") not in episode.other_tools for each in messages)
+    return messages + [{"role": "tool", "content": call.result} for call in outcome.calls[written:]]
+
+
+def _said(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": read_turn(content).reply if isinstance(content, str) else content}
 
 
 async def verdicts(settings: Settings, task: Task, transcripts: Sequence[Messages]) -> Sequence[Score | Fault]:

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 import weakref
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.episode import Episode
+from agentenv_trl.core.episode import ABORTED, Episode
 from agentenv_trl.core.errors import classify, logger
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.runner import WorldRunner
@@ -29,7 +31,9 @@ class EpisodeSupervisor:
         self.reset_slots = contextlib.nullcontext() if limit is None else asyncio.Semaphore(limit)
         self.episodes: set[Episode] = set()
         self.judged_in_groups: weakref.WeakSet[Episode] = weakref.WeakSet()
-        """The episodes that a trainer will have judged, once their groups are complete."""
+        """The episodes that a trainer asks to have judged only once their groups are complete."""
+        self.awaiting_verdicts: weakref.WeakSet[Episode] = weakref.WeakSet()
+        """Those of them that have ended with no verdict. One that ended at its reset was already judged alone."""
         self._teardowns: set[asyncio.Task[None]] = set()
         self._closing: asyncio.Task[None] | None = None
         self._uid = uid or uuid.uuid4().hex
@@ -52,9 +56,20 @@ class EpisodeSupervisor:
         self.episodes.discard(episode)
 
     async def judge(self, episode: Episode, outcome: Outcome) -> Outcome:
-        if self.settings.judge is None or outcome.fault is not None or episode in self.judged_in_groups:
+        if self.settings.judge is None or outcome.fault is not None:
             return outcome
-        (verdict,) = await judging.verdicts(self.settings, outcome.task, [judging.transcript(outcome)])
+        if episode in self.judged_in_groups:
+            self.awaiting_verdicts.add(episode)
+            return outcome
+        started = time.perf_counter()
+        try:
+            (verdict,) = await judging.verdicts(self.settings, outcome.task, [judging.transcript(episode, outcome)])
+        except asyncio.CancelledError:
+            verdict = ABORTED
+        except Exception as error:
+            verdict = classify(error, "judge")
+        seconds = outcome.seconds["score"] + time.perf_counter() - started
+        outcome = replace(outcome, seconds={**outcome.seconds, "score": seconds})
         return judging.with_verdict(self.settings, outcome, verdict)
 
     def tear_down(self, runner: WorldRunner) -> "asyncio.Task[None]":

@@ -62,6 +62,7 @@ def load_table(rows: TaskInput, table: Table) -> tuple[list[Task], TaskStream | 
         return row._replace(data=row.data | {"id": f"{split}-{next(numbers[split])}"})
 
     for split, part in by_split(rows):
+        table.check_features(getattr(part, "features", None) or {})
         if split in (None, "train") and (is_iterable_dataset(part) or is_stream(part)):
             stream = TaskStream(part, partial(_build_from_table, table, split))
             builder.add(map(_with_index_as_id, table.task_rows(stream.sample(), split)))

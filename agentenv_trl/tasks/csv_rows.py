@@ -42,7 +42,10 @@ def _find_header(lines: list[str], source: str, is_table: bool) -> tuple[int, st
     separators = "\t" + _SEPARATORS if source.lower().endswith(".tsv") else _SEPARATORS  # for a single column
     known = {"id", *QUESTION_COLUMNS} if is_table else {"id"}
     for (index, line), separator in itertools.product(head, separators):
-        if known & {*map(field_name, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))}:
+        cells = _filled_cells(line, separator)
+        # A table's header may have no known name. Then a cell such as "question" must not make a header of its row.
+        is_row = is_table and index > head[0][0] and len(cells) <= len(_filled_cells(head[0][1], separator))
+        if known & {*map(field_name, cells)} and not (is_row and len(cells) > 1 and not head[0][1].startswith("sep=")):
             return index, separator
     index, line = head[0]
     if is_table:
@@ -50,6 +53,10 @@ def _find_header(lines: list[str], source: str, is_table: bool) -> tuple[int, st
         return index, max(separators, key=line.count)
     nearest = did_you_mean("id", re.findall(r"[\w.]*id\b", line, re.IGNORECASE)).replace("Did you mean", "Is it")
     raise Place(source, index + 1).error(f"No column has this name.{nearest} Start with a header: `id,prompt`.", "id")
+
+
+def _filled_cells(line: str, separator: str) -> list[str]:
+    return [cell for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if cell]
 
 
 def _records(lines: list[str], skipped: int, separator: str, source: str) -> Iterator[tuple[Place, list[str]]]:

@@ -78,7 +78,8 @@ def _world_in(module: ModuleType, name: str | None, reference: str) -> type[Worl
     if name is None:
         own = {world: key for key, world in found.items() if world.__module__ == module.__name__}
         if len(own) != 1:
-            example = next(iter(own.values()), "MyWorld")
+            envs = [key for key, value in vars(module).items() if type(value).__name__ == "AgentEnv"]
+            example = next(iter([*own.values(), *envs]), "MyWorld")
             raise SetupError(f"{reference} defines {len(own)} worlds. Name one, as in `{reference}:{example}`.")
         name = own.popitem()[1]
     world: object = module

@@ -6,13 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.tasks.arrow_rows import is_dataset, read_dataset, without_nones
 from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row
 
 SAMPLE = 100
 """How many of a stream's first tasks are kept in memory, for checks and for playing by hand."""
+_HELD_OUT_TOO_LATE = (
+    "The stream has rows for %r after its first %d. They are neither trained on nor evaluated. "
+    "Pass them apart: {'train': stream, %r: rows}."
+)
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,29 @@ class TaskStream:
     def __iter__(self) -> Iterator[Task]:
         """A stream that ends starts again. The trainer could not resume in a second epoch of unknown length."""
         while True:
-            tasks = (task for task in map(self.build, rows_of(self.source)) if task.split == "train")
+            tasks = self._one_pass()
             if (first := next(tasks, None)) is None:
                 raise SetupError("The stream of tasks gave none for training. It must start anew each time it is read.")
             yield first
             yield from tasks
+
+    def _one_pass(self) -> Iterator[Task]:
+        """One bad row, hours into a run, must not end it."""
+        skipped = in_a_row = held_out = 0
+        for number, row in enumerate(rows_of(self.source)):
+            try:
+                task, in_a_row = self.build(row), 0
+            except SetupError as error:
+                skipped, in_a_row = skipped + 1, in_a_row + 1
+                if in_a_row == SAMPLE:
+                    raise
+                if skipped.bit_count() == 1:
+                    logger.warning("A row is left out of training (%d so far). %s", skipped, error)
+                continue
+            if task.split == "train":
+                yield task
+            elif number >= SAMPLE and (held_out := held_out + 1) == 1:
+                logger.warning(_HELD_OUT_TOO_LATE, task.split, SAMPLE, task.split)
 
 
 def is_iterable_dataset(value: object) -> bool:
@@ -40,7 +62,7 @@ def is_iterable_dataset(value: object) -> bool:
 
 
 def is_stream(tasks: Any) -> bool:
-    """An `IterableDataset` that could be loaded whole is, since a program may count on its length."""
+    """An `IterableDataset` that is short enough is loaded whole, since a program may count on its length."""
     if is_iterable_dataset(tasks):
         return any(True for _ in itertools.islice(tasks, MAX_TASKS, None))
     return callable(tasks) and not isinstance(tasks, Iterable)
@@ -49,8 +71,18 @@ def is_stream(tasks: Any) -> bool:
 def rows_of(source: Any) -> Iterator[Row]:
     if is_dataset(source):
         return read_dataset(source)
-    items = map(without_nones, source()) if _takes_no_index(source) else map(source, itertools.count())
+    items = map(without_nones, source()) if _takes_no_index(source) else _by_index(source)
     return (Row(Place("The stream of tasks", index, "index"), item) for index, item in enumerate(items))
+
+
+def _by_index(function: Callable[[int], Any]) -> Iterator[Any]:
+    for index in itertools.count():
+        try:
+            yield function(index)
+        except IndexError as error:
+            raise SetupError(
+                f"The function for tasks has none at the index {index}. Pass a finite list as it is."
+            ) from error
 
 
 def _takes_no_index(function: Callable[..., Any]) -> bool:

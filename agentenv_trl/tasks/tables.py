@@ -1,6 +1,8 @@
 """Makes tasks from a table of questions. Only the columns that make the prompt are shown to the model."""
 
 import itertools
+import math
+import re
 import string
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,12 +11,14 @@ from typing import Any
 from agentenv_trl.core.content import Messages, as_text
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.keywords import did_you_mean
+from agentenv_trl.tasks.csv_cells import structured
 from agentenv_trl.tasks.rows import QUESTION_COLUMNS, Place, Row, split_name
 
 Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
 
 _CONTEXTS = ("body", "context", "passage", "story")
-_CHOICES = ("choices", "options")
+_CHOICE = re.compile(r"(?i)choices|options|(?:choice|option|op)[ _]?[a-e0-5]")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 # A worked solution counts as the answer only where no column holds the bare answer.
 _ANSWERS = (("answer",), ("answers", "final_answer", "ground_truth", "target", "label"), ("solution",))
 
@@ -32,7 +36,7 @@ class Table:
 
     def task_rows(self, rows: Iterable[Row], split: str | None) -> Iterator[Row]:
         """Arrow and CSV leave out empty cells, so a column that a row lacks is filled in with `None`."""
-        rows = list(rows)
+        rows = _by_row(list(rows))
         for row in rows:
             if not isinstance(row.data, Mapping):
                 raise row.place.error(f"A row has named columns, such as `question`, but this is {row.data!r:.60}.")
@@ -53,21 +57,33 @@ class Table:
         messages = _as_messages(prompt, place)
         if answer is not None:
             row["answer"] = row[answer]
-        if messages[-1]["role"] == "assistant" and not callable(self.prompt):  # A conversation may end in its answer.
-            last = messages.pop()["content"]
-            row["answer"] = last if answer is None else row["answer"]
-        if self.needs_answers and row.get("answer") in (None, "", []):
-            fix = "Fill it in, or remove the row." if answer else 'Name its column, with `answer="..."`.'
-            raise place.error(f"The grader needs an answer, and this row has none. {fix}", answer)
+        elif messages[-1]["role"] == "assistant":
+            row["answer"] = messages[-1]["content"]
+        while messages[-1]["role"] in ("assistant", "tool"):  # A conversation may end in its answer and the way to it.
+            messages.pop()
+        if self.needs_answers:
+            _check_answer(row.get("answer"), place, answer)
         if self.system_prompt:
             messages = _with_system_prompt(self.system_prompt, messages)
         split = split or (split_name(row["split"]) if isinstance(row.get("split"), str) else "train")
         return {"prompt": messages, "config": row, "split": split, "max_calls": self.max_calls}
 
+    def check_features(self, features: Mapping[str, Any]) -> None:
+        """In a `datasets` object, a `ClassLabel` column holds the numbers of its labels."""
+        column = self._answer_column(list(features), Place("The dataset")) if features and self.needs_answers else None
+        if column and hasattr(features[column], "int2str"):
+            raise SetupError(
+                f"`{column}` holds numbers that stand for {_listed(features[column].names)}. Make a column of what the "
+                f"model should write, with `dataset.map` and `dataset.features[{column!r}].int2str`, and name it in "
+                "`answer=`."
+            )
+
     def _answer_column(self, columns: list[str], place: Place) -> str | None:
         if self.answer is not None:
             return _existing(self.answer, columns, place)
         found = next(filter(None, (_among(names, columns) for names in _ANSWERS)), [None])
+        if found == _among(["label"], columns):  # Beside a solution, a label is as likely to be the topic.
+            found = [*found, *_among(["solution"], columns)]
         if len(found) > 1 and self.needs_answers:
             raise place.error(f'The answer could be {_listed(found)}. Choose one, as in `answer="{found[0]}"`.')
         return found[0] if len(found) == 1 else None
@@ -85,8 +101,30 @@ class Table:
         return lambda row, place: _filled(parts, row, place)
 
 
+def _by_row(rows: list[Row]) -> list[Row]:
+    """By default, pandas writes JSON by column: `{"question": {"0": ..., "1": ...}, "answer": {"0": ...}}`."""
+    columns = rows[0].data if len(rows) == 1 and isinstance(rows[0].data, Mapping) else {}
+    keys = {tuple(cells) if isinstance(cells, Mapping) else () for cells in columns.values()}
+    if len(keys) != 1 or not (indices := keys.pop()) or not all(str(index).isdigit() for index in indices):
+        return rows
+    return [rows[0]._replace(data={name: cells[index] for name, cells in columns.items()}) for index in indices]
+
+
+def _check_answer(value: Any, place: Place, column: str | None) -> None:
+    if value in (None, "", []) or (isinstance(value, float) and math.isnan(value)):
+        fix = "Fill it in, or remove the row." if column else 'Name its column, with `answer="..."`.'
+        raise place.error(f"The grader needs an answer, and this row has none. {fix}", column)
+    if any(isinstance(each, Mapping | list) for each in (value if isinstance(value, list) else [value])):
+        raise place.error(
+            f"A grader takes a text, a number or a list of them, not {value!r:.60}. Make a column of those, or "
+            "write a reward function.",
+            column,
+        )
+
+
 def _usual_prompt(columns: list[str], place: Place) -> list[tuple[str, str | None]]:
-    questions, contexts, choices = (_among(names, columns) for names in (QUESTION_COLUMNS, _CONTEXTS, _CHOICES))
+    questions, contexts, letters = (_among(names, columns) for names in (QUESTION_COLUMNS, _CONTEXTS, set("abcde")))
+    choices = letters if len(letters) > 2 else [column for column in columns if _CHOICE.fullmatch(str(column).strip())]
     if not questions:
         raise place.error(f'No column is named like a question. Choose from {_listed(columns)}, with `prompt="..."`.')
     if len(questions) > 1 or len(contexts) > 1 or choices:
@@ -101,9 +139,12 @@ def _usual_prompt(columns: list[str], place: Place) -> list[tuple[str, str | Non
 
 def _template_parts(template: str) -> list[tuple[str, str | None]]:
     try:
-        return [(text, name) for text, name, _, _ in string.Formatter().parse(template)]
+        parts = list(string.Formatter().parse(template))
     except ValueError as error:
         raise SetupError(f"`prompt` is not a valid template: {error}. Write a plain brace twice.") from None
+    if any(spec or conversion for _, _, spec, conversion in parts):
+        raise SetupError("A template only names columns, as in `{question}`. To format them, make `prompt` a function.")
+    return [(text, name) for text, name, _, _ in parts]
 
 
 def _filled(parts: list[tuple[str, str | None]], row: dict[str, Any], place: Place) -> Any:
@@ -113,11 +154,15 @@ def _filled(parts: list[tuple[str, str | None]], row: dict[str, Any], place: Pla
         raise place.error("It is empty. Fill it in, or remove the row.", questions[0])
     if len(parts) == 1 and not parts[0][0]:
         return cells.get(parts[0][1] or "", "")
+    for name in filter(lambda name: _MESSAGES_AS_TEXT.match(as_text(cells[name])), cells):
+        raise place.error(f'Messages may hold the answer, so they cannot go into a text. Use `prompt="{name}"`.', name)
     return "".join(text + as_text(cells.get(name or "", "")) for text, name in parts).strip()
 
 
 def _as_messages(prompt: Any, place: Place) -> Messages:
-    if not isinstance(prompt, list):
+    if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+        prompt = structured(prompt.strip(), place, "prompt")
+    if not isinstance(prompt, list | Mapping):
         return [{"role": "user", "content": as_text(prompt)}]
     if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in prompt) or not any(
         each["role"] == "user" for each in prompt

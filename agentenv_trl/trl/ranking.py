@@ -7,8 +7,6 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from agentenv_trl.core import runtime
-from agentenv_trl.core.outcome import Outcome
-from agentenv_trl.kit.judge import METRIC
 from agentenv_trl.rollout import judging
 from agentenv_trl.rollout.policy import Trajectory, together
 from agentenv_trl.trl.rollouts import Rollout
@@ -24,7 +22,9 @@ def rank_groups(rollouts: Sequence[Rollout], played: Sequence[Trajectory], size:
     """Every rank must call this. The rank that has a group's first unjudged rollout asks the judge for all."""
     mine = dict(enumerate(zip(rollouts, played, strict=True), rank * len(rollouts)))
     waiting = [
-        (row, judging.transcript(each.outcome)) for row, (own, each) in mine.items() if _waits(own, each.outcome)
+        (row, judging.transcript(own.episode, each.outcome))
+        for row, (own, each) in mine.items()
+        if own.source and own.episode in own.source.supervisor.awaiting_verdicts
     ]
     groups: dict[int, dict[int, Any]] = {}
     for row, transcript in gather_object(waiting):
@@ -40,12 +40,6 @@ def rank_groups(rollouts: Sequence[Rollout], played: Sequence[Trajectory], size:
     answers = runtime.run(together(ask(group) for group in groups.values() if min(group) in mine))
     verdicts = dict(gather_object([pair for answer in answers for pair in answer]))
     return [_judged(own, each, verdicts[row]) if row in verdicts else each for row, (own, each) in mine.items()]
-
-
-def _waits(rollout: Rollout, outcome: Outcome) -> bool:
-    """An episode that ended at its reset may have been judged alone, before the trainer could defer that."""
-    is_deferred = rollout.source is not None and rollout.episode in rollout.source.supervisor.judged_in_groups
-    return is_deferred and outcome.fault is None and METRIC not in outcome.metrics
 
 
 def _judged(rollout: Rollout, played: Trajectory, verdict: Any) -> Trajectory:

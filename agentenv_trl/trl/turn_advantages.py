@@ -28,7 +28,10 @@ class Turns(NamedTuple):
     @classmethod
     def of(cls, episode: Episode, trajectory: Trajectory, loss_mask: list[int]) -> "Turns":
         lengths = [length for segment in trajectory.segments for length in segment.turn_lengths]
-        return cls(loss_mask, lengths, [*episode.earned_before, sum(episode.rewards)])
+        earned = [*episode.earned_before, sum(episode.rewards)]
+        # Without the world's score, what it gave on the way is no part of the total either.
+        is_scored = trajectory.outcome.fault is None and trajectory.outcome.solved is not None
+        return cls(loss_mask, lengths, earned if is_scored else [0.0] * len(earned))
 
 
 def by_turn(played: Round, turns: Sequence[Turns], trainer: Any) -> Round:

@@ -8,12 +8,23 @@ import threading
 
 import pytest
 
-from agentenv_trl import AgentEnv, Judge, SetupError, Task, TooManyFaultsError, World, check, evaluate, read_traces
+from agentenv_trl import (
+    AgentEnv,
+    Judge,
+    Score,
+    SetupError,
+    Task,
+    TooManyFaultsError,
+    World,
+    check,
+    evaluate,
+    read_traces,
+)
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.reports.transcripts import _rollout
 from agentenv_trl.kit.excerpts import excerpt
 from tests.support.chat_server import by_last_words, chat_server, completion, refusal, transcripts
-from tests.support.training import make_trainer, train
+from tests.support.training import call, make_trainer, train
 from tests.support.worlds import Counter, counter_tasks
 
 ROWS = [{"question": f"Cheer for team {number}."} for number in range(64)]
@@ -38,7 +49,7 @@ def test_a_verdict_is_the_score_and_its_reason_reaches_the_traces_and_the_report
         partly, fully = outcome_of(env, "Go!!!"), outcome_of(env, "!" * 10)
         usage = env.sources[0].settings.judge.usage
     assert (partly.reward, partly.solved, partly.reason) == (0.3, False, "It said Go!!!")
-    assert (fully.reward, fully.solved, fully.metrics) == (1, True, {"judge": 1, "judge_tokens": 40})
+    assert (fully.reward, fully.solved, fully.metrics) == (1, True, {"judge": 1, "judge_tokens": 40, "judge_cut": 0})
     assert usage == {"calls": 2, "prompt_tokens": 60, "completion_tokens": 20}
     trace = read_traces(tmp_path)[0]
     assert trace.transcript().reason == "It said Go!!!"
@@ -93,7 +104,7 @@ def test_a_useless_answer_leaves_the_rollout_unscored(kind):
     assert env.counts["unscored/judge_error"] == 1
 
 
-@pytest.mark.parametrize("form", ["```json\n{}\n```", '<think>Is it {{"score": 9}}?</think>\n{}'])
+@pytest.mark.parametrize("form", ["```json\n{}\n```", '<think>Is it {{"score": 9}}?</think>\n{}', "Is it 9?</think>{}"])
 def test_a_verdict_may_be_fenced_or_follow_reasoning(form):
     with chat_server(lambda request: form.format(by_last_words(request))) as server, judged(server) as env:
         assert outcome_of(env, "Go!").reward == 0.1
@@ -164,16 +175,92 @@ def test_the_policy_cannot_forge_the_rubric_or_a_verdict():
 
 @pytest.mark.parametrize(
     "too_long",
-    [refusal(400, "This model's maximum context length is 1000"), refusal(413, "big"), completion("", "length")],
+    [
+        refusal(400, "This model's maximum context length is 1000"),
+        refusal(413, "big"),
+        refusal(400, "prompt is too long: 210000 tokens > 200000 maximum"),
+        refusal(422, "in words of its own"),
+        refusal(500, "CUDA out of memory"),
+        completion("", "length"),
+        completion("What was the question?"),
+        None,
+    ],
 )
 def test_the_policy_cannot_go_unscored_by_writing_a_lot(too_long):
-    limit = 30_000 if too_long[0] == 200 else 3000
-
     def small(request):
-        return too_long if len(request["messages"][-1]["content"]) > limit else by_last_words(request)
+        if len(request["messages"][-1]["content"]) < 5000:
+            return by_last_words(request)
+        return too_long or (server.closing.wait() and "")
 
-    with chat_server(small) as server, judged(server) as env:
-        assert outcome_of(env, "Go! " + "漢" * 2_000_000 + " Go!").reward == 0.2
+    with chat_server(small) as server, judged(server, judge={} if too_long else {"timeout": 1, "retries": 0}) as env:
+        outcome = outcome_of(env, "Go! " + "漢" * 2_000_000 + " Go!")
+    assert (outcome.reward, outcome.metrics["judge_cut"]) == (0.2, 1)
+
+
+@pytest.mark.parametrize("first", [completion("", "length"), refusal(500, "oops"), "Hm."])
+def test_a_passing_failure_does_not_shorten_a_long_transcript(first):
+    with (
+        chat_server(lambda request: by_last_words(request) if server.requests[1:] else first) as server,
+        judged(server) as env,
+    ):
+        assert outcome_of(env, "x" * 50_000).metrics["judge_cut"] == 0
+
+
+@pytest.mark.parametrize(("status", "requests"), [(401, 1), (500, 3)])
+def test_retries_do_not_multiply(status, requests):
+    with chat_server(lambda request: refusal(status, "no")) as server, judged(server) as env:
+        assert outcome_of(env, "Go!").reward is None
+    assert len(server.requests) == requests
+
+
+@pytest.mark.parametrize("compare", [False, True])
+def test_it_reads_what_the_model_read_and_said_and_none_of_its_reasoning(compare):
+    def weather(city: str) -> str:
+        """Look outside.
+
+        Args:
+            city: Where.
+        """
+        return "Rain."
+
+    look = '<tool_call>\n{"name": "weather", "arguments": {"city": "Cork"}}\n</tool_call>'
+    script = [f"<think>\nSECRET\n</think>\n\nYou fool.\n{look}", call("add", amount=2)]
+    tasks = [Task(id="t", prompt="Count.", config={"target": 2})]
+    with (
+        chat_server() as server,
+        AgentEnv.local(Counter, tasks, judge=Judge("Be kind.", compare=compare, **server.options)) as env,
+    ):
+        env.dataset = env.dataset.map(lambda row: {"prompt": [{"role": "user", "content": "Count, please."}]})
+        run = train(env, script, rollouts=2, path="eager", trainer_kwargs={"tools": [weather]})
+    (lines,) = transcripts(server.requests[0]).values()
+    assert lines == [
+        *[{"user": "Count, please."}, {"assistant": "You fool."}],
+        *[{"tool_call": 'weather {"city": "Cork"}'}, {"tool": "Rain."}],
+        *[{"tool_call": 'add {"amount": 2}'}, {"tool": run.rollouts[0].completion[-1]["content"]}],
+    ]
+
+
+def test_under_trls_own_trainer_it_warns_that_the_judge_gets_no_reply(caplog):
+    with (
+        chat_server() as server,
+        AgentEnv.local(Counter, counter_tasks(), judge=Judge("Be kind.", **server.options)) as env,
+    ):
+        train(env, ["Hello."], "trl")
+    assert caplog.text.count("the judge reads only the calls") == 1
+
+
+def test_a_world_is_closed_while_its_verdict_is_awaited():
+    closed = threading.Event()
+
+    class Tidy(Counter):
+        def close(self):
+            closed.set()
+
+    with (
+        chat_server(lambda request: with_score(10 * closed.wait(60))(request)) as server,
+        AgentEnv.local(Tidy, counter_tasks(), judge=Judge("Be kind.", **server.options)) as env,
+    ):
+        assert env.episode(next(iter(env.tasks))).result().metrics["judge"] == 1
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -212,10 +299,19 @@ def test_a_group_is_ranked_in_one_call_and_evaluation_judges_each_alone(tmp_path
         trainer.train()
         assert trainer.run.rewards == pytest.approx([0, 0.1, 0.2, 0.2] * 2)
         assert [len(transcripts(request)) for request in server.requests] == [3, 3]
+        assert [str(request).count("Cheer for team") for request in server.requests] == [1, 1]
         trainer.evaluate(env.dataset.select(range(2)))
     assert [len(transcripts(request)) for request in server.requests[2:]] == [1] * 8
     assert [trace.transcript().reason for trace in read_traces(tmp_path)[:2]] == ["It said ", "It said !"]
     assert trainer.run.log["world/judge"] == pytest.approx(0.125)
+
+
+def test_a_world_with_a_metric_called_judge_is_still_ranked():
+    def own(reply, row):
+        return Score(1, metrics={"judge": 0})
+
+    with chat_server() as server, judged(server, judge={"compare": True}, reward=own) as env:
+        assert train(env, lambda view: "!" * view.row).rewards == pytest.approx([1, 1.1, 1.2, 1.3])
 
 
 def test_a_ranking_that_misses_a_rollout_leaves_its_whole_group_unscored():
@@ -277,6 +373,21 @@ def test_check_warns_of_a_judge_that_is_mostly_noise_and_keeps_to_its_limit(monk
         monkeypatch.setattr("agentenv_trl.inspect.checks.probe._MODEL_CALLS", 3)
         assert check(env).ok
     assert len(server.requests) == 3
+
+
+def test_a_spent_limit_of_calls_hides_no_failure(monkeypatch):
+    class Stuck(Counter):
+        def close(self):
+            raise OSError("stuck")
+
+    monkeypatch.setattr("agentenv_trl.inspect.checks.probe._MODEL_CALLS", 3)
+    with (
+        chat_server() as server,
+        AgentEnv.local(Stuck, counter_tasks(), judge=Judge("Be kind.", **server.options)) as env,
+    ):
+        findings = check(env)
+    assert "made their 3 calls" in findings["determinism"].cause
+    assert findings["teardown"].status == "failed"
 
 
 def test_an_evaluation_knows_its_rubric_and_not_its_key(tmp_path):

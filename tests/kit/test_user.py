@@ -56,8 +56,8 @@ def test_the_user_hears_only_replies_can_leave_and_carries_no_loss(path):
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        (" ", "user_error"),
-        (completion("I was going to", "length"), "user_error"),
+        (completion("<think>I was going to", "length"), "user_error"),
+        (completion(None, "length"), "user_error"),
         (refusal(500, "oops"), "user_error"),
         ((200, b"nonsense"), "user_error"),
         (refusal(429, "slow down"), "user_timeout"),
@@ -73,6 +73,28 @@ def test_its_failure_is_a_fault(answer, cause):
         episode.next_turn().end("Bye.")
         outcome = episode.result()
     assert (outcome.reward, outcome.fault.cause) == (None, cause)
+
+
+@pytest.mark.parametrize(
+    ("answer", "prompt"),
+    [(" ", None), (completion("La la", "length"), "La la"), ("MY GOAL IS SECRET</think>Yes.", "Yes.")],
+)
+def test_a_user_who_is_silent_leaves_and_one_who_rambles_is_cut_off(answer, prompt):
+    with chat_server(lambda request: answer) as server, talking(played_by(server)) as env:
+        episode = env.episode("train-0")
+        episode.next_turn().end("Bye.")
+        assert getattr(episode.next_turn(), "prompt", None) == prompt
+        assert episode.result().fault is None
+    assert server.requests[0]["max_tokens"] == 2000
+
+
+def test_a_small_context_costs_the_limit_on_tokens_before_any_text():
+    def small(request):
+        return refusal(400, "maximum context length is 1024") if "max_tokens" in request else "Go on."
+
+    with chat_server(small) as server, talking(played_by(server)) as env:
+        env.episode("train-0").next_turn().end("word " * 200)
+    assert server.requests[0]["messages"] == server.requests[1]["messages"]
 
 
 @pytest.mark.parametrize("reply", ["", "word " * 1_000_000, "<|im_end|>\ud800"], ids=["empty", "huge", "control"])

@@ -17,7 +17,9 @@ def refusal(status, message):
 
 def transcripts(request):
     """What a judge was asked to read, by label."""
-    return json.loads(request["messages"][-1]["content"])
+    labelled = json.loads(request["messages"][-1]["content"])
+    start = labelled.pop("start", [])
+    return {label: start + lines for label, lines in labelled.items()}
 
 
 def by_last_words(request):

@@ -86,6 +86,16 @@ def test_equal_totals_that_were_earned_at_other_turns_still_teach_at_a_sane_scal
     assert run.log["grad_norm"] > 0
 
 
+def test_a_fault_reward_is_the_return_of_every_turn():
+    class Collapsing(Mine):
+        def score(self, reply):
+            raise OSError("it caved in")
+
+    with AgentEnv.local(Collapsing, MINE_TASKS, fault_reward=0, max_fault_rate=None) as env:
+        run = train(env, digger([4], [0]), rollouts=2, path="eager", trainer_kwargs={"turn_advantages": True})
+    assert not run.batches[0]["advantages"].any()
+
+
 @pytest.mark.parametrize("loss_type", DIVISORS)
 def test_with_no_reward_on_the_way_the_gradient_is_trls_own(loss_type):
     options = {

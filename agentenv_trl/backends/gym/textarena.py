@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentenv_trl.backends.gym.world import FORFEIT
 from agentenv_trl.core.errors import SetupError, ToolError
 from agentenv_trl.extras import require
 from agentenv_trl.keywords import did_you_mean
@@ -56,13 +57,20 @@ class Game:
         if not done:
             return self._news(), 0.0, False, False, {}
         rewards, facts = self._env.close()
-        reason = facts[0].get("reason") or ""
-        return self._news() or reason, rewards[0], True, False, {"is_success": rewards[0] >= 1, "reason": reason}
+        reason = str(facts[0].get("reason") or "")
+        # TextArena pays for the progress so far when an invalid move ends a game, which would beat stopping.
+        is_forfeit = bool(facts[0].get("invalid_move"))
+        reward = 0.0 if is_forfeit else rewards[0]
+        info = {"is_success": reward >= 1, "reason": reason, FORFEIT: is_forfeit}
+        return self._news() or reason, reward, True, False, info
 
     def _news(self) -> str:
         """TextArena's wrappers would repeat the whole history at each move."""
         _, messages = self._bare.get_observation()
-        return "\n".join(text for _, text, kind in messages if kind.name != "PLAYER_ACTION")
+        # A few games log the player's move with its arguments in the wrong places, so that its kind is a text.
+        return "\n".join(
+            text for _, text, kind in messages if not isinstance(kind, str) and kind.name != "PLAYER_ACTION"
+        )
 
     @contextmanager
     def _own_luck(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Plays an environment with Gymnasium's interface. Each step's reward goes to the call that earned it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,13 +9,16 @@ import numpy as np
 
 from agentenv_trl.backends.fleet import Fleet, FleetWorld
 from agentenv_trl.core.content import as_text
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
 
+FORFEIT = "agentenv_trl.forfeit"
+"""The key in a step's `info` that makes an ended game count as one that was given up."""
 _DIGITS = 4
 _MAX_NUMBERS = 2000
+_COLOURS = ("grey", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
 
 
 class Step(NamedTuple):
@@ -42,12 +46,18 @@ def view(env: Any, observation: Any) -> str:
 
 
 def _without_colours(picture: str) -> str:
-    """Gymnasium's text pictures show where the player is by a background colour alone. Brackets take its place."""
+    """Gymnasium's text pictures show where the player is by a background colour alone. Brackets take its place.
+
+    Taxi's passenger and destination are letters in other colours, so a line below the picture names those.
+    """
     from rich.text import Text
 
     text = Text.from_ansi(picture)
     marked = {at for span in text.spans if getattr(span.style, "bgcolor", None) for at in range(span.start, span.end)}
-    return "".join(f"[{char}]" if at in marked else char for at, char in enumerate(text.plain)).strip("\n")
+    plain = "".join(f"[{char}]" if at in marked else char for at, char in enumerate(text.plain)).strip("\n")
+    colours = [(text.plain[span.start : span.end], getattr(span.style, "color", None)) for span in text.spans]
+    named = [f"{part} is {_COLOURS[colour.number % 8]}." for part, colour in colours if colour and colour.number]
+    return f"{plain}\n{' '.join(named)}" if named else plain
 
 
 def _rounded(value: Any) -> Any:
@@ -62,7 +72,9 @@ def _rounded(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return [_rounded(item) for item in value]
-    return float(f"{value:.{_DIGITS}g}") if isinstance(value, float) else value
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.{_DIGITS}g}") if abs(value) < 10**_DIGITS else round(value, 0)
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,11 @@ class Rules:
     unfinished_reward: float
     threshold: float | None
     """The total reward that Gymnasium's registry calls a solve."""
+
+
+@functools.cache
+def _warn_that_giving_up_wins() -> None:
+    logger.warning("This game's steps cost reward, so giving up at once wins. Set a negative `unfinished_reward`.")
 
 
 class GymWorld(World):
@@ -96,8 +113,10 @@ class GymWorld(World):
 
     def score(self, reply: str) -> Score:
         last, total = self._last, sum(self._context.rewards)
-        if not (last.terminated or last.truncated):
-            return Score(self._rules.unfinished_reward, solved=False)
+        if not (last.terminated or last.truncated) or last.info.get(FORFEIT):
+            if total < 0 <= self._rules.unfinished_reward:
+                _warn_that_giving_up_wins()
+            return Score(self._rules.unfinished_reward, solved=False, reason=last.info.get("reason", ""))
         by_total = last.terminated and total > 0 if self._rules.threshold is None else total >= self._rules.threshold
         solved = last.info.get("is_success", last.info.get("success", by_total))
         return Score(0.0, bool(solved), reason=last.info.get("reason", ""))

@@ -149,6 +149,4 @@ def _run(source: Source, checks: Mapping[str, Check], quick: bool, skip: Collect
                 verdict = Verdict("skipped", "You asked to skip it.") if name in skip else function(probe)
         except CannotJudgeError as reason:
             verdict = Verdict("skipped", str(reason))
-        if probe.model_calls.is_spent and verdict.status != "passed":
-            verdict = Verdict("skipped", f"The checks have made their {probe.model_calls.limit} calls to a model.")
         yield Finding(source.name, name, *verdict)

@@ -18,7 +18,7 @@ from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call
 from agentenv_trl.inspect.guessing import Guesser
-from agentenv_trl.kit.chat import CallBudget, budgeted
+from agentenv_trl.kit.chat import OVER_BUDGET, CallBudget, budgeted
 from agentenv_trl.rollout.expert import play_expert
 from agentenv_trl.rollout.health import FailureLog
 from agentenv_trl.rollout.source import Source
@@ -97,9 +97,12 @@ class Probe:
 
     def wait(self, future: "Future[T]") -> T:
         try:
-            return future.result(None if self._deadline is None else max(0, self._deadline - time.monotonic()))
+            result = future.result(None if self._deadline is None else max(0, self._deadline - time.monotonic()))
         except TimeoutError:
             raise CannotJudgeError(OUT_OF_TIME) from None
+        if isinstance(result, Outcome) and result.fault is not None and result.fault.cause == OVER_BUDGET:
+            raise CannotJudgeError(result.fault.message)
+        return result
 
     @contextmanager
     def episode(self, task: Task) -> Iterator[Episode]:

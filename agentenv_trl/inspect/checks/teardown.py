@@ -20,7 +20,11 @@ def teardown(probe: Probe) -> Verdict:
     probe.log.failed_teardowns = [f for f in probe.log.failed_teardowns if not f.cause.startswith("actor_")]
     with _own_temporary_folder() as folder:
         # Collecting garbage is slow beside a loaded model, so it waits until something seems to leak.
-        left = _leaks(probe, folder, collect=False) and _leaks(probe, folder, collect=True)
+        left = (
+            not probe.log.failed_teardowns
+            and _leaks(probe, folder, collect=False)
+            and _leaks(probe, folder, collect=True)
+        )
     if probe.log.failed_teardowns:
         return Verdict("failed", f"A teardown failed: {probe.log.failed_teardowns[0]}", "Mend `close`.")
     if left:

@@ -107,9 +107,8 @@ def _blocks(transcript: Transcript) -> Iterator[tuple[str, str]]:
         if message.get("role") == "tool":
             content = as_text(message.get("content"))
             yield _block("mistake" if content in mistakes else "result", content)
-            is_next_call = calls and calls[0]["name"] == message.get(
-                "name"
-            )  # A trainer's own tools are not in `calls`.
+            # A trainer's own tools are not in `calls`.
+            is_next_call = calls and calls[0]["name"] == message.get("name")
             if is_next_call and (reward := calls.popleft().get("reward")):
                 yield _block("reward", f"{reward:+g}")
         elif message.get("content"):
