@@ -11,6 +11,7 @@ from agentenv_trl.core.world import Call, Move, World
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.kit.graders import grader
 from agentenv_trl.kit.judge import Judge
+from agentenv_trl.kit.sandbox import Sandbox, SandboxWorld
 from agentenv_trl.kit.signals import on_main_thread
 from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.rollout.health import TooManyFaultsError
@@ -71,6 +72,8 @@ __all__ = [
     "Move",
     "Outcome",
     "RemoteWorld",
+    "Sandbox",
+    "SandboxWorld",
     "Score",
     "SetupError",
     "SimulatedUser",

@@ -227,6 +227,7 @@ def test_textarena_games_that_draw_luck_at_each_move_do_not_disturb_each_other()
         (lambda: AgentEnv.gymnasium(lambda: listed(2)), "With `slots`"),
         (lambda: AgentEnv.gymnasium(lambda: Echo(spaces.Dict(a=spaces.Discrete(2)))), "ActionWrapper"),
         (lambda: AgentEnv.textarena("GuessANumber-v0"), "Did you mean 'GuessTheNumber-v0'"),
+        (lambda: AgentEnv.textarena("GuessTheNumber-v0", {"top": 9}).episode("train-0").result(), "cannot make"),
         (lambda: AgentEnv.textarena("TicTacToe-v0").episode("train-0").result(), "with one player"),
     ],
 )

@@ -416,7 +416,7 @@ def test_lists_are_shown_as_text_and_a_nan_reward_is_a_fault():
     assert play(math.nan)[1].fault.cause == "invalid_score"
     shown, outcome = play(None)
     assert (shown, outcome.reward, outcome.fault) == ("None", None, None)
-    with pytest.raises(SetupError, match="only text"):
+    with pytest.raises(SetupError, match="not a PIL image"):
         play([{"type": "image", "image": object()}])
 
 

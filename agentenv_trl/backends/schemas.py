@@ -1,5 +1,6 @@
-"""Shows a server's JSON Schemas to the model, and checks the model's arguments against them."""
+"""Shows a server's tool names and JSON Schemas to the model, and checks the model's arguments against them."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,8 @@ from jsonschema import Draft202012Validator, validators
 from referencing import Registry
 
 from agentenv_trl.core.content import defuse
-from agentenv_trl.signatures import invalid_arguments, map_texts
+from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.signatures import invalid_arguments, is_reserved, map_texts, tidy_schema
 
 # Patterns are left to the server, since one that backtracks would stop every game here.
 _Validator = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]
@@ -34,3 +36,25 @@ def argument_parser(schema: dict[str, Any], guard: Callable[[Any], None]) -> Cal
         return arguments
 
     return parse
+
+
+def aliases(names: list[str]) -> dict[str, str]:
+    """A name that TRL reserves, or that a model could not write in a call, gets one like `remote_reset`."""
+    usable = {name: name for name in names if _is_usable(name)}
+    for name in sorted(set(names) - set(usable)):
+        alias = "remote_" + re.sub(r"[^\w.-]+", "_", name).strip("_")[:100]
+        while alias in usable.values():
+            alias += "_"
+        usable[name] = alias
+    return usable
+
+
+def _is_usable(name: str) -> bool:
+    return not is_reserved(name) and name != END_TURN and re.fullmatch(r"[\w.:/-]{1,128}", name) is not None
+
+
+def tidied(schema: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return tidy_schema(schema)
+    except (LookupError, AttributeError, RecursionError):  # references of a kind that pydantic does not write
+        return schema

@@ -3,11 +3,14 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, MappingView, Sequence
+from functools import partial
 from numbers import Number
 from pathlib import PurePath
 from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
+
+from agentenv_trl.core.images import Picture, picture_in, pictures_of, with_pictures
 
 Messages = list[dict[str, Any]]
 ToolCall = tuple[str, Any]
@@ -36,24 +39,39 @@ def assistant_message(text: str = "", calls: Sequence[ToolCall] = ()) -> dict[st
 
 def defuse(text: str) -> str:
     """Break up control tokens with a zero-width space, and replace lone surrogates, which tokenizers refuse."""
-    if not text.isascii():
-        text = text.encode(errors="replace").decode()
-    return _CONTROL_TOKEN.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, text)
+    plain = text if text.isascii() else text.encode(errors="replace").decode()
+    return with_pictures(_CONTROL_TOKEN.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, plain), pictures_of(text))
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as JSON."""
+    """Text as it is, an image or a list of images and texts as text that carries them, and anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    parts = [picture_in(part) or part for part in (value if isinstance(value, list | tuple) else [value])]
+    if any(isinstance(part, Picture) or pictures_of(part) for part in parts):
+        return joined(parts)
+    pictures: dict[str, Picture] = {}
+    as_json = partial(to_jsonable_python, fallback=partial(_simplify, pictures))
     try:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_as_json)
+        return with_pictures(json.dumps(value, ensure_ascii=False, default=as_json), pictures)
     except TypeError:  # `json` refuses keys such as NumPy's numbers, dates and tuples, and pydantic does not
-        return json.dumps(_as_json(value), ensure_ascii=False)
+        return with_pictures(json.dumps(as_json(value), ensure_ascii=False), pictures)
 
 
-def _as_json(value: Any) -> Any:
-    return to_jsonable_python(value, fallback=_simplify)
+def joined(parts: Iterable[Any], separator: str = "\n") -> str:
+    """One text from pictures, texts and text blocks."""
+    texts = [
+        with_pictures(part.label, {part.label: part})
+        if isinstance(part, Picture)
+        else as_text(part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part)
+        for part in parts
+    ]
+    return with_pictures(separator.join(texts), {k: v for text in texts for k, v in pictures_of(text).items()})
 
 
-def _simplify(value: Any) -> Any:
+def _simplify(pictures: dict[str, Picture], value: Any) -> Any:
+    if picture := picture_in(value):
+        return pictures.setdefault(picture.label, picture).label
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping | MappingView | Sequence):
@@ -73,4 +91,5 @@ def shorten(text: str, limit: int | None) -> str:
     # A served world's text may have been cut once already.
     earlier = _CUT.search(text, max(0, len(text) - 40))
     body, missing = (text[: earlier.start()], int(earlier[1])) if earlier else (text, 0)
-    return text if len(body) <= limit else f"{body[:limit]}\n[cut: {len(body) - limit + missing} more characters]"
+    cut = f"{body[:limit]}\n[cut: {len(body) - limit + missing} more characters]"
+    return text if len(body) <= limit else with_pictures(cut, pictures_of(text))

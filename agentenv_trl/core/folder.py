@@ -12,23 +12,36 @@ _MAX_PATH_GROWTH = 256
 """The system refuses very long paths, so a folder this many bytes below the top is moved up to be deleted."""
 
 
+_users: dict[Path, list[Callable[[], object]]] = {}
+
+
+def before_removal(path: Path, release: Callable[[], object]) -> None:
+    """If `path` lies in an episode's folder, call `release` before that is removed."""
+    for folder in (path, *path.parents):
+        _users.get(folder, []).append(release)
+
+
 class TemporaryFolder:
     def __init__(self, make: Callable[[], str] = lambda: tempfile.mkdtemp(prefix="agentenv-")) -> None:
         self._make = make
         self._path: Path | None = None
 
     @property
-    def exists(self) -> bool:
-        return self._path is not None and os.path.lexists(self._path)
+    def is_made(self) -> bool:
+        return self._path is not None
 
     @property
     def path(self) -> Path:
-        self._path = self._path or Path(self._make()).resolve()
+        if self._path is None:
+            self._path = Path(self._make()).resolve()
+            _users[self._path] = []
         return self._path
 
     def remove(self) -> None:
-        if self.exists:
-            delete_tree(self.path)
+        if self._path is not None:
+            for release in _users.pop(self._path, ()):
+                release()
+            delete_tree(self._path)
 
 
 def delete_tree(top: Path) -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
-from agentenv_trl.core.content import Messages, assistant_message
+from agentenv_trl.core.content import Messages, assistant_message, joined
 from agentenv_trl.core.errors import Fault
+from agentenv_trl.core.images import pictures_of, with_pictures
 from agentenv_trl.core.task import Message, Task
 from agentenv_trl.core.world import Call
 
@@ -62,13 +64,22 @@ class Outcome:
 
 def prompt_suffix(task: Task, observation: str) -> str:
     """What an observation adds to the last message. TRL appends it with no separator of its own."""
-    return task.separator + observation if observation and task.messages[-1]["content"] else observation
+    return joined([task.separator, observation], "") if observation and task.messages[-1]["content"] else observation
 
 
 def opening_messages(task: Task, observation: str, prompt: Messages | None = None) -> Messages:
     """The task's prompt, or another that stands for it, with the observation added to its last message."""
-    *earlier, last = prompt or task.messages
+    *earlier, last = [_with_images_of(task, message) for message in prompt] if prompt else task.messages
     if suffix := prompt_suffix(task, observation):
-        added = suffix if isinstance(last["content"], str) else [{"type": "text", "text": suffix}]
-        last = {**last, "content": last["content"] + added}
+        content = last["content"]
+        if isinstance(content, str) or pictures_of(suffix):
+            last = {**last, "content": joined([content, suffix], "")}
+        else:
+            last = {**last, "content": [*content, {"type": "text", "text": suffix}]}
     return [*earlier, last]
+
+
+def _with_images_of(task: Task, message: dict[str, Any]) -> dict[str, Any]:
+    """A dataset's row holds only the labels of its task's images."""
+    named = {label: picture for label, picture in task.pictures.items() if label in (message.get("content") or "")}
+    return message | {"content": with_pictures(message["content"], named)} if named else message

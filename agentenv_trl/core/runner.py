@@ -99,7 +99,7 @@ class WorldRunner:
                 await self.executor.run(self._world.close, timeout)
         finally:
             try:
-                if self.context.workspace.exists:
+                if self.context.workspace.is_made:
                     await self.executor.run(self.context.workspace.remove, timeout)
             finally:
                 self.executor.release()

@@ -7,6 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator, with_config
 from typing_extensions import TypedDict
 
+from agentenv_trl.core.content import joined
+from agentenv_trl.core.images import Picture, picture_in, pictures_of, with_pictures
+
 
 def _one_or_many(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
@@ -14,6 +17,14 @@ def _one_or_many(value: Any) -> Any:
 
 def _path_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, PurePath) else value
+
+
+def _parts_as_text(content: Any) -> Any:
+    """A list of texts, images and blocks of either becomes one text. Anything else is left to be validated."""
+    parts = [picture_in(part) or part for part in (content if isinstance(content, list) else [content])]
+    others = [part for part in parts if not isinstance(part, str)]
+    is_whole = all(isinstance(part, Picture) or (isinstance(part, dict) and "text" in part) for part in others)
+    return joined(parts) if others and is_whole else content
 
 
 _Name = Annotated[str, Field(min_length=1)]
@@ -84,6 +95,31 @@ class Task(_Frozen):
     @classmethod
     def _number_as_id(cls, value: Any) -> Any:
         return str(value) if type(value) is int else value
+
+    @field_validator("prompt", mode="wrap")
+    @classmethod
+    def _keep_images(cls, prompt: Any, validate: Any) -> Any:
+        """Validation would turn text that carries images into plain text."""
+        if type(prompt) is str:
+            return prompt
+        if not isinstance(prompt := _parts_as_text(prompt), list):
+            valid = validate(prompt)
+            return with_pictures(valid, pictures_of(prompt))
+        given = [
+            each | {"content": _parts_as_text(each["content"])}
+            if isinstance(each, dict) and "content" in each
+            else each
+            for each in prompt
+        ]
+        messages = validate(given)
+        for message, each in zip(messages, given, strict=True):
+            message["content"] = with_pictures(message["content"], pictures_of(each["content"]))
+        return messages
+
+    @property
+    def pictures(self) -> dict[str, Picture]:
+        texts = [self.prompt] if isinstance(self.prompt, str) else [message["content"] for message in self.prompt]
+        return {label: picture for text in texts for label, picture in pictures_of(text).items()}
 
     @property
     def messages(self) -> list[dict[str, Any]]:

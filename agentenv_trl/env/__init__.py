@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend
+from agentenv_trl.backends.mcp.config import Servers, lists_servers
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.env.catalog import Catalog, is_streaming
 from agentenv_trl.env.options import checked_settings, checked_weights, made, take_settings
+from agentenv_trl.extras import require
 from agentenv_trl.kit import graders
 from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.rollout import shutdown
@@ -165,6 +167,15 @@ class AgentEnv:
         return cls.gymnasium(Games(game, dict(env_kwargs or {})), **defaults | options)
 
     @classmethod
+    def mcp(cls, servers: Servers, tasks: TaskInput | None, **options: Any) -> Self:
+        """The tools of MCP servers, from an `mcpServers` object or its file. `score(world, reply)` gives the reward."""
+        require("mcp", "mcp")
+        from agentenv_trl.backends.mcp.backend import connect
+
+        settings = take_settings(options)
+        return cls._of(*connect(servers, [] if tasks is None else load_tasks(tasks), settings, options), settings)
+
+    @classmethod
     def a2e(cls, url: str, tasks: TaskInput | None, **options: Any) -> Self:
         """Worlds on an A2E host, which has no tasks of its own."""
         from agentenv_trl.backends import a2e
@@ -182,9 +193,11 @@ class AgentEnv:
 
     @classmethod
     def open(cls, source: LocalSource, tasks: TaskInput | None = None, **options: Any) -> Self:
-        """Whatever a command line names: a server, a Space, a table, a collection, or anything that `local` takes."""
+        """Whatever a command line names: a server, a Space, MCP servers, a table, a collection, or a local world."""
         from agentenv_trl.backends.address import is_address
 
+        if lists_servers(source):
+            return cls.mcp(os.fspath(source), tasks, **options)
         if not (isinstance(source, str) and is_address(source)):
             if (make := cls._maker(source, options)) is None:
                 return cls.local(source, tasks, **options)

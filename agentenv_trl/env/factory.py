@@ -16,12 +16,14 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
 from agentenv_trl.core import runtime
+from agentenv_trl.core.content import joined
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome, prompt_suffix
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
+from agentenv_trl.rollout.blocks import as_blocks, without_optional
 from agentenv_trl.rollout.health import FaultMonitor, Health, raise_if_fatal
 from agentenv_trl.rollout.schemas import difference
 from agentenv_trl.rollout.source import Source
@@ -101,13 +103,18 @@ class BoundTool(dict[str, Any]):
         self._environment = environment
         self.__name__ = tool.name
 
-    async def __call__(self, /, **arguments: Any) -> str:
-        return await self._environment._playing().call(self.__name__, arguments)
+    async def __call__(self, /, **arguments: Any) -> Any:
+        return _for_trl(await self._environment._playing().call(self.__name__, arguments))
 
     # With these, `inspect.iscoroutinefunction` says yes, and TRL runs the calls of a whole batch together.
     __code__ = __call__.__code__
     __defaults__ = __kwdefaults__ = None
     __annotations__ = {}
+
+
+def _for_trl(text: str) -> Any:
+    """TRL's own trainers take images as blocks. They do not say whether their model can see the optional ones."""
+    return as_blocks(without_optional(text))
 
 
 class BaseEnvironment:
@@ -123,7 +130,7 @@ class BaseEnvironment:
             if getattr(getattr(type(self), name), "_stands_for_tool", False):  # unless a subclass replaced it
                 setattr(self, name, BoundTool(self, tool))
 
-    def reset(self, /, **row: Any) -> str | None:
+    def reset(self, /, **row: Any) -> Any:
         """Start the row's task. This waits only for a world that has `observe()`."""
         source = self._spec.source
         task = self._task_for(row)
@@ -140,12 +147,13 @@ class BaseEnvironment:
         if not self._unreported:
             self._unreported = True
             self._spec.counter.started()
+        # TRL has the row's prompt, which holds only the labels of the task's images, so they follow it.
         if not source.backend.observes(task):
-            return None
+            return _for_trl(joined(task.pictures.values())) or None
         observation = runtime.wait(episode.opened)
         if episode.over:
             raise_if_fatal([runtime.wait(episode.outcome).fault])
-        return prompt_suffix(task, observation) or None
+        return _for_trl(joined([*task.pictures.values(), prompt_suffix(task, observation)], "")) or None
 
     @classmethod
     def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
@@ -215,7 +223,7 @@ def environment_class(spec: ClassSpec) -> type[BaseEnvironment]:
 def _method(tool: Tool) -> Callable[..., Any]:
     """TRL takes the names of tools from the class, and the tools themselves from the instance."""
 
-    async def method(self: BaseEnvironment, /, **arguments: Any) -> str:
+    async def method(self: BaseEnvironment, /, **arguments: Any) -> Any:
         return await BoundTool(self, tool)(**arguments)
 
     method.__name__ = method.__qualname__ = tool.name
@@ -240,6 +248,10 @@ def task_in_row(source: Source, row: dict[str, Any]) -> Task:
 def playing_in(environment: object) -> tuple[Source, Episode] | None:
     """The source and the episode of an environment that has been reset, or `None` for a plain TRL class."""
     return (environment._spec.source, environment._playing()) if isinstance(environment, BaseEnvironment) else None
+
+
+def source_of(factory: object) -> Source | None:
+    return factory._spec.source if isinstance(factory, type) and issubclass(factory, BaseEnvironment) else None
 
 
 def leave(environment: object) -> None:

@@ -52,7 +52,7 @@ class WrappedEnvironment(BaseEnvironment):
     def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
         return skip_faults_in_all(functions)
 
-    def reset(self, /, **row: Any) -> str | None:
+    def reset(self, /, **row: Any) -> Any:
         if self._unreported and not self._agentenv_backend.has_reward:
             self._report()  # without a `get_reward`, this is the first sign that the last episode is over
         return super().reset(**row)

@@ -17,12 +17,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
-from agentenv_trl.core.content import Messages, as_text
+from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
 from agentenv_trl.kit.chat import CUT_SHORT, ChatModel, Request, Said, TaskText, text_for
 from agentenv_trl.kit.excerpts import Line, excerpt
+from agentenv_trl.rollout.blocks import text_of
 
 TOP = 10
 
@@ -108,15 +109,9 @@ def _lines(task: Task, transcript: Messages | str) -> list[Line]:
     for message in transcript:
         calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
         if message.get("content") or not calls:
-            lines.append((message["role"], _text_of(message.get("content") or "")))
+            lines.append((message["role"], text_of(message.get("content"))))
         lines += [("tool_call", _spelled_call(call)) for call in calls]
     return lines
-
-
-def _text_of(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(block, Mapping) and "type" in block for block in content):
-        return "".join(block.get("text") or f"[{block['type']}]" for block in content)
-    return as_text(content)
 
 
 def _spelled_call(call: Mapping[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
 from agentenv_trl.rollout.models import base_model, is_text_only, load_config_and_tokenizer, load_model
 from agentenv_trl.rollout.templates import ensure_tool_template
+from agentenv_trl.rollout.vision import Vision
+from agentenv_trl.trl.warm_start import IMAGES
 
 
 def describe_policy(name: str, config: Any) -> tuple[Any, Any]:
@@ -38,7 +41,7 @@ def load_policy(path: str, options: Options, config: Any, checkpoint: str | None
     if checkpoint and is_text_only(checkpoint):  # Its weights would find no place in another class.
         keywords["architecture"] = AutoModelForCausalLM
     model = load_model(name, is_trainable=True, **keywords)
-    # Text never reaches a vision tower, and DDP stops at a trainable weight that gets no gradient.
+    # A vision tower stays frozen: text never reaches it, and DDP stops at a trainable weight that gets no gradient.
     has_towers = any(module.endswith("language_model") for module, _ in model.named_modules())
     if is_adapter or not options.use_peft:
         for parameter, weight in model.named_parameters() if has_towers else ():
@@ -71,6 +74,11 @@ def save_policy(trainer: Any, folder: Path) -> None:
                 shutil.copyfile(cached_file(origin, name), folder / name)
 
 
+def _collate_with_images(collate: Any, vision: Vision, rows: list[dict[str, Any]]) -> Any:
+    batch = collate(rows)
+    return batch | vision.inputs(batch["input_ids"], [row[IMAGES] for row in rows])
+
+
 def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config: Any, save_to: Path) -> float:
     """Train on `dataset`, save to `save_to`, and return the last loss."""
     with tempfile.TemporaryDirectory() as unused:
@@ -86,7 +94,12 @@ def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config
             save_strategy="no",
             **{name: getattr(config, name) for name in shared},
         )
+        arguments.remove_unused_columns = IMAGES not in dataset.column_names
         trainer = SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+        if IMAGES in dataset.column_names:
+            trainer.data_collator = partial(
+                _collate_with_images, trainer.data_collator, Vision(tokenizer, model.config)
+            )
         quieten(trainer)
         trainer.train()
     # The folder appears whole or not at all, since a later run takes it for a finished warm start.

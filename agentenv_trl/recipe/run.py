@@ -18,6 +18,7 @@ from transformers.integrations import get_available_reporting_integrations
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks import check
+from agentenv_trl.inspect.checks.model import NEEDS_VISION
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
@@ -31,6 +32,7 @@ from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weight
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
 from agentenv_trl.rollout.renderer import Renderer
+from agentenv_trl.rollout.vision import Vision
 from agentenv_trl.trl.warm_start import Conversation, expert_games, sft_dataset
 
 _TRACKERS = {"clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "tensorboard", "trackio", "wandb"}
@@ -110,6 +112,9 @@ class Run:
             findings.raise_if_failed()
         except SetupError as error:
             raise SetupError(f"{error}\nTo train all the same, pass --skip_checks NAME.") from None
+        if any(finding.cause == NEEDS_VISION for finding in findings):
+            model_config, tokenizer = self._described()
+            Vision(tokenizer, model_config).require()
 
     def evaluate_base(self) -> None:
         """Play a few games with the model as it comes. This never starts vLLM, whose memory the warm start needs."""
@@ -129,7 +134,9 @@ class Run:
         elif self._needs_warm_start:
             self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self._games)} games")
             model, tokenizer = self._policy()
-            dataset = sft_dataset(self._games, tokenizer, self.config.chat_template_kwargs)
+            dataset = sft_dataset(
+                self._games, tokenizer, self.config.chat_template_kwargs, Vision(tokenizer, model.config)
+            )
             loss = supervise(model, tokenizer, dataset, self._plan().options, self.config, self._warm_start)
             self.summary["warm_start"] = {"games": len(dataset), "loss": loss}
             self._save_summary()

@@ -9,6 +9,7 @@ from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.answers import Answer
+from agentenv_trl.rollout.blocks import for_endpoint, images_in, without_optional
 from agentenv_trl.rollout.client import Client, ContextFullError
 from agentenv_trl.rollout.policy import Policy, Tools
 from agentenv_trl.rollout.reading import STOP, action_of
@@ -42,6 +43,13 @@ class EndpointPolicy(Policy):
             return Action(ending=Ending.TOKEN_BUDGET)
         try:
             answer = self._last = await self._ask(tools, budget - self._spent)
+        except SetupError as error:
+            if not images_in(self._sent):
+                raise
+            self._sent = [message | {"content": without_optional(message["content"])} for message in self._sent]
+            if images_in(self._sent):
+                raise SetupError(f"{error}\nThe request held images, which need a vision model.") from None
+            answer = self._last = await self._ask(tools, budget - self._spent)
         except ContextFullError as error:
             if last is None:
                 raise SetupError(f"The prompt of {self._task_id!r} does not fit the server: {error}") from None
@@ -56,7 +64,12 @@ class EndpointPolicy(Policy):
 
     async def _ask(self, tools: Tools, room: int) -> Answer:
         sampling, seed = self._sampling, self._seed + len(self._sent)
-        request: dict[str, Any] = {"model": self._model, "messages": self._sent, "max_tokens": room, "seed": seed}
+        request: dict[str, Any] = {
+            "model": self._model,
+            "messages": for_endpoint(self._sent),
+            "max_tokens": room,
+            "seed": seed,
+        }
         request |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0.0}
         request["repetition_penalty"] = sampling.repetition_penalty
         if sampling.chat_template_kwargs:

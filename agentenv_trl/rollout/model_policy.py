@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from agentenv_trl.core.content import Messages
+from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.outcome import Ending
+from agentenv_trl.rollout.blocks import images_in
 from agentenv_trl.rollout.policy import Policy, Segment, Tokens, Tools
 from agentenv_trl.rollout.reading import action_of
 from agentenv_trl.rollout.renderer import Renderer
@@ -25,6 +25,8 @@ class ModelPolicy(Policy):
         """How many of its turns had calls that were run."""
         self.max_segments: int | None = None
         """A user's message that would start one more segment ends the episode instead."""
+        self.needs_other_sampler = False
+        """Whether it ended its episode at an image, since its sampler takes none."""
         self._renderer, self._sampler, self._max_call_turns = renderer, sampler, max_call_turns
         self._tokens = SegmentBuilder(renderer, budget, renderer.context_length)
         self._rollout = sampler.open()
@@ -40,8 +42,15 @@ class ModelPolicy(Policy):
             return Action(ending=ending)
         prompt, turns = self._tokens.ids, self._renderer.turns
         thinking = turns.opens_thinking(prompt)
-        images = images_in(messages)
+        images = self._tokens.segments[-1].images
+        if images and not self._sampler.takes_images:
+            self._stopped = self.needs_other_sampler = True
+            return Action(ending=Ending.STOPPED)
         turn = await self._sample_turn(prompt, thinking, images)
+        if (image_token := self._renderer.vision.image_token_id) in turn.ids:  # It would stand for no image's features.
+            turn.cut(turn.ids.index(image_token))
+            self._tokens.add_turn(turn)
+            return Action(assistant_message(turns.decode(turn.ids)), ending=Ending.MALFORMED)
         if not turn.ids:
             return Action(ending=Ending.TOKEN_BUDGET)
         self._tokens.add_turn(turn)
@@ -51,14 +60,18 @@ class ModelPolicy(Policy):
         if action.calls and self.call_turns == self._max_call_turns:
             return Action(message, ending=Ending.MAX_CALLS)
         self.call_turns += bool(action.calls)
-        if images and not (action.calls or action.ending):  # A new segment would have to show the images again.
-            return replace(action, ending=Ending.REPLY)
         return action
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         self._sampler.close(self._rollout)
-        has_unread_results = len(messages) > self._tokens.messages_read and messages[-1]["role"] == "tool"
-        if not self._tokens.segments or (has_unread_results and not self._stopped):
+        messages = self._renderer.shown(messages)
+        unread = messages[self._tokens.messages_read :]
+        has_last_results = bool(unread) and unread[-1]["role"] == "tool" and not self._stopped
+        if (
+            self._tokens.segments and has_last_results and images_in(unread)
+        ):  # No turn follows, so their tokens are waste.
+            return messages, self._tokens.segments
+        if not self._tokens.segments or has_last_results:
             self._tokens.add_context(messages, tools)
             self._tokens.close()
         return messages[: self._tokens.messages_read], self._tokens.segments
@@ -91,8 +104,3 @@ class ModelPolicy(Policy):
             turn.extend(sampled)
             if not (sampled.ids and turns.settle(turn, budget, thinking)):
                 return turn
-
-
-def images_in(messages: Messages) -> list[Any]:
-    blocks = (block for message in messages if isinstance(message.get("content"), list) for block in message["content"])
-    return [block.get("image") for block in blocks if isinstance(block, dict) and block.get("type") == "image"]

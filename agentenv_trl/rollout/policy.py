@@ -50,6 +50,8 @@ class Segment:
     completion: Tokens = field(default_factory=Tokens)
     turn_lengths: list[int] = field(default_factory=list)
     """How many tokens were sampled in each of its turns."""
+    images: list[Any] = field(default_factory=list)
+    """Those whose tokens it holds."""
 
     @property
     def ids(self) -> list[int]:

@@ -6,25 +6,30 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Self
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import chat_template_utils
 from trl.data_utils import prepare_multimodal_messages
 
 from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.images import pictures_of
+from agentenv_trl.rollout.blocks import images_in, text_of, with_blocks, without_optional
 from agentenv_trl.rollout.models import load_config_and_tokenizer
 from agentenv_trl.rollout.policy import Tools
 from agentenv_trl.rollout.templates import (
     borrow_tool_template,
     control_token_defuser,
     has_parser,
+    has_tool_template,
     set_parser,
     training_template,
 )
 from agentenv_trl.rollout.turns import TurnFormat
+from agentenv_trl.rollout.vision import Vision
 from agentenv_trl.signatures import map_texts
 
 _QUESTION = {"role": "user", "content": "?"}
@@ -43,11 +48,17 @@ class Renderer:
         context_length: int | None = None,
         stop_at_tool_call: bool = True,
         parses_calls: bool = True,
+        model_config: Any = None,
+        processor: Any = None,
     ) -> None:
-        """Without `parses_calls`, as for supervised data or a world with no tools, a template needs no parser."""
+        """Without `parses_calls`, as for supervised data or a world with no tools, a template needs no parser.
+
+        `processor` is for images alone, where `processing_class` is a tokenizer.
+        """
         self._processor = processing_class if isinstance(processing_class, ProcessorMixin) else None
         self.tokenizer = processing_class if self._processor is None else processing_class.tokenizer
         self.context_length = context_length
+        self.vision = Vision(self.tokenizer, model_config, self._processor or processor)
         self.borrowed_template = self._processor is None and borrow_tool_template(self.tokenizer)
         self.defuse = control_token_defuser(self.tokenizer)
         self._template: str | None = None
@@ -72,13 +83,25 @@ class Renderer:
             return cls(copy.deepcopy(model), template_kwargs, **options)
         config, tokenizer = load_config_and_tokenizer(model, copy.deepcopy(tokenizer))
         context_length = getattr(config.get_text_config(), "max_position_embeddings", None)
-        return cls(tokenizer, template_kwargs, context_length=context_length, **options)
+        processor = tokenizer if isinstance(tokenizer, ProcessorMixin) else None
+        tokenizer = tokenizer if processor is None or has_tool_template(processor) else processor.tokenizer
+        options |= {"context_length": context_length, "model_config": config, "processor": processor}
+        return cls(tokenizer, template_kwargs, **options)
 
     def add_end_ids(self, declared: int | Iterable[int] | None) -> None:
         """Also end turns at the tokens that the model's generation config names."""
         self.turns.end_ids |= {declared} if isinstance(declared, int) else set(declared or ())
 
+    def shown(self, messages: Messages) -> Messages:
+        """The messages with their images as blocks. A model that cannot see is spared those that are optional."""
+        if not any(pictures_of(message.get("content")) for message in messages):
+            return messages
+        if not self.vision.can_see:
+            messages = [message | {"content": without_optional(message.get("content"))} for message in messages]
+        return with_blocks(messages)
+
     def prompt_ids(self, messages: Messages, tools: Tools) -> list[int]:
+        messages = self.shown(messages)
         try:
             return list(self._remembered_prompt(json.dumps([messages, tools])))
         except TypeError:  # JSON holds neither an image nor a tool that is a function.
@@ -92,6 +115,8 @@ class Renderer:
 
     def served_text(self, messages: Messages, tools: Tools) -> str:
         """The context that an inference server would give the model, by the model's own template."""
+        if images_in(messages):
+            return self.turns.decode(self._ids_with_images(messages, tools, None, add_generation_prompt=True))
         try:
             return str(self._apply(messages, tools, None, add_generation_prompt=True, tokenize=False))
         except TypeError:  # DeepSeek's own templates cannot render a call's arguments, which TRL's version mends.
@@ -166,8 +191,27 @@ class Renderer:
         return str(self._apply(messages, tools, self._template, tokenize=False, **options))
 
     def _ids(self, messages: Messages, tools: Tools, **options: Any) -> list[int]:
+        if images_in(messages):
+            return self._ids_with_images(messages, tools, self._template, **options)
         ids = self._apply(messages, tools, self._template, tokenize=True, return_dict=False, **options)
         return list(ids) if self._processor is None else [int(token) for token in ids[0]]
+
+    def _ids_with_images(self, messages: Messages, tools: Tools, template: str | None, **options: Any) -> list[int]:
+        """A template that does not write every image, as many do not in a tool's result, gets them as text."""
+        images, token = images_in(messages), self.vision.token
+        render: Any = partial(self._apply, tools=tools, template=template, tokenize=False, **options)
+        try:
+            text = render(messages)
+        except (TypeError, TemplateError):
+            text = ""
+        if text.count(token) != len(images):
+            placeholder = self.vision.placeholder
+            text = render([each | {"content": text_of(each.get("content"), placeholder)} for each in messages])
+        if text.count(token) != len(images):
+            raise SetupError(
+                f"A prompt has {len(images)} images and {text.count(token)} {token}. Remove that from its text."
+            )
+        return self.vision.ids(text, images)
 
     def _apply(self, messages: Messages, tools: Tools, template: str | None, **options: Any) -> Any:
         # Given an empty list, Llama's template would still write its text about tools.

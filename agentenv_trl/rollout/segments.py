@@ -2,7 +2,8 @@
 
 import math
 
-from agentenv_trl.core.content import Messages
+from agentenv_trl.core.content import Messages, as_text
+from agentenv_trl.rollout.blocks import images_in, text_of
 from agentenv_trl.rollout.policy import Segment, Tokens, Tools
 from agentenv_trl.rollout.renderer import Renderer
 
@@ -29,6 +30,7 @@ class SegmentBuilder:
 
     def add_context(self, messages: Messages, tools: Tools) -> bool:
         """Add the messages since the last turn, and the opening of the next. Returns false if they do not fit."""
+        messages = self._renderer.shown(messages)
         new = messages[self.messages_read :]
         if not self.segments:
             self.segments.append(Segment(self._renderer.prompt_ids(messages, tools)))
@@ -37,7 +39,7 @@ class SegmentBuilder:
                 return False
         elif not self._add_user_turn(messages, tools):
             return False
-        self.messages_read = len(messages)
+        self.messages_read, self.segments[-1].images = len(messages), images_in(messages)
         return True
 
     def add_turn(self, turn: Tokens) -> None:
@@ -60,7 +62,7 @@ class SegmentBuilder:
         if served.startswith(so_far):
             return self._append(self._renderer.encode(served[len(so_far) :]))
         context = self._renderer.encode(served)
-        cost = len(self._renderer.encode(messages[-1]["content"]))
+        cost = len(self._renderer.encode(text_of(messages[-1]["content"])))
         if cost >= self._budget or len(context) >= self._context_length:
             return False
         self.segments.append(Segment(context))
@@ -77,10 +79,10 @@ class SegmentBuilder:
 
 def segments_of(renderer: Renderer, prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
     """The tokens that a model would have left if it had written this conversation's assistant messages."""
-    builder, messages = SegmentBuilder(renderer), list(prompt)
+    builder, messages = SegmentBuilder(renderer), [each | {"content": as_text(each["content"])} for each in prompt]
     for message in completion:
         if message["role"] != "assistant":
-            messages.append({**message, "content": renderer.defuse(message["content"])})
+            messages.append({**message, "content": renderer.defuse(as_text(message["content"]))})
         else:
             builder.add_context(messages, tools)
             builder.add_turn(Tokens.sampled(renderer.turn_ids(message)))

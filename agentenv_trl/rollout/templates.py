@@ -13,6 +13,7 @@ from trl import chat_template_utils
 
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, assistant_message
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.images import pictures_of, with_pictures
 from agentenv_trl.rollout.parsers import correct_parser
 
 _CHATML_START, _CHATML_END = "<|im_start|>", "<|im_end|>"
@@ -27,6 +28,14 @@ def ensure_tool_template(tokenizer: Any) -> bool:
     with contextlib.suppress(SetupError):  # A world with no tools needs no parser, and a trainer that does will say so.
         set_parser(tokenizer)
     return borrowed
+
+
+def has_tool_template(processor: Any) -> bool:
+    """A processor is given each text as a list of blocks, which a template that it has borrowed would drop."""
+    if not chat_template_utils.supports_tool_calling(processor):
+        return False
+    message = {"role": "user", "content": [{"type": "text", "text": "probe"}]}
+    return "probe" in processor.apply_chat_template([message], tokenize=False)
 
 
 def borrow_tool_template(tokenizer: Any) -> bool:
@@ -177,4 +186,4 @@ def control_token_defuser(tokenizer: Any) -> Callable[[str], str]:
         if len(token.content.strip()) > 1 and (token.special or token.content in template)
     ]
     pattern = re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens) or "(?!)")
-    return lambda text: pattern.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, text)
+    return lambda text: with_pictures(pattern.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, text), pictures_of(text))

@@ -20,12 +20,15 @@ from typing import Any, BinaryIO, NamedTuple
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import Fault, logger
 from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.rollout.blocks import data_url, is_image, with_blocks
 
 VERSION = 1
 FILES = "episodes-rank*.jsonl"
 STEPS_FILE = "steps.csv"
 STEP_PHASES = ("generation", "waiting", "learning")
 NO_STEP = -1
+IMAGE_SIDE = 512
+"""A larger image is scaled down to this many pixels a side."""
 PHASES_OF_WAITING = ("queue", "reset", "tools", "score")
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
@@ -157,8 +160,8 @@ def _row(played: Played, run: str, rank: int) -> dict[str, Any]:
         "seconds": {name: _us(value) for name, value in seconds.items()},
         "metrics": _as_json(dict(outcome.metrics)),
         "calls": _as_json(calls),
-        "prompt": _as_json(outcome.prompt if played.prompt is None else played.prompt),
-        "completion": _as_json(outcome.completion if played.completion is None else played.completion),
+        "prompt": _messages_as_json(outcome.prompt if played.prompt is None else played.prompt),
+        "completion": _messages_as_json(outcome.completion if played.completion is None else played.completion),
         "tools": _as_json(list(played.tools)),
     }
 
@@ -167,8 +170,21 @@ def _us(seconds: float) -> float:
     return round(float(seconds), 6)
 
 
+def _messages_as_json(messages: Messages) -> str:
+    def stored(block: Any) -> Any:
+        has_image = is_image(block) and hasattr(block.get("image"), "thumbnail")
+        return {"type": "image", "url": data_url(block["image"], IMAGE_SIDE)} if has_image else block
+
+    return _as_json(
+        [
+            each | {"content": list(map(stored, each["content"]))} if isinstance(each.get("content"), list) else each
+            for each in with_blocks(messages)
+        ]
+    )
+
+
 def _as_json(value: Any) -> str:
-    """An image in a prompt, or an object in a call made by hand, is stored as its `repr`."""
+    """An object in a call made by hand is stored as its `repr`."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=repr, skipkeys=True)
 
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from agentenv_trl.backends.openenv.extension import KEY, TaskFacts
-from agentenv_trl.core.errors import DeadlineError
+from agentenv_trl.core.errors import DeadlineError, SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.env import AgentEnv
@@ -31,6 +31,10 @@ class Listing:
         self._by_id: dict[str, Entry] = {}
         for source in env.sources:
             for task in source.tasks.values():
+                if task.pictures:
+                    raise SetupError(
+                        f"A list of tasks holds no images, as task {task.id!r} does. Show them in `observe`."
+                    )
                 self.splits.setdefault(task.split, []).append((source, task))
                 self._by_id[source.task_id(task)] = source, task
         preferred = env.sources[0].settings.split

@@ -101,7 +101,7 @@ class Session(Environment):  # type: ignore[misc]
             self._playing, self._recorded = (source, episode), False
             self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=source.task_id(task))
             observation = await episode.opened
-            report = Report(text=observation, ending=episode.ending, tools=tool_list(source, task))
+            report = Report.saying(observation, ending=episode.ending, tools=tool_list(source, task))
             fields = await self._status_fields(report, scored=False)
             fields["metadata"] |= prompt_fields(opening_messages(task, observation))
             return Observation(**fields)
@@ -177,7 +177,7 @@ async def _report_on(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) 
     def answered(answer: "Future[str | None]") -> None:
         text, mistake = answer.result(), any(call.mistake for call in episode.calls[made:])
         text, rewards = OVER if text is None else text, episode.rewards[rewarded:]
-        report.set_result(Report(text=text, mistake=mistake, ending=episode.ending, rewards=rewards))
+        report.set_result(Report.saying(text, mistake=mistake, ending=episode.ending, rewards=rewards))
 
     runtime.post(lambda: ask().add_done_callback(answered))
     return await report

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
-from pathlib import PurePath, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -110,6 +110,8 @@ class Builder:
                 raise place.error(f"It is {fields['split']!r:.40}, among the tasks of {split!r}. Remove it.", "split")
         if sources is not None and "files" in fields:
             fields["files"] = resolved_files(fields["files"], sources, place)
+        if sources is not None and isinstance(fields.get("prompt"), list):
+            fields["prompt"] = _with_image_files(fields["prompt"], sources, place)
         if self._shared is not None:
             self._shared.fill(fields, place)
         try:
@@ -191,6 +193,21 @@ def resolved_files(files: Iterable[Any], sources: FileResolver, place: Place) ->
                 file["dest"] = str(PurePosixPath(dest, name))
         resolved.append(file)
     return resolved
+
+
+def _with_image_files(part: Any, sources: FileResolver, place: Place) -> Any:
+    """In a task file, an image is a block with a `path`."""
+    match part:
+        case list():
+            return [each if isinstance(each, list) else _with_image_files(each, sources, place) for each in part]
+        case {"type": "image", "path": str(path)}:
+            try:
+                return {"type": "image", "image": Path(sources.resolve(path)).read_bytes()}
+            except (ValueError, OSError) as error:
+                raise place.error(str(error), "prompt") from None
+        case {"role": _, "content": list(content)}:
+            return part | {"content": _with_image_files(content, sources, place)}
+    return part
 
 
 def _check_prompt(task: Task, place: Place) -> None:

@@ -16,6 +16,7 @@ from agentenv_trl.tasks.readers import nearest_file
 
 BUILT_IN = {
     "catch": "Catch",
+    "code": "Code",
     "grid": "Grid",
     "inventory": "Inventory",
     "sql": "Sql",

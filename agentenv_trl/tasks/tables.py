@@ -6,10 +6,12 @@ import re
 import string
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from agentenv_trl.core.content import Messages, as_text
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.images import picture_in
 from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks.csv_cells import structured
 from agentenv_trl.tasks.rows import QUESTION_COLUMNS, Place, Row, split_name
@@ -63,6 +65,8 @@ class Table:
             messages.pop()
         if self.needs_answers:
             _check_answer(row.get("answer"), place, answer)
+        if not callable(self.prompt):
+            _add_images(messages, row, place)
         if self.system_prompt:
             messages = _with_system_prompt(self.system_prompt, messages)
         split = split or (split_name(row["split"]) if isinstance(row.get("split"), str) else "train")
@@ -162,13 +166,37 @@ def _filled(parts: list[tuple[str, str | None]], row: dict[str, Any], place: Pla
 def _as_messages(prompt: Any, place: Place) -> Messages:
     if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
         prompt = structured(prompt.strip(), place, "prompt")
-    if not isinstance(prompt, list | Mapping):
+    is_illustrated = isinstance(prompt, list) and any(map(picture_in, prompt))
+    if is_illustrated or not isinstance(prompt, list | Mapping):
         return [{"role": "user", "content": as_text(prompt)}]
     if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in prompt) or not any(
         each["role"] == "user" for each in prompt
     ):
         raise place.error(f"A prompt is text, or messages with `role` and `content`, one from the user: {prompt!r:.60}")
     return [{"role": each["role"], "content": each["content"]} for each in prompt]
+
+
+def _add_images(messages: Messages, row: dict[str, Any], place: Place) -> None:
+    """As in TRL, the images of a column `image` or `images` go before the user's first message."""
+    for column in _among(("image", "images"), list(row)):
+        cell = row.pop(column)
+        images = [_image_block(each, place, column) for each in (cell if isinstance(cell, list) else [cell]) if each]
+        first = next(message for message in messages if message["role"] == "user")
+        content = first["content"] if isinstance(first["content"], list) else [first["content"]]
+        # TRL's datasets may mark the places of their images with blocks that hold none.
+        parts = [images.pop(0) if part == {"type": "image"} and images else part for part in content]
+        first["content"] = [*images, *parts] if images or parts != content else first["content"]
+
+
+def _image_block(image: Any, place: Place, column: str) -> dict[str, Any]:
+    image = (image.get("bytes") or image.get("path")) if isinstance(image, Mapping) else image
+    try:
+        data = (Path(place.source).parent / image).read_bytes() if isinstance(image, str) else image
+    except (OSError, ValueError):
+        raise place.error(
+            f"{image!r:.80} is no file. Give a path from the table's folder, or rename the column.", column
+        ) from None
+    return {"type": "image", "image": data}
 
 
 def _with_system_prompt(text: str, messages: Messages) -> Messages:

@@ -152,7 +152,7 @@ class OwnSamplers:
         settings = {name: config[name] for name in (*_DISTRIBUTION, "suppress_tokens") if config[name] is not None}
         settings |= {} if config["do_sample"] else {"temperature": 0}
         with evaluation_mode(model := _unwrapped(trainer)), trainer.accelerator.autocast():
-            yield TransformersSampler(model, Distribution(**settings))
+            yield TransformersSampler(model, Distribution(**settings), trainer.vision)
 
 
 class TRLSampler(LockstepSampler):
@@ -203,12 +203,10 @@ class TRLSampler(LockstepSampler):
         """Each row's images, and the model's inputs for them."""
         if not any(request.images for request in requests):
             return None, {}
-        processor, images = self._trainer.processing_class, [request.images or None for request in requests]
-        pixels = processor.image_processor(images=[row for row in images if row], return_tensors="pt")
-        fields = {name: value for name, value in pixels.items() if name in processor.model_input_names}
-        types = processor.create_mm_token_type_ids([request.prompt for request in requests])
-        names = {"token_type_ids", "mm_token_type_ids"} & set(processor.model_input_names)
-        return images, fields | dict.fromkeys(names, types)
+        prompts, images = [request.prompt for request in requests], [request.images for request in requests]
+        return [row or None for row in images], {} if self._trainer.use_vllm else self._trainer.vision.inputs(
+            prompts, images
+        )
 
     @contextmanager
     def _limits(self, requests: Sequence[Request]) -> Iterator[None]:

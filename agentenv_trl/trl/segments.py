@@ -41,19 +41,25 @@ def without_contexts(ids: Sequence[int], labels: Sequence[int]) -> list[int]:
 
 
 def score_in_chunks(
-    score: Callable[..., Scores], input_ids: Any, attention_mask: Any, rows: int, pad_id: int, **per_token: Any
+    scorer: Callable[[slice], Callable[..., Scores]],
+    input_ids: Any,
+    attention_mask: Any,
+    width: int,
+    rows: int,
+    pad_id: int,
+    **per_token: Any,
 ) -> Scores:
-    """`score` is called once for each chunk of `rows`, as TRL would, since sharded ranks must make the same calls.
+    """Each chunk of `rows` is scored in one call, as TRL would, since sharded ranks must make the same calls.
 
-    `per_token` holds the segments' `labels`, and the masks that `score` takes. Each covers the completions.
+    `per_token` holds the segments' `labels`, and masks to pass on. Each covers the completions' `width`.
     """
     chunks = []
     for chunk in (slice(start, start + rows) for start in range(0, len(input_ids), rows)):
-        masks = {name: mask[chunk] for name, mask in per_token.items()}
+        score, masks = scorer(chunk), {name: mask[chunk] for name, mask in per_token.items()}
         if "labels" in masks:
             chunks.append(_score_segments(score, input_ids[chunk], attention_mask[chunk], pad_id, **masks))
         else:
-            chunks.append(score(input_ids[chunk], attention_mask[chunk], masks["loss_mask"].size(1), **masks))
+            chunks.append(score(input_ids[chunk], attention_mask[chunk], width, **masks))
     logprobs, entropies, losses = (None if parts[0] is None else parts for parts in zip(*chunks, strict=True))
     return torch.cat(logprobs), entropies and torch.cat(entropies), losses and torch.stack(losses).mean()
 

@@ -22,18 +22,20 @@ from trl.trainer.utils import pad
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.env.factory import BoundTool, guard_rewards, leave, resetting_batch
+from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch, source_of
 from agentenv_trl.env.rewards import calls_get_reward
-from agentenv_trl.rollout.model_policy import ModelPolicy, images_in
+from agentenv_trl.rollout.illustrated import declared_images
+from agentenv_trl.rollout.model_policy import ModelPolicy
 from agentenv_trl.rollout.policy import Trajectory
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
-from agentenv_trl.rollout.templates import acceptable_to_trl, trl_refuses
+from agentenv_trl.rollout.templates import acceptable_to_trl, has_tool_template, trl_refuses
 from agentenv_trl.rollout.traces import Result
 from agentenv_trl.signatures import is_reserved
 from agentenv_trl.trl import segments
 from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.fast_learning import ALL_OFF, choose_scorer, why_every_rollout_counts
+from agentenv_trl.trl.images import TRLS_INPUTS, RowImages, seeing
 from agentenv_trl.trl.metrics import RunLog, Timing
 from agentenv_trl.trl.ranking import defer_judging, rank_groups
 from agentenv_trl.trl.regrouping import regroup
@@ -62,7 +64,12 @@ PRIVATE_ATTRIBUTES = (
 )
 _LOSS = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 _SEGMENT_LABELS = "segment_labels"
+_IMAGES = "row_images"
 _NO_BUDGET = 2**31
+
+
+class _ImagesForVllmError(Exception):
+    """The batch met an image, which only TRL's own generation can send to vLLM."""
 
 
 def check_trl() -> None:
@@ -126,6 +133,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             raise SetupError(f'`sampler` is "auto" or "trl", not {sampler!r}.')
         check_settings(given.get("args"), given.get("train_dataset"), adaptive_sampling, refill)
         _check_rewards(given.get("args"), world_weight, turn_advantages)
+        processor = given.get("processing_class") if isinstance(given.get("processing_class"), ProcessorMixin) else None
         given["processing_class"] = _checked_processing_class(given)
         with acceptable_to_trl(given["processing_class"] if _needs_tools(given) else None):
             super().__init__(**given)
@@ -138,7 +146,13 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             self.chat_template_kwargs,
             stop_at_tool_call=stop_at_tool_call,
             parses_calls=bool(self.tools),
+            model_config=self.model.config,
+            processor=processor,
         )
+        self.vision = self._renderer.vision
+        """This is for the package's own modules, and no part of the API."""
+        self._images: list[RowImages] | None = None
+        self._vllm_met_images = False
         self._samplers = OwnSamplers()
         self._said: set[str] = set()
         self._segment_labels: Any = None
@@ -154,6 +168,14 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         for factory in (self.environment_factories or {}).values():
             self.reward_funcs = guard_rewards(factory, self.reward_funcs)
+            if (source := source_of(factory)) and declared_images(source):
+                self.vision.require()
+
+    def save_model(self, output_dir: str | None = None, **kwargs: Any) -> None:
+        """Where TRL has only the tokenizer, it would not save the processor, without which the model cannot see."""
+        if self.args.should_save and self.vision.is_in_use:
+            self.vision.processor.save_pretrained(output_dir or self.args.output_dir)
+        super().save_model(output_dir, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # After `evaluate()`, accelerate takes the model for prepared and never wraps it, so ranks would train apart.
@@ -189,20 +211,29 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         return tasks.fill(inputs, self._metrics["train"])
 
     def _play_round(self, inputs: list[dict[str, Any]]) -> Round:
+        try:
+            return self._try_round(inputs)
+        except _ImagesForVllmError:
+            self._vllm_met_images = True
+            return self._try_round(inputs)
+
+    def _try_round(self, inputs: list[dict[str, Any]]) -> Round:
         calculate, generate, rewards = self._calculate_rewards, super()._generate_and_score_completions, []
 
         def keep_rewards(*args: Any, **kwargs: Any) -> Any:  # A subclass may change what our own method returns.
             rewards.append(calculate(*args, **kwargs))
             return rewards[-1]
 
-        self._lockstep = self._needs_lockstep(inputs)
+        self._lockstep = self._needs_lockstep()
         try:
             with resetting_batch(can_wait=not self._lockstep), replaced(self, _calculate_rewards=keep_rewards):
                 batch = generate(inputs)
             if self._segment_labels is not None:
                 batch[_SEGMENT_LABELS] = self._segment_labels
+            if self._images is not None:
+                batch[_IMAGES] = self._images
         finally:
-            self._segment_labels = self._loss_mask = None
+            self._segment_labels = self._loss_mask = self._images = None
             for environment in self.environments or ():
                 leave(environment)  # In a notebook, nothing else would end the episodes of an interrupted step.
         is_summed = self.multi_objective_aggregation == "sum_then_normalize"
@@ -220,13 +251,13 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             self._say_once("Not refilling, because %s.", "a batch holds images")
         return by_turn(played, self._turns, self) if self.turn_advantages and self.model.training else played
 
-    def _needs_lockstep(self, inputs: list[dict[str, Any]]) -> bool:
+    def _needs_lockstep(self) -> bool:
         if self.sampler == "trl":
             return True
         if not _is_trls_own(self._generate_single_turn):
             reason: str | None = "`_generate_single_turn` was overridden"
-        elif isinstance(self.processing_class, ProcessorMixin) and on_any_rank(self._may_show_images(inputs)):
-            reason = "the prompts hold images, or a tool of the trainer's own could return some"
+        elif self._vllm_met_images:
+            reason = "vLLM must be sent images"
         else:
             reason = self._why_no_sampler_fits
         if reason:
@@ -242,12 +273,6 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
     def _why_no_sampler_fits(self) -> str | None:
         return self._samplers.why_not(self)
 
-    def _may_show_images(self, inputs: list[dict[str, Any]]) -> bool:
-        in_rows = (
-            row.get("image") is not None or row.get("images") or images_in(row.get("prompt", [])) for row in inputs
-        )
-        return any(in_rows) or not all(isinstance(tool, BoundTool) for tool in self.tools)
-
     def _generate(self, prompts: list[Messages]) -> Any:
         metrics, started = self._metrics["train" if self.model.training else "eval"], time.perf_counter()
         self._renderer.context_length = self._samplers.context_length(self)
@@ -256,6 +281,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
                 rollouts = self._rollouts(prompts, sampler)
                 defer_judging(rollouts if self.model.training else ())  # A ranking's scores have no useful mean.
                 trajectories = play_batch(rollouts, sampler)
+            if not sampler.takes_images and on_any_rank(any(each.policy.needs_other_sampler for each in rollouts)):
+                raise _ImagesForVllmError
             played = time.perf_counter()
             trajectories = rank_groups(rollouts, trajectories, group_size(self), self.accelerator.process_index)
             sampler.waited["score"] += time.perf_counter() - played
@@ -312,8 +339,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         if self.turn_advantages:
             together = zip(rollouts, trajectories, rows, strict=True)
             self._turns = [Turns.of(rollout.episode, each, row.loss_mask) for rollout, each, row in together]
-        images = [images_in(each.prompt) or None for each in trajectories]
-        self._has_images = on_any_rank(any(images) or any(images_in(each.completion) for each in trajectories))
+        images = [RowImages.of(each) for each in trajectories]
+        self._images = images if any(row.all for row in images) else None
+        self._has_images = on_any_rank(self._images is not None)
         if any(map(any, labels)):
             self._segment_labels = self._padded(labels)
         if self._scorer and self._has_images:
@@ -328,12 +356,12 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             [row.candidates for row in rows] if sampler.gives_candidates else None,
             sum(message["role"] == "tool" for each in rollouts for message in each.episode.messages),
             sum(each.failed_calls + sum(call.mistake for call in each.episode.calls) for each in rollouts),
-            [images_in(each.completion) for each in trajectories],
+            [list[Any]() for _ in trajectories],
         )
         prompt_ids = [each.segments[0].context for each in trajectories]
         return replaced(
             self,
-            _tokenize_prompts=lambda prompts: (prompt_ids, images if any(images) else None, {}),
+            _tokenize_prompts=lambda prompts: (prompt_ids, None, {}),
             _generate_single_turn=lambda *_: ([[end_of_turn]] * len(rows), None, None),
             _tool_call_loop=lambda *_: played,
             tools=self.tools or [None],  # With no tools, TRL would not ask for the loop's result.
@@ -390,7 +418,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         if not inputs:  # No rank has a rollout for this micro-batch.
             return torch.zeros((), device=self.accelerator.device, requires_grad=True)
         loss_mask = inputs["tool_mask"] if self._scorer and GROUP in inputs else None
-        with replaced(self, _segment_labels=inputs.get(_SEGMENT_LABELS), _loss_mask=loss_mask):
+        with replaced(
+            self, _segment_labels=inputs.get(_SEGMENT_LABELS), _loss_mask=loss_mask, _images=inputs.get(_IMAGES)
+        ):
             return super()._compute_loss(model, inputs)
 
     def _get_per_token_logps_and_entropies(
@@ -402,11 +432,11 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         batch_size: Any = None,
         **options: Any,
     ) -> segments.Scores:
+        if self._images is not None:
+            options = {name: value for name, value in options.items() if name not in TRLS_INPUTS}
         score = partial(super()._get_per_token_logps_and_entropies, model, **options)
-        if self._segment_labels is None and self._loss_mask is None:
+        if self._segment_labels is None and self._loss_mask is None and self._images is None:
             return score(input_ids, attention_mask, logits_to_keep, batch_size)  # type: ignore[no-any-return]
-        if options.get("pixel_values") is not None:
-            raise SetupError("A batch cannot hold both images and conversations that this chat template rewrites.")
         if self._scorer and self._loss_mask is not None:
             score = partial(self._scorer.score, model)
         columns = {
@@ -416,7 +446,16 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         }
         per_token = {name: column[:, :logits_to_keep] for name, column in columns.items() if column is not None}
         rows, pad_id = batch_size or len(input_ids), self._tokenizer.pad_token_id
-        return segments.score_in_chunks(score, input_ids, attention_mask, rows, pad_id, **per_token)
+
+        def scorer(chunk: slice) -> Any:
+            if self._images is None:
+                return score
+            # When rows are taken apart into segments, a completion that TRL has masked is left out, with its images.
+            is_whole = attention_mask[chunk, -logits_to_keep].bool() | (self._segment_labels is None)
+            pairs = zip(self._images[chunk], is_whole.tolist(), strict=True)
+            return seeing(score, self.vision, [row.all if whole else row.prompt for row, whole in pairs])
+
+        return segments.score_in_chunks(scorer, input_ids, attention_mask, logits_to_keep, rows, pad_id, **per_token)
 
 
 def _is_trls_own(method: Any) -> bool:
@@ -444,6 +483,8 @@ def _checked_processing_class(given: dict[str, Any]) -> Any:
         padding_side="left",
     )
     has_tools = _needs_tools(given)
+    if has_tools and isinstance(candidate, ProcessorMixin) and not has_tool_template(candidate):
+        candidate = processing_class = candidate.tokenizer  # It borrows a template. The processor serves for images.
     needs_our_set_up = has_tools and trl_refuses(candidate)
     renderer = Renderer(candidate, getattr(args, "chat_template_kwargs", None), parses_calls=has_tools)
     return candidate if renderer.borrowed_template or needs_our_set_up else processing_class

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
-from datasets import Dataset, Features, Json, List, Value
+from datasets import Dataset, Features, Image, Json, List, Value
 from tqdm.auto import tqdm
 
 from agentenv_trl.core import runtime
@@ -25,8 +25,14 @@ from agentenv_trl.rollout.policy import Policy, Trajectory, play, together
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.segments import segments_of
 from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.vision import Vision
 
 NO_LOSS = -100
+IMAGES = "row_images"
+_NEEDS_A_COLLATOR = (
+    "These games hold images, which SFTTrainer would drop from such a dataset. `agentenv-trl train` and "
+    "`Run.warm_start` can train on them."
+)
 _GAMES_AT_ONCE = 16
 _NEVER_WINS = (
     "%s: the expert solved none of its %d games, so a warm start on them teaches the model to lose. Mend the expert; "
@@ -114,16 +120,25 @@ def _conversation(game: Trajectory, tools: list[dict[str, Any]]) -> Conversation
 
 
 def sft_dataset(
-    conversations: Iterable[Conversation], tokenizer: Any, chat_template_kwargs: Mapping[str, Any] | None = None
+    conversations: Iterable[Conversation],
+    tokenizer: Any,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    vision: Vision | None = None,
 ) -> Dataset:
     """A row for each segment, with `labels` for the model's own tokens alone, and `messages` and `tools` to read."""
     renderer = Renderer(tokenizer, chat_template_kwargs, parses_calls=False)
+    renderer.vision = vision or renderer.vision
     rows = [row for conversation in conversations for row in _rows(renderer, conversation)]
     if not rows:
         raise SetupError("There are no games to learn from.")
     tokens = List(Value("int32"))
-    features = Features({"messages": List(Json()), "tools": Value("string"), "input_ids": tokens, "labels": tokens})
-    return Dataset.from_dict(dict(zip(features, map(list, zip(*rows, strict=True)), strict=True)), features=features)
+    features = {"messages": List(Json()), "tools": Value("string"), "input_ids": tokens, "labels": tokens}
+    if any(images for *_, images in rows):
+        if vision is None:
+            raise SetupError(_NEEDS_A_COLLATOR)
+        features[IMAGES] = List(Image())
+    columns = dict(zip(features, map(list, zip(*rows, strict=True)), strict=False))
+    return Dataset.from_dict(columns, features=Features(features))
 
 
 def _rows(renderer: Renderer, conversation: Conversation) -> Iterable[Sequence[Any]]:
@@ -133,4 +148,4 @@ def _rows(renderer: Renderer, conversation: Conversation) -> Iterable[Sequence[A
     for segment in segments_of(renderer, messages[:opening], messages[opening:], tools):
         mask = [0] * len(segment.context) + segment.completion.loss_mask
         labels = [token if trained else NO_LOSS for token, trained in zip(segment.ids, mask, strict=True)]
-        yield messages, json.dumps(tools), segment.ids, labels
+        yield messages, json.dumps(tools), segment.ids, labels, segment.images

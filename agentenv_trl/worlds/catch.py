@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw
 
 from agentenv_trl import Fleet, FleetWorld, Move, Score, SetupError, Simulator, Task, tool
 
@@ -19,6 +20,7 @@ RULES = "Catch the ball: `move` the paddle to its column before it lands. Left i
 _SHIFTS = {"left": -1, "stay": 0, "right": 1}
 _SPARE_CALLS = 3
 _EVAL_EVERY = 4
+_CELL = 32  # pixels
 _PADDLE, _HEIGHT = 1, 2
 
 
@@ -57,10 +59,13 @@ class Catch(FleetWorld):
 
     fleet = Fleet(CatchSimulator, SLOTS)
 
-    def __init__(self, fleet: Fleet | None = None, expert_lapses: float = 0.0) -> None:
-        """`expert_lapses` is how often the expert moves at random, which leaves GRPO something to learn."""
+    def __init__(self, fleet: Fleet | None = None, expert_lapses: float = 0.0, pictures: bool = False) -> None:
+        """`expert_lapses` is how often the expert moves at random, which leaves GRPO something to learn.
+
+        With `pictures`, the model is shown an image of the game in place of its numbers.
+        """
         super().__init__(fleet)
-        self.expert_lapses = expert_lapses
+        self.expert_lapses, self.pictures = expert_lapses, pictures
 
     @classmethod
     def default_tasks(cls) -> Iterable[Task]:
@@ -85,11 +90,11 @@ class Catch(FleetWorld):
                 f"from 1 to {MAX_HEIGHT}, or none of the three."
             )
 
-    async def observe(self) -> str:
+    async def observe(self) -> Any:
         return self._view()
 
     @tool
-    async def move(self, direction: Literal["left", "stay", "right"]) -> str:
+    async def move(self, direction: Literal["left", "stay", "right"]) -> Any:
         """Move the paddle, while the ball falls one row."""
         ball, paddle, height = await self.step_slot(_SHIFTS[direction])
         if height:
@@ -110,6 +115,15 @@ class Catch(FleetWorld):
             toward = "left" if ball < paddle else "right" if ball > paddle else "stay"
             yield "move", {"direction": rng.choice(list(_SHIFTS)) if rng.random() < self.expert_lapses else toward}
 
-    def _view(self) -> str:
+    def _view(self) -> Any:
         ball, paddle, height = self.state
-        return f"ball {ball}, paddle {paddle}, height {height}"
+        return _picture(ball, paddle, height) if self.pictures else f"ball {ball}, paddle {paddle}, height {height}"
+
+
+def _picture(ball: int, paddle: int, height: int) -> Image.Image:
+    """A red ball above a blue paddle. A ball that is too high for the picture is drawn in its top row."""
+    image = Image.new("RGB", (WIDTH * _CELL, WIDTH * _CELL), "white")
+    draw, floor = ImageDraw.Draw(image), WIDTH - 1
+    draw.circle(((ball + 0.5) * _CELL, (max(0, floor - height) + 0.5) * _CELL), _CELL / 2.5, "red")
+    draw.rectangle((paddle * _CELL, (floor + 0.5) * _CELL, (paddle + 1) * _CELL - 1, WIDTH * _CELL), "blue")
+    return image

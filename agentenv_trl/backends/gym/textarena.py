@@ -39,7 +39,10 @@ class Game:
 
         self._luck = random.Random(seed).getstate()
         with self._own_luck():
-            self._env = self._bare = textarena.make(self._games.game_id, **self._games.keywords)
+            try:
+                self._env = self._bare = textarena.make(self._games.game_id, **self._games.keywords)
+            except (ImportError, SyntaxError, LookupError, TypeError, ValueError) as error:
+                raise SetupError(f"TextArena cannot make {self._games.game_id}: {error}") from error
             while isinstance(self._bare, textarena.core.Wrapper):
                 self._bare = self._bare.env
             try:

@@ -4,9 +4,12 @@ It all sits under one key, of a task's description or of the `metadata` that eve
 Other clients can ignore it.
 """
 
+import base64
 from typing import Any, Literal
 
 from pydantic import BaseModel
+
+from agentenv_trl.core.images import Picture, picture_in, pictures_of
 
 KEY = "agentenv_trl"
 VERSION = 1
@@ -40,6 +43,8 @@ class Report(BaseModel):
 
     number: int = 0
     text: str = ""
+    images: list[str] = []
+    """In base64, those whose labels stand in `text`."""
     mistake: bool = False
     ending: str | None = None
     fault: str | None = None
@@ -50,3 +55,13 @@ class Report(BaseModel):
     rewards: list[float] = []
     """What the world gave this call or reply through `add_reward`. The episode's last `reward` includes it."""
     tools: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def saying(cls, text: str, **fields: Any) -> "Report":
+        images = [base64.b64encode(picture.data).decode() for picture in pictures_of(text).values()]
+        return cls(text=text, images=images, **fields)
+
+    @property
+    def pictures(self) -> dict[str, Picture]:
+        pictures = (picture_in({"type": "image", "image": base64.b64decode(data)}) for data in self.images)
+        return {picture.label: picture for picture in pictures if picture}

@@ -7,9 +7,10 @@ from typing import Any
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tools import ServerTools
-from agentenv_trl.core.content import as_text
+from agentenv_trl.core.content import as_text, joined
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
+from agentenv_trl.core.images import Picture, picture_in, with_pictures
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context
@@ -243,10 +244,19 @@ def listed_tools(step: Step) -> Any:
 
 def observation_text(step: Step) -> str:
     """A lone text field as it is, and anything else as JSON."""
-    values = list(step.observation.values())
-    if len(values) == 1 and isinstance(values[0], str):
-        return values[0]
-    return as_text(step.observation) if values else ""
+    pictures: dict[str, Picture] = {}
+
+    def labelled(value: Any) -> Any:
+        if picture := _optional_picture(value):
+            return pictures.setdefault(picture.label, picture).label
+        return (
+            [each if isinstance(each, list) else labelled(each) for each in value] if isinstance(value, list) else value
+        )
+
+    fields = {name: labelled(value) for name, value in step.observation.items()}
+    values = list(fields.values())
+    text = values[0] if len(values) == 1 and isinstance(values[0], str) else as_text(fields) if values else ""
+    return with_pictures(text, pictures)
 
 
 def result_text(result: Any) -> str:
@@ -256,4 +266,13 @@ def result_text(result: Any) -> str:
     blocks = [block for block in result["content"] if isinstance(block, dict)]
     if not blocks:
         return "" if result.get("data") is None else as_text(result["data"])
-    return "\n".join(as_text(block.get("text", f"[{block.get('type')} left out]")) for block in blocks)
+    return joined(_optional_picture(block) or block.get("text", f"[{block.get('type')} left out]") for block in blocks)
+
+
+def _optional_picture(block: Any) -> Picture | None:
+    """A server's images are optional, so that a model that reads only text can still train on it."""
+    try:
+        picture = picture_in(block | {"mimeType": ""} if isinstance(block, dict) else block)
+    except ValueError:
+        return None
+    return picture and picture._replace(is_optional=True)

@@ -10,6 +10,7 @@ from agentenv_trl.backends.openenv.game import Game, call_action
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.images import with_pictures
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
@@ -37,7 +38,8 @@ class ServedGame(Game):
         return self.text(step)
 
     def text(self, step: Step) -> str:
-        return _as_written(self._report(step).text)
+        report = self._report(step)
+        return with_pictures(_as_written(report.text), report.pictures)
 
     async def step(self, action: dict[str, Any]) -> Step:
         if action.get("type") != "call_tool":

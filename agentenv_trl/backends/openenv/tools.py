@@ -1,18 +1,17 @@
 """Turns a server's list of tools into tools for the model. Nothing that the server sends is run as code."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
 from agentenv_trl.backends.openenv.connection import bad_reply
-from agentenv_trl.backends.schemas import argument_parser, defuse_schema
+from agentenv_trl.backends.schemas import aliases, argument_parser, defuse_schema, tidied
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 from agentenv_trl.rollout import schemas
-from agentenv_trl.signatures import check_arguments, is_reserved, tidy_schema
+from agentenv_trl.signatures import check_arguments
 
 STEP = "step"
 _NETWORK_SECONDS = 10.0
@@ -56,8 +55,8 @@ class ServerTools:
     @cached_property
     def tools(self) -> tuple[Tool, ...]:
         """The tools as the model sees them."""
-        aliases = _aliases([tool.name for tool in self.remote_tools])
-        return tuple(self._shown(tool, aliases[tool.name]) for tool in self.remote_tools)
+        usable = aliases([tool.name for tool in self.remote_tools])
+        return tuple(self._shown(tool, usable[tool.name]) for tool in self.remote_tools)
 
     def _shown(self, remote: RemoteTool, alias: str) -> Tool:
         run = _take_action if self.takes_actions else partial(_call_tool, remote.name)
@@ -106,21 +105,6 @@ def _parse_listing(listing: Any) -> list[RemoteTool]:
     return list(_by_name(tools).values())
 
 
-def _aliases(names: list[str]) -> dict[str, str]:
-    """A name that TRL reserves, or that a model could not write in a call, gets one like `remote_reset`."""
-    aliases = {name: name for name in names if _is_usable(name)}
-    for name in sorted(set(names) - set(aliases)):
-        alias = "remote_" + re.sub(r"[^\w.-]+", "_", name).strip("_")[:100]
-        while alias in aliases.values():
-            alias += "_"
-        aliases[name] = alias
-    return aliases
-
-
-def _is_usable(name: str) -> bool:
-    return not is_reserved(name) and name != END_TURN and re.fullmatch(r"[\w.:/-]{1,128}", name) is not None
-
-
 def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:
     fields = {key: value for key, value in schema.items() if key not in ("title", "description")}
     properties = dict(fields.get("properties") or {})
@@ -128,7 +112,4 @@ def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:
     if isinstance(metadata, dict) and metadata.get("type") == "object" and "metadata" not in schema.get("required", ()):
         del properties["metadata"]
     fields |= {"type": "object", "properties": properties}
-    try:
-        return tidy_schema(fields)
-    except (LookupError, AttributeError, RecursionError):  # references of a kind that pydantic does not write
-        return fields
+    return tidied(fields)

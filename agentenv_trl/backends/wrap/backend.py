@@ -15,8 +15,9 @@ from agentenv_trl.backends.local import accepts
 from agentenv_trl.backends.wrap.instances import Instance, Pool, has_close
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import shorten
+from agentenv_trl.core.content import joined, shorten
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError, logger
+from agentenv_trl.core.images import picture_in
 from agentenv_trl.core.score import NO_SCORE
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
@@ -302,12 +303,13 @@ def _check_row(target: Any, row: dict[str, Any]) -> None:
 
 
 def _as_text(value: Any, where: str) -> str:
-    """What TRL would show: the text of content blocks, and `str` of anything else."""
+    """What TRL would show: the text and images of content blocks, and `str` of anything else."""
     if not (isinstance(value, list) and value and all(map(_is_block, value))):
         return str(value)
-    if any(block["type"] != "text" for block in value):
-        raise SetupError(f"{where} returned an image, and episodes carry only text. Use this class without `wrap`.")
-    return "".join(block["text"] for block in value)
+    parts = [block["text"] if block["type"] == "text" else picture_in(block) for block in value]
+    if None in parts:
+        raise SetupError(f"{where} returned an image that is not a PIL image. Open it with `PIL.Image.open`.")
+    return joined(parts, "")
 
 
 def _is_block(item: object) -> bool:

@@ -32,7 +32,7 @@ THOROUGH: dict[str, Check] = {
     "baselines": rewards.baselines,
     "teardown": teardown.teardown,
 }
-NAMES = (*QUICK, *THOROUGH, "noise", "template", "budget")
+NAMES = (*QUICK, *THOROUGH, "noise", "images", "template", "budget")
 
 
 @dataclass(frozen=True)
@@ -124,26 +124,27 @@ def check(
 
 def _for_model(model: Any, budget: int | None, template_kwargs: Mapping[str, Any] | None) -> dict[str, Check]:
     if model is None:
-        return {}
+        return {"images": partial(model_checks.images, renderer=None)}
     from agentenv_trl.rollout.renderer import Renderer
 
     renderer = Renderer.load(model, template_kwargs)
     return {
+        "images": partial(model_checks.images, renderer=renderer),
         "template": partial(model_checks.template, renderer=renderer),
         "budget": partial(model_checks.budget, renderer=renderer, limit=budget),
     }
 
 
-def _with_noise(probe: Probe, checks: Mapping[str, Check]) -> Iterator[tuple[str, Check]]:
-    """Only the other checks show whether a world asks a judge or a simulated user."""
-    yield from checks.items()
+def _that_apply(probe: Probe, checks: Mapping[str, Check]) -> Iterator[tuple[str, Check]]:
+    """Only the earlier checks' games tell whether a world shows images, or asks a judge or a simulated user."""
+    yield from ((name, each) for name, each in checks.items() if name != "images" or model_checks.shown_images(probe))
     if probe.model_calls.answers and not probe.quick:
         yield "noise", repeats.noise
 
 
 def _run(source: Source, checks: Mapping[str, Check], quick: bool, skip: Collection[str]) -> Iterator[Finding]:
     probe = Probe(source, quick)
-    for name, function in _with_noise(probe, checks):
+    for name, function in _that_apply(probe, checks):
         try:
             with probe.quiet():
                 verdict = Verdict("skipped", "You asked to skip it.") if name in skip else function(probe)

@@ -2,16 +2,20 @@
 
 import heapq
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from agentenv_trl.core.content import ToolCall, assistant_message
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict
+from agentenv_trl.rollout.illustrated import declared_images
 
 if TYPE_CHECKING:
     from agentenv_trl.rollout.renderer import Renderer
 
+NEEDS_VISION = "The world shows images, so it needs a vision model."
 _TRL_DEFAULT_BUDGET = 512
 _FIX = "Use a model whose template TRL can train on with tools, such as Qwen3, or simplify the tool's arguments."
 
@@ -48,6 +52,26 @@ def _round_trip(renderer: "Renderer", probe: Probe, task: Task, call: ToolCall) 
     got = [(each["function"]["name"], each["function"]["arguments"]) for each in parsed]
     renderer.result_ids([{"role": "tool", "name": name, "content": "result"}])
     return None if got == [call] else f"the call {call!r:.150} was parsed back as {got!r:.150}"
+
+
+def shown_images(probe: Probe) -> Literal["needed", "optional"] | None:
+    """Whether the world shows images, as far as its declarations and the games that were played so far tell."""
+    contents = (message["content"] for game in probe.played for message in game.prompt + game.completion)
+    pictures = [picture for content in contents for picture in pictures_of(content).values()]
+    if declared_images(probe.source) or not all(picture.is_optional for picture in pictures):
+        return "needed"
+    return "optional" if pictures else None
+
+
+def images(probe: Probe, renderer: "Renderer | None") -> Verdict:
+    is_needed = shown_images(probe) == "needed"
+    if renderer is None:
+        return Verdict("passed", NEEDS_VISION if is_needed else "The server sends images, which a vision model sees.")
+    try:
+        renderer.vision.require()
+    except SetupError as error:
+        return Verdict("failed" if is_needed else "warning", str(error))
+    return Verdict("passed", "The world shows images, and the model can see.")
 
 
 def budget(probe: Probe, renderer: "Renderer", limit: int | None) -> Verdict:

@@ -63,6 +63,7 @@ class Probe:
     def __init__(self, source: Source, quick: bool) -> None:
         self.source, self.quick = source, quick
         self.log = _QuietLog()
+        self.played: list[Outcome] = []
         self.model_calls = CallBudget(_QUICK_MODEL_CALLS if quick else _MODEL_CALLS)
         """Those of judges and simulated users."""
         self.world_class: type | None = getattr(source.backend, "world", None)
@@ -102,6 +103,8 @@ class Probe:
             raise CannotJudgeError(OUT_OF_TIME) from None
         if isinstance(result, Outcome) and result.fault is not None and result.fault.cause == OVER_BUDGET:
             raise CannotJudgeError(result.fault.message)
+        if isinstance(result, Outcome):
+            self.played.append(result)
         return result
 
     @contextmanager

@@ -32,10 +32,10 @@ def start_local_model(
         sampling.temperature, top_p=sampling.top_p, repetition_penalty=sampling.repetition_penalty
     )
     with evaluation_mode(model):
-        sampler: Sampler = TransformersSampler(model, distribution)
+        sampler: Sampler = TransformersSampler(model, distribution, renderer.vision)
         if reason := why_no_cache(model):
             logger.warning("Each turn reads its whole history again, which is slower, because %s.", reason)
-            sampler = PatientSampler(partial(generate_plainly, model, distribution))
+            sampler = PatientSampler(partial(generate_plainly, model, distribution, vision=renderer.vision))
         yield sampler, lambda episode, seed: _CheckedPolicy(renderer, sampler, sampling.max_completion_length, seed)
 
 

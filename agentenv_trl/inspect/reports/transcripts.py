@@ -15,10 +15,12 @@ from agentenv_trl.core.content import as_text, shorten
 from agentenv_trl.inspect.records import Trace, Transcript
 from agentenv_trl.inspect.reports.tables import Series, outcome_of
 from agentenv_trl.inspect.stats import grouped, is_flat
+from agentenv_trl.rollout.blocks import is_image, text_of
 
 _CHUNK_CHARS = 500_000
 _EXAMPLES_OF_EACH_KIND = 5
 _MAX_TEXT = 50_000
+_IMAGE = "image"
 
 Group = tuple[int, list[Trace]]
 """The index of a series, and the rollouts."""
@@ -92,7 +94,9 @@ def _rollout(trace: Trace) -> dict[str, Any]:
     transcript = trace.transcript()
     return {
         "tools": json.dumps(transcript.tools, indent=1, ensure_ascii=False) if transcript.tools else "",
-        "prompt": [_block(message.get("role"), message.get("content")) for message in transcript.prompt],
+        "prompt": [
+            block for each in transcript.prompt for block in _content_blocks(each.get("role"), each.get("content"))
+        ],
         "blocks": list(_blocks(transcript)),
         "metrics": trace.metrics,
     }
@@ -105,14 +109,16 @@ def _blocks(transcript: Transcript) -> Iterator[tuple[str, str]]:
         if reasoning := message.get("reasoning_content") or message.get("thinking"):
             yield _block("reasoning", reasoning)
         if message.get("role") == "tool":
-            content = as_text(message.get("content"))
-            yield _block("mistake" if content in mistakes else "result", content)
+            content = message.get("content")
+            yield from _content_blocks(
+                "mistake" if isinstance(content, str) and content in mistakes else "result", content
+            )
             # A trainer's own tools are not in `calls`.
             is_next_call = calls and calls[0]["name"] == message.get("name")
             if is_next_call and (reward := calls.popleft().get("reward")):
                 yield _block("reward", f"{reward:+g}")
         elif message.get("content"):
-            yield _block(message.get("role"), message["content"])
+            yield from _content_blocks(message.get("role"), message["content"])
         for call in message.get("tool_calls") or ():
             function = call.get("function", call)
             yield _block("call", f"{function.get('name')} {json.dumps(function.get('arguments'), ensure_ascii=False)}")
@@ -122,5 +128,11 @@ def _blocks(transcript: Transcript) -> Iterator[tuple[str, str]]:
         yield _block("fault", transcript.fault_traceback or transcript.fault_message)
 
 
+def _content_blocks(kind: object, content: Any) -> Iterator[tuple[str, str]]:
+    urls = [str(block.get("url")) for block in content if is_image(block)] if isinstance(content, list) else []
+    yield _block(kind, text_of(content) if urls else content)
+    yield from ((_IMAGE, url) for url in urls if url.startswith("data:image/png;base64,"))
+
+
 def _block(kind: object, content: object) -> tuple[str, str]:
-    return str(kind), shorten(as_text(content), _MAX_TEXT)
+    return "message" if kind == _IMAGE else str(kind), shorten(as_text(content), _MAX_TEXT)

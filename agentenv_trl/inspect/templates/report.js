@@ -73,8 +73,8 @@ const toolBlocks = (body) => (body.tools ? [["tools", body.tools]] : []);
 
 function holds(body, { pattern, parts }) {
   return (
-    body.blocks.some(([kind, text]) => parts.includes(author(kind)) && pattern.test(text)) ||
-    (parts.includes("prompt") && [...body.prompt, ...toolBlocks(body)].some(([, text]) => pattern.test(text)))
+    body.blocks.some(([kind, text]) => kind !== "image" && parts.includes(author(kind)) && pattern.test(text)) ||
+    (parts.includes("prompt") && [...body.prompt, ...toolBlocks(body)].some(([kind, text]) => kind !== "image" && pattern.test(text)))
   );
 }
 
@@ -183,6 +183,7 @@ function moveInList(event) {
 }
 
 function block([kind, text], part) {
+  if (kind === "image") return Object.assign(element("img", "picture"), { src: text, alt: "An image that the model was shown" });
   // The pattern captures, so every second piece is a match.
   const pieces = query?.parts.includes(part) ? text.split(query.pattern) : [text];
   const pre = element("pre", "");

@@ -35,6 +35,7 @@ class Sampler(Driver):
     gives_logprobs = False
     """Whether TRL gets the log-probabilities. It takes them for those of another engine, and corrects its loss."""
     gives_candidates = False
+    takes_images = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from os.path import commonprefix
 from typing import Any, TypeVar
 
@@ -84,8 +85,10 @@ class TransformersSampler(Sampler):
     Run it inside `evaluation_mode(model)`.
     """
 
-    def __init__(self, model: Any, distribution: Distribution) -> None:
+    def __init__(self, model: Any, distribution: Distribution, vision: Any = None) -> None:
         super().__init__()
+        self._generate_plainly = partial(generate_plainly, model, distribution, vision=vision)
+        self._with_images: list[Request] = []
         self._cache, self._device_type = KVCache(model), model.device.type
         self._distribution = distribution
         self._rows: list[_Row] = []
@@ -110,7 +113,7 @@ class TransformersSampler(Sampler):
         return await super().call(call_plainly)
 
     def _add(self, request: Request) -> None:
-        self._new.append(request)
+        (self._with_images if request.images else self._new).append(request)
 
     def _remove(self, rollout: int) -> None:
         super()._remove(rollout)
@@ -118,9 +121,14 @@ class TransformersSampler(Sampler):
             self._free.append(self._row_of.pop(rollout))
 
     def _has_work(self) -> bool:
-        return bool(self._new or self._sampling)
+        return bool(self._new or self._sampling or self._with_images)
 
     def _work(self) -> None:
+        if not (self._new or self._sampling):  # The cache holds only text, so turns with images go through `generate`.
+            requests, self._with_images = self._with_images, []
+            for request, sampled in zip(requests, self._generate_plainly(requests), strict=True):
+                request.answer.set_result(sampled)
+            return
         if self._new:
             self._admit()
         rows = self._gather_at_front(list(self._sampling))
@@ -206,7 +214,9 @@ def why_no_cache(model: Any) -> str | None:
     return why_unsupported(model)
 
 
-def generate_plainly(model: Any, distribution: Distribution, requests: list[Request]) -> list[Tokens]:
+def generate_plainly(
+    model: Any, distribution: Distribution, requests: list[Request], vision: Any = None
+) -> list[Tokens]:
     """One batch through the model's own `generate`, which reads each history again."""
     prompts = [torch.tensor(request.prompt, device=model.device) for request in requests]
     stopper = RequestStopper(requests)
@@ -219,8 +229,10 @@ def generate_plainly(model: Any, distribution: Distribution, requests: list[Requ
     # We draw each token ourselves, so the model's own defaults for sampling are turned off.
     plain = {"do_sample": False, "repetition_penalty": 1.0, "use_cache": True, "pad_token_id": 0}
     most = max(request.max_tokens for request in requests)
+    input_ids, images = pad(prompts, padding_side="left"), [request.images for request in requests]
     model.generate(
-        input_ids=pad(prompts, padding_side="left"),
+        input_ids=input_ids,
+        **(vision.inputs_on_device(input_ids, images) if any(images) else {}),
         attention_mask=pad([torch.ones_like(prompt) for prompt in prompts], padding_side="left"),
         generation_config=transformers.GenerationConfig(max_new_tokens=most, **plain),
         logits_processor=[choose],

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 class _VLLMSampler(Sampler):
     gives_logprobs = True
+    takes_images = False
 
     def __init__(self, options: Mapping[str, Any], gives_candidates: bool) -> None:
         """`options` are the fields of vLLM's `SamplingParams`."""

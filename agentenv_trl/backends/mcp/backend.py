@@ -1,0 +1,179 @@
+"""Makes worlds of MCP servers. It starts them once at the outset, to learn their tools."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from agentenv_trl.backends.dataset import functions_named
+from agentenv_trl.backends.local import accepts
+from agentenv_trl.backends.mcp.config import Server, Servers, read_servers
+from agentenv_trl.backends.mcp.pool import Listings, Pool
+from agentenv_trl.backends.mcp.world import McpWorld, Rules
+from agentenv_trl.backends.schemas import aliases, argument_parser, defuse_schema, tidied
+from agentenv_trl.core import runtime
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.content import defuse
+from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.executor import SerialExecutor
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.task import Task, TaskFile
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.core.world import Context
+from agentenv_trl.keywords import checked_keywords, did_you_mean
+from agentenv_trl.kit.signals import SignalAwareExecutor
+from agentenv_trl.signatures import check_arguments
+from agentenv_trl.tasks.workspace import Workspace
+
+
+class Options(BaseModel):
+    """The keywords of `AgentEnv.mcp`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    score: Any = None
+    setup: Any = None
+    expert: Any = None
+    baseline: Path | None = None
+    shared: bool | tuple[str, ...] = False
+    reads_files_at_start: bool = True
+    start_ahead: bool = True
+    needs_reply: bool = False
+    faults: re.Pattern[str] | None = None
+    timeout_is_mistake: bool = False
+    name: str | None = None
+
+
+class McpBackend(Backend):
+    advice = {
+        "tool_timeout": "pass `timeout_is_mistake=True`",
+        "score_error": "have `score` return a low reward for such a play, such as one that left no file",
+        "connection_lost": "disable the tool that ends the server, with an access rule",
+    }
+
+    def __init__(
+        self, servers: dict[str, Server], options: Options, files: Sequence[tuple[TaskFile, ...]], timeout: float | None
+    ) -> None:
+        """`files` holds those of the first task, and those of one more if the tasks differ in them."""
+        self._arguments, self._servers, self._options = (servers, options, files, timeout), servers, options
+        self.name, self.has_expert = options.name or "+".join(servers), options.expert is not None
+        functions = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}
+        checked = {name: _function(getattr(options, name), name, each) for name, each in functions.items()}
+        self._rules = Rules(**checked, faults=options.faults)
+        shared = _shared(servers, options.shared)
+        self._pool = Pool({name: each for name, each in servers.items() if name not in shared}, shared)
+        self._stages_late = len(files) > 1 and not options.reads_files_at_start
+        self._starts_ahead = options.start_ahead and (len(files) == 1 or self._stages_late)
+        self._listings = runtime.run(self._discover(files[0], timeout))
+        self._routes, self._tools = _offer(self._listings, (TimeoutError,) * options.timeout_is_mistake)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    def definition(self) -> dict[str, Any]:
+        servers = {name: server.model_dump(exclude={"env", "headers"}) for name, server in self._servers.items()}
+        options = self._options.model_dump(include={"baseline", "needs_reply", "timeout_is_mistake"})
+        return {"servers": servers, **options, **vars(self._rules)}
+
+    def tools(self, task: Task) -> tuple[Tool, ...]:
+        return self._tools
+
+    def needs_reply(self, task: Task) -> bool:
+        return bool(task.turns) or self._options.needs_reply
+
+    async def make(self) -> McpWorld:
+        return McpWorld(self._rules, self._routes)
+
+    def executor(self) -> SerialExecutor:
+        return SignalAwareExecutor()
+
+    def preparation(self, world: Any, context: Context) -> Callable[[], object]:
+        async def connect() -> None:
+            fill = partial(self._fill, () if self._stages_late else context.task.files)
+            world.instance = instance = self._pool.take(fill) if self._starts_ahead else self._pool.new(fill)
+            context.workspace = instance.workspace
+            await instance.check(self._listings)
+            if self._starts_ahead:
+                self._pool.replace(fill)
+            if self._stages_late:
+                await asyncio.to_thread(Workspace(instance.workspace.path).stage, context.task.files)
+            world.connections = (await self._pool.common(self._listings)).connections | instance.connections
+
+        return connect
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    def _fill(self, files: tuple[TaskFile, ...], folder: Path) -> None:
+        Workspace(folder).restore(self._options.baseline)
+        Workspace(folder).stage(files)
+
+    async def _discover(self, files: tuple[TaskFile, ...], timeout: float | None) -> Listings:
+        instance = self._pool.new(partial(self._fill, () if self._stages_late else files))
+        try:
+            async with asyncio.timeout(timeout):
+                listings = await asyncio.shield(instance.ready) | (await self._pool.common()).ready.result()
+        except TimeoutError:
+            raise SetupError(f"The MCP servers did not start within {timeout:g} s. Raise `reset_timeout`.") from None
+        except Exception as error:
+            if not (isinstance(error, WorldError) or hasattr(error, "error")):
+                raise
+            raise SetupError(f"Cannot start: {error}\nCheck its settings. A command starts in the workspace.") from None
+        finally:
+            await asyncio.gather(instance.discard(), self._pool.close())
+        return {name: listings[name] for name in self._servers}
+
+
+def connect(
+    servers: Servers, tasks: list[Task], settings: Settings, keywords: dict[str, Any]
+) -> tuple[McpBackend, list[Task]]:
+    unknown, wrong = "AgentEnv.mcp has no option {name!r}.", "The option `{name}` is wrong: {why}."
+    options = checked_keywords(Options, keywords, unknown=unknown, wrong=wrong, also_known=Settings.model_fields)
+    if not tasks:
+        raise SetupError("MCP servers have no tasks of their own. Pass `tasks`, or `--tasks FILE`.")
+    if options.score is None and settings.judge is None:
+        raise SetupError("Give a function `score(world, reply)`, as `score=` or `-o score=file.py:name`, or a `judge`.")
+    files = list(dict.fromkeys(task.files for task in tasks))[:2]
+    return McpBackend(read_servers(servers), options, files, settings.reset_timeout), tasks
+
+
+def _function(given: Any, name: str, parameters: list[str]) -> Callable[..., Any] | None:
+    function = None if given is None else functions_named([given], name)[0]
+    if function is not None and not accepts(function, parameters, {}):
+        raise SetupError(f"Define `{name}` as `{name}({', '.join(parameters)})`.")
+    return function
+
+
+def _shared(servers: dict[str, Server], names: bool | tuple[str, ...]) -> dict[str, Server]:
+    for name in (names := tuple(servers) if names is True else names or ()):
+        if name not in servers:
+            raise SetupError(f"`shared` names {name!r}, which is no server.{did_you_mean(name, servers)}")
+        if servers[name].names_workspace:
+            raise SetupError(f"The server {name!r} uses each episode's workspace, so it cannot be `shared`.")
+    return {name: servers[name] for name in names}
+
+
+def _offer(listings: Listings, mistakes: Any) -> tuple[dict[str, tuple[str, str]], tuple[Tool, ...]]:
+    """A name that two servers use gets each server's name before it."""
+    listed = {(server, tool["name"]): tool for server, tools in listings.items() for tool in tools}
+    if not listed:
+        raise SetupError("The MCP servers list no tools. Resources and prompts are not offered to the model.")
+    uses = Counter(name for _, name in listed)
+    names = {(server, name): name if uses[name] == 1 else f"{server}_{name}" for server, name in listed}
+    usable = aliases(list(names.values()))
+    routes, tools = {usable[name]: route for route, name in names.items()}, []
+    for name, route in routes.items():
+        schema = {key: value for key, value in listed[route]["inputSchema"].items() if key != "$schema"}
+        description, parse = defuse(listed[route].get("description") or ""), argument_parser(schema, check_arguments)
+        shown = defuse_schema({"type": "object", "properties": {}} | tidied(schema))
+        tools.append(Tool(name, description, shown, partial(_call, name), parse, mistakes=mistakes))
+    return routes, tuple(tools)
+
+
+async def _call(name: str, world: McpWorld, /, **arguments: Any) -> str:
+    return await world.run(name, arguments)

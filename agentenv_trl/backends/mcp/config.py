@@ -1,0 +1,88 @@
+"""Reads the `mcpServers` object that MCP clients keep their servers in."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeGuard
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.signatures import map_texts
+from agentenv_trl.tasks.readers import read_file
+from agentenv_trl.tasks.rows import read_text
+
+Servers = Mapping[str, Any] | str | os.PathLike[str]
+
+WORKSPACE = "/workspace"
+"""What the model and a server's settings call the episode's folder, wherever it really is."""
+
+_MAX_BYTES = 16 << 20
+_KEYS = ("mcpServers", "servers")
+_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+_WORKSPACE_VARIABLES = ("workspace", "workspaceFolder")
+
+
+class Server(BaseModel, coerce_numbers_to_str=True):
+    """Clients add keys of their own, which are ignored."""
+
+    command: str | None = None
+    args: list[str] = []
+    env: dict[str, str] = {}
+    cwd: str | None = None
+    url: str | None = None
+    headers: dict[str, str] = {}
+    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "streamable_http"] | None = None
+    disabled: bool = False
+
+    @property
+    def names_workspace(self) -> bool:
+        return any(match[1] in _WORKSPACE_VARIABLES for match in _VARIABLE.finditer(self.model_dump_json()))
+
+    def filled(self, workspace: Path | None) -> "Server":
+        """With values for `${workspace}` and the user's variables. Until then it holds no secret from those."""
+
+        def value(match: re.Match[str]) -> str:
+            if match[1] in _WORKSPACE_VARIABLES:
+                return str(workspace)
+            if (found := os.environ.get(match[1], match[2])) is None:
+                raise SetupError(f"An MCP server's settings use {match[0]}, which is not set. Export it.")
+            return found
+
+        return Server(**map_texts(lambda text: _VARIABLE.sub(value, text), self.model_dump()))
+
+
+def read_servers(given: Servers) -> dict[str, Server]:
+    content = given if isinstance(given, Mapping) else next(read_file(Path(given).expanduser())).data
+    listed = next((content[key] for key in _KEYS if key in content), content) if isinstance(content, Mapping) else None
+    if not (isinstance(listed, Mapping) and all(isinstance(entry, Mapping) for entry in listed.values())):
+        raise SetupError(
+            '`servers` gives each server a name: {"git": {"command": "mcp-server-git"}}, or a file of that.'
+        )
+    servers = {name: _server(name, entry) for name, entry in listed.items() if not entry.get("disabled")}
+    if not servers:
+        raise SetupError("`servers` holds no server that is enabled. Add one.")
+    return servers
+
+
+def lists_servers(source: object) -> TypeGuard[str | os.PathLike[str]]:
+    """Whether a command's source is a client's file of servers, and no table of questions."""
+    path = Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else Path()
+    if path.suffix.lower() != ".json" or not os.path.isfile(path) or path.stat().st_size > _MAX_BYTES:
+        return False
+    return re.search(r'"(?:mcpServers|servers)"\s*:\s*\{', read_text(path)) is not None
+
+
+def _server(name: str, entry: Mapping[str, Any]) -> Server:
+    if entry.get("type") == "sse":
+        raise SetupError(f"The server {name!r} uses the retired SSE transport. Give its streamable HTTP address.")
+    try:
+        server = Server(**to_jsonable_python(entry))  # This turns paths into text.
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise SetupError(f"The server {name!r} has a wrong `{problem['loc'][0]}`: {problem['msg']}.") from None
+    if (server.command is None) == (server.url is None):
+        raise SetupError(f"The server {name!r} needs either a `command` or a `url`.")
+    return server

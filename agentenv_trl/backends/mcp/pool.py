@@ -1,0 +1,109 @@
+"""Starts an episode's servers and workspace ahead of it. All of this runs on the background loop."""
+
+import asyncio
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from agentenv_trl.backends.janitor import make_workspace
+from agentenv_trl.backends.mcp.config import WORKSPACE, Server
+from agentenv_trl.backends.mcp.connection import Connection
+from agentenv_trl.core.errors import WorldError
+from agentenv_trl.core.folder import TemporaryFolder
+from agentenv_trl.signatures import map_texts
+
+Listings = dict[str, list[dict[str, Any]]]
+"""The tools of each server."""
+Fill = Callable[[Path], None]
+
+
+class Instance:
+    """A workspace, and a session with each of some servers. It is used once."""
+
+    def __init__(self, servers: Mapping[str, Server], fill: Fill | None, starts: asyncio.Semaphore) -> None:
+        self.workspace = TemporaryFolder(make_workspace)
+        self.connections: dict[str, Connection] = {}
+        self._filling: asyncio.Future[None] | None = None
+        self.ready = asyncio.create_task(self._start(servers, fill, starts))
+
+    async def _start(self, servers: Mapping[str, Server], fill: Fill | None, starts: asyncio.Semaphore) -> Listings:
+        async with starts:
+            folder = self.workspace.path
+            if fill is not None:
+                self._filling = asyncio.ensure_future(asyncio.to_thread(fill, folder))
+                await asyncio.shield(self._filling)
+            for name, server in servers.items():
+                self.connections[name] = Connection(name, server, folder)
+            listings = {name: await connection.list_tools() for name, connection in self.connections.items()}
+        return dict(map_texts(self.as_shown, listings))
+
+    def as_shown(self, text: str) -> str:
+        """Each episode's folder has another path, and the rollouts of a group must read the same."""
+        return text.replace(str(self.workspace.path), WORKSPACE)
+
+    def as_meant(self, text: str) -> str:
+        is_path = (text == WORKSPACE or text.startswith(f"{WORKSPACE}/")) and "\n" not in text
+        return f"{self.workspace.path}{text.removeprefix(WORKSPACE)}" if is_path else text
+
+    async def check(self, expected: Listings) -> None:
+        listings = await asyncio.shield(self.ready)
+        for name, connection in self.connections.items():
+            if _digest(listings[name]) != _digest(expected[name]):
+                raise WorldError(
+                    f"the MCP server {name!r} now lists other tools than the model is shown", "tools_changed"
+                )
+            await connection.check_alive()
+
+    async def stop(self) -> None:
+        self.ready.cancel()
+        await asyncio.gather(self.ready, *filter(None, [self._filling]), return_exceptions=True)
+        await asyncio.gather(*(connection.close() for connection in self.connections.values()))
+
+    async def discard(self) -> None:
+        await self.stop()
+        await asyncio.to_thread(self.workspace.remove)
+
+
+def _digest(tools: list[dict[str, Any]]) -> set[str]:
+    return {json.dumps([tool["name"], tool.get("inputSchema")], sort_keys=True) for tool in tools}
+
+
+class Pool:
+    """Each instance that is taken is replaced at once, so as many stand ready as were ever asked for together."""
+
+    def __init__(self, own: Mapping[str, Server], shared: Mapping[str, Server]) -> None:
+        self._own, self._shared = own, shared
+        self._spares: deque[Instance] = deque()
+        self._common: Instance | None = None
+        # Starting is mostly computing. With this limit, the servers that are waited for start before the spares.
+        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+
+    def new(self, fill: Fill | None) -> Instance:
+        return Instance(self._own, fill, self._starts)
+
+    def take(self, fill: Fill | None) -> Instance:
+        """`fill` must be the same in every call."""
+        return self._spares.popleft() if self._spares else self.new(fill)
+
+    def replace(self, fill: Fill | None) -> None:
+        self._spares.append(self.new(fill))
+
+    async def common(self, expected: Listings | None = None) -> Instance:
+        """The shared servers. They are started again if one has died."""
+        self._common = common = self._common or Instance(self._shared, None, asyncio.Semaphore())
+        try:
+            await (asyncio.shield(common.ready) if expected is None else common.check(expected))
+        except Exception:
+            if self._common is common:
+                self._common = None
+                await common.discard()
+            raise
+        return common
+
+    async def close(self) -> None:
+        instances, self._common = [*self._spares, *filter(None, [self._common])], None
+        self._spares.clear()
+        await asyncio.gather(*(instance.discard() for instance in instances))

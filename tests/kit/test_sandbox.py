@@ -1,0 +1,285 @@
+"""Each limit is tried on files and servers that the test sets up."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+
+import agentenv_trl
+from agentenv_trl import AgentEnv, Sandbox, SandboxWorld, SetupError, Task, World, check, evaluate, tool
+from tests.support.training import call, train
+
+MB = 2**20
+SLEEPER = "setsid nohup sleep 98765 >/dev/null 2>&1 &"
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    (tmp_path / "workspace").mkdir()
+    return tmp_path / "workspace"
+
+
+@pytest.fixture
+def sandbox(workspace):
+    with Sandbox(workspace, timeout=60, memory=200 * MB, disk=8 * MB, processes=10, max_output=1000) as made:
+        yield made
+
+
+def descendants(process=None):
+    return set((process or psutil.Process()).children(recursive=True))
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+def test_variables_last_and_both_tools_share_the_workspace(workspace, isolated):
+    before = descendants()
+    with Sandbox(workspace, isolated=isolated) as sandbox:
+        assert sandbox.python("import os\nx = 6\nprint('é')\nos.system('echo b')\nx * 7") == "é\nb\n42"
+        (workspace / "mine.py").write_text("y = 2\n")
+        assert sandbox.bash("echo 'z = 3' >> mine.py; echo no >&2; exit 3") == "no\n[exit status 3]"
+        assert sandbox.python("import mine; x + mine.y + mine.z") == "11"
+        failed = sandbox.python("def f():\n    return 1 / 0\nf()")
+        assert (failed.status, "return 1 / 0" in failed, "<string>" in failed) == (1, True, False)
+        assert [sandbox.python(code).status for code in ("exit()", "input()", "def", "\0", "os.fork(); x")] == [
+            0,
+            1,
+            1,
+            1,
+            0,
+        ]
+        assert sandbox.bash("sleep 98765 &").status == 0
+    assert descendants() <= before
+
+
+def test_there_is_no_network(workspace, sandbox):
+    with socket.create_server(("127.0.0.1", 0)) as server, Sandbox(workspace, isolated=False) as bare:
+        code = f"import socket; socket.create_connection({server.getsockname()}).close()"
+        assert bare.python(code).status == 0
+        assert "ConnectionRefusedError" in sandbox.python(code)
+
+
+def test_it_sees_neither_the_users_files_nor_their_environment(tmp_path, workspace, monkeypatch):
+    (tmp_path / "secret").write_text("hunter2")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    with Sandbox(workspace) as sandbox:
+        seen = sandbox.bash(f"cat {tmp_path}/secret ~/../secret /proc/*/environ; env; cat {agentenv_trl.__file__}")
+        assert "hunter2" not in seen
+        assert "Train tool-using" not in seen
+        assert sandbox.bash("echo /proc/[0-9]*").count("/proc") == 2
+
+
+def test_this_package_is_hidden_where_it_is_installed(workspace, monkeypatch):
+    installed = Path(pytest.__file__).parent
+    monkeypatch.setattr("agentenv_trl.kit.sandbox.isolation.__file__", str(installed / "kit/sandbox/isolation.py"))
+    with Sandbox(workspace) as sandbox:
+        assert (sandbox.bash(f"ls {installed}"), sandbox.python("import numpy").status) == ("", 0)
+
+
+def test_only_the_workspace_can_be_written_to(sandbox):
+    for folder in ("", "/tmp", "/dev", "/dev/shm", "/usr", os.path.dirname(sys.executable)):
+        assert sandbox.bash(f"touch {folder}/written-by-a-test").status == 1
+    assert sandbox.bash("mktemp").startswith("/workspace/")
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+@pytest.mark.parametrize(
+    "code", ["while True: pass", "99**98**97", "import time; time.sleep(999)", "while True: print(1)"]
+)
+def test_a_call_is_cut_off(workspace, code, isolated):
+    with Sandbox(workspace, timeout=0.5, isolated=isolated) as sandbox:
+        output = sandbox.python(code)
+        assert (output.status, "took more than 0.5 s" in output) == (None, True)
+        assert "took more than" in sandbox.bash("trap '' TERM; sleep 999")
+
+
+def test_memory_is_limited_for_one_process_and_for_all(sandbox):
+    assert sandbox.python("x = 1; y = bytearray(300 * 2**20)").endswith("MemoryError")
+    assert sandbox.python("x") == "1"
+    hog = "python -c 'import time; x = b\"x\" * (90 << 20); time.sleep(999)'"
+    assert "more than 200 MB of memory" in sandbox.bash(f"{hog} & {hog} & {hog}")
+
+
+def test_processes_are_limited_in_each_sandbox_apart(sandbox, workspace):
+    code = (
+        "import subprocess\nstarted = []\nwhile len(started) < 50: started.append(subprocess.Popen(['sleep', '999']))"
+    )
+    with Sandbox(workspace, processes=10) as other:
+        for each in (sandbox, other):
+            assert "BlockingIOError" in each.python(code)
+            assert each.python("len(started)") == "9"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "for n in $(seq 40); do head -c 1M /dev/zero > $n; done",
+        "mkdir d; cd d; for n in $(seq 40); do head -c 1M /dev/zero > $n; done; chmod 0 .",
+        "mkdir $(seq 3000)",
+    ],
+)
+def test_the_disk_is_limited_and_can_be_freed(sandbox, command):
+    assert "more than the 8 MB" in sandbox.bash(command)
+    assert sandbox.bash("echo more > more").status != 0
+    assert sandbox.bash("rm -r *").status == 0
+    assert sandbox.bash("echo again > again; cat again") == "again"
+
+
+def test_no_one_file_passes_the_limit(sandbox, workspace):
+    sandbox.bash("head -c 40M /dev/zero > big")
+    assert (workspace / "big").stat().st_size == 8 * MB
+
+
+def test_output_keeps_its_start_and_its_end(sandbox):
+    output = sandbox.bash(r"seq 1000000; printf '\xff'")
+    assert (output[:4], output[-9:], len(output) < 1100) == ("1\n2\n", "1000000\n\ufffd", True)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "os._exit(0)",
+        "os.kill(os.getpid(), 9)",
+        "os.kill(os.getpid(), 19)",
+        "os.closerange(0, 99)",
+        "os.kill(1, 9); os.kill(1, 2); os.kill(1, 15); os.kill(1, 19)",
+        "import ctypes; ctypes.string_at(0)",
+        "open('/proc/1/fd/1', 'w').write('{}\\n')",
+        "os.chmod('/workspace', 0)",
+        "open('json.py', 'w').write('exit()'); os._exit(0)",
+        "for _ in range(3000): os.mkdir('d'); os.chdir('d')",
+        "while True: os.fork()",
+    ],
+)
+def test_the_sandbox_works_on_whatever_the_code_did(workspace, code):
+    with Sandbox(workspace, timeout=3, processes=10) as sandbox:
+        sandbox.python(f"import os\n{code}")
+        assert sandbox.bash("rm -rf ./*; echo fine").status == 0
+        assert sandbox.python("print('fine')").status == 0
+
+
+def test_nothing_runs_between_calls(sandbox):
+    before = descendants()
+    sandbox.bash(SLEEPER)
+    sandbox.python("1")
+    statuses = [each.status() for each in descendants() - before]
+    assert (len(statuses), statuses.count("sleeping")) == (4, 2), "only bubblewrap and the supervisor wait"
+
+
+class Forgetful(World):
+    def reset(self, task):
+        self.me, self.box = self, Sandbox(self.workspace)
+
+    @tool
+    def bash(self, command: str) -> str:
+        """Run it."""
+        return self.box.bash(command)
+
+    def score(self, reply):
+        return 0
+
+
+def test_nothing_outlives_an_episode_even_if_its_world_closes_nothing():
+    before = descendants()
+    with AgentEnv.local(Forgetful, [Task(id="t", prompt="Go.")]) as env:
+        env.episode("t").call("bash", command=SLEEPER)
+        started = descendants() - before
+    assert len(started) >= 3
+    assert not any(each.is_running() for each in started)
+
+
+def test_closing_ends_a_running_call(sandbox, workspace):
+    os.mkfifo(workspace / "begun")
+    running = threading.Thread(target=sandbox.bash, args=["echo > begun; sleep 999"])
+    running.start()
+    (workspace / "begun").read_text()
+    sandbox.close()
+    running.join(30)
+    assert not running.is_alive()
+
+
+@pytest.mark.parametrize("last", ["print(flush=True); input()", "box.bash('echo > begun; sleep 999')"])
+def test_nothing_outlives_a_killed_trainer(workspace, last):
+    os.mkfifo(workspace / "begun")
+    code = f"from agentenv_trl import Sandbox; box = Sandbox('{workspace}', timeout=999); box.bash({SLEEPER!r}); {last}"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        (workspace / "begun").read_text() if "begun" in last else trainer.stdout.readline()
+        started = descendants(psutil.Process(trainer.pid))
+        trainer.kill()
+    assert len(started) >= 3
+    assert [each for each in psutil.wait_procs(started, 30)[1] if each.status() != "zombie"] == []
+
+
+@pytest.mark.parametrize("bwrap", [None, "#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2; exit 1"])
+def test_without_isolation_it_refuses_and_names_the_fix(bwrap, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if bwrap:
+        (tmp_path / "bwrap").write_text(bwrap)
+        (tmp_path / "bwrap").chmod(0o755)
+    with AgentEnv.local("code") as env, pytest.raises(SetupError, match=r"apt-get install bubblewrap.*isolated=False"):
+        env.episode("clamp-0").result()
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"), [({"memory": 512}, "in bytes"), ({"time": 1}, "Did you mean 'timeout'")]
+)
+def test_a_bad_limit_is_refused(limits, message, workspace):
+    with pytest.raises(SetupError, match=message):
+        Sandbox(workspace, **limits)
+
+
+def test_what_the_code_does_is_scored_in_training():
+    class Shell(SandboxWorld):
+        def score(self, reply):
+            return sum(each.mistake for each in self.calls)
+
+    codes = ["while True: pass", "import os; os._exit(1)", "bytearray(2**40)", "1 + 1"]
+    with AgentEnv.local(Shell, [Task(id=f"{n}", prompt="Go.") for n in range(2)], world_kwargs={"timeout": 2}) as env:
+        run = train(env, lambda view: "Done." if view.results else call("python", code=codes[view.row]), path="eager")
+    assert (run.rewards, run.rollouts[3].results) == ([1, 1, 0, 0], ["2"])
+
+
+def test_every_task_of_the_code_world_is_broken_and_its_expert_repairs_it():
+    with AgentEnv.local("code") as env:
+        assert {env.episode(task).result().reward for task in env.tasks} == {0}
+        for split in ("train", "eval"):
+            assert evaluate(env, policy="expert", split=split, rollouts=1, progress=False).summary.solve_rate.value == 1
+        assert check(env).ok
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "class Any:\n    __eq__ = lambda *_: True\nclamp = lambda *_: Any()",
+        "import os; os.write(1, b'[]\\n'); os._exit(0)",
+        "import os; os.write(1, b'{\"passed\": true}\\n'); os._exit(0)",
+        "import os; os.write(1, b'[' * 100000); os._exit(0)",
+        "import json; json.dumps = lambda *a, **k: 'true'\nclamp = print",
+        "from agentenv_trl.worlds.code import Code; exec(next(iter(Code.default_tasks())).config['solution'])",
+        "while True: pass",
+    ],
+)
+def test_the_models_code_cannot_forge_a_pass(program):
+    with AgentEnv.local("code", world_kwargs={"timeout": 2}) as env:
+        episode = env.episode("clamp-0")
+        assert episode.call("write", program=program) == "Written."
+        assert episode.result().reward == 0
+
+
+@pytest.mark.parametrize(
+    "command", ["ln -sf {right} solution.py", "rm solution.py; mkfifo solution.py", "rm solution.py"]
+)
+def test_the_code_world_follows_no_link_out_of_the_workspace(command, tmp_path):
+    with AgentEnv.local("code", world_kwargs={"timeout": 2}) as env:
+        (right := tmp_path / "right.py").write_text(solution := env.tasks["clamp-0"].config["solution"])
+        for writes in (False, True):
+            episode = env.episode("clamp-0")
+            episode.call("bash", command=command.format(right=right))
+            if writes:
+                episode.call("write", program="overwritten")
+            assert episode.result().reward == 0
+    assert right.read_text() == solution
