@@ -107,7 +107,9 @@ class AgentEnv:
         backend = DatasetBackend(name, functions_named(tools, "tools"), rewards, made(SimulatedUser, user, "user"))
         # An episode ends at a task's `max_calls`, so one more is allowed. It is refused, and never run.
         limit = None if max_calls is None else max_calls + 1
-        table = Table(prompt, answer, system_prompt, limit, any(graders.is_built_in(each.function) for each in rewards))
+        functions = [each.function for each in rewards]
+        is_number = graders.is_number if graders.numeric in functions else None
+        table = Table(prompt, answer, system_prompt, limit, any(map(graders.is_built_in, functions)), is_number)
         tasks, stream = load_table(rows, table)
         return cls._of(backend, tasks, checked, stream)
 

@@ -22,12 +22,15 @@ _CHOICE = re.compile(r"\A\(?([a-z])\)\Z")
 
 
 def grade(reply: str, row: Mapping[str, Any], matches: Callable[["FinalAnswer", str], bool]) -> Score:
-    """The row's answer may be a list of right answers, or a worked solution that ends in a marked one."""
-    answers = row["answer"] if isinstance(row["answer"], list | tuple) else [row["answer"]]
-    given, expected = FinalAnswer(reply), [FinalAnswer(_spelled(answer)).text for answer in answers]
-    is_right = bool(given.text) and any(matches(given, each) for each in expected)
+    given = FinalAnswer(reply)
+    is_right = bool(given.text) and any(matches(given, each) for each in right_answers(row["answer"]))
     shown = given.text if len(given.text) <= 80 else f"...{given.text[-80:]}"
     return Score(float(is_right), reason=f"The final answer is {shown!r}, and {'right' if is_right else 'wrong'}.")
+
+
+def right_answers(answer: Any) -> list[str]:
+    """A row's answer may be a list of right answers, or a worked solution that ends in a marked one."""
+    return [FinalAnswer(_spelled(each)).text for each in (answer if isinstance(answer, list | tuple) else [answer])]
 
 
 def _spelled(answer: Any) -> str:

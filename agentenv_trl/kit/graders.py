@@ -8,7 +8,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.score import Score
 from agentenv_trl.extras import require
 from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.kit.answers import FinalAnswer, grade, same_text
+from agentenv_trl.kit.answers import FinalAnswer, grade, right_answers, same_text
 from agentenv_trl.kit.numbers import only_number
 
 Grader = Callable[[str, Mapping[str, Any]], Score]
@@ -39,6 +39,10 @@ def exact(reply: str, row: Mapping[str, Any]) -> Score:
 
 def numeric(reply: str, row: Mapping[str, Any]) -> Score:
     return grade(reply, row, _same_number)
+
+
+def is_number(answer: Any) -> bool:
+    return any(only_number(each) is not None for each in right_answers(answer))
 
 
 def _same_number(given: FinalAnswer, expected: str) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 import string
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,11 @@ Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
 _CONTEXTS = ("body", "context", "passage", "story")
 _CHOICE = re.compile(r"(?i)choices|options|(?:choice|option|op)[ _]?[a-e0-5]")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
+_NO_NUMBER = (
+    "{:.40} is no number, so a reply must match it as text. Other rows may be the same. If it is meant as a number, "
+    "write it as in 10000.5; if it stands for a missing answer, remove the row."
+)
 # A worked solution counts as the answer only where no column holds the bare answer.
 _ANSWERS = (("answer",), ("answers", "final_answer", "ground_truth", "target", "label"), ("solution",))
 
@@ -34,6 +40,8 @@ class Table:
     system_prompt: str | None = None
     max_calls: int | None = None
     needs_answers: bool = False
+    is_number: Callable[[Any], bool] | None = None
+    """Set where the answers should be numbers."""
     _columns: dict[str, None] = field(default_factory=dict)
 
     def task_rows(self, rows: Iterable[Row], split: str | None) -> Iterator[Row]:
@@ -65,6 +73,9 @@ class Table:
             messages.pop()
         if self.needs_answers:
             _check_answer(row.get("answer"), place, answer)
+        if self.is_number is not None and not self.is_number(row["answer"]):
+            self.is_number = None  # One warning is enough for a table.
+            warnings.warn(str(place.error(_NO_NUMBER.format(repr(row["answer"])), answer)), stacklevel=2)
         if not callable(self.prompt):
             _add_images(messages, row, place)
         if self.system_prompt:
@@ -115,7 +126,7 @@ def _by_row(rows: list[Row]) -> list[Row]:
 
 
 def _check_answer(value: Any, place: Place, column: str | None) -> None:
-    if value in (None, "", []) or (isinstance(value, float) and math.isnan(value)):
+    if value in (None, "", [], *_SPREADSHEET_ERRORS) or (isinstance(value, float) and math.isnan(value)):
         fix = "Fill it in, or remove the row." if column else 'Name its column, with `answer="..."`.'
         raise place.error(f"The grader needs an answer, and this row has none. {fix}", column)
     if any(isinstance(each, Mapping | list) for each in (value if isinstance(value, list) else [value])):
