@@ -6,14 +6,13 @@ are compared here, so the only way to print a passing result is to compute it.
 
 import json
 import random
-import shlex
 import tomllib
 from collections.abc import Generator, Iterable
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl import Move, Sandbox, SandboxWorld, Score, SetupError, Task, Workspace, tool
+from agentenv_trl import Move, Sandbox, SandboxWorld, Score, SetupError, Task, ToolError, Workspace, tool
 
 FILE = "solution.py"
 _PROMPT = "`{file}` has a bug. Repair the file, so that it does what its docstring says.\n\n```python\n{program}```"
@@ -29,6 +28,7 @@ with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.St
             results.append(None)
 print(json.dumps(results))
 """
+_FORGET_IMPORT = "(lambda modules: modules.pop('solution', None) and None)(__import__('sys').modules)"
 _MAX_RESULT_BYTES = 1_000_000
 _EVAL_EVERY = 4
 
@@ -72,12 +72,24 @@ class Code(SandboxWorld):
                 )
         super().reset(task)
 
+    @tool(timeout=3600)
+    def python(self, code: str) -> str:
+        """Run Python code, and see what it prints. Variables last between calls."""
+        # After a repair, `import solution` would otherwise give the module with the bug again.
+        notice = self.sandbox.python(_FORGET_IMPORT)
+        return f"{notice}\n{super().python(code)}".removeprefix("\n")
+
     @tool
     def write(self, program: str) -> str:
         """Replace all of solution.py."""
         # The model may have made the file a link, and outside the sandbox that could lead anywhere.
-        output = self.sandbox.bash(f"printf %s {shlex.quote(program)} > {FILE}")
-        return "Written." if output.status == 0 else str(output)
+        try:
+            (self.workspace / FILE).unlink(missing_ok=True)
+            with open(self.workspace / FILE, "x", encoding="utf-8") as file:
+                file.write(program)
+        except (IsADirectoryError, PermissionError, FileExistsError) as error:
+            raise ToolError(f"{FILE} cannot be replaced: {error.strerror}.") from None
+        return "Written."
 
     def score(self, reply: str) -> Score:
         self.sandbox.close()

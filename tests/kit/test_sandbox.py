@@ -162,6 +162,34 @@ def test_the_sandbox_works_on_whatever_the_code_did(workspace, code):
         assert sandbox.python("print('fine')").status == 0
 
 
+def test_ordinary_programs_work(sandbox):
+    assert sandbox.bash("echo a > /dev/stdout; echo b > /dev/stderr") == "a\nb"
+    assert sandbox.python("import getpass, sys; sys.exit(getpass.getuser())") == "sandbox"
+
+
+def test_the_model_is_told_whenever_its_variables_are_lost(sandbox):
+    before = descendants()
+    pid = sandbox.python("import os; os.getpid()")
+    sandbox.bash(f"kill -9 {pid}; while test -e /proc/{pid}; do :; done")
+    assert sandbox.python("1").endswith("variables are lost.]\n1")
+    (bubblewrap,) = (descendants() - before) & set(psutil.Process().children())
+    bubblewrap.children()[0].kill()
+    os.waitid(os.P_PID, bubblewrap.pid, os.WEXITED | os.WNOWAIT)
+    output = sandbox.python("2")
+    assert (output.status, output.endswith("variables are lost.]\n2")) == (0, True)
+
+
+def test_a_python_that_is_reached_through_a_link_elsewhere_starts(tmp_path, workspace, monkeypatch):
+    for folder in ("elsewhere", "venv/bin"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "elsewhere/python").symlink_to(os.path.realpath(sys.executable))
+    (tmp_path / "venv/bin/python").symlink_to(tmp_path / "elsewhere/python")
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "venv/bin/python"))
+    monkeypatch.setattr(sys, "prefix", str(tmp_path / "venv"))
+    with Sandbox(workspace) as sandbox:
+        assert sandbox.bash("python -c 'print(1)'") == "1"
+
+
 def test_nothing_runs_between_calls(sandbox):
     before = descendants()
     sandbox.bash(SLEEPER)
@@ -251,6 +279,14 @@ def test_every_task_of_the_code_world_is_broken_and_its_expert_repairs_it():
         assert check(env).ok
 
 
+def test_a_repair_of_any_length_shows_in_the_next_import():
+    with AgentEnv.local("code") as env:
+        episode = env.episode("clamp-0")
+        for version in "12":
+            assert episode.call("write", program=f"version = {version}\n" + "#\n" * 80_000) == "Written."
+            assert episode.call("python", code="import solution; solution.version") == version
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -271,7 +307,8 @@ def test_the_models_code_cannot_forge_a_pass(program):
 
 
 @pytest.mark.parametrize(
-    "command", ["ln -sf {right} solution.py", "rm solution.py; mkfifo solution.py", "rm solution.py"]
+    "command",
+    ["ln -sf {right} solution.py", *(f"rm solution.py; {make} solution.py" for make in ("mkfifo", "mkdir", ":"))],
 )
 def test_the_code_world_follows_no_link_out_of_the_workspace(command, tmp_path):
     with AgentEnv.local("code", world_kwargs={"timeout": 2}) as env:

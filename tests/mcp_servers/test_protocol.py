@@ -64,7 +64,7 @@ def test_the_next_server_is_started_ahead_and_closing_leaves_nothing():
 
 
 def test_a_spare_that_has_died_costs_no_episode():
-    with counting() as env:
+    with counting(reset_retries=0) as env:
         used = about(first := env.episode("1"))["pid"]
         (spare,) = env.sources[0].backend._pool._spares
         first.result()
@@ -196,7 +196,78 @@ def test_a_model_that_makes_the_scores_call_fail_earns_0():
     with counting(score=lambda world, reply: world.call("add", amount=0) and 1) as env:
         episode = env.episode("1")
         episode.call("add", amount=-3)
-        assert (episode.result().reward, episode.result().metrics) == (0, {"score_call_failed": 1})
+        with pytest.warns(UserWarning, match="mend `score`"):
+            assert (episode.result().reward, episode.result().metrics) == (0, {"score_call_failed": 1})
+
+
+@pytest.mark.filterwarnings("ignore:A call that `score` made")
+def test_data_that_the_model_has_spoilt_earns_0(tmp_path):
+    (tmp_path / "a.json").write_text("{")
+    with counting(baseline=tmp_path, score=lambda world, reply: world.data("read", path="a.json")) as env:
+        outcome = env.episode("1").result()
+    assert (outcome.reward, "is not JSON" in outcome.reason) == (0, True)
+
+
+def test_a_score_that_misnames_an_argument_stops_the_run():
+    env = counting(score=lambda world, reply: world.call("add", amuont=0))
+    with env, pytest.raises(SetupError, match="needs the argument 'amount'"):
+        env.episode("1").result()
+
+
+def test_the_model_cannot_write_the_words_of_a_fault():
+    with counting(faults="(?i)rate limit") as env:
+        episode = env.episode("1")
+        assert episode.call("refuse", code=1, message="No table Rate Limit") == "Error: No table Rate Limit"
+        assert episode.result().reward == 0
+
+
+def test_only_a_path_for_a_server_in_the_workspace_is_made_real():
+    arguments = {"content": "/workspace/a", "repo_path": "/workspace", "edits": [{"paths": ["/workspace/a"]}]}
+    servers = {
+        "own": SERVER,
+        "common": SERVER,
+        "boxed": SERVER | {"args": [*SERVER["args"], "${workspace}:/workspace"]},
+    }
+    folders = []
+    options = {"shared": ["common"], "setup": lambda world: folders.append(world.workspace)}
+    with counting(servers, score=lambda world, reply: 1, **options) as env:
+        episode = env.episode("1")
+        got = {name: json.loads(episode.call(f"{name}_give", **arguments).replace("|", "/")) for name in servers}
+    real = arguments | {"repo_path": str(folders[0]), "edits": [{"paths": [f"{folders[0]}/a"]}]}
+    assert got == {"own": real, "common": arguments, "boxed": arguments}
+
+
+@pytest.mark.parametrize("settings", [{"args": [*SERVER["args"], "--db=/srv/shop.db"]}, {"cwd": "/"}])
+def test_a_path_that_all_episodes_share_is_named(settings):
+    with pytest.warns(UserWarning, match="Every episode's server 'counter' uses /"):
+        counting({"counter": SERVER | settings}).close()
+
+
+@pytest.fixture
+def pipe(tmp_path, monkeypatch):
+    """A server that reads this file answers nothing else until it has been written."""
+    monkeypatch.setattr("agentenv_trl.backends.mcp.connection._PING_SECONDS", 1)
+    os.mkfifo(tmp_path / "pipe")
+    return tmp_path / "pipe"
+
+
+def test_a_shared_server_that_is_busy_is_not_taken_for_dead(pipe):
+    with counting(shared=True) as env:
+        first = env.sources[0].start(env.tasks["1"])
+        reading = first.call("read", {"path": str(pipe)})
+        with pipe.open("w") as file:
+            env.sources[0].start(env.tasks["1"]).opened.result()
+            file.write("at last")
+        assert reading.result() == "at last"
+
+
+@pytest.mark.filterwarnings("ignore:A call that `score` made")
+def test_a_server_that_the_model_has_blocked_is_not_waited_for(pipe):
+    with counting(tool_timeout=3, timeout_is_mistake=True) as env:
+        episode = env.episode("1")
+        episode.call("read", path=str(pipe))
+        assert "still busy" in episode.call("total")
+        assert episode.result().reward == 0
 
 
 def test_over_http_each_episode_has_a_session_and_an_outage_is_a_fault(monkeypatch):
@@ -207,6 +278,9 @@ def test_over_http_each_episode_has_a_session_and_an_outage_is_a_fault(monkeypat
             first, second = env.episode("1"), env.episode("1")
             assert [each.call("add", amount=1) for each in (first, second)] == ["1", "1"]
             assert first.call("refuse", code=-32603) == "Error: Refused."
+            for server.status in (400, 413, 422):
+                assert first.call("total") == f"Error: HTTP status {server.status}."
+            server.status = 200
             assert first.result().reward == 1
             server.status = 503
             second.call("add", amount=1)

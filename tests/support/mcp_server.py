@@ -37,7 +37,7 @@ class Counter:
             return reply | {"error": {"code": -32601, "message": "Method not found"}}
         name, arguments = params["name"], params.get("arguments") or {}
         if name == "refuse":
-            return reply | {"error": {"code": arguments["code"], "message": "Refused."}}
+            return reply | {"error": {"code": arguments["code"], "message": arguments.get("message", "Refused.")}}
         return None if name == "hang" else reply | {"result": self.call(name, arguments)}
 
     def call(self, name, arguments):
@@ -54,6 +54,8 @@ class Counter:
             data = Path(arguments["path"]).read_bytes()
             image = {"type": "image", "data": base64.b64encode(data).decode(), "mimeType": "image/png"}
             return {"content": [image]} if arguments["path"].endswith(".png") else text(data.decode())
+        if name == "give" and "result" not in arguments:
+            return text(json.dumps(arguments).replace("/", "|"))  # No path in this is changed on its way back.
         if name == "crash":
             print("out of coffee", file=sys.stderr, flush=True)
             os._exit(1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,8 +14,8 @@ from pydantic import BaseModel, ConfigDict
 from agentenv_trl.backends.dataset import functions_named
 from agentenv_trl.backends.local import accepts
 from agentenv_trl.backends.mcp.config import Server, Servers, read_servers
-from agentenv_trl.backends.mcp.pool import Listings, Pool
-from agentenv_trl.backends.mcp.world import McpWorld, Rules
+from agentenv_trl.backends.mcp.pool import Instance, Listings, Pool
+from agentenv_trl.backends.mcp.world import McpWorld, Route, Rules
 from agentenv_trl.backends.schemas import aliases, argument_parser, defuse_schema, tidied
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
@@ -45,6 +46,9 @@ class Options(BaseModel):
     start_ahead: bool = True
     needs_reply: bool = False
     faults: re.Pattern[str] | None = None
+    path_arguments: re.Pattern[str] = re.compile(
+        r"(?i)(path|file|file_?name|dir|director(y|ie)|folder|repo|repository|root|cwd|source|src|destination|dest)s?$"
+    )
     timeout_is_mistake: bool = False
     name: str | None = None
 
@@ -64,13 +68,16 @@ class McpBackend(Backend):
         self.name, self.has_expert = options.name or "+".join(servers), options.expert is not None
         functions = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}
         checked = {name: _function(getattr(options, name), name, each) for name, each in functions.items()}
-        self._rules = Rules(**checked, faults=options.faults)
+        self._rules = Rules(**checked, faults=options.faults, path_arguments=options.path_arguments)
         shared = _shared(servers, options.shared)
-        self._pool = Pool({name: each for name, each in servers.items() if name not in shared}, shared)
+        own = {name: each for name, each in servers.items() if name not in shared}
+        _warn_of_fixed_paths(own)
+        self._pool = Pool(own, shared)
         self._stages_late = len(files) > 1 and not options.reads_files_at_start
         self._starts_ahead = options.start_ahead and (len(files) == 1 or self._stages_late)
         self._listings = runtime.run(self._discover(files[0], timeout))
-        self._routes, self._tools = _offer(self._listings, (TimeoutError,) * options.timeout_is_mistake)
+        in_workspace = {name for name, each in own.items() if each.takes_real_paths}
+        self._routes, self._tools = _offer(self._listings, in_workspace, (TimeoutError,) * options.timeout_is_mistake)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
@@ -93,11 +100,21 @@ class McpBackend(Backend):
         return SignalAwareExecutor()
 
     def preparation(self, world: Any, context: Context) -> Callable[[], object]:
+        async def use(instance: Instance) -> Instance:
+            world.instance, context.workspace = instance, instance.workspace
+            await instance.check(self._listings)
+            return instance
+
         async def connect() -> None:
             fill = partial(self._fill, () if self._stages_late else context.task.files)
-            world.instance = instance = self._pool.take(fill) if self._starts_ahead else self._pool.new(fill)
-            context.workspace = instance.workspace
-            await instance.check(self._listings)
+            spare = self._pool.take()
+            try:
+                instance = await use(spare or self._pool.new(fill))
+            except WorldError:
+                if spare is None:
+                    raise
+                await spare.discard()  # Spares can die together while they wait, which must not use up the retries.
+                instance = await use(self._pool.new(fill))
             if self._starts_ahead:
                 self._pool.replace(fill)
             if self._stages_late:
@@ -158,18 +175,31 @@ def _shared(servers: dict[str, Server], names: bool | tuple[str, ...]) -> dict[s
     return {name: servers[name] for name in names}
 
 
-def _offer(listings: Listings, mistakes: Any) -> tuple[dict[str, tuple[str, str]], tuple[Tool, ...]]:
+def _warn_of_fixed_paths(servers: dict[str, Server]) -> None:
+    for name, server in servers.items():
+        if paths := server.fixed_paths:
+            warnings.warn(
+                f"Every episode's server {name!r} uses {paths[0]}. If it writes there, one rollout's work earns "
+                "another's reward. Put such data in `baseline`, and name it by a relative path or under ${workspace}.",
+                stacklevel=2,
+            )
+
+
+def _offer(listings: Listings, in_workspace: set[str], mistakes: Any) -> tuple[dict[str, Route], tuple[Tool, ...]]:
     """A name that two servers use gets each server's name before it."""
     listed = {(server, tool["name"]): tool for server, tools in listings.items() for tool in tools}
     if not listed:
         raise SetupError("The MCP servers list no tools. Resources and prompts are not offered to the model.")
     uses = Counter(name for _, name in listed)
     names = {(server, name): name if uses[name] == 1 else f"{server}_{name}" for server, name in listed}
-    usable = aliases(list(names.values()))
-    routes, tools = {usable[name]: route for route, name in names.items()}, []
-    for name, route in routes.items():
-        schema = {key: value for key, value in listed[route]["inputSchema"].items() if key != "$schema"}
-        description, parse = defuse(listed[route].get("description") or ""), argument_parser(schema, check_arguments)
+    if (commonest := Counter(names.values()).most_common(1)[0])[1] > 1:
+        raise SetupError(f"Two tools would both be called {commonest[0]!r}. Give one of their servers another name.")
+    usable, routes, tools = aliases(list(names.values())), {}, []
+    for (server, own_name), tool in listed.items():
+        name = usable[names[server, own_name]]
+        schema = {key: value for key, value in tool["inputSchema"].items() if key != "$schema"}
+        routes[name] = Route(server, own_name, tuple(schema.get("required") or ()), server in in_workspace)
+        description, parse = defuse(tool.get("description") or ""), argument_parser(schema, check_arguments)
         shown = defuse_schema({"type": "object", "properties": {}} | tidied(schema))
         tools.append(Tool(name, description, shown, partial(_call, name), parse, mistakes=mistakes))
     return routes, tuple(tools)

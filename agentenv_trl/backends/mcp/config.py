@@ -41,6 +41,18 @@ class Server(BaseModel, coerce_numbers_to_str=True):
     def names_workspace(self) -> bool:
         return any(match[1] in _WORKSPACE_VARIABLES for match in _VARIABLE.finditer(self.model_dump_json()))
 
+    @property
+    def takes_real_paths(self) -> bool:
+        """A server at a `url` has its own files, and one in a container may really have a `/workspace`."""
+        return self.url is None and not any(re.search(rf"[:=]{WORKSPACE}\b", each) for each in self.args)
+
+    @property
+    def fixed_paths(self) -> list[str]:
+        """The paths in a command's settings that are the same for every episode."""
+        values = [each.rpartition("=")[2] for each in self.args]
+        paths = [each for each in values if each.startswith(("/", "~")) and not is_script(each)]
+        return [each for each in (*paths, self.cwd) if each and "${workspace" not in each]
+
     def filled(self, workspace: Path | None) -> "Server":
         """With values for `${workspace}` and the user's variables. Until then it holds no secret from those."""
 
@@ -73,6 +85,10 @@ def lists_servers(source: object) -> TypeGuard[str | os.PathLike[str]]:
     if path.suffix.lower() != ".json" or not os.path.isfile(path) or path.stat().st_size > _MAX_BYTES:
         return False
     return re.search(r'"(?:mcpServers|servers)"\s*:\s*\{', read_text(path)) is not None
+
+
+def is_script(argument: str) -> bool:
+    return argument.endswith((".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".sh")) and os.path.isfile(argument)
 
 
 def _server(name: str, entry: Mapping[str, Any]) -> Server:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import shutil
 import tempfile
@@ -12,11 +13,12 @@ from typing import Any
 from mcp import ClientSession, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
 
-from agentenv_trl.backends.mcp.config import Server
+from agentenv_trl.backends.mcp.config import Server, is_script
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 
 _CONNECTION_CLOSED = -32000
 _PING_SECONDS = 10
+_BAD_REQUEST_STATUSES = (400, 413, 422)
 _MAX_PAGES = 1000
 _LOG_BYTES = 1000
 
@@ -30,6 +32,7 @@ class Connection:
         self._session: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
         self._http_error = self._last_words = ""
+        self._calls_running = 0
         self._holder = asyncio.create_task(self._hold())
 
     async def list_tools(self) -> list[dict[str, Any]]:
@@ -46,23 +49,35 @@ class Connection:
 
     async def call(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         """An error from a server that is still there is a `ToolError`: many servers refuse a bad call that way."""
+        self._calls_running += 1
         try:
             return _as_sent(await self._unless_lost(self._session.result().call_tool(name, arguments)))
         except Exception as error:
             if (refusal := getattr(error, "error", None)) is None:
                 raise
-            await self.check_alive()
-            raise ToolError(refusal.message) from None
+        finally:
+            self._calls_running -= 1
+        await self.check_alive()
+        raise ToolError(refusal.message)
 
     async def check_alive(self) -> None:
+        """A shared server may be too busy with another episode's call to answer, and is then still alive."""
+        if not (await self.answers() or self._calls_running):
+            raise self._lost()
+
+    async def answers(self) -> bool:
+        """Whether a ping is answered in time. A connection that has ended raises a `WorldError`."""
         try:
             async with asyncio.timeout(_PING_SECONDS):
                 session = await self._unless_lost(asyncio.shield(self._session))
                 await self._unless_lost(session.send_ping())
+        except TimeoutError:
+            return False
         except Exception as error:
             code = getattr(getattr(error, "error", None), "code", _CONNECTION_CLOSED)
             if code == _CONNECTION_CLOSED or self._http_error:  # Any other error is an answer.
                 raise self._lost() from error
+        return True
 
     async def close(self) -> None:
         self._closing.set()
@@ -129,16 +144,32 @@ class Connection:
             yield streams
 
     async def _note_status(self, response: Any) -> None:
-        """The package reports a failure of HTTP as if the server had refused the call."""
-        status = response.status_code
-        if response.request.method == "POST" and status >= 400 and status not in (400, 413, 422):
+        """Version 1 of the package ends its session at any failure of HTTP, and version 2 takes each for a refusal."""
+        if response.request.method != "POST" or (status := response.status_code) < 400:
+            return
+        request = json.loads(response.request.content)
+        if status in _BAD_REQUEST_STATUSES and request.get("method") == "tools/call":
+            await _turn_into_refusal(response, request["id"])
+        else:
             self._http_error = f"It answered with HTTP status {status}."
+
+
+async def _turn_into_refusal(response: Any, request_id: Any) -> None:
+    """The model's arguments can cause such a status, so it must reach the model as the protocol's own error."""
+    new_response = type(response)  # The package's versions use different HTTP libraries.
+    original = new_response(response.status_code, headers=response.headers, stream=response.stream)
+    await original.aread()
+    error = {
+        "code": types.INVALID_PARAMS,
+        "message": f"HTTP status {original.status_code}. {original.text:.1000}".strip(),
+    }
+    refusal = new_response(200, json={"jsonrpc": "2.0", "id": request_id, "error": error})
+    response.status_code, response.headers, response.stream = refusal.status_code, refusal.headers, refusal.stream
 
 
 def _absolute_if_script(argument: str) -> str:
     """Any other relative path stays in the workspace, so that `--db-path shop.db` is each episode's own."""
-    is_script = argument.endswith((".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".sh")) and os.path.isfile(argument)
-    return os.path.abspath(argument) if is_script else argument
+    return os.path.abspath(argument) if is_script(argument) else argument
 
 
 def _as_sent(result: Any) -> dict[str, Any]:

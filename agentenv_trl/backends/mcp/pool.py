@@ -84,11 +84,11 @@ class Pool:
     def new(self, fill: Fill | None) -> Instance:
         return Instance(self._own, fill, self._starts)
 
-    def take(self, fill: Fill | None) -> Instance:
-        """`fill` must be the same in every call."""
-        return self._spares.popleft() if self._spares else self.new(fill)
+    def take(self) -> Instance | None:
+        return self._spares.popleft() if self._spares else None
 
     def replace(self, fill: Fill | None) -> None:
+        """`fill` must be the same in every call."""
         self._spares.append(self.new(fill))
 
     async def common(self, expected: Listings | None = None) -> Instance:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import re
+import warnings
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -27,14 +28,26 @@ class Rules:
     setup: Callable[..., Any] | None
     expert: Callable[..., Any] | None
     faults: re.Pattern[str] | None
+    path_arguments: re.Pattern[str]
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a tool is, and what the server calls it."""
+
+    server: str
+    name: str
+    required: tuple[str, ...]
+    takes_real_paths: bool
 
 
 class McpWorld(World):
     """In a `def`, `call` and `data` wait for their result. In an `async def`, await them."""
 
-    def __init__(self, rules: Rules, routes: Mapping[str, tuple[str, str]]) -> None:
-        """`routes` gives the server and the server's own name for each tool's name."""
+    def __init__(self, rules: Rules, routes: Mapping[str, Route]) -> None:
         self._rules, self._routes = rules, routes
+        self._overran: set[str] = set()
+        """The servers that may still be busy with a call that was cut off."""
         self.instance: Instance | None = None
         self.connections: dict[str, Connection] = {}
 
@@ -51,30 +64,63 @@ class McpWorld(World):
 
     async def _data(self, name: str, arguments: dict[str, Any]) -> Any:
         result = await self._result(name, arguments)
-        structured = result.get("structuredContent")
-        return json.loads(_text_of(result)) if structured is None else structured
+        if (structured := result.get("structuredContent")) is not None:
+            return structured
+        try:
+            return json.loads(text := _text_of(result))
+        except (ValueError, RecursionError):  # The model may have written what the tool reads.
+            raise ToolError(f"The result of {name} is not JSON: {text!r:.200}") from None
 
     async def _result(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
         if name not in self._routes:
             raise SetupError(f"The MCP servers have no tool {name!r}.{did_you_mean(name, self._routes)}")
         assert self.instance is not None
-        server, own_name = self._routes[name]
+        route = self._routes[name]
+        if missing := [each for each in route.required if each not in arguments]:
+            raise SetupError(f"A call of {name} needs the argument {missing[0]!r}, and has only {list(arguments)}.")
         try:
-            result = await self.connections[server].call(own_name, map_texts(self.instance.as_meant, arguments))
+            result = await self._send(route, self._with_real_paths(arguments) if route.takes_real_paths else arguments)
             if not result.get("isError"):
                 return dict(map_texts(self.instance.as_shown, result))
             message = _text_of(result)
         except ToolError as error:
             message = str(error)
-        if self._rules.faults and self._rules.faults.search(message):
+        if self._is_fault(message, arguments):
             raise WorldError(f"the tool failed on the server: {message:.1000}", "server_error")
         raise ToolError(self.instance.as_shown(message))
+
+    async def _send(self, route: Route, arguments: dict[str, Any]) -> dict[str, Any]:
+        connection = self.connections[route.server]
+        if route.server in self._overran and not await connection.answers():
+            raise ToolError("The server is still busy with the call that ran out of time.")
+        self._overran.discard(route.server)
+        try:
+            return await connection.call(route.name, arguments)
+        except asyncio.CancelledError:
+            self._overran.add(route.server)
+            raise
+
+    def _with_real_paths(self, value: Any, name: str = "") -> Any:
+        """Only an argument with the name of a path is changed. Any other may be content, which must stay as it is."""
+        assert self.instance is not None
+        if isinstance(value, dict):
+            return {key: self._with_real_paths(item, key) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._with_real_paths(item, name) for item in value]
+        is_path = isinstance(value, str) and self._rules.path_arguments.search(name)
+        return self.instance.as_meant(value) if is_path else value
+
+    def _is_fault(self, message: str, arguments: dict[str, Any]) -> bool:
+        """Errors often quote an argument, and the model must not go unscored by writing the words of a fault."""
+        matches = self._rules.faults.finditer(message) if self._rules.faults else []
+        written = str([arguments, *(call.arguments for call in self.calls)]).casefold()
+        return any(match[0].casefold() not in written for match in matches)
 
     def reset(self, task: Task) -> Any:
         return self._rules.setup and self._rules.setup(self)
 
     def score(self, reply: str) -> Any:
-        """A call of the score's can fail through what the model did, such as dropping a table. That earns 0."""
+        """A call of the score's can fail through what the model did, such as deleting a file. That earns 0."""
         try:
             value = NO_SCORE if self._rules.score is None else self._rules.score(self, reply)
         except ToolError as error:
@@ -97,6 +143,11 @@ async def _zero_if_refused(score: Any) -> Any:
 
 
 def _refused(error: ToolError) -> Score:
+    warnings.warn(
+        "A call that `score` made has failed, so its rollout earns 0. If the model did not cause that, mend `score`. "
+        "The traces give the error as the score's `reason`.",
+        stacklevel=1,
+    )
     return Score(0.0, metrics={"score_call_failed": 1}, reason=f"A call of the score's failed: {error}")
 
 

@@ -16,6 +16,7 @@ from agentenv_trl.signatures import tool
 
 _MB = 2**20
 _LOST = "All its processes were ended, and Python's variables are lost."
+_RESTARTED = "[Python was started anew before this call, and its variables are lost.]"
 
 
 class Limits(BaseModel):
@@ -89,6 +90,8 @@ class Sandbox:
 
     def _run(self, kind: str, source: str) -> Output:
         with self._one_at_a_time:
+            if was_killed := self._process is not None and self._process.has_ended:  # That is no doing of this call's.
+                self._stop()
             self.start()
             assert self._process is not None
             if (answer := self._process.ask({"kind": kind, "source": source})) is None:
@@ -100,7 +103,8 @@ class Sandbox:
             if problem
             else f"[exit status {status}]" * bool(status and kind == "bash")
         )
-        output = Output("\n".join(filter(None, (answer["text"].removesuffix("\n"), note))))
+        restart = _RESTARTED if was_killed or answer.get("restarted") else ""
+        output = Output("\n".join(filter(None, (restart, answer["text"].removesuffix("\n"), note))))
         output.status = status
         return output
 

@@ -69,10 +69,12 @@ def _mounts(workspace: Path) -> list[str]:
     prefixes = dict.fromkeys(("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix))
     parts = [os.path.join(prefix, part) for prefix in prefixes for part in _PARTS_OF_A_PREFIX]
     shown = [path for path in (*parts, *_OTHER_PATHS) if os.path.exists(path)]
+    links = _links_to_python(shown)
     # Left to itself, bubblewrap makes the folders above a mount private to the user who started it.
-    above = sorted({str(folder) for path in shown for folder in Path(path).parents[:-1]})
+    above = sorted({str(folder) for path in (*shown, *links) for folder in Path(path).parents[:-1]})
     flags = [flag for folder in above for flag in ("--dir", folder)]
     flags += [flag for path in shown for flag in ("--ro-bind", path, path)]
+    flags += [flag for link in links for flag in ("--symlink", os.path.realpath(sys.executable), link)]
     # This package holds its worlds' answers. It may lie among what is shown, and so may the user's own folders.
     for hidden in {Path(__file__).resolve().parents[2], Path.home().resolve(), Path.cwd()}:
         for path in shown:
@@ -81,3 +83,13 @@ def _mounts(workspace: Path) -> list[str]:
                 flags += ["--tmpfs", inside, "--remount-ro", inside]
     flags += ["--proc", "/proc", "--dev", "/dev", "--bind", str(workspace), WORKSPACE]
     return [*flags, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"]
+
+
+def _links_to_python(shown: list[str]) -> list[str]:
+    """A virtual environment's Python may lead to the real one through a link elsewhere, such as in `~/.local/bin`."""
+    path = sys.executable
+    while os.path.islink(path):
+        path = os.path.abspath(os.path.join(os.path.dirname(path), os.readlink(path)))
+        if not any(Path(path).is_relative_to(each) for each in shown):
+            return [path]
+    return []

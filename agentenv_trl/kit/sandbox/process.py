@@ -50,6 +50,10 @@ class SandboxProcess:
             return json.loads(self._read_line(self._patience) or "")
         return None
 
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
     def kill(self) -> None:
         _kill(self._process, self._pid)
 
@@ -80,4 +84,4 @@ def _environment(home: str) -> dict[str, str]:
     # A library that starts a thread for each core would pass the limit on processes.
     threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
     python = {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUTF8": "1"}
-    return {"PATH": path, "HOME": home, "TMPDIR": home, "LANG": "C.UTF-8", **threads, **python}
+    return {"PATH": path, "HOME": home, "TMPDIR": home, "USER": "sandbox", "LANG": "C.UTF-8", **threads, **python}

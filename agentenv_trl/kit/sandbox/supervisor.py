@@ -69,6 +69,8 @@ class Supervisor:
         signal.set_wakeup_fd(waking, warn_on_full_buffer=False)
         self._disk_allowed = self._disk_used() + limits["disk"]
         self._is_full = False
+        if uid is not None:  # Otherwise the children could not open `/dev/stdout`.
+            os.fchown(self._printing, uid, uid)
 
     def serve(self) -> None:
         try:
@@ -84,11 +86,14 @@ class Supervisor:
     def _answer(self, kind: str, source: str) -> dict[str, Any]:
         output, status, problem = Output(self._limits["max_output"]), None, ""
         used = self._disk_used()
-        # A workspace that is over its limit takes no more data, but a call can still delete some.
-        if self._is_full != (used >= self._disk_allowed):
-            self._is_full = not self._is_full
-            self._end_all()
         self._reap()
+        # A workspace that is over its limit takes no more data, but a call can still delete some.
+        was_full, self._is_full = self._is_full, used >= self._disk_allowed
+        has_lost_variables = self._interpreter is not None and (
+            was_full != self._is_full or self._interpreter[0] in self._statuses
+        )
+        if has_lost_variables or was_full != self._is_full:
+            self._end_all()
         self._signal_all(signal.SIGCONT)
         try:
             pid, ended = self._start_python(source) if kind == "python" else (self._start_bash(source), None)
@@ -100,7 +105,7 @@ class Supervisor:
             status, problem = None, str(error)
             self._end_all()
         self._read_into(output)
-        return {"text": str(output), "status": status, "problem": problem}
+        return {"text": str(output), "status": status, "problem": problem, "restarted": has_lost_variables}
 
     def _watch(self, pid: int, ended: int | None, output: Output, disk: float) -> int:
         started = last = time.monotonic()
@@ -139,8 +144,6 @@ class Supervisor:
         return self._fork(lambda: _run_bash(command))
 
     def _start_python(self, code: str) -> tuple[int, int]:
-        if self._interpreter is not None and self._interpreter[0] in self._statuses:
-            self._end_all()
         if self._interpreter is None:
             (their_code, our_code), (our_status, their_status) = os.pipe(), os.pipe()
             pid = self._fork(lambda: _interpret(their_code, their_status), their_code, their_status)
@@ -285,6 +288,8 @@ def _run_cell(code: str, name: str, variables: dict[str, Any]) -> int:
         exec(compile(ast.Module(body, []), name, "exec"), variables)
         exec(compile(ast.Interactive(last), name, "single"), variables)
     except SystemExit as exit_:
+        if not isinstance(exit_.code, int | None):
+            print(exit_.code, file=sys.stderr)
         return int(bool(exit_.code))
     except BaseException as error:
         frames = error.__traceback__
