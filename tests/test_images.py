@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import pickle
+import random
 
 import datasets
 import pytest
@@ -14,6 +15,7 @@ from agentenv_trl.backends.openenv.connection import Step
 from agentenv_trl.backends.openenv.game import observation_text, result_text
 from agentenv_trl.inspect.reports.transcripts import _rollout
 from agentenv_trl.rollout.blocks import as_blocks, images_in, text_of, without_optional
+from agentenv_trl.rollout.illustrated import declared_images
 from tests.support.chat_server import chat_server, refusal
 from tests.support.vision import TASKS, Darkroom, grey
 
@@ -53,6 +55,12 @@ URL = "data:image/png;base64," + block_of(file_of(grey(7)))["data"]
         (grey(7).convert("P", palette=Image.Palette.ADAPTIVE), "[image]", [7]),
         (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "[image]", [255]),
         (("a", grey(7), {"b": 1}, grey(8)), 'a\n[image]\n{"b": 1}\n[image]', [7, 8]),
+        (
+            [grey(7), grey(7), {"a": grey(7), "b": grey(7)}],
+            '[image]\n[image]\n{"a": "[image]", "b": "[image]"}',
+            [7] * 4,
+        ),
+        ({"a": [{"b": block_of(file_of(grey(7)))}]}, '{"a": [{"b": "[image]"}]}', [7]),
         ({"screen": grey(7)}, '{"screen": "[image]"}', [7]),
         ([{"type": "text", "text": "a"}, {"type": "image", "image": grey(7)}], "a\n[image]", [7]),
         (block_of(file_of(grey(7))), "[image]", [7]),
@@ -74,10 +82,53 @@ def test_an_image_outlasts_a_cut_and_text_can_neither_forge_nor_repeat_one():
     assert shades(result_of([str(label) * 9, grey(7)])[0]) == [7]
 
 
-@pytest.mark.parametrize("value", [block_of(b"no image"), block_of(file_of(grey(7))[:50]), grey(7, (1, 500))])
+CUT = file_of(grey(7))[:50]
+
+
+@pytest.mark.parametrize(
+    "value", [block_of(b"no image"), block_of(CUT), Image.open(io.BytesIO(CUT)), grey(7, (1, 500))]
+)
 def test_an_image_that_cannot_be_shown_is_scored(value):
     result, outcome = result_of(value)
     assert (result.startswith("Error: The result cannot be shown: an image"), outcome.reward) == (True, 0.5)
+
+
+def test_images_too_large_for_a_servers_message_are_a_mistake():
+    noise = Image.frombytes("RGB", (2400, 2400), random.Random(0).randbytes(3 * 2400**2))
+    assert "more than 32 MiB" in result_of([noise, noise])[0]
+
+
+def test_a_users_turn_that_cannot_be_shown_is_scored():
+    class Drawing(Darkroom):
+        def on_reply(self, reply):
+            return grey(1, (int(reply), 2))
+
+    with AgentEnv.local(Drawing, TASKS) as env:
+        episode = env.episode("0")
+        assert episode.call("end_turn", response="900").startswith("Error: The result cannot be shown")
+        assert episode.result().reward == 0.5
+
+
+def test_a_list_that_holds_no_block_keeps_its_commas():
+    assert text_of([1, 2, 3]) == "[1, 2, 3]"
+
+
+def test_a_photograph_is_turned_upright():
+    (exif := Image.Exif())[0x0112] = 6
+    grey(7, (32, 16)).save(file := io.BytesIO(), "JPEG", exif=exif)
+    result = result_of([block_of(file.getvalue()), Image.open(file)])[0]
+    assert [image.size for image in images_in([{"content": result}])] == [(16, 32)] * 2
+
+
+@pytest.mark.parametrize(("annotation", "is_image"), [("Image.Image", True), ("Image", False), ("Unknown", False)])
+def test_only_pils_class_declares_an_image(annotation, is_image):
+    class Viewing(Darkroom):
+        def observe(self):
+            return "A view."
+
+    Viewing.observe.__annotations__["return"] = annotation
+    with AgentEnv.local(Viewing, TASKS) as env:
+        assert declared_images(env.sources[0]) == is_image
 
 
 def test_a_task_file_names_an_image_by_its_path_and_a_bundle_keeps_to_its_folder(tmp_path):
@@ -98,16 +149,16 @@ def test_a_task_file_names_an_image_by_its_path_and_a_bundle_keeps_to_its_folder
             opened(path)
 
 
-@pytest.mark.parametrize("form", ["dataset", "parquet", "csv", "function", "stream"])
+@pytest.mark.parametrize("form", ["dataset", "parquet", "csv", "function", "stream", "template"])
 def test_a_tables_image_column_joins_its_prompt(form, tmp_path):
     grey(7).save(tmp_path / "a.png")
     (tmp_path / "csv.csv").write_text("question,image,answer\nWhat?,a.png,grey\n")
     rows = datasets.Dataset.from_list([{"question": "What?", "image": grey(7), "answer": "grey"}])
     rows.to_parquet(tmp_path / "parquet.parquet")
-    given = {"dataset": rows, "function": rows, "stream": rows.to_iterable_dataset()}.get(
+    given = {"dataset": rows, "function": rows, "template": rows, "stream": rows.to_iterable_dataset()}.get(
         form, tmp_path / f"{form}.{form}"
     )
-    prompt = (lambda row: [row["image"], row["question"]]) if form == "function" else None
+    prompt = {"function": lambda row: [row["image"], row["question"]], "template": "{image}\n{question}"}.get(form)
     with AgentEnv.from_dataset(given, reward="exact", prompt=prompt) as env:
         content = next(iter(env.tasks.values())).messages[0]["content"]
         assert (text_of(content), shades(content)) == ("[image]\nWhat?", [7])
@@ -131,6 +182,9 @@ def test_another_servers_images_are_optional():
     view = observation_text(Step(observation={"screen": block, "step": 1}, reward=None, done=False, metadata={}))
     assert shades(result) == shades(view) == [7]
     assert as_blocks(without_optional(result)) == "a\n[image left out]\n[audio left out]"
+    assert without_optional(result_text([block])) == "[image left out]"
+    assert without_optional(result_text({"a": {"b": block}})) == '{"a": {"b": "[image left out]"}}'
+    assert shades(result_text(block_of(b"<svg/>"))) == []
 
 
 def test_an_endpoint_gets_a_results_image_from_the_user(tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, MappingView, Sequence
+from collections.abc import Callable, Iterable, Mapping, MappingView, Sequence
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from pydantic_core import to_jsonable_python
 
-from agentenv_trl.core.images import Picture, picture_in, pictures_of, with_pictures
+from agentenv_trl.core.images import Picture, add_picture, picture_in, pictures_of, with_pictures
 
 Messages = list[dict[str, Any]]
 ToolCall = tuple[str, Any]
@@ -29,6 +29,7 @@ ZERO_WIDTH_SPACE = "\u200b"
 # what the model writes below that, and hold for local worlds too, so that a world earns the same wherever it runs.
 MAX_MESSAGE_BYTES = 64 << 20
 MAX_REPLY_BYTES = 48 << 20
+MAX_PICTURE_BYTES = 32 << 20
 MAX_ARGUMENT_CHARS = 4_000_000  # In UTF-8, this also fits the 16 MiB that other people's servers take by default.
 
 
@@ -43,35 +44,46 @@ def defuse(text: str) -> str:
     return with_pictures(_CONTROL_TOKEN.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, plain), pictures_of(text))
 
 
-def as_text(value: Any) -> str:
+def as_text(value: Any, read_picture: Callable[[Any], Picture | None] = picture_in) -> str:
     """Text as it is, an image or a list of images and texts as text that carries them, and anything else as JSON."""
     if isinstance(value, str):
         return value
-    parts = [picture_in(part) or part for part in (value if isinstance(value, list | tuple) else [value])]
+    parts = [read_picture(part) or part for part in (value if isinstance(value, list | tuple) else [value])]
     if any(isinstance(part, Picture) or pictures_of(part) for part in parts):
         return joined(parts)
     pictures: dict[str, Picture] = {}
+
+    def labelled(block: dict[str, Any]) -> Any:
+        return add_picture(pictures, picture) if (picture := read_picture(block)) else block
+
     as_json = partial(to_jsonable_python, fallback=partial(_simplify, pictures))
     try:
-        return with_pictures(json.dumps(value, ensure_ascii=False, default=as_json), pictures)
+        text = json.dumps(value, ensure_ascii=False, default=as_json)
     except TypeError:  # `json` refuses keys such as NumPy's numbers, dates and tuples, and pydantic does not
-        return with_pictures(json.dumps(as_json(value), ensure_ascii=False), pictures)
+        pictures.clear()
+        text = json.dumps(as_json(value), ensure_ascii=False)
+    if '"type": "image' in text:
+        text = json.dumps(json.loads(text, object_hook=labelled), ensure_ascii=False)
+    return with_pictures(text, pictures)
 
 
 def joined(parts: Iterable[Any], separator: str = "\n") -> str:
     """One text from pictures, texts and text blocks."""
-    texts = [
-        with_pictures(part.label, {part.label: part})
-        if isinstance(part, Picture)
-        else as_text(part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part)
-        for part in parts
-    ]
-    return with_pictures(separator.join(texts), {k: v for text in texts for k, v in pictures_of(text).items()})
+    pictures: dict[str, Picture] = {}
+
+    def text_of(part: Any) -> str:
+        if isinstance(part, Picture):
+            return add_picture(pictures, part)
+        text = as_text(part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part)
+        labels = {label: add_picture(pictures, picture) for label, picture in pictures_of(text).items()}
+        return re.sub("|".join(map(re.escape, labels)), lambda match: labels[match[0]], text) if labels else text
+
+    return with_pictures(separator.join(list(map(text_of, parts))), pictures)
 
 
 def _simplify(pictures: dict[str, Picture], value: Any) -> Any:
     if picture := picture_in(value):
-        return pictures.setdefault(picture.label, picture).label
+        return add_picture(pictures, picture)
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping | MappingView | Sequence):

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import Messages, ToolCall, as_text, defuse, fit_reply, shorten
+from agentenv_trl.core.content import Messages, ToolCall, defuse, fit_reply, shorten
 from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake, is_outage
 from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
@@ -23,7 +23,7 @@ from agentenv_trl.core.score import NO_SCORE, Score, checked_score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Message, Task
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
-from agentenv_trl.core.world import Call, World, overrides
+from agentenv_trl.core.world import Call, World
 
 OVER = "The episode is over."
 _RETRY_SECONDS = 0.1
@@ -300,18 +300,15 @@ class Episode:
         return shorten(result, self._settings.max_result_chars)
 
     async def _take_reply(self, text: str) -> str | None:
-        world, open_prompt = self._runner.world, self.turn_prompt
+        open_prompt = self.turn_prompt
         self._keep_reply(text)
         try:
-            if overrides(type(world), "on_reply"):
-                prompt = await self._runner.executor.run(partial(world.on_reply, text), self._settings.score_timeout)
-            else:
-                prompt = world.on_reply(text)
+            prompt = await self._runner.reply(text, self._settings.score_timeout)
         except ToolError:  # The world refused the reply, so the turn is still open and the score must not see it.
             self._runner.context.replies.pop()
             self.turn, self.turn_prompt, self._reply = self.turn - 1, open_prompt, ""
             raise
-        self.turn_prompt = None if prompt is None else self._as_prompt(as_text(prompt))
+        self.turn_prompt = None if prompt is None else self._as_prompt(prompt)
         if prompt is None or self.turn == self._settings.max_turns:
             self._end(Ending.REPLY if prompt is None else Ending.MAX_TURNS)
             return None

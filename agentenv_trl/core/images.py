@@ -26,16 +26,21 @@ class Picture(NamedTuple):
 
     def open(self) -> Any:
         """It as a PIL image in RGB. A `ValueError` says why it cannot be shown to a model."""
-        from PIL import Image
+        return _in_rgb(self.data)
 
-        try:
-            image = Image.open(io.BytesIO(self.data), formats=_FORMATS)
-            if image.width * image.height > MAX_PIXELS or max(image.size) > _MAX_ASPECT * min(image.size):
-                raise ValueError(f"an image of {image.width} by {image.height} pixels is too large or too thin")
-            rgba = image.convert("RGBA")
-        except (OSError, SyntaxError, Image.DecompressionBombError):
-            raise ValueError(f"an image is not a whole file of one of the kinds {', '.join(_FORMATS)}") from None
-        return Image.alpha_composite(Image.new("RGBA", rgba.size, "white"), rgba).convert("RGB")
+
+def _in_rgb(source: Any) -> Any:
+    """A file's content or a PIL image, turned upright and laid on white."""
+    from PIL import Image, ImageOps
+
+    try:
+        image = Image.open(io.BytesIO(source), formats=_FORMATS) if isinstance(source, bytes) else source
+        if image.width * image.height > MAX_PIXELS or max(image.size) > _MAX_ASPECT * min(image.size):
+            raise ValueError(f"an image of {image.width} by {image.height} pixels is too large or too thin")
+        rgba = ImageOps.exif_transpose(image).convert("RGBA")
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        raise ValueError(f"an image is not a whole file of one of the kinds {', '.join(_FORMATS)}") from None
+    return Image.alpha_composite(Image.new("RGBA", rgba.size, "white"), rgba).convert("RGB")
 
 
 class Illustrated(str):
@@ -54,11 +59,20 @@ def with_pictures(text: str, pictures: Mapping[str, Picture]) -> str:
     return illustrated
 
 
+def add_picture(pictures: dict[str, Picture], picture: Picture) -> str:
+    """Returns its label. An image that comes twice must be shown twice, so an added last byte sets it apart."""
+    while (label := picture.label) in pictures:
+        picture = picture._replace(data=picture.data + b"\0")
+    pictures[label] = picture
+    return label
+
+
 def picture_in(value: Any) -> Picture | None:
     """Reads a PIL image, and an image block of transformers, MCP or OpenAI. It opens no path and no address."""
     if isinstance(value, dict) and value.get("type") in ("image", "image_url"):
         is_base64 = "mimeType" in value and "data" in value
-        value = value["data"] if is_base64 else value.get("image") or value.get("image_url") or value.get("url")
+        keys = ("data",) if is_base64 else ("image", "image_url", "url")
+        value = next((value[key] for key in keys if value.get(key) is not None), None)
         value = value.get("url") if isinstance(value, dict) else value
         if isinstance(value, str) and (value.startswith("data:image/") or is_base64):
             value = base64.b64decode(value.rpartition(",")[2])
@@ -67,5 +81,5 @@ def picture_in(value: Any) -> Picture | None:
             return Picture(value)
     if not (hasattr(value, "getbands") and hasattr(value, "save")):
         return None
-    value.convert("RGBA" if value.has_transparency_data else "RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
-    return picture_in({"type": "image", "image": file.getvalue()})
+    _in_rgb(value).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return Picture(file.getvalue())

@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, cast
 
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import as_text
+from agentenv_trl.core.content import MAX_PICTURE_BYTES, as_text
 from agentenv_trl.core.errors import DeadlineError, ToolError, is_mistake
+from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context, World, attach, overrides
@@ -71,11 +72,15 @@ class WorldRunner:
             if is_mistake(error, tool.mistakes) and self.context.check_overrun is not None:
                 await self.context.check_overrun(time.monotonic() - started)
             raise
-        try:
-            return as_text(value)
-        except (ValueError, RecursionError) as error:  # the model may have asked for 9**9999, or for a binary file
-            is_bug = str(error).startswith("Circular reference")
-            raise (error if is_bug else ToolError(f"The result cannot be shown: {error}")) from None
+        return _as_result(value)
+
+    async def reply(self, text: str, timeout: float | None) -> str | None:
+        """Hand the model's reply to the world, and return the user's next message as text."""
+        if overrides(type(self.world), "on_reply"):
+            prompt = await self.executor.run(partial(self.world.on_reply, text), timeout)
+        else:
+            prompt = self.world.on_reply(text)
+        return None if prompt is None else _as_result(prompt)
 
     def _build(self) -> None:
         self._world = cast(World, self._backend.make())
@@ -103,3 +108,14 @@ class WorldRunner:
                     await self.executor.run(self.context.workspace.remove, timeout)
             finally:
                 self.executor.release()
+
+
+def _as_result(value: Any) -> str:
+    try:
+        text = as_text(value)
+    except (ValueError, RecursionError) as error:  # the model may have asked for 9**9999, or for a binary file
+        is_bug = str(error).startswith("Circular reference")
+        raise (error if is_bug else ToolError(f"The result cannot be shown: {error}")) from None
+    if sum(len(picture.data) for picture in pictures_of(text).values()) > MAX_PICTURE_BYTES:
+        raise ToolError(f"The result cannot be shown: its images take more than {MAX_PICTURE_BYTES >> 20} MiB.")
+    return text

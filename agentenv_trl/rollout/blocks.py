@@ -51,14 +51,18 @@ def is_image(block: object) -> bool:
 
 def text_of(content: Any, image: str = "[image]") -> str:
     """Content as text, with `image` in the place of each image."""
-    if not isinstance(blocks := as_blocks(content), list):
+    if not (isinstance(blocks := as_blocks(content), list) and any(map(_is_block, blocks))):
         return str(blocks or "")
     return "".join(image if is_image(block) else _text_in(block) for block in blocks)
 
 
+def _is_block(block: object) -> bool:
+    return isinstance(block, Mapping) and "type" in block
+
+
 def _text_in(block: Any) -> str:
     """A trainer's own tool may return any list, which TRL takes for blocks."""
-    return str(block.get("text") or "") if isinstance(block, Mapping) and "type" in block else str(block)
+    return str(block.get("text") or "") if _is_block(block) else str(block)
 
 
 def without_optional(content: Any) -> Any:
@@ -68,6 +72,10 @@ def without_optional(content: Any) -> Any:
         return content
     _warn_of_leaving_out()
     return text_of(content, LEFT_OUT)
+
+
+def without_optional_images(messages: Messages) -> Messages:
+    return [message | {"content": without_optional(message.get("content"))} for message in messages]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """A model behind an OpenAI-compatible server, as a policy that is held to the rules of training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.answers import Answer
-from agentenv_trl.rollout.blocks import for_endpoint, images_in, without_optional
+from agentenv_trl.rollout.blocks import for_endpoint, images_in, without_optional_images
 from agentenv_trl.rollout.client import Client, ContextFullError
-from agentenv_trl.rollout.policy import Policy, Tools
+from agentenv_trl.rollout.policy import Policy, Segment, Tools
 from agentenv_trl.rollout.reading import STOP, action_of
 
 
@@ -35,6 +35,7 @@ class EndpointPolicy(Policy):
         self._sent: Messages = []
         self._last: Answer | None = None
         self._prompt_tokens = self._spent = 0
+        self._refused_images = False
 
     async def act(self, messages: Messages, tools: Tools) -> Action:
         last, budget = self._last, self._sampling.max_completion_length
@@ -42,14 +43,7 @@ class EndpointPolicy(Policy):
         if self._spent >= budget:
             return Action(ending=Ending.TOKEN_BUDGET)
         try:
-            answer = self._last = await self._ask(tools, budget - self._spent)
-        except SetupError as error:
-            if not images_in(self._sent):
-                raise
-            self._sent = [message | {"content": without_optional(message["content"])} for message in self._sent]
-            if images_in(self._sent):
-                raise SetupError(f"{error}\nThe request held images, which need a vision model.") from None
-            answer = self._last = await self._ask(tools, budget - self._spent)
+            answer = self._last = await self._ask_with_images_if_taken(tools, budget - self._spent)
         except ContextFullError as error:
             if last is None:
                 raise SetupError(f"The prompt of {self._task_id!r} does not fit the server: {error}") from None
@@ -61,6 +55,20 @@ class EndpointPolicy(Policy):
         if self._spent > budget and last is not None and not answer.cut:
             return Action(ending=Ending.TOKEN_BUDGET)
         return action_of(answer.message, answer.reading, complete=not answer.cut, has_call_tags=False)
+
+    def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
+        return without_optional_images(messages) if self._refused_images else messages, ()
+
+    async def _ask_with_images_if_taken(self, tools: Tools, room: int) -> Answer:
+        try:
+            return await self._ask(tools, room)
+        except SetupError as error:
+            if not images_in(self._sent):
+                raise
+            self._sent, self._refused_images = without_optional_images(self._sent), True
+            if images_in(self._sent):
+                raise SetupError(f"{error}\nThe request held images, which need a vision model.") from None
+        return await self._ask(tools, room)
 
     async def _ask(self, tools: Tools, room: int) -> Answer:
         sampling, seed = self._sampling, self._seed + len(self._sent)

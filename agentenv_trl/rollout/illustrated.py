@@ -1,11 +1,9 @@
 """Tells before any play whether a world shows images, so that a model that reads only text is refused at start-up."""
 
-import re
+import contextlib
+import typing
 
 from agentenv_trl.rollout.source import Source
-
-# An annotation that also allows text, such as `Image | str`, promises no image.
-_IMAGE = re.compile(r"(?:<class ')?(?:PIL\.)?(?:Image\.)?Image(?:'>)?")
 
 
 def declared_images(source: Source) -> bool:
@@ -14,5 +12,11 @@ def declared_images(source: Source) -> bool:
     toolsets = {(toolset := source.toolset(task)).key: toolset for task in tasks}.values()
     methods: list[object] = [tool.function for toolset in toolsets for tool in toolset.values()]
     methods.append(getattr(getattr(source.backend, "world", None), "observe", None))
-    returned = (getattr(method, "__annotations__", {}).get("return") for method in methods)
-    return any(task.pictures for task in tasks) or any(_IMAGE.fullmatch(str(kind)) for kind in returned)
+    return any(task.pictures for task in tasks) or any(map(_returns_image, methods))
+
+
+def _returns_image(method: object) -> bool:
+    """An annotation that also allows text, such as `Image | str`, promises no image."""
+    with contextlib.suppress(NameError, TypeError, AttributeError, SyntaxError):  # It may name what is not imported.
+        return repr(typing.get_type_hints(method).get("return")) == "<class 'PIL.Image.Image'>"
+    return False

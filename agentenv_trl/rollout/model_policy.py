@@ -47,8 +47,8 @@ class ModelPolicy(Policy):
             self._stopped = self.needs_other_sampler = True
             return Action(ending=Ending.STOPPED)
         turn = await self._sample_turn(prompt, thinking, images)
-        if (image_token := self._renderer.vision.image_token_id) in turn.ids:  # It would stand for no image's features.
-            turn.cut(turn.ids.index(image_token))
+        if image_tokens := self._renderer.vision.token_ids.intersection(turn.ids):
+            turn.cut(min(map(turn.ids.index, image_tokens)))
             self._tokens.add_turn(turn)
             return Action(assistant_message(turns.decode(turn.ids)), ending=Ending.MALFORMED)
         if not turn.ids:

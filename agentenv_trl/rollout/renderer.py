@@ -17,7 +17,7 @@ from trl.data_utils import prepare_multimodal_messages
 from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import pictures_of
-from agentenv_trl.rollout.blocks import images_in, text_of, with_blocks, without_optional
+from agentenv_trl.rollout.blocks import images_in, text_of, with_blocks, without_optional_images
 from agentenv_trl.rollout.models import load_config_and_tokenizer
 from agentenv_trl.rollout.policy import Tools
 from agentenv_trl.rollout.templates import (
@@ -26,6 +26,7 @@ from agentenv_trl.rollout.templates import (
     has_parser,
     has_tool_template,
     set_parser,
+    token_defuser,
     training_template,
 )
 from agentenv_trl.rollout.turns import TurnFormat
@@ -61,6 +62,8 @@ class Renderer:
         self.vision = Vision(self.tokenizer, model_config, self._processor or processor)
         self.borrowed_template = self._processor is None and borrow_tool_template(self.tokenizer)
         self.defuse = control_token_defuser(self.tokenizer)
+        self._image_tokens = [text for token in self.vision.token_ids if (text := self.tokenizer.decode([token]))]
+        self._defuse_image_tokens = token_defuser(self._image_tokens)
         self._template: str | None = None
         self._template_kwargs = dict(template_kwargs or {})
         for set_up in (set_parser, self._choose_template):
@@ -94,11 +97,12 @@ class Renderer:
 
     def shown(self, messages: Messages) -> Messages:
         """The messages with their images as blocks. A model that cannot see is spared those that are optional."""
+        if self._image_tokens:  # A task, or the model in ordinary tokens, may have spelled one.
+            with contextlib.suppress(RecursionError):  # The model can nest a call's arguments to any depth.
+                messages = map_texts(self._defuse_image_tokens, messages)
         if not any(pictures_of(message.get("content")) for message in messages):
             return messages
-        if not self.vision.can_see:
-            messages = [message | {"content": without_optional(message.get("content"))} for message in messages]
-        return with_blocks(messages)
+        return with_blocks(messages if self.vision.can_see else without_optional_images(messages))
 
     def prompt_ids(self, messages: Messages, tools: Tools) -> list[int]:
         messages = self.shown(messages)

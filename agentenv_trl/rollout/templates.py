@@ -185,5 +185,9 @@ def control_token_defuser(tokenizer: Any) -> Callable[[str], str]:
         for token in tokenizer.added_tokens_decoder.values()
         if len(token.content.strip()) > 1 and (token.special or token.content in template)
     ]
+    return token_defuser(tokens)
+
+
+def token_defuser(tokens: list[str]) -> Callable[[str], str]:
     pattern = re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens) or "(?!)")
     return lambda text: with_pictures(pattern.sub(lambda match: match[0] + ZERO_WIDTH_SPACE, text), pictures_of(text))

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.core.content import Messages, as_text
+from agentenv_trl.core.content import Messages, as_text, joined
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.images import picture_in
+from agentenv_trl.core.images import picture_in, pictures_of, with_pictures
 from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks.csv_cells import structured
 from agentenv_trl.tasks.rows import QUESTION_COLUMNS, Place, Row, split_name
@@ -77,7 +77,7 @@ class Table:
             self.is_number = None  # One warning is enough for a table.
             warnings.warn(str(place.error(_NO_NUMBER.format(repr(row["answer"])), answer)), stacklevel=2)
         if not callable(self.prompt):
-            _add_images(messages, row, place)
+            _add_images(messages, row, place, self.prompt or "")
         if self.system_prompt:
             messages = _with_system_prompt(self.system_prompt, messages)
         split = split or (split_name(row["split"]) if isinstance(row.get("split"), str) else "train")
@@ -171,7 +171,8 @@ def _filled(parts: list[tuple[str, str | None]], row: dict[str, Any], place: Pla
         return cells.get(parts[0][1] or "", "")
     for name in filter(lambda name: _MESSAGES_AS_TEXT.match(as_text(cells[name])), cells):
         raise place.error(f'Messages may hold the answer, so they cannot go into a text. Use `prompt="{name}"`.', name)
-    return "".join(text + as_text(cells.get(name or "", "")) for text, name in parts).strip()
+    filled = joined((each for text, name in parts for each in (text, as_text(cells.get(name or "", "")))), "")
+    return with_pictures(filled.strip(), pictures_of(filled))
 
 
 def _as_messages(prompt: Any, place: Place) -> Messages:
@@ -187,12 +188,14 @@ def _as_messages(prompt: Any, place: Place) -> Messages:
     return [{"role": each["role"], "content": each["content"]} for each in prompt]
 
 
-def _add_images(messages: Messages, row: dict[str, Any], place: Place) -> None:
+def _add_images(messages: Messages, row: dict[str, Any], place: Place, template: str) -> None:
     """As in TRL, the images of a column `image` or `images` go before the user's first message."""
     for column in _among(("image", "images"), list(row)):
         cell = row.pop(column)
         images = [_image_block(each, place, column) for each in (cell if isinstance(cell, list) else [cell]) if each]
         first = next(message for message in messages if message["role"] == "user")
+        if f"{{{column}}}" in template and pictures_of(first["content"]):
+            continue
         content = first["content"] if isinstance(first["content"], list) else [first["content"]]
         # TRL's datasets may mark the places of their images with blocks that hold none.
         parts = [images.pop(0) if part == {"type": "image"} and images else part for part in content]

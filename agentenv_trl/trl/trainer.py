@@ -446,12 +446,13 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         }
         per_token = {name: column[:, :logits_to_keep] for name, column in columns.items() if column is not None}
         rows, pad_id = batch_size or len(input_ids), self._tokenizer.pad_token_id
+        if self._images is not None:  # A completion that TRL has masked is left out, with its images and their tokens.
+            input_ids = input_ids.masked_fill(attention_mask == 0, pad_id)
 
         def scorer(chunk: slice) -> Any:
             if self._images is None:
                 return score
-            # When rows are taken apart into segments, a completion that TRL has masked is left out, with its images.
-            is_whole = attention_mask[chunk, -logits_to_keep].bool() | (self._segment_labels is None)
+            is_whole = attention_mask[chunk, -logits_to_keep].bool()
             pairs = zip(self._images[chunk], is_whole.tolist(), strict=True)
             return seeing(score, self.vision, [row.all if whole else row.prompt for row, whole in pairs])
 

@@ -60,6 +60,34 @@ def smolvlm():
     return {"model": transformers.Idefics3ForConditionalGeneration(config), "tokenizer": processor}
 
 
+class _WithoutVideo(transformers.Qwen3VLProcessor):
+    """A video processor would need torchvision."""
+
+    def check_argument_for_proper_class(self, *arguments):
+        pass
+
+
+def qwen():
+    """Its images have as many tokens as their size calls for, and their positions follow their shape."""
+    tokenizer = tiny_tokenizer("qwen3_vl")
+    tokens = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    tokens |= {"vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+    tokenizer.add_special_tokens({"additional_special_tokens": list(tokens.values())})
+    pixels = transformers.Qwen2VLImageProcessorPil(patch_size=4, size={"shortest_edge": 64, "longest_edge": 4096})
+    small = {"hidden_size": 16, "intermediate_size": 16}
+    text = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16}
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    vision = {"depth": 1, "num_heads": 1, "patch_size": 4, "out_hidden_size": 16, "num_position_embeddings": 16}
+    config = transformers.Qwen3VLConfig(
+        text_config={"vocab_size": len(tokenizer), "rope_parameters": rope, **text, **small},
+        vision_config={"deepstack_visual_indexes": [0], **vision, **small},
+        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()},
+    )
+    torch.manual_seed(0)
+    processor = _WithoutVideo(pixels, tokenizer, None, tokenizer.chat_template)
+    return {"model": transformers.Qwen3VLForConditionalGeneration(config), "tokenizer": processor}
+
+
 def grey(shade, size=(16, 16)):
     return Image.new("RGB", size, (shade,) * 3)
 

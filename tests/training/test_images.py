@@ -9,7 +9,7 @@ from PIL import Image
 
 from agentenv_trl import AgentEnv, SetupError, Task, check, cli, evaluate, expert_dataset, read_traces, tool
 from tests.support.training import call, make_trainer, tiny_model, tiny_tokenizer, train
-from tests.support.vision import TASKS, Darkroom, gemma, grey, llava, smolvlm
+from tests.support.vision import TASKS, Darkroom, gemma, grey, llava, qwen, smolvlm
 from tests.support.vllm_server import use_scripted_server
 from tests.support.worlds import probe_env
 from tests.training.test_plain_environments import ROWS
@@ -87,11 +87,46 @@ def test_a_model_that_really_samples_is_shown_the_picture(make, sampler):
     assert shown
 
 
-def test_a_sampled_image_token_ends_the_rollout():
-    parts = smolvlm()
+@pytest.mark.parametrize(("make", "token"), [(smolvlm, "<image>"), (gemma, "<|image_pad|>"), (qwen, "<|video_pad|>")])
+def test_a_sampled_image_token_ends_the_rollout(make, token):
+    parts = make()
     with AgentEnv.local(Darkroom, TASKS) as env:
-        run = train(env, [call("develop", shade=10), "A <image> b"], **parts)
+        run = train(env, [call("develop", shade=10), f"A {token} b"], **parts)
     assert (run.rewards, run.rollouts[0].completion[-1]["content"]) == ([0.5] * 4, "A ")
+
+
+def test_an_image_token_that_the_model_or_a_task_spells_stays_text(monkeypatch):
+    parts = smolvlm()
+    seen, tokenizer = watch(parts), parts["tokenizer"].tokenizer
+    spelled = [token for text in ("An <", "image> tag.<|im_end|>") for token in tokenizer.encode(text)]
+    monkeypatch.setattr("tests.support.training.scripted_ids", lambda *_: spelled)
+    with AgentEnv.local(Gallery, [Task(id="t", prompt="What is <image>?")], offer_end_turn=False) as env:
+        run = train(env, [], rollouts=2, path="eager", **parts)
+    ids, shades = seen[0]
+    assert (run.rewards, shades[-1]) == ([0, 0], 250)
+    assert (ids == parts["model"].config.image_token_id).sum() == 4 * len(shades)
+
+
+@pytest.mark.parametrize("size", [(32, 16), (48, 48)])
+def test_a_masked_rollouts_picture_does_not_pass_to_the_next(size):
+    class Sized(Darkroom):
+        @tool
+        def develop(self, size: tuple[int, int]):
+            """Make a picture."""
+            return grey(100, size)
+
+    def script(view):
+        if view.turn == 0:
+            return call("develop", size=(16, 32) if view.row else size)
+        return "Done." if view.row else "x " * 3000
+
+    def second_rows_logprobs(is_masked):
+        options = {"mask_truncated_completions": is_masked, "num_iterations": 2, "max_completion_length": 200}
+        with AgentEnv.local(Sized, TASKS) as env:
+            run = train(env, script, path="eager", **options, **qwen())
+        return run.batches[0]["old_per_token_logps"][1, : len(run.rollouts[1].ids)]
+
+    assert torch.allclose(second_rows_logprobs(True), second_rows_logprobs(False), rtol=0, atol=1e-5)
 
 
 def test_a_column_of_images_and_a_plain_tools_picture_give_trls_own_step():

@@ -10,7 +10,7 @@ from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core.content import as_text, joined
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
-from agentenv_trl.core.images import Picture, picture_in, with_pictures
+from agentenv_trl.core.images import Picture, picture_in
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context
@@ -68,7 +68,7 @@ class Game:
         # Environments with tools have no fields of their own, and put their opening in the metadata.
         if step.observation or not step.metadata:
             return observation_text(step)
-        return as_text(step.metadata.get("prompt") or step.metadata.get("message") or step.metadata)
+        return _text(step.metadata.get("prompt") or step.metadata.get("message") or step.metadata)
 
     async def step(self, action: dict[str, Any]) -> Step:
         """Take an action, and end the episode if the server says that it is done."""
@@ -99,7 +99,7 @@ class Game:
         if step.done:
             return None
         result = step.observation.get("result")
-        return as_text(result["prompt"]) if isinstance(result, dict) and "prompt" in result else result_text(result)
+        return _text(result["prompt"]) if isinstance(result, dict) and "prompt" in result else result_text(result)
 
     async def score(self, reply: str) -> Score:
         if self.plan.offer.takes_reply:
@@ -244,29 +244,23 @@ def listed_tools(step: Step) -> Any:
 
 def observation_text(step: Step) -> str:
     """A lone text field as it is, and anything else as JSON."""
-    pictures: dict[str, Picture] = {}
-
-    def labelled(value: Any) -> Any:
-        if picture := _optional_picture(value):
-            return pictures.setdefault(picture.label, picture).label
-        return (
-            [each if isinstance(each, list) else labelled(each) for each in value] if isinstance(value, list) else value
-        )
-
-    fields = {name: labelled(value) for name, value in step.observation.items()}
-    values = list(fields.values())
-    text = values[0] if len(values) == 1 and isinstance(values[0], str) else as_text(fields) if values else ""
-    return with_pictures(text, pictures)
+    values = list(step.observation.values())
+    is_lone = len(values) == 1 and (isinstance(values[0], str) or _optional_picture(values[0]))
+    return _text(values[0] if is_lone else step.observation) if values else ""
 
 
 def result_text(result: Any) -> str:
     """The text of an MCP result, or else its data."""
     if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
-        return "" if result is None else as_text(result)
+        return "" if result is None else _text(result)
     blocks = [block for block in result["content"] if isinstance(block, dict)]
     if not blocks:
-        return "" if result.get("data") is None else as_text(result["data"])
+        return "" if result.get("data") is None else _text(result["data"])
     return joined(_optional_picture(block) or block.get("text", f"[{block.get('type')} left out]") for block in blocks)
+
+
+def _text(value: Any) -> str:
+    return as_text(value, _optional_picture)
 
 
 def _optional_picture(block: Any) -> Picture | None:

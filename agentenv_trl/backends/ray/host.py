@@ -14,7 +14,6 @@ import ray
 from agentenv_trl.backends.janitor import remove_after_exit
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core import runtime
-from agentenv_trl.core.content import as_text
 from agentenv_trl.core.errors import DeadlineError, SetupError, ToolError, WorldError, classify, is_mistake
 from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.score import checked_score
@@ -136,8 +135,7 @@ class _HostedWorld:
         return await self._runner.call(tool, tool.parse(arguments), timeout)
 
     async def _reply(self, reply: str, timeout: float | None) -> str | None:
-        prompt = await self._runner.executor.run(partial(self._runner.world.on_reply, reply), timeout)
-        return None if prompt is None else as_text(prompt)
+        return await self._runner.reply(reply, timeout)
 
     async def _expert(self, result: str | None, rng_state: Any, timeout: float | None) -> tuple[Any, Any]:
         """The expert's next move, and the state of the random generator after it."""
