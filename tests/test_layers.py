@@ -1,6 +1,7 @@
 """What `core/` and `worlds/` may import. The order of the layers is checked by import-linter, in `make lint`."""
 
 import ast
+import subprocess
 import sys
 
 import pytest
@@ -17,9 +18,11 @@ def imports(folder):
                 yield node.module
 
 
-def test_the_core_needs_only_the_standard_library_and_pydantic():
+def test_the_core_needs_only_the_standard_library_and_pydantic_and_pillow_for_images():
     packages = {name.partition(".")[0] for name in imports("core")} - set(sys.stdlib_module_names)
-    assert packages == {"agentenv_trl", "pydantic", "pydantic_core", "typing_extensions"}
+    assert packages == {"agentenv_trl", "pydantic", "pydantic_core", "typing_extensions", "PIL"}
+    code = "import sys, agentenv_trl.core.episode; sys.exit('PIL' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize("folder", ["core", "worlds"])

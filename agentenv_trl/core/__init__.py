@@ -1,1 +1,1 @@
-"""Tasks, worlds, tools and episodes. Imports only the standard library and pydantic."""
+"""Tasks, worlds, tools and episodes. Imports only the standard library and pydantic, and Pillow for an image."""

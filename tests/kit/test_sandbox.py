@@ -194,8 +194,10 @@ def test_nothing_runs_between_calls(sandbox):
     before = descendants()
     sandbox.bash(SLEEPER)
     sandbox.python("1")
-    statuses = [each.status() for each in descendants() - before]
-    assert (len(statuses), statuses.count("sleeping")) == (4, 2), "only bubblewrap and the supervisor wait"
+    started, statuses = descendants() - before, ["running"]
+    while set(statuses) - {"sleeping", "stopped"}:  # A signal takes effect when its process next gets a core.
+        statuses = sorted(each.status() for each in started)
+    assert statuses == ["sleeping", "sleeping", "stopped", "stopped"], "only bubblewrap and the supervisor wait"
 
 
 class Forgetful(World):
