@@ -289,9 +289,11 @@ def test_limits(tmp_path, monkeypatch):
         file.truncate(300 * 2**20)
     with pytest.raises(SetupError, match="limit is 256 MiB"):
         load_tasks(tmp_path / "big.jsonl")
+    with pytest.raises(SetupError, match=r"limit is 1,000,000 tasks\. For tasks without end"):
+        load_tasks({"id": n, "prompt": ""} for n in range(10**9))
     monkeypatch.setattr("agentenv_trl.tasks.builder.MAX_TASKS", 3)
     with pytest.raises(SetupError, match="item 4: The limit is 3 tasks"):
-        load_tasks({"id": n, "prompt": ""} for n in range(10**9))
+        load_tasks([{"id": n, "prompt": ""} for n in range(9)])
 
 
 _text = st.text(st.characters(exclude_categories=["Cs", "Cc", "Cf"], include_characters='\n",;'), max_size=12)
