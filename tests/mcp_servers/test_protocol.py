@@ -339,3 +339,11 @@ def test_a_clients_file_is_a_source_for_the_commands(tmp_path, monkeypatch):
 def test_bad_input_is_refused_with_its_fix(servers, options, message):
     with pytest.raises(SetupError, match=message):
         counting(servers, **options)
+
+
+def test_the_model_cannot_stop_the_run_by_leaving_out_an_argument_that_only_the_server_can_check(monkeypatch):
+    monkeypatch.setitem(mcp_server.NUMBER, "$ref", "#/$defs/missing")
+    monkeypatch.setattr(mcp_server.Counter, "call", lambda *_: mcp_server.text("No amount.") | {"isError": True})
+    with mcp_server.over_http() as server, counting({"counter": {"url": server.url}}, score=lambda *_: 0) as env:
+        episode = env.episode("1")
+        assert (episode.call("add"), episode.result().reward) == ("Error: No amount.", 0)

@@ -53,11 +53,20 @@ class McpWorld(World):
 
     def call(self, name: str, /, **arguments: Any) -> Any:
         """The text of any tool's result, whatever the access rules. The tool's error raises `ToolError`."""
+        self._check_users_call(name, arguments)
         return _wait_unless_on_loop(self.run(name, arguments))
 
     def data(self, name: str, /, **arguments: Any) -> Any:
         """The structured content of a tool's result, or else its text read as JSON."""
+        self._check_users_call(name, arguments)
         return _wait_unless_on_loop(self._data(name, arguments))
+
+    def _check_users_call(self, name: str, arguments: dict[str, Any]) -> None:
+        """These errors stop the run, so the model's own calls must never come here."""
+        if name not in self._routes:
+            raise SetupError(f"The MCP servers have no tool {name!r}.{did_you_mean(name, self._routes)}")
+        if missing := [each for each in self._routes[name].required if each not in arguments]:
+            raise SetupError(f"A call of {name} needs the argument {missing[0]!r}, and has only {list(arguments)}.")
 
     async def run(self, name: str, arguments: dict[str, Any]) -> str:
         return _text_of(await self._result(name, arguments))
@@ -72,12 +81,8 @@ class McpWorld(World):
             raise ToolError(f"The result of {name} is not JSON: {text!r:.200}") from None
 
     async def _result(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        if name not in self._routes:
-            raise SetupError(f"The MCP servers have no tool {name!r}.{did_you_mean(name, self._routes)}")
         assert self.instance is not None
         route = self._routes[name]
-        if missing := [each for each in route.required if each not in arguments]:
-            raise SetupError(f"A call of {name} needs the argument {missing[0]!r}, and has only {list(arguments)}.")
         try:
             result = await self._send(route, self._with_real_paths(arguments) if route.takes_real_paths else arguments)
             if not result.get("isError"):
