@@ -21,8 +21,10 @@ class Vision:
         """Without the model's `config`, it counts as a vision model if there is a processor beside its tokenizer."""
         self._tokenizer, self._config, self._given = tokenizer, config, processor
         self._name = str(getattr(config, "name_or_path", "") or tokenizer.name_or_path)
-        ids: set[Any] = {getattr(config, name, None) for name in ("image_token_id", "video_token_id")} - {None}
-        self.token_ids: set[Any] = ids and (ids | {getattr(tokenizer, "boi_token_id", None)}) - {None}
+        ids = [getattr(config, name, None) for name in ("image_token_id", "video_token_id")]
+        if ids != [None, None]:  # Gemma's text models share their tokenizer with its vision models.
+            ids.append(getattr(tokenizer, "boi_token_id", None))
+        self.token_ids: set[int] = {token for token in ids if token is not None}
         """The tokens that stand for an image or a video. The model or its processor fails on one with no image."""
         self._remembered_ids = lru_cache(maxsize=1024)(self._ids)
 

@@ -169,9 +169,10 @@ def _filled(parts: list[tuple[str, str | None]], row: dict[str, Any], place: Pla
         raise place.error("It is empty. Fill it in, or remove the row.", questions[0])
     if len(parts) == 1 and not parts[0][0]:
         return cells.get(parts[0][1] or "", "")
-    for name in filter(lambda name: _MESSAGES_AS_TEXT.match(as_text(cells[name])), cells):
+    texts = {name: as_text(cell) for name, cell in cells.items()}
+    for name in filter(lambda name: _MESSAGES_AS_TEXT.match(texts[name]), texts):
         raise place.error(f'Messages may hold the answer, so they cannot go into a text. Use `prompt="{name}"`.', name)
-    filled = joined((each for text, name in parts for each in (text, as_text(cells.get(name or "", "")))), "")
+    filled = joined((each for text, name in parts for each in (text, texts.get(name or "", ""))), "")
     return with_pictures(filled.strip(), pictures_of(filled))
 
 

@@ -192,11 +192,11 @@ def _offer(listings: Listings, in_workspace: set[str], mistakes: Any) -> tuple[d
         raise SetupError("The MCP servers list no tools. Resources and prompts are not offered to the model.")
     uses = Counter(name for _, name in listed)
     names = {(server, name): name if uses[name] == 1 else f"{server}_{name}" for server, name in listed}
-    if (commonest := Counter(names.values()).most_common(1)[0])[1] > 1:
-        raise SetupError(f"Two tools would both be called {commonest[0]!r}. Give one of their servers another name.")
     usable, routes, tools = aliases(list(names.values())), {}, []
     for (server, own_name), tool in listed.items():
-        name = usable[names[server, own_name]]
+        wanted = names[server, own_name]
+        if (name := usable[wanted]) in routes:
+            raise SetupError(f"Two tools would both be called {wanted!r}. Give one of their servers another name.")
         schema = {key: value for key, value in tool["inputSchema"].items() if key != "$schema"}
         routes[name] = Route(server, own_name, tuple(schema.get("required") or ()), server in in_workspace)
         description, parse = defuse(tool.get("description") or ""), argument_parser(schema, check_arguments)

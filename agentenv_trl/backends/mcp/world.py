@@ -117,9 +117,10 @@ class McpWorld(World):
 
     def _is_fault(self, message: str, arguments: dict[str, Any]) -> bool:
         """Errors often quote an argument, and the model must not go unscored by writing the words of a fault."""
-        matches = self._rules.faults.finditer(message) if self._rules.faults else []
+        if self._rules.faults is None:
+            return False
         written = str([arguments, *(call.arguments for call in self.calls)]).casefold()
-        return any(match[0].casefold() not in written for match in matches)
+        return any(match[0].casefold() not in written for match in self._rules.faults.finditer(message))
 
     def reset(self, task: Task) -> Any:
         return self._rules.setup and self._rules.setup(self)

@@ -245,8 +245,11 @@ def listed_tools(step: Step) -> Any:
 def observation_text(step: Step) -> str:
     """A lone text field as it is, and anything else as JSON."""
     values = list(step.observation.values())
-    is_lone = len(values) == 1 and (isinstance(values[0], str) or _optional_picture(values[0]))
-    return _text(values[0] if is_lone else step.observation) if values else ""
+    if len(values) == 1 and isinstance(values[0], str):
+        return values[0]
+    if len(values) == 1 and (picture := _optional_picture(values[0])):
+        return joined([picture])
+    return _text(step.observation) if values else ""
 
 
 def result_text(result: Any) -> str:

@@ -89,11 +89,10 @@ class Supervisor:
         self._reap()
         # A workspace that is over its limit takes no more data, but a call can still delete some.
         was_full, self._is_full = self._is_full, used >= self._disk_allowed
-        has_lost_variables = self._interpreter is not None and (
-            was_full != self._is_full or self._interpreter[0] in self._statuses
-        )
-        if has_lost_variables or was_full != self._is_full:
+        interpreter = self._interpreter
+        if was_full != self._is_full or (interpreter is not None and interpreter[0] in self._statuses):
             self._end_all()
+        has_lost_variables = self._interpreter is not interpreter
         self._signal_all(signal.SIGCONT)
         try:
             pid, ended = self._start_python(source) if kind == "python" else (self._start_bash(source), None)
