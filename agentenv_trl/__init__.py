@@ -14,6 +14,7 @@ from agentenv_trl.kit.judge import Judge
 from agentenv_trl.kit.sandbox import Sandbox, SandboxWorld
 from agentenv_trl.kit.signals import on_main_thread
 from agentenv_trl.kit.user import SimulatedUser
+from agentenv_trl.rollout.agent.protocol import Endpoint
 from agentenv_trl.rollout.health import TooManyFaultsError
 from agentenv_trl.rollout.manual import LateReplyError
 from agentenv_trl.signatures import tool
@@ -64,6 +65,7 @@ __all__ = [
     "Artifact",
     "Call",
     "Ending",
+    "Endpoint",
     "Fault",
     "Fleet",
     "FleetWorld",

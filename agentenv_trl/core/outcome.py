@@ -21,6 +21,7 @@ class Ending(StrEnum):
     TOKEN_BUDGET = "token_budget"
     MALFORMED = "malformed"
     STOPPED = "stopped"  # the caller asked for the score of an open episode
+    CRASHED = "crashed"  # an agent raised an exception, or passed its deadline
     FAULT = "fault"
 
 
@@ -43,6 +44,8 @@ class Outcome:
     history: tuple[Call | Message, ...] = field(default=(), repr=False)
     """The calls, the plain replies and the user's later messages, in order."""
     reason: str = ""
+    crash: Fault | None = None
+    """The exception that ended an agent and was scored as a loss. Its `cause` is the name of the type."""
 
     @property
     def prompt(self) -> Messages:

@@ -12,24 +12,24 @@ from agentenv_trl.core.threads import ElasticExecutor
 T = TypeVar("T")
 
 
-class _Runtime:
-    def __init__(self) -> None:
+class LoopThread:
+    def __init__(self, name: str = "agentenv-loop") -> None:
         self.loop = asyncio.new_event_loop()
         # asyncio's own pool has a few threads, which would queue the `to_thread` calls of a large batch.
         self.loop.set_default_executor(ElasticExecutor())
-        self.thread = threading.Thread(target=self.loop.run_forever, name="agentenv-loop", daemon=True)
+        self.thread = threading.Thread(target=self.loop.run_forever, name=name, daemon=True)
         self.thread.start()
 
 
-_runtime: _Runtime | None = None
+_runtime: LoopThread | None = None
 _starting = threading.Lock()
 
 
-def _get() -> _Runtime:
+def _get() -> LoopThread:
     global _runtime
     if _runtime is None:
         with _starting:
-            _runtime = _runtime or _Runtime()
+            _runtime = _runtime or LoopThread()
     return _runtime
 
 

@@ -25,6 +25,7 @@ class Settings(BaseModel):
     max_turns: _Count = None
     offer_end_turn: bool = True
     max_result_chars: _Count = 16_000
+    old_result_chars: Annotated[int, Field(ge=0)] | None = None
     max_observation_chars: _Count = 100_000
     max_fault_rate: Annotated[float, Field(ge=0, le=1)] | None = 0.5
     fault_reward: float | None = None

@@ -18,11 +18,13 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.env.catalog import Catalog, is_streaming
-from agentenv_trl.env.options import checked_settings, checked_weights, made, take_settings
+from agentenv_trl.env.options import checked_agent_options, checked_settings, checked_weights, made, take_settings
 from agentenv_trl.extras import require
 from agentenv_trl.kit import graders
 from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.rollout import shutdown
+from agentenv_trl.rollout.agent.backend import AGENT_MAX_TURNS, AgentBackend, NoWorld
+from agentenv_trl.rollout.agent.protocol import Endpoint
 from agentenv_trl.rollout.manual import Play
 from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import TraceWriter
@@ -178,6 +180,21 @@ class AgentEnv:
         return cls._of(*connect(servers, [] if tasks is None else load_tasks(tasks), settings, options), settings)
 
     @classmethod
+    def agent(cls, run: Callable[[Task, Endpoint], Any], tasks: TaskInput, **options: Any) -> Self:
+        """Your own agent. `run(task, endpoint)` points its OpenAI client at `endpoint`, and returns the reward.
+
+        Args:
+            crash_reward: What an exception earns once the policy has replied.
+            faults: Types of exception that are not the model's doing, and leave the rollout unscored.
+            run_timeout: The seconds that one run may take, less its waits for the policy.
+            max_turns: The most requests that one run gets an answer to.
+        """
+        settings = take_settings(options := {"max_turns": AGENT_MAX_TURNS} | options)
+        backend = AgentBackend(run, checked_agent_options(options))
+        bundle = load_bundle(NoWorld, [] if tasks is None else tasks)
+        return cls._of(backend, bundle.tasks, settings, bundle.stream)
+
+    @classmethod
     def a2e(cls, url: str, tasks: TaskInput | None, **options: Any) -> Self:
         """Worlds on an A2E host, which has no tasks of its own."""
         from agentenv_trl.backends import a2e
@@ -313,6 +330,7 @@ class AgentEnv:
     def episode(self, task_id: str) -> Play:
         """Start an episode to play by hand."""
         source, task = self.find(task_id)
+        source.require_world("played by hand")
         return Play(source.start(task), source.record)
 
     def find(self, task_id: str) -> tuple[Source, Task]:

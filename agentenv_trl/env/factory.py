@@ -134,6 +134,8 @@ class BaseEnvironment:
         """Start the row's task. This waits only for a world that has `observe()`."""
         source = self._spec.source
         task = self._task_for(row)
+        if not is_resetting_batch():
+            source.require_world("played by TRL's own trainers")
         if not is_resetting_batch() and source.backend.needs_reply(task) and END_TURN not in self._toolset:
             raise SetupError(
                 f"{source.name} needs the model's reply, and TRL's own trainers pass none on. Use AgentGRPOTrainer, "

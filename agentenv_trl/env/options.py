@@ -8,8 +8,10 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.keywords import checked_keywords
 from agentenv_trl.kit.judge import Judge
+from agentenv_trl.rollout.agent.backend import AgentOptions
 
 T = TypeVar("T")
+_UNKNOWN, _WRONG = "AgentEnv has no option {name!r}.", "{name}={value!r}: {why}."
 
 
 def made(kind: type[T], given: Any, name: str) -> T | None:
@@ -24,9 +26,11 @@ def made(kind: type[T], given: Any, name: str) -> T | None:
 
 def checked_settings(keywords: dict[str, Any]) -> Settings:
     keywords = keywords | {"judge": made(Judge, keywords.get("judge"), "judge")}
-    return checked_keywords(
-        Settings, keywords, unknown="AgentEnv has no option {name!r}.", wrong="{name}={value!r}: {why}."
-    )
+    return checked_keywords(Settings, keywords, unknown=_UNKNOWN, wrong=_WRONG)
+
+
+def checked_agent_options(keywords: dict[str, Any]) -> AgentOptions:
+    return checked_keywords(AgentOptions, keywords, unknown=_UNKNOWN, wrong=_WRONG, also_known=Settings.model_fields)
 
 
 def take_settings(options: dict[str, Any]) -> Settings:

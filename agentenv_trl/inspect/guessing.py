@@ -10,7 +10,8 @@ from typing import Any
 from agentenv_trl.core.content import Messages, ToolCall, as_text, assistant_message
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.outcome import Ending
-from agentenv_trl.core.tools import END_TURN, Toolset
+from agentenv_trl.core.tools import END_TURN, Tool, Toolset
+from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply
 from agentenv_trl.rollout.policy import Policy, Tools, calling
 
 Schema = Mapping[str, Any]
@@ -141,15 +142,23 @@ class RandomPolicy(Policy):
 
     def __init__(self, tools: Toolset, rng: random.Random, calls: int) -> None:
         self._guesser, self._names, self._rng = Guesser(tools, rng), list(tools), rng
-        self._calls_left = calls if tools else 0
+        self._calls_left = calls
 
     async def act(self, messages: Messages, tools: Tools) -> Action:
         self._guesser.read(as_text(messages[-1]["content"]))
-        if self._calls_left:
+        if self._calls_left and self._names:
             self._calls_left -= 1
             return calling(self._guesser.call(self._rng.choice(self._names)))
         reply = self._guesser.reply()
         return Action(assistant_message(reply), reply=reply, ending=Ending.REPLY)
+
+    async def answer(self, request: ChatRequest) -> Reply:
+        functions = (tool["function"] for tool in request.tools)
+        tools = Toolset(Tool(each["name"], "", each.get("parameters") or {}, print) for each in functions)
+        self._guesser, self._names = Guesser(tools, self._rng), list(tools)
+        for message in request.messages:
+            self._guesser.read(message["content"])
+        return Reply((await self.act(request.messages, request.tools)).message or {})
 
 
 def _kind(schema: Schema) -> str:

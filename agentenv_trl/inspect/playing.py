@@ -45,6 +45,7 @@ def play(
     with opened(source) as env:
         own = (m.task_id(t) for m in env.sources for t in m.tasks.values() if t.split == m.settings.split)
         worlds, task = env.find(next(own, next(iter(env.tasks))) if task_id is None else task_id)
+        worlds.require_world("played by hand")
         episode, driver = worlds.start(task), Driver()
         try:
             screen.hint(f"{worlds.name}, task {worlds.task_id(task)}")

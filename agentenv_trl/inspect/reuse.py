@@ -13,6 +13,7 @@ from agentenv_trl.inspect.evaluation import Evaluation
 from agentenv_trl.inspect.records import Trace, Transcript, read_traces
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.inspect.stats import grouped, is_flat
+from agentenv_trl.rollout.agent.history import until_rewritten
 from agentenv_trl.rollout.traces import Result
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from agentenv_trl.trl.warm_start import Conversation
 
 Traces = str | os.PathLike[str] | Iterable[Trace]
-_CUT_SHORT = (Ending.MALFORMED, Ending.TOKEN_BUDGET)
+_CUT_SHORT = (Ending.MALFORMED, Ending.TOKEN_BUDGET, Ending.CRASHED)
 
 
 def good_episodes(
@@ -42,7 +43,7 @@ def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> 
         if good and trace.ending not in _CUT_SHORT and split in (None, trace.split):
             transcript = trace.transcript()
             if _was_played(transcript):
-                messages = transcript.prompt + transcript.completion
+                messages = transcript.prompt + until_rewritten(transcript.completion)
                 conversation: Conversation = {"messages": messages, "tools": transcript.tools}
                 conversation["prompt_length"] = len(transcript.prompt)
                 conversations.setdefault(json.dumps(conversation), conversation)

@@ -27,7 +27,7 @@ def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, bool]:
     tasks = [env.find(task_id) for task_id in env.tasks]
     prompts = ((task.messages, source.toolset(task).schemas) for source, task in tasks)
     longest = heapq.nlargest(64, prompts, key=lambda prompt: len(ascii(prompt)))
-    observes = any(source.backend.observes(task) for source, task in tasks)
+    observes = any(source.is_agent or source.backend.observes(task) for source, task in tasks)
     return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), observes
 
 

@@ -46,7 +46,8 @@ class Answer:
             text += _START * bool(parsed)
             parsed = parsed[:-1]
         # Servers leave out the stop string. vLLM also says whether there was one.
-        if not cut and "stop" in request and choice.get("stop_reason", STOP) and read_turn(text).inside == "tool_call":
+        may_have_stopped = not cut and STOP in request.get("stop", ()) and choice.get("stop_reason", STOP)
+        if may_have_stopped and read_turn(text).inside == "tool_call":
             text += STOP
         said, calls = _written_calls(text, one_call) if not parsed else (text, _parsed_calls(parsed))
         calls = _typed(calls, request.get("tools"))

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentenv_trl.core.content import Messages
+from agentenv_trl.core.content import Messages, shorten
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.images import Picture, pictures_of
 
@@ -85,6 +85,17 @@ def _warn_of_leaving_out() -> None:
         "AgentGRPOTrainer or `evaluate`.",
         LEFT_OUT,
     )
+
+
+def with_old_results_shortened(messages: Messages, chars: int) -> Messages:
+    """The results from before the model's last turn lose their images, and all but their first characters."""
+    last_turn = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+
+    def shortened(message: dict[str, Any]) -> dict[str, Any]:
+        text = text_of(message["content"])
+        return message | {"content": min(text, shorten(text, chars), key=len)}
+
+    return [shortened(each) if each["role"] == "tool" and at < last_turn else each for at, each in enumerate(messages)]
 
 
 def data_url(image: Any, longest_side: int | None = None) -> str:

@@ -8,10 +8,11 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
+from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply, out_of_tokens
 from agentenv_trl.rollout.answers import Answer
-from agentenv_trl.rollout.blocks import for_endpoint, images_in, without_optional_images
+from agentenv_trl.rollout.blocks import for_endpoint, images_in, with_old_results_shortened, without_optional_images
 from agentenv_trl.rollout.client import Client, ContextFullError
-from agentenv_trl.rollout.policy import Policy, Segment, Tools
+from agentenv_trl.rollout.policy import SPARE_ROOM, Policy, Segment, Tools
 from agentenv_trl.rollout.reading import STOP, action_of
 
 
@@ -36,25 +37,61 @@ class EndpointPolicy(Policy):
         self._last: Answer | None = None
         self._prompt_tokens = self._spent = 0
         self._refused_images = False
+        self._lengths: dict[int, int] = {}
+        """The tokens in each of an agent's conversations."""
 
     async def act(self, messages: Messages, tools: Tools) -> Action:
         last, budget = self._last, self._sampling.max_completion_length
         self._sent += messages if last is None else last.for_server(messages[len(self._sent) + 1 :], len(self._sent))
-        if self._spent >= budget:
+        if self._spent > (1 - SPARE_ROOM) * budget:
+            self._shorten_old_results()
+        action = await self._act(tools, is_first=last is None)
+        if action.ending is Ending.TOKEN_BUDGET and not action.calls and self._shorten_old_results():
+            return await self._act(tools, is_first=False)
+        return action
+
+    def _shorten_old_results(self) -> bool:
+        before = self._sent
+        if self.old_result_chars is not None:
+            self._sent = with_old_results_shortened(before, self.old_result_chars)
+        if self._sent != before:
+            self._spent = 0  # The server's next answer says how much is left.
+        return self._sent != before
+
+    async def _act(self, tools: Tools, is_first: bool) -> Action:
+        if self._spent >= (budget := self._sampling.max_completion_length):
             return Action(ending=Ending.TOKEN_BUDGET)
         try:
             answer = self._last = await self._ask_with_images_if_taken(tools, budget - self._spent)
         except ContextFullError as error:
-            if last is None:
+            if is_first:
                 raise SetupError(f"The prompt of {self._task_id!r} does not fit the server: {error}") from None
             return Action(ending=Ending.TOKEN_BUDGET)
         self._prompt_tokens = self._prompt_tokens or answer.prompt_tokens
         # Only now is it known how much the last results took. A template that drops old reasoning gives nothing back.
         counted = answer.prompt_tokens - self._prompt_tokens
         self._spent = max(self._spent, counted) + max(answer.completion_tokens, 1)
-        if self._spent > budget and last is not None and not answer.cut:
+        if self._spent > budget and not (is_first or answer.cut):
             return Action(ending=Ending.TOKEN_BUDGET)
         return action_of(answer.message, answer.reading, complete=not answer.cut, has_call_tags=False)
+
+    async def answer(self, request: ChatRequest) -> Reply:
+        """Pass an agent's request on. As in training, the budget covers replies and what is added to a history."""
+        if (room := self._sampling.max_completion_length - self._spent) <= 0:
+            raise out_of_tokens()
+        asked, self._seed = request.client, self._seed + 1
+        body = self._request(asked.model_dump(exclude_none=True)["messages"], min(room, request.max_tokens or room))
+        body |= {"tools": request.tools, "parallel_tool_calls": not request.one_call} if request.tools else {}
+        try:
+            answer = await self._complete(body | ({"stop": asked.stop} if asked.stop else {}), request.one_call)
+        except ContextFullError:
+            raise out_of_tokens() from None
+        added = answer.prompt_tokens - self._lengths.get(request.conversation, answer.prompt_tokens)
+        self._spent += max(added, 0) + max(answer.completion_tokens, 1)
+        self._lengths[request.conversation] = answer.prompt_tokens + answer.completion_tokens
+        is_malformed = request.tools and answer.reading.tried_a_call and not answer.calls
+        ending = Ending.TOKEN_BUDGET if answer.cut else Ending.MALFORMED if is_malformed else None
+        return Reply(answer.message, ending, "", answer.prompt_tokens, answer.completion_tokens)
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         return without_optional_images(messages) if self._refused_images else messages, ()
@@ -70,31 +107,30 @@ class EndpointPolicy(Policy):
                 raise SetupError(f"{error}\nThe request held images, which need a vision model.") from None
         return await self._ask(tools, room)
 
-    async def _ask(self, tools: Tools, room: int) -> Answer:
+    def _request(self, messages: Messages, room: int) -> dict[str, Any]:
         sampling, seed = self._sampling, self._seed + len(self._sent)
-        request: dict[str, Any] = {
-            "model": self._model,
-            "messages": for_endpoint(self._sent),
-            "max_tokens": room,
-            "seed": seed,
-        }
+        request: dict[str, Any] = {"model": self._model, "messages": messages, "max_tokens": room, "seed": seed}
         request |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0.0}
         request["repetition_penalty"] = sampling.repetition_penalty
         if sampling.chat_template_kwargs:
             request["chat_template_kwargs"] = dict(sampling.chat_template_kwargs)
+        return request
+
+    async def _ask(self, tools: Tools, room: int) -> Answer:
+        request, one_call = self._request(for_endpoint(self._sent), room), self._sampling.stop_at_tool_call
         if tools:
-            request |= {"tools": tools, "parallel_tool_calls": not sampling.stop_at_tool_call}
-        if tools and sampling.stop_at_tool_call:
-            answer = await self._complete(request | {"stop": [STOP], "include_stop_str_in_output": True})
+            request |= {"tools": tools, "parallel_tool_calls": not one_call}
+        if tools and one_call:
+            answer = await self._complete(request | {"stop": [STOP], "include_stop_str_in_output": True}, one_call)
             # A chat API cannot go on in the middle of a turn, so that turn is sampled again, and cut here.
             if not (answer.stopped_while_thinking and self._client.takes("stop")):
                 return answer
-        return await self._complete(request)
+        return await self._complete(request, one_call)
 
-    async def _complete(self, request: dict[str, Any]) -> Answer:
+    async def _complete(self, request: dict[str, Any], one_call: bool) -> Answer:
         try:
             response = await self._client.complete(request)
         except ContextFullError:  # vLLM counts `max_tokens` as taken; without it, a turn gets what is left
             response = await self._client.complete({k: v for k, v in request.items() if k != "max_tokens"})
         taken = {field: value for field, value in request.items() if self._client.takes(field)}
-        return Answer.of(response, taken, self._sampling.stop_at_tool_call)
+        return Answer.of(response, taken, one_call)

@@ -26,6 +26,8 @@ _EFFECTS = {
     "unscored": "an episode is unscored",
     "reset_retries": "a reset failed and is tried again",
     "overruns": "the score failed after a call had missed its deadline, so the episode earns 0",
+    "crashes": "the agent crashed after the policy had replied, which is scored as a loss",
+    "refused_requests": "the endpoint refused a request",
     "failed_teardowns": "a teardown failed, and the reward stands",
 }
 _WHY_TURNS_STAY_OPEN = {
@@ -53,6 +55,9 @@ class FailureLog:
             self.counts["aborted"] += 1
         elif outcome.fault is not None:
             self.unscored(outcome)
+        elif outcome.crash is not None:
+            self.counts[f"crashes/{outcome.crash.cause}"] += 1
+            self.failure("crashes", outcome.crash, outcome.task)
         elif outcome.turns_left_open:
             self.counts["turns_left_open"] += outcome.turns_left_open
             if self._is_due("turns_left_open"):
@@ -91,6 +96,14 @@ class FailureLog:
                 "%s: TRL's own trainers pass no reply on, so the judge reads only the calls. Use AgentGRPOTrainer, or "
                 "set `needs_reply = True` on the world, and tell the model to reply with `end_turn`.",
                 self._world,
+            )
+
+    def crashing_pays(self, reward: float, crash_reward: float) -> None:
+        if self._is_due("crashing_pays") and self._seen["crashing_pays",] == 1:
+            logger.warning(
+                "%s returned a reward of %g, and a crash earns %g, so evaluations flatter a model that crashes it. "
+                "Set `crash_reward` to the lowest reward, or below.",
+                *(self._world, reward, crash_reward),
             )
 
     def _is_due(self, *kind: object) -> bool:

@@ -1,5 +1,6 @@
 """A language model as a policy: a renderer turns the messages into tokens, and a sampler continues them."""
 
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,12 @@ from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.blocks import images_in
-from agentenv_trl.rollout.policy import Policy, Segment, Tokens, Tools
+from agentenv_trl.rollout.policy import SPARE_ROOM, Policy, Segment, Tokens, Tools
 from agentenv_trl.rollout.reading import action_of
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Request, Sampler
 from agentenv_trl.rollout.segments import SegmentBuilder
+from agentenv_trl.rollout.turns import TurnFormat
 
 
 class ModelPolicy(Policy):
@@ -32,6 +34,7 @@ class ModelPolicy(Policy):
         self._rollout = sampler.open()
         self._rng = random.Random(seed)
         self._stopped = False
+        self._first_room = 0
 
     def defuse(self, text: str) -> str:
         return self._renderer.defuse(text)
@@ -46,7 +49,7 @@ class ModelPolicy(Policy):
         if images and not self._sampler.takes_images:
             self._stopped = self.needs_other_sampler = True
             return Action(ending=Ending.STOPPED)
-        turn = await self._sample_turn(prompt, thinking, images)
+        turn = await self._sample_turn(turns, prompt, self._tokens.room, images)
         if image_tokens := self._renderer.vision.token_ids.intersection(turn.ids):
             turn.cut(min(map(turn.ids.index, image_tokens)))
             self._tokens.add_turn(turn)
@@ -80,10 +83,12 @@ class ModelPolicy(Policy):
         """Add the new messages to the context, or say why the episode must end."""
         try:
             fits = self._tokens.add_context(messages, tools)
+            fits = self._make_room(messages, tools, fits) or fits
         except Exception as error:
-            if isinstance(error, SetupError) or not self._tokens.segments or messages[-1]["role"] != "user":
+            reads_again = messages[-1]["role"] == "user" or self.old_result_chars is not None
+            if isinstance(error, SetupError) or not (self._tokens.segments and reads_again):
                 raise
-            # A user's turn makes the template read the model's own messages again, and it may refuse one of those.
+            # A new segment makes the template read the model's own messages again, and it may refuse one of those.
             logger.debug("The chat template cannot render what the model wrote: %r", error)
             return Ending.MALFORMED
         if self.max_segments is not None and len(self._tokens.segments) > self.max_segments:
@@ -91,15 +96,24 @@ class ModelPolicy(Policy):
             return Ending.MAX_TURNS
         return None if fits and self._tokens.room > 0 else Ending.TOKEN_BUDGET
 
-    async def _sample_turn(self, prompt: list[int], thinking: bool, images: list[Any]) -> Tokens:
-        turn, turns, budget = Tokens(), self._renderer.turns, self._tokens.room
+    def _make_room(self, messages: Messages, tools: Tools, fits: bool) -> bool:
+        """Shorten old results before the context is quite full, since a turn that is cut short ends the episode."""
+        tokens = self._tokens
+        self._first_room = self._first_room or tokens.room
+        is_full = not fits or tokens.room < SPARE_ROOM * self._first_room
+        if self.old_result_chars is None or not is_full or len(tokens.segments) >= (self.max_segments or math.inf):
+            return False
+        return tokens.shorten_old_results(messages, tools, self.old_result_chars)
+
+    async def _sample_turn(self, turns: TurnFormat, prompt: list[int], budget: int, images: list[Any]) -> Tokens:
+        turn, thinking = Tokens(), turns.opens_thinking(prompt)
 
         def should_stop(ids: list[int]) -> bool:
             return turns.should_stop(turn.ids + ids if turn.ids else ids, thinking)
 
         while True:
             room, seed = budget - len(turn.ids), self._rng.getrandbits(64)
-            request = Request(self._rollout, prompt + turn.ids, room, should_stop, seed, images)
+            request = Request(self._rollout, prompt + turn.ids, room, should_stop, seed, images, turns.stop_strings)
             sampled = await self._sampler.sample(request)
             turn.extend(sampled)
             if not (sampled.ids and turns.settle(turn, budget, thinking)):

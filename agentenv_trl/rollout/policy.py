@@ -8,10 +8,14 @@ from typing import Any, TypeVar
 from agentenv_trl.core.content import Messages, ToolCall, assistant_message
 from agentenv_trl.core.episode import Action, Episode
 from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.rollout.agent.episode import AgentEpisode
+from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply
 
 T = TypeVar("T")
 Tools = list[Any]
 """The schemas that a chat template shows the model. A trainer's own tools may be plain functions."""
+SPARE_ROOM = 0.25
+"""With less than this share of its room left for the next turn, a context counts as full."""
 
 
 @dataclass
@@ -69,7 +73,14 @@ class Trajectory:
 class Policy:
     """Plays one episode: a model, an endpoint, an expert or a person."""
 
+    old_result_chars: int | None = None
+    """The episode's setting. A policy whose context is full shortens old results to this, and goes on."""
+
     async def act(self, messages: Messages, tools: Tools) -> Action:
+        raise NotImplementedError
+
+    async def answer(self, request: ChatRequest) -> Reply:
+        """Reply to an agent, which runs the calls itself. A `RequestError` is passed on to it."""
         raise NotImplementedError
 
     def defuse(self, text: str) -> str:
@@ -85,6 +96,12 @@ async def play(
     episode: Episode, policy: Policy, prompt: Messages | None = None, tools: Tools | None = None
 ) -> Trajectory:
     """`prompt` and `tools` replace the task's own, for a trainer whose dataset or arguments changed them."""
+    if isinstance(episode, AgentEpisode):  # An agent has a loop of its own, with its own prompt and tools.
+        await episode.run(policy.answer, policy.defuse)
+        _, segments = policy.finish(episode.task.messages, [])
+        outcome = await episode.outcome
+        return Trajectory(outcome.prompt, outcome.completion, outcome, segments)
+    policy.old_result_chars = episode.supervisor.settings.old_result_chars
     tools = episode.tools.schemas if tools is None else tools
     await episode.begin(prompt, policy.defuse)
     opening = len(episode.messages)

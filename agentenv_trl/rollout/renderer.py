@@ -66,9 +66,15 @@ class Renderer:
         self._defuse_image_tokens = token_defuser(self._image_tokens)
         self._template: str | None = None
         self._template_kwargs = dict(template_kwargs or {})
+        self.why_no_calls = ""
+        """An agent's tools are known only once it asks, and so this refusal has to wait."""
         for set_up in (set_parser, self._choose_template):
-            with contextlib.nullcontext() if parses_calls else contextlib.suppress(SetupError):
+            try:
                 set_up(processing_class)
+            except SetupError as error:
+                if parses_calls:
+                    raise
+                self.why_no_calls = self.why_no_calls or str(error)
         # The rollouts of a group share their prompt, and most worlds have few different results.
         self._remembered_prompt = lru_cache(maxsize=256)(lambda key: self._prompt_ids(*json.loads(key)))
         self._remembered_results = lru_cache(maxsize=4096)(lambda key: self._result_ids(json.loads(key)))

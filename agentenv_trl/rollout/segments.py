@@ -1,9 +1,10 @@
 """A conversation in tokens. Sampled tokens are kept as they are, and the chat template gives those between them."""
 
 import math
+from typing import Any
 
 from agentenv_trl.core.content import Messages, as_text
-from agentenv_trl.rollout.blocks import images_in, text_of
+from agentenv_trl.rollout.blocks import images_in, text_of, with_old_results_shortened
 from agentenv_trl.rollout.policy import Segment, Tokens, Tools
 from agentenv_trl.rollout.renderer import Renderer
 
@@ -14,8 +15,10 @@ class SegmentBuilder:
     def __init__(self, renderer: Renderer, budget: float = math.inf, context_length: int | None = None) -> None:
         self.segments: list[Segment] = []
         self.messages_read = 0
-        self._renderer, self._budget = renderer, budget
+        self._renderer, self.budget = renderer, budget
         self._context_length = context_length or math.inf
+        self._shortened: Messages = []
+        """The first messages, as the model reads them since their results were shortened."""
 
     @property
     def ids(self) -> list[int]:
@@ -26,15 +29,15 @@ class SegmentBuilder:
     def room(self) -> int:
         """How many more tokens may be sampled."""
         left = self._context_length - len(self.ids)
-        return int(min(self._budget, left if left > 0 else math.inf))  # A prompt past the context gets one turn.
+        return int(min(self.budget, left if left > 0 else math.inf))  # A prompt past the context gets one turn.
 
     def add_context(self, messages: Messages, tools: Tools) -> bool:
         """Add the messages since the last turn, and the opening of the next. Returns false if they do not fit."""
-        messages = self._renderer.shown(messages)
+        messages = self._shown(messages)
         new = messages[self.messages_read :]
         if not self.segments:
             self.segments.append(Segment(self._renderer.prompt_ids(messages, tools)))
-        elif new and new[-1]["role"] == "tool":
+        elif {message["role"] for message in new} == {"tool"}:
             if not self._append(self._renderer.result_ids(new)):
                 return False
         elif not self._add_user_turn(messages, tools):
@@ -42,10 +45,31 @@ class SegmentBuilder:
         self.messages_read, self.segments[-1].images = len(messages), images_in(messages)
         return True
 
+    def start_from(self, messages: Messages, tools: Tools, is_free: bool) -> bool:
+        """Begin with a history that an agent wrote. Unless it `is_free`, its last message is taken to be new."""
+        self.messages_read = len(messages)
+        return self._start_segment(
+            self._renderer.served_text(self._shown(messages), tools), None if is_free else messages[-1]
+        )
+
+    def shorten_old_results(self, messages: Messages, tools: Tools, chars: int) -> bool:
+        """Go on in a new segment with shorter results, whose tokens return to the budget. Returns false if in vain."""
+        before = self._shown(messages)
+        if (after := with_old_results_shortened(before, chars)) == before:
+            return False
+        new = self._renderer.encode(self._renderer.served_text(after, tools))
+        budget = self.budget + len(self.ids) - len(new)
+        if budget <= 0 or len(new) >= self._context_length:
+            return False
+        self.close()
+        self.segments.append(Segment(new, images=images_in(after)))
+        self.budget, self.messages_read, self._shortened = budget, len(after), after
+        return True
+
     def add_turn(self, turn: Tokens) -> None:
         self.segments[-1].completion.extend(turn)
         self.segments[-1].turn_lengths.append(sum(turn.loss_mask))
-        self._budget -= len(turn.ids)
+        self.budget -= len(turn.ids)
         self.messages_read += 1
 
     def close(self) -> None:
@@ -61,19 +85,25 @@ class SegmentBuilder:
         served, so_far = self._renderer.served_text(messages, tools), self._renderer.turns.decode(self.ids)
         if served.startswith(so_far):
             return self._append(self._renderer.encode(served[len(so_far) :]))
-        context = self._renderer.encode(served)
-        cost = len(self._renderer.encode(text_of(messages[-1]["content"])))
-        if cost >= self._budget or len(context) >= self._context_length:
+        return self._start_segment(served, messages[-1])
+
+    def _shown(self, messages: Messages) -> Messages:
+        return self._shortened + self._renderer.shown(messages[len(self._shortened) :])
+
+    def _start_segment(self, text: str, new: dict[str, Any] | None) -> bool:
+        context = self._renderer.encode(text)
+        cost = 0 if new is None else len(self._renderer.encode(text_of(new["content"])))
+        if cost >= self.budget or len(context) >= self._context_length:
             return False
         self.segments.append(Segment(context))
-        self._budget -= cost
+        self.budget -= cost
         return True
 
     def _append(self, ids: list[int]) -> bool:
-        fits = len(ids) <= self._budget and len(self.ids) + len(ids) < self._context_length
+        fits = len(ids) <= self.budget and len(self.ids) + len(ids) < self._context_length
         if fits:
             self.segments[-1].completion.extend(Tokens.given(ids))
-            self._budget -= len(ids)
+            self.budget -= len(ids)
         return fits
 
 

@@ -12,6 +12,8 @@ from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Toolset
+from agentenv_trl.rollout.agent.backend import AgentBackend
+from agentenv_trl.rollout.agent.episode import AgentEpisode, AgentOutcome
 from agentenv_trl.rollout.health import Health
 from agentenv_trl.rollout.schemas import for_templates
 from agentenv_trl.rollout.supervisor import EpisodeSupervisor
@@ -66,6 +68,17 @@ class Source:
     def name(self) -> str:
         return self.prefix or self.backend.name
 
+    @property
+    def is_agent(self) -> bool:
+        return isinstance(self.backend, AgentBackend)
+
+    def require_world(self, use: str) -> None:
+        if self.is_agent:
+            raise SetupError(
+                f"{self.name} is an agent, which asks a model for its turns, so it cannot be {use}. "
+                "Use it with AgentGRPOTrainer, `train`, `eval` or `check`."
+            )
+
     def _index(self, tasks: Iterable[Task]) -> dict[str, Task]:
         index: dict[str, Task] = {}
         for task in tasks:
@@ -114,7 +127,7 @@ class Source:
         """
         if self.supervisor.is_closed:
             raise SetupError("This AgentEnv is closed. Train inside its `with` block, or make a new one.")
-        return Episode(self.supervisor, task, self.toolset(task), after, can_wait)
+        return (AgentEpisode if self.is_agent else Episode)(self.supervisor, task, self.toolset(task), after, can_wait)
 
     def health(self, outcome: Outcome) -> Health:
         return Health(self.name, self.settings.max_fault_rate, outcome.fault, self.backend.advice)
@@ -124,8 +137,11 @@ class Source:
         task_id, metrics = self.task_id(outcome.task), tuple(outcome.metrics.items())
         return Result(self.name, task_id, group, outcome.ending.value, outcome.reward, outcome.solved, fault, metrics)
 
+    def tools_shown(self, outcome: Outcome) -> list[dict[str, Any]]:
+        return outcome.tools if isinstance(outcome, AgentOutcome) else self.toolset(outcome.task).schemas
+
     def record(self, outcome: Outcome, **context: Any) -> None:
         """Write the episode's trace, if traces are on. `context` holds further fields of `Played`."""
         if self.recorder is not None:
-            tools = self.toolset(outcome.task).schemas
+            tools = self.tools_shown(outcome)
             self.recorder(Played(outcome, self.name, self.task_id(outcome.task), tools=tools, **context))

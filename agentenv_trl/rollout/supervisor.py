@@ -56,7 +56,7 @@ class EpisodeSupervisor:
         self.episodes.discard(episode)
 
     async def judge(self, episode: Episode, outcome: Outcome) -> Outcome:
-        if self.settings.judge is None or outcome.fault is not None:
+        if self.settings.judge is None or outcome.fault is not None or outcome.crash is not None:
             return outcome
         if episode in self.judged_in_groups:
             self.awaiting_verdicts.add(episode)

@@ -30,6 +30,7 @@ class Listing:
         self.splits: dict[str, list[Entry]] = {}
         self._by_id: dict[str, Entry] = {}
         for source in env.sources:
+            source.require_world("served")
             for task in source.tasks.values():
                 if task.pictures:
                     raise SetupError(

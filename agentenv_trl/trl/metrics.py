@@ -17,7 +17,7 @@ from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import Result, TraceWriter
 from agentenv_trl.trl.rollouts import Rollout, group_size
 
-UNSCORED = "unscored_rate"
+UNSCORED, CRASHED = "unscored_rate", "crash_rate"
 
 Metrics = defaultdict[str, list[float]]
 
@@ -57,6 +57,10 @@ def _summarize(source: Source, rollout: Rollout, trajectory: Trajectory, group: 
             "turns_left_open": outcome.turns_left_open,
             "segments": len(trajectory.segments),
         }
+        if source.is_agent:
+            values[CRASHED] = outcome.crash is not None
+        if outcome.crash is not None:
+            values[f"{CRASHED}/{outcome.crash.cause}"] = 1
         values |= {f"world{world}/{name}": value for name, value in outcome.metrics.items()}
     if outcome.solved is not None and outcome.reward is not None:
         values |= {"solve_rate": outcome.solved, f"solve_rate{world}": outcome.solved}
@@ -71,8 +75,9 @@ def _add_rollouts(metrics: Metrics, summaries: Sequence[Summary]) -> None:
         if (fault := summary.health.fault) is not None:
             metrics[f"{UNSCORED}/{fault.cause}"].append(1.0)
     for name, values in metrics.items():
-        if name.startswith(f"{UNSCORED}/"):  # It is a share of all rollouts, also of the batches without this cause.
-            values += [0.0] * (len(metrics[UNSCORED]) - len(values))
+        total, has_cause, _ = name.partition("/")
+        if has_cause and total in (UNSCORED, CRASHED):  # It is a share of the rollouts without this cause too.
+            values += [0.0] * (len(metrics[total]) - len(values))
 
 
 class RunLog(TrainerCallback):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Has a judge that compares rank each group of a batch. A group may be spread over several ranks."""
+"""The rewards that depend on a whole group, which may be spread over several ranks."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any
 from accelerate.utils import gather_object
 
 from agentenv_trl.core import runtime
+from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.rollout import judging
 from agentenv_trl.rollout.policy import Trajectory, together
 from agentenv_trl.trl.rollouts import Rollout
@@ -19,7 +20,10 @@ def defer_judging(rollouts: Sequence[Rollout]) -> None:
 
 
 def rank_groups(rollouts: Sequence[Rollout], played: Sequence[Trajectory], size: int, rank: int) -> list[Trajectory]:
-    """Every rank must call this. The rank that has a group's first unjudged rollout asks the judge for all."""
+    """Have a judge that compares rank each group. Every rank must call this.
+
+    The rank that has a group's first unjudged rollout asks the judge for all.
+    """
     mine = dict(enumerate(zip(rollouts, played, strict=True), rank * len(rollouts)))
     waiting = [
         (row, judging.transcript(own.episode, each.outcome))
@@ -46,6 +50,24 @@ def _judged(rollout: Rollout, played: Trajectory, verdict: Any) -> Trajectory:
     episode = rollout.episode
     outcome = judging.with_verdict(episode.supervisor.settings, played.outcome, verdict)
     episode.supervisor.log.unscored(outcome)
-    episode.outcome = runtime.AwaitableFuture()  # `get_reward` and the user's reward functions read it from here.
-    episode.outcome.set_result(outcome)
+    return _with_outcome(rollout, played, outcome)
+
+
+def put_crashes_last(
+    rollouts: Sequence[Rollout], played: Sequence[Trajectory], size: int, rank: int
+) -> list[Trajectory]:
+    """An agent's crash earns no more than the worst of its group. Every rank must call this."""
+    rewards = gather_object([None if each.outcome.fault else each.outcome.reward for each in played])
+    result = list(played)
+    for at, (rollout, each) in enumerate(zip(rollouts, played, strict=True)):
+        if each.outcome.crash is not None:
+            start = (rank * len(played) + at) // size * size
+            worst = min(reward for reward in rewards[start : start + size] if reward is not None)
+            result[at] = _with_outcome(rollout, each, replace(each.outcome, reward=worst))
+    return result
+
+
+def _with_outcome(rollout: Rollout, played: Trajectory, outcome: Outcome) -> Trajectory:
+    rollout.episode.outcome = runtime.AwaitableFuture()  # `get_reward` and reward functions read it from here.
+    rollout.episode.outcome.set_result(outcome)
     return replace(played, outcome=outcome)

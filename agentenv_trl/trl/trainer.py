@@ -24,6 +24,7 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch, source_of
 from agentenv_trl.env.rewards import calls_get_reward
+from agentenv_trl.rollout.agent_policy import AgentPolicy
 from agentenv_trl.rollout.illustrated import declared_images
 from agentenv_trl.rollout.model_policy import ModelPolicy
 from agentenv_trl.rollout.policy import Trajectory
@@ -37,7 +38,7 @@ from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.fast_learning import ALL_OFF, choose_scorer, why_every_rollout_counts
 from agentenv_trl.trl.images import TRLS_INPUTS, RowImages, seeing
 from agentenv_trl.trl.metrics import RunLog, Timing
-from agentenv_trl.trl.ranking import defer_judging, rank_groups
+from agentenv_trl.trl.ranking import defer_judging, put_crashes_last, rank_groups
 from agentenv_trl.trl.regrouping import regroup
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
 from agentenv_trl.trl.rows import GROUP, Collator
@@ -283,8 +284,10 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
                 trajectories = play_batch(rollouts, sampler)
             if not sampler.takes_images and on_any_rank(any(each.policy.needs_other_sampler for each in rollouts)):
                 raise _ImagesForVllmError
-            played = time.perf_counter()
-            trajectories = rank_groups(rollouts, trajectories, group_size(self), self.accelerator.process_index)
+            played, rank = time.perf_counter(), self.accelerator.process_index
+            trajectories = rank_groups(rollouts, trajectories, group_size(self), rank)
+            if self.model.training:
+                trajectories = put_crashes_last(rollouts, trajectories, group_size(self), rank)
             sampler.waited["score"] += time.perf_counter() - played
             timing = Timing(time.perf_counter() - started, sampler.waited)
             self._unscored = self._log.add_batch(self, list(zip(rollouts, trajectories, strict=True)), timing, metrics)
@@ -322,9 +325,11 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         limit = self.args.max_tool_calling_iterations if self.tools else 0
         # The seeds come from torch's generator, which differs between ranks and is saved in checkpoints.
         for index, seed in enumerate(torch.randint(2**62, (len(prompts),)).tolist()):
-            policy = ModelPolicy(self._renderer, sampler, budget or _NO_BUDGET, seed, limit)
+            environment = self.environments and self.environments[index]
+            kind = AgentPolicy if _is_agent(type(environment)) else ModelPolicy
+            policy = kind(self._renderer, sampler, budget or _NO_BUDGET, seed, limit)
             tools = self._env_tools[self._batch_environments[index]] if self.environments else self.tools
-            rollout = Rollout.of(self.environments and self.environments[index], policy, prompts[index], tools)
+            rollout = Rollout.of(environment, policy, prompts[index], tools)
             policy.max_segments = segments.most_allowed(rollout.episode)
             if self.tools:
                 callables = self._sync_tool_dicts[index] | self._async_tool_dicts[index]
@@ -484,17 +489,25 @@ def _checked_processing_class(given: dict[str, Any]) -> Any:
         padding_side="left",
     )
     has_tools = _needs_tools(given)
-    if has_tools and isinstance(candidate, ProcessorMixin) and not has_tool_template(candidate):
+    may_call = has_tools or any(map(_is_agent, _factories(given)))
+    if may_call and isinstance(candidate, ProcessorMixin) and not has_tool_template(candidate):
         candidate = processing_class = candidate.tokenizer  # It borrows a template. The processor serves for images.
     needs_our_set_up = has_tools and trl_refuses(candidate)
     renderer = Renderer(candidate, getattr(args, "chat_template_kwargs", None), parses_calls=has_tools)
     return candidate if renderer.borrowed_template or needs_our_set_up else processing_class
 
 
-def _needs_tools(given: dict[str, Any]) -> bool:
+def _factories(given: dict[str, Any]) -> list[Any]:
     factories = given.get("environment_factory") or {}
-    factories = factories.values() if isinstance(factories, dict) else [factories]
-    return bool(given.get("tools")) or any(map(_has_tools, factories))
+    return list(factories.values()) if isinstance(factories, dict) else [factories]
+
+
+def _needs_tools(given: dict[str, Any]) -> bool:
+    return bool(given.get("tools")) or any(map(_has_tools, _factories(given)))
+
+
+def _is_agent(factory: Any) -> bool:
+    return (source := source_of(factory)) is not None and source.is_agent
 
 
 def _has_tools(factory: Any) -> bool:

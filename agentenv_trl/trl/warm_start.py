@@ -19,6 +19,7 @@ from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.env.factory import task_in_row
+from agentenv_trl.rollout.agent.history import until_rewritten
 from agentenv_trl.rollout.expert import ExpertPolicy, require_expert
 from agentenv_trl.rollout.health import FaultMonitor
 from agentenv_trl.rollout.policy import Policy, Trajectory, play, together
@@ -83,8 +84,8 @@ def expert_games(
             played = list(zip(chunk, runtime.run(together(plays)), strict=True))
             monitor.check([source.health(game.outcome) for (source, _), game in played])
             conversations += [
-                _conversation(game, source.toolset(task).schemas)
-                for (source, task), game in played
+                _conversation(game, source.tools_shown(game.outcome))
+                for (source, _), game in played
                 if game.outcome.fault is None and game.completion
             ]
             for (source, _), game in played:
@@ -116,7 +117,11 @@ async def _play(source: Source, task: Task, seed: str, stand_in: StandIn | None)
 
 
 def _conversation(game: Trajectory, tools: list[dict[str, Any]]) -> Conversation:
-    return {"messages": game.prompt + game.completion, "tools": tools, "prompt_length": len(game.prompt)}
+    return {
+        "messages": game.prompt + until_rewritten(game.completion),
+        "tools": tools,
+        "prompt_length": len(game.prompt),
+    }
 
 
 def sft_dataset(

@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.inspect.checks import agent, repeats, rewards, tasks, teardown
 from agentenv_trl.inspect.checks import model as model_checks
-from agentenv_trl.inspect.checks import repeats, rewards, tasks, teardown
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Status, Verdict
 from agentenv_trl.inspect.sources import EnvOrSource, opened
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.rollout.source import Source
 
-Check = Callable[[Probe], Verdict]
+Check = Callable[[Any], Verdict]
+"""It takes a `Probe`, or for an agent an `AgentProbe`."""
 
 QUICK: dict[str, Check] = {
     "schemas": tasks.schemas,
@@ -32,7 +33,13 @@ THOROUGH: dict[str, Check] = {
     "baselines": rewards.baselines,
     "teardown": teardown.teardown,
 }
-NAMES = (*QUICK, *THOROUGH, "noise", "images", "template", "budget")
+FOR_AGENTS: dict[str, Check] = {
+    "episodes": agent.episodes,
+    "crashes": agent.crashes,
+    "determinism": agent.determinism,
+    "splits": tasks.splits,
+}
+NAMES = (*QUICK, *THOROUGH, "crashes", "noise", "images", "template", "budget")
 
 
 @dataclass(frozen=True)
@@ -113,37 +120,42 @@ def check(
         raise SetupError("`max_completion_length` must be positive, and needs a `model` whose tokens it counts.")
     findings = []
     with opened(source) as env:
-        checks = QUICK | ({} if quick else THOROUGH) | _for_model(model, max_completion_length, chat_template_kwargs)
+        renderer = _renderer(model, chat_template_kwargs)
         for each in env.sources:
-            for finding in _run(each, checks, quick, skip):
+            for finding in _run(each, _checks_for(each, quick, renderer, max_completion_length), quick, skip):
                 findings.append(finding)
                 if on_finding is not None:
                     on_finding(finding)
     return Findings(tuple(findings))
 
 
-def _for_model(model: Any, budget: int | None, template_kwargs: Mapping[str, Any] | None) -> dict[str, Check]:
+def _renderer(model: Any, template_kwargs: Mapping[str, Any] | None) -> Any:
     if model is None:
-        return {"images": partial(model_checks.images, renderer=None)}
+        return None
     from agentenv_trl.rollout.renderer import Renderer
 
-    renderer = Renderer.load(model, template_kwargs)
-    return {
-        "images": partial(model_checks.images, renderer=renderer),
-        "template": partial(model_checks.template, renderer=renderer),
-        "budget": partial(model_checks.budget, renderer=renderer, limit=budget),
-    }
+    return Renderer.load(model, template_kwargs)
+
+
+def _checks_for(source: Source, quick: bool, renderer: Any, budget: int | None) -> dict[str, Check]:
+    if source.is_agent:
+        return FOR_AGENTS | ({"template": partial(agent.template, renderer=renderer)} if renderer else {})
+    checks = QUICK | ({} if quick else THOROUGH) | {"images": partial(model_checks.images, renderer=renderer)}
+    if renderer is not None:
+        checks["template"] = partial(model_checks.template, renderer=renderer)
+        checks["budget"] = partial(model_checks.budget, renderer=renderer, limit=budget)
+    return checks
 
 
 def _that_apply(probe: Probe, checks: Mapping[str, Check]) -> Iterator[tuple[str, Check]]:
     """Only the earlier checks' games tell whether a world shows images, or asks a judge or a simulated user."""
     yield from ((name, each) for name, each in checks.items() if name != "images" or model_checks.shown_images(probe))
-    if probe.model_calls.answers and not probe.quick:
+    if probe.model_calls.answers and not (probe.quick or probe.source.is_agent):
         yield "noise", repeats.noise
 
 
 def _run(source: Source, checks: Mapping[str, Check], quick: bool, skip: Collection[str]) -> Iterator[Finding]:
-    probe = Probe(source, quick)
+    probe = (agent.AgentProbe if source.is_agent else Probe)(source, quick)
     for name, function in _that_apply(probe, checks):
         try:
             with probe.quiet():

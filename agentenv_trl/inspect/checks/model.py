@@ -78,6 +78,8 @@ def budget(probe: Probe, renderer: "Renderer", limit: int | None) -> Verdict:
     if renderer.context_length is not None and (prompt := _longest_prompt(probe, renderer)) >= renderer.context_length:
         cause = f"A prompt takes {prompt:,} tokens. The model's context is {renderer.context_length:,}."
         return Verdict("failed", cause, "Shorten the prompt, or use a model with a longer context.")
+    if probe.source.settings.old_result_chars is not None:
+        raise CannotJudgeError("Prompts fit. With `old_result_chars`, a game may be longer than the context.")
     games = [game for game in probe.expert_games if game.fault is None and game.completion]
     if not games:
         raise CannotJudgeError("The expert finished no game.")

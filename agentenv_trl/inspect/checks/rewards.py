@@ -27,11 +27,11 @@ def episodes(probe: Probe) -> Verdict:
         fix = f"Raise `{fault.cause}`, or make the world faster."
     # Training lives with a world that fails now and then.
     lasting = fault.fatal or probe.idle(task).fault is not None
-    cause = f"Task {task.id!r}, with no call: {fault}{_line_of(fault.traceback)}"
+    cause = f"Task {task.id!r}, with no call: {fault}{line_of(fault.traceback)}"
     return Verdict("failed" if lasting else "warning", cause + ("" if lasting else " It worked the next time."), fix)
 
 
-def _line_of(traceback: str) -> str:
+def line_of(traceback: str) -> str:
     frames = [line.strip() for line in traceback.splitlines() if line.startswith('  File "')]
     return f" ({frames[-1]})" if frames else ""
 
@@ -43,7 +43,7 @@ def arguments(probe: Probe) -> Verdict:
         calls += len(game.calls)
         if (fault := game.fault) and fault.tool not in crashes and _is_provoked(probe, game):
             what = spell(game.calls[-1]) if game.calls else f"The reply {game.reply!r}"
-            crashes[fault.tool] = f"{what} gave {fault}{_line_of(fault.traceback)}"
+            crashes[fault.tool] = f"{what} gave {fault}{line_of(fault.traceback)}"
             causes.add(fault.cause)
     if crashes:
         ways = [way for cause, way in probe.source.backend.advice.items() if cause in causes]
@@ -96,7 +96,7 @@ def expert(probe: Probe) -> Verdict:
     games = probe.expert_games
     if broken := next((game for game in games if game.fault), None):
         assert broken.fault is not None
-        cause = f"On task {broken.task.id!r}: {broken.fault}{_line_of(broken.fault.traceback)}"
+        cause = f"On task {broken.task.id!r}: {broken.fault}{line_of(broken.fault.traceback)}"
         return Verdict("failed", cause, "Mend the expert, or the tool that it called: a warm start plays these games.")
     solved = sum(bool(game.solved) for game in games)
     if not solved:

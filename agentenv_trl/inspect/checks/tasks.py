@@ -142,7 +142,7 @@ def splits(probe: Probe) -> Verdict:
     if len(names := sorted({task.split for task in tasks})) < 2:
         raise CannotJudgeError(f"All tasks are in the split {names[0]!r}.")
     twins = _across_splits(grouped(tasks, task_content))
-    if twins and _seed_matters(probe, twins[0][0]):
+    if twins and (probe.source.is_agent or _seed_matters(probe, twins[0][0])):
         twins = [same for alike in twins for same in _across_splits(grouped(alike, lambda task: task.seed))]
     if not twins:
         return Verdict("passed", f"No task is in more than one of {', '.join(names)}.")

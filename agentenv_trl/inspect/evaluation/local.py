@@ -11,6 +11,8 @@ import torch
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Action, Episode
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.rollout.agent.episode import AgentEpisode
+from agentenv_trl.rollout.agent_policy import AgentPolicy
 from agentenv_trl.rollout.endpoint import Sampling
 from agentenv_trl.rollout.model_policy import ModelPolicy
 from agentenv_trl.rollout.models import evaluation_mode, load_model
@@ -36,7 +38,12 @@ def start_local_model(
         if reason := why_no_cache(model):
             logger.warning("Each turn reads its whole history again, which is slower, because %s.", reason)
             sampler = PatientSampler(partial(generate_plainly, model, distribution, vision=renderer.vision))
-        yield sampler, lambda episode, seed: _CheckedPolicy(renderer, sampler, sampling.max_completion_length, seed)
+
+        def make_policy(episode: Episode, seed: int) -> Policy:
+            kind = AgentPolicy if isinstance(episode, AgentEpisode) else _CheckedPolicy
+            return kind(renderer, sampler, sampling.max_completion_length, seed)
+
+        yield sampler, make_policy
 
 
 class _CheckedPolicy(ModelPolicy):

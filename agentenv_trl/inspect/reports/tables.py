@@ -20,6 +20,7 @@ ENDINGS = {
     "max_turns": "Out of turns",
     "token_budget": "Out of tokens",
     "malformed": "A malformed call",
+    "crashed": "The agent crashed",
     "stopped": "Scored while still open",
 }
 _WAITS = {"queue": "Queue for a reset", "reset": "Reset", "tools": "Tools", "score": "Score"}

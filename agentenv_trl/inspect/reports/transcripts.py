@@ -15,6 +15,7 @@ from agentenv_trl.core.content import as_text, shorten
 from agentenv_trl.inspect.records import Trace, Transcript
 from agentenv_trl.inspect.reports.tables import Series, outcome_of
 from agentenv_trl.inspect.stats import grouped, is_flat
+from agentenv_trl.rollout.agent.history import FOLLOWS
 from agentenv_trl.rollout.blocks import is_image, text_of
 
 _CHUNK_CHARS = 500_000
@@ -106,6 +107,8 @@ def _blocks(transcript: Transcript) -> Iterator[tuple[str, str]]:
     mistakes = {call["result"] for call in transcript.calls if call["mistake"]}
     calls = deque(transcript.calls)
     for message in transcript.completion:
+        if FOLLOWS in message:
+            yield _block("history", f"The agent rewrote the history. It kept the first {message[FOLLOWS]} messages.")
         if reasoning := message.get("reasoning_content") or message.get("thinking"):
             yield _block("reasoning", reasoning)
         if message.get("role") == "tool":

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -22,6 +22,8 @@ class Request:
     seed: int
     """Each request has its own seed, so its tokens do not depend on which others share its batch."""
     images: list[Any]
+    stop_strings: Sequence[str] = ()
+    """For vLLM, beside its own."""
     answer: AwaitableFuture[Tokens] = field(default_factory=AwaitableFuture)
 
     @cached_property

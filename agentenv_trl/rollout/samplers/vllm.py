@@ -28,7 +28,8 @@ class _VLLMSampler(Sampler):
 
     def _options_for(self, request: Request) -> dict[str, Any]:
         most = min(request.max_tokens, self._options.get("max_tokens") or request.max_tokens)
-        return {**self._options, "n": 1, "logprobs": 0, "max_tokens": most}
+        stops = {"stop": [*self._options.get("stop", ()), *request.stop_strings]} if request.stop_strings else {}
+        return {**self._options, **stops, "n": 1, "logprobs": 0, "max_tokens": most}
 
 
 class ColocatedSampler(_VLLMSampler):

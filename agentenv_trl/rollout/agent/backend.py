@@ -1,0 +1,137 @@
+"""Runs the user's function, and decides whether its exception is the model's loss or a fault."""
+
+import asyncio
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from functools import cache, partial
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.runtime import LoopThread
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.core.world import World
+from agentenv_trl.rollout.agent.protocol import Endpoint
+
+if TYPE_CHECKING:
+    from agentenv_trl.rollout.agent.server import ChatServer
+
+# These are the base classes of Python, requests, openai, aiohttp and httpx. Going by name spares importing them.
+_CONNECTION_ERRORS = {
+    *("ConnectionError", "APIConnectionError", "ClientConnectionError"),
+    *("NetworkError", "ConnectTimeout", "RemoteProtocolError"),
+}
+AGENT_MAX_TURNS = 32
+"""Each request may start a segment that reads the whole history again, so this bounds the memory of a step."""
+
+Returned = tuple[Any, BaseException | None]
+"""What the function returned, or what it raised."""
+
+
+class AgentOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    crash_reward: float = 0.0
+    faults: Annotated[
+        tuple[type[BaseException], ...], BeforeValidator(lambda given: [given] if isinstance(given, type) else given)
+    ] = ()
+    run_timeout: Annotated[float, Field(gt=0)] | None = 600
+    name: Annotated[str, Field(min_length=1)] = "Agent"
+
+
+class NoWorld(World):
+    """An agent keeps its own state."""
+
+
+class AgentBackend(Backend):
+    advice = {"agent_error": "take its type out of `faults`, or catch it in the agent and return a low reward"}
+
+    def __init__(self, run: Callable[[Task, Endpoint], Any], options: AgentOptions) -> None:
+        try:
+            inspect.signature(run).bind("task", "endpoint")
+        except TypeError:
+            raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.") from None
+        self.run, self.options, self.name = run, options, options.name
+        self._server: ChatServer | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.run, self.options)
+
+    def definition(self) -> dict[str, Any]:
+        faults = sorted(kind.__name__ for kind in self.options.faults)
+        return {"world": self.run, "crash_reward": self.options.crash_reward, "faults": faults}
+
+    def tools(self, task: Task) -> tuple[Tool, ...]:
+        return ()
+
+    async def make(self) -> World:
+        return NoWorld()
+
+    @property
+    def server(self) -> "ChatServer":
+        from agentenv_trl.rollout.agent.server import ChatServer  # aiohttp is slow to import.
+
+        self._server = self._server or ChatServer()
+        return self._server
+
+    def start(self, task: Task, endpoint: Endpoint) -> "Future[Returned]":
+        return asyncio.run_coroutine_threadsafe(_run(partial(self.run, task, endpoint)), _agents_loop(os.getpid()))
+
+    def as_fault(self, error: BaseException) -> BaseException | None:
+        """The exception in this one's chain that is not the model's doing, if there is one."""
+        for each in _chain(error, set()):
+            if isinstance(each, (SetupError, WorldError, *self.options.faults)):
+                return each
+            # A pipe breaks when a local program dies, which the model's code can bring about.
+            is_connection = not _CONNECTION_ERRORS.isdisjoint(kind.__name__ for kind in type(each).__mro__)
+            if is_connection and not isinstance(each, BrokenPipeError):
+                lost = WorldError(f"{type(each).__name__}: {each}", "connection_lost")
+                lost.__cause__ = error
+                return lost
+        return None
+
+    async def close(self) -> None:
+        if self._server is not None:
+            await self._server.close()
+
+
+@cache
+def _agents_loop(process: int) -> asyncio.AbstractEventLoop:
+    """All async agents of a process share one loop, since frameworks keep clients that are tied to it.
+
+    It is not the episodes' loop, where an agent that blocks would stop the endpoint and every deadline.
+    """
+    return LoopThread("agentenv-agents").loop
+
+
+async def _run(function: Callable[[], Any]) -> Returned:
+    try:
+        if inspect.iscoroutinefunction(function):
+            return await function(), None
+        value, error = await asyncio.to_thread(_call, function)
+        # A lambda or a decorator may hide an `async def`.
+        return (await value if inspect.isawaitable(value) else value), error
+    except BaseException as error:  # A SystemExit would end the loop.
+        return None, error
+
+
+def _call(function: Callable[[], Any]) -> Returned:
+    try:
+        return function(), None
+    except BaseException as error:  # asyncio cannot pass on a StopIteration.
+        return None, error
+
+
+def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    """Frameworks wrap what a tool or a client raises in exceptions of their own."""
+    if error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for each in (error.__cause__, None if error.__suppress_context__ else error.__context__, *members):
+            yield from _chain(each, seen)

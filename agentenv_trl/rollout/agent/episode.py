@@ -1,0 +1,191 @@
+"""One run of an agent. Its requests wait in a queue, and the policy answers them one at a time."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, cast
+
+from agentenv_trl.core.content import Messages
+from agentenv_trl.core.episode import Episode
+from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, WorldError, classify
+from agentenv_trl.core.outcome import Ending, Outcome
+from agentenv_trl.core.score import Score, checked_score
+from agentenv_trl.rollout.agent import protocol
+from agentenv_trl.rollout.agent.backend import AgentBackend, Returned
+from agentenv_trl.rollout.agent.history import History
+from agentenv_trl.rollout.agent.protocol import ChatRequest, ClientRequest, Reply, RequestError
+
+Answer = Callable[[ChatRequest], Awaitable[Reply]]
+
+_NO_REQUEST = (
+    "`run` returned before the policy had replied. Give its client `endpoint.base_url`, `endpoint.api_key` and "
+    "`endpoint.model`."
+)
+
+
+@dataclass(frozen=True, slots=True)
+class AgentOutcome(Outcome):
+    messages: Messages = field(default_factory=list, repr=False)
+    opening: int = field(default=0, repr=False)
+    tools: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """Those of the first request."""
+
+    @property
+    def prompt(self) -> Messages:
+        return self.messages[: self.opening] or self.task.messages
+
+    @property
+    def completion(self) -> Messages:
+        return self.messages[self.opening :]
+
+
+@dataclass(eq=False)
+class _Exchange:
+    request: ClientRequest
+    response: "asyncio.Future[dict[str, Any] | RequestError]" = field(default_factory=asyncio.Future)
+    is_abandoned: bool = False
+    """Whether its client hung up before the response."""
+
+
+class AgentEpisode(Episode):
+    """The agent starts with `run`. As an episode's other methods would find no world, nothing else plays this one."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._agent = cast(AgentBackend, arguments[0].backend)
+        self._requests_read = History(str)
+        self._exchanges: list[_Exchange] = []
+        self._queue: deque[_Exchange] = deque()
+        self._changed = asyncio.Event()
+        self._trouble: Ending | None = None
+        """What was wrong with the last response. If the agent stops there, this is its ending."""
+        self._unsupported: RequestError | None = None
+        self._result: Score | None = None
+        self._crash: Fault | None = None
+        super().__init__(*arguments)
+
+    async def run(self, answer: Answer, make_safe: Callable[[str], str]) -> None:
+        """Run the agent to its end, or to its deadline."""
+        await self.opened
+        if self.over:
+            return
+        self._requests_read = History(make_safe)
+        self.messages, self.calls = self._requests_read.transcript, self._requests_read.calls
+        task = self._runner.context.task  # This copy has a config of its own.
+        endpoint = await self._agent.server.open(self)
+        running = asyncio.wrap_future(self._agent.start(task, endpoint))
+        running.add_done_callback(lambda _: self._changed.set())
+        try:
+            await self._answer_requests(answer, running)
+        finally:
+            self._agent.server.revoke(endpoint)
+            running.cancel()
+            for exchange in self._queue:
+                exchange.response.set_result(protocol.dead_key())
+            self._exchanges, self._queue = [], deque()
+            if not self.over:
+                self.abort()
+
+    async def _answer_requests(self, answer: Answer, running: "asyncio.Future[Returned]") -> None:
+        """Only the agent's own time counts against its deadline, so a busy GPU changes no reward."""
+        limit = self._agent.options.run_timeout
+        while not self.over:
+            self._changed.clear()
+            started, turn = time.perf_counter(), self.turn
+            if running.done():
+                self._settle(*running.result())
+            elif limit is not None and self._seconds["tools"] >= limit:
+                self._settle(None, DeadlineError(f"the agent ran for more than run_timeout={limit:g} s"))
+            elif self._queue:
+                self._queue[0].response.set_result(await self._respond(self._queue[0].request, answer))
+                self._queue.popleft()
+            else:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._changed.wait(), limit and limit - self._seconds["tools"])
+            if self.turn == turn:
+                self._seconds["tools"] += time.perf_counter() - started
+
+    async def _respond(self, asked: ClientRequest, answer: Answer) -> dict[str, Any] | RequestError:
+        if self.turn == self._settings.max_turns:
+            message = f"The policy has given the most replies that an episode allows, max_turns={self.turn}."
+            return RequestError(message, "max_turns_exceeded", ending=Ending.MAX_TURNS)
+        try:
+            reply = await answer(request := self._requests_read.read(asked))
+        except RequestError as error:
+            return error
+        whole = protocol.completion(reply, self.turn)
+        self._requests_read.add(request, reply, sent := whole["choices"][0]["message"])
+        self.turn, self._reply = self.turn + 1, sent["content"] or ""
+        self._trouble, self._unsupported = reply.ending, None
+        self.earned_before.append(0.0)
+        self._restart_reply_timer()
+        return whole
+
+    async def complete(self, request: ClientRequest, is_retry: bool) -> dict[str, Any]:
+        """A retry gets the reply that its first try missed. An agent that simply asks again gets a new one."""
+        if self.over:
+            raise protocol.dead_key()
+        alike = [each for each in self._exchanges if (is_retry or each.is_abandoned) and each.request == request]
+        exchange = max(reversed(alike), key=lambda each: each.is_abandoned, default=None)
+        if exchange is None:
+            self._exchanges.append(exchange := _Exchange(request))
+            self._queue.append(exchange)
+            self._changed.set()
+        exchange.is_abandoned = False
+        try:
+            response = await asyncio.shield(exchange.response)
+        except asyncio.CancelledError:
+            exchange.is_abandoned = True
+            raise
+        if isinstance(response, RequestError):
+            self._exchanges = [each for each in self._exchanges if each is not exchange]
+            raise response
+        return response
+
+    def refused(self, error: RequestError) -> None:
+        self._trouble = error.ending
+        self._unsupported = error if error.code == protocol.UNSUPPORTED or error.status == 404 else None
+        if self._unsupported is not None:
+            self.supervisor.log.failure("refused_requests", Fault(error.code, str(error)), self.task)
+
+    def _settle(self, value: Any, error: BaseException | None) -> None:
+        if error is not None and self._unsupported is not None:
+            self._fail(SetupError(f"The agent stopped on a request that was refused. {self._unsupported}"), "agent")
+        elif error is not None and (fault := self._agent.as_fault(error)) is not None:
+            self._fail(fault, "agent")
+        elif not self.turn:
+            self._fail(error or WorldError(_NO_REQUEST, "no_reply"), "agent")
+        elif error is not None:
+            self._crash = replace(classify(error, "agent"), cause=type(error).__name__)
+            self._result = Score(self._agent.options.crash_reward, False, reason=self._crash.traceback or str(error))
+            self._end(self._trouble or Ending.CRASHED)
+        else:
+            self._keep_score(value)
+
+    def _keep_score(self, value: Any) -> None:
+        try:
+            self._result = checked_score(value)
+        except Exception as error:
+            self._fail(error, "score")
+            return
+        if self._result.reward < self._agent.options.crash_reward:
+            self.supervisor.log.crashing_pays(self._result.reward, self._agent.options.crash_reward)
+        self._end(self._trouble or Ending.FINISHED)
+
+    def _wake(self) -> None:
+        super()._wake()
+        self._changed.set()
+
+    def _check_limits(self) -> None:
+        """The calls are the agent's own, and so is any limit on them."""
+
+    async def _score(self) -> Score | None:
+        return None if self._fault else self._result
+
+    def _conclude(self, score: Score | None) -> Outcome:
+        outcome, history = super()._conclude(score), self._requests_read
+        parts = {each.name: getattr(outcome, each.name) for each in fields(outcome)}
+        parts["crash"] = self._crash if score else None
+        return AgentOutcome(**parts, messages=list(history.transcript), opening=history.opening, tools=history.tools)
