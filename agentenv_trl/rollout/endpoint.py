@@ -87,6 +87,8 @@ class EndpointPolicy(Policy):
         except ContextFullError:
             raise out_of_tokens() from None
         added = answer.prompt_tokens - self._lengths.get(request.conversation, answer.prompt_tokens)
+        if added >= room:  # Only now is it known that the new messages did not fit.
+            raise out_of_tokens()
         self._spent += max(added, 0) + max(answer.completion_tokens, 1)
         self._lengths[request.conversation] = answer.prompt_tokens + answer.completion_tokens
         is_malformed = request.tools and answer.reading.tried_a_call and not answer.calls

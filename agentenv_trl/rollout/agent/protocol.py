@@ -74,6 +74,7 @@ class _Function(BaseModel):
 
 class _Call(BaseModel):
     id: str = ""
+    type: str = "function"
     function: _Function
 
 

@@ -1,0 +1,203 @@
+"""Which of an agent's failures are the model's loss, and which are faults."""
+
+import asyncio
+import itertools
+import pickle
+import threading
+
+import httpx
+import openai
+import pytest
+
+from agentenv_trl import AgentEnv, Judge, Score, SetupError, TooManyFaultsError, WorldError, evaluate, play
+from tests.agents.support import TASKS, ask, said, train_agent
+from tests.support.chat_server import chat_server
+from tests.support.training import make_trainer
+
+
+def outcome_of(run, **options):
+    trained = train_agent(run, ["5"], {"max_fault_rate": None, **options})
+    return trained.run.trainer.environments[0]._episode.outcome.result(), trained
+
+
+def raising(error, after_a_reply=True):
+    def run(task, endpoint):
+        if after_a_reply:
+            ask(endpoint)
+        raise error
+
+    return run
+
+
+def wrapped(inner):
+    outer = RuntimeError("The framework's own words.")
+    outer.__cause__ = inner
+    return outer
+
+
+@pytest.mark.parametrize("error", [KeyError("a"), SystemExit(1), StopIteration(), BrokenPipeError(), TimeoutError()])
+def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
+    (outcome, trained), name = outcome_of(raising(error), crash_reward=-1), type(error).__name__
+    assert (outcome.reward, outcome.solved, outcome.ending, outcome.fault) == (-1, False, "crashed", None)
+    assert outcome.crash.cause == name and "raise error" in outcome.reason
+    assert trained.env.counts[f"crashes/{name}"] == 2 and trained.run.log[f"crash_rate/{name}"] == 1
+    trained.assert_loss_is_on_the_sampled_tokens()
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (ConnectionRefusedError(), "connection_lost"),
+        (httpx.ConnectError("down"), "connection_lost"),
+        (wrapped(openai.APIConnectionError(request=httpx.Request("GET", "http://127.0.0.1"))), "connection_lost"),
+        (ExceptionGroup("tasks", [ValueError(), ConnectionResetError()]), "connection_lost"),
+        (wrapped(MemoryError()), "agent_error"),
+        (WorldError("The database is down.", "database"), "database"),
+    ],
+)
+def test_a_connection_error_or_a_named_type_is_a_fault(error, cause):
+    outcome, trained = outcome_of(raising(error), faults=MemoryError)
+    assert (outcome.fault.cause, outcome.crash, trained.run.rewards) == (cause, None, [None, None])
+
+
+@pytest.mark.parametrize(
+    ("run", "cause"),
+    [
+        (raising(KeyError("a"), after_a_reply=False), "agent_error"),
+        (lambda task, endpoint: 1, "no_reply"),
+        (lambda task, endpoint: ask(endpoint) and None, "invalid_score"),
+    ],
+)
+def test_what_the_model_had_no_part_in_is_a_fault_and_stops_a_run(run, cause):
+    assert outcome_of(run)[0].fault.cause == cause
+    with pytest.raises(TooManyFaultsError, match=cause):
+        train_agent(run, ["5"])
+
+
+def test_a_fault_before_any_reply_leaves_the_rest_of_its_batch_to_learn():
+    numbers = itertools.count()
+
+    def run(task, endpoint):
+        return 1 / next(numbers) + len(said(ask(endpoint))["content"])
+
+    trained = train_agent(run, ["5"], rollouts=4, num_generations=4)
+    assert trained.run.rewards.count(None) == 1 and trained.run.log["grad_norm"] > 0
+
+
+def test_a_crash_never_beats_a_lost_game(caplog):
+    def run(task, endpoint):
+        return float(said(ask(endpoint))["content"])
+
+    trained = train_agent(run, lambda rollout: [["-2", "-5", "no", "no"][rollout]], rollouts=4, num_generations=4)
+    assert trained.run.rewards == [-2, -5, -5, -5]
+    assert "Set `crash_reward`" in caplog.text
+
+
+def test_a_judge_adds_nothing_to_a_crash():
+    def run(task, endpoint):
+        return Score(len(said(ask(endpoint))["content"].split()[1]) * 0)
+
+    with chat_server() as server:
+        judge = Judge("Be loud.", **server.options)
+        trained = train_agent(run, lambda rollout: [["So !!!!!", "!!!!!!!!!"][rollout]], {"judge": judge})
+    assert trained.run.rewards == [0.5, 0] and len(server.requests) == 1
+
+
+@pytest.mark.parametrize("kind", ["def", "async def", "async def that blocks"])
+@pytest.mark.parametrize(("asks", "reward"), [(True, 0), (False, None)])
+def test_a_rollout_past_its_deadline_is_cut_off(kind, asks, reward):
+    release, ended = threading.Event(), threading.Semaphore(0)
+
+    def hang(task, endpoint):
+        if asks:
+            httpx.post(
+                f"{endpoint.base_url}/chat/completions",
+                json={"model": endpoint.model, "messages": task.messages},
+                headers={"Authorization": f"Bearer {endpoint.api_key}"},
+            )
+        if kind == "def":
+            release.wait()
+            ended.release()
+
+    async def hang_async(task, endpoint):
+        await asyncio.to_thread(hang, task, endpoint)
+        try:
+            await asyncio.Event().wait() if kind == "async def" else await blocked()
+        finally:
+            ended.release()
+
+    async def blocked():
+        arrived.append(None)
+        release.wait() if len(arrived) == 2 else await asyncio.Event().wait()
+
+    arrived = []
+    try:
+        outcome, trained = outcome_of(hang if kind == "def" else hang_async, run_timeout=2)
+    finally:
+        release.set()
+    assert trained.run.rewards == [reward] * 2
+    assert (outcome.crash or outcome.fault).cause == ("DeadlineError" if asks else "agent_timeout")
+    assert ended.acquire(timeout=60) and ended.acquire(timeout=60)
+
+
+def test_waiting_for_the_policy_does_not_count_against_the_deadline():
+    slow = threading.Event()
+    timer = threading.Timer(3, slow.set)
+
+    def on_request(request):
+        if timer.ident is None:
+            timer.start()
+        slow.wait()
+
+    trained = train_agent(lambda task, endpoint: bool(ask(endpoint)), ["5"], {"run_timeout": 2}, on_request=on_request)
+    assert trained.run.rewards == [1, 1]
+
+
+def test_an_interrupted_step_ends_its_agents():
+    errors, ended = [], threading.Semaphore(0)
+
+    def run(task, endpoint):
+        try:
+            ask(endpoint)
+        except openai.APIError as error:
+            errors.append(error)
+        ended.release()
+
+    def interrupt(request):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train_agent(run, ["5"], on_request=interrupt)
+    assert ended.acquire(timeout=60) and errors
+
+
+def win(task, endpoint):
+    return bool(ask(endpoint))
+
+
+def test_only_a_model_can_play_an_agent():
+    with AgentEnv.agent(win, TASKS) as env:
+        uses = [lambda: env.episode("sum"), lambda: play(env), make_trainer(env, ["5"], "trl", rollouts=2).train]
+        for use in uses:
+            with pytest.raises(SetupError, match="is an agent"):
+                use()
+        with pytest.raises(SetupError, match="no expert"):
+            evaluate(env, policy="expert")
+        assert pickle.loads(pickle.dumps(env.factory)) is env.factory
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        ((lambda task: 0, TASKS), {}, r"run\(task, endpoint\)"),
+        ((None, TASKS), {}, r"run\(task, endpoint\)"),
+        ((win, None), {}, "no tasks"),
+        ((win, TASKS), {"faults": ["KeyError"]}, "faults="),
+        ((win, TASKS), {"run_timeout": 0}, "run_timeout=0"),
+        ((win, TASKS), {"crash_reward": float("nan")}, "crash_reward="),
+        ((win, TASKS), {"timeout": 5}, "Did you mean 'run_timeout'"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, options, words):
+    with pytest.raises((SetupError, TypeError), match=words):
+        AgentEnv.agent(*arguments, **options)
