@@ -13,9 +13,10 @@ _starting = threading.Lock()
 
 # The `read` returns when the pipe closes, which the system sees to however the process ends. Running in the background
 # and in a session of its own, the shell outlives Ray's killing of an actor's children. Neither command follows a link.
+# Without the `exit`, the shell would turn into `rm`, and could no longer be found by its name and waited for.
 _SCRIPT = r"""
 exec 3<&0
-{ read -r _ <&3; find "$1"* -type d ! -perm -700 -exec chmod u+rwx {} \; ; rm -rf "$1"*; } &
+{ read -r _ <&3; find "$1"* -type d ! -perm -700 -exec chmod u+rwx {} \; ; rm -rf "$1"*; exit; } &
 """
 
 
