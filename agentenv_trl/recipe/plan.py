@@ -2,15 +2,19 @@
 
 import copy
 import heapq
+import itertools
 import math
 from typing import Any
 
 import torch
 
+from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.inspect.checks.agent import AgentProbe
 from agentenv_trl.recipe.hardware import GIB, footprint
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
+from agentenv_trl.rollout.source import Source
 
 MEMORY_CHECK = "memory"
 _USABLE = 0.9  # The figures are estimates, so the sizes that we choose leave a tenth of the card free.
@@ -26,9 +30,18 @@ def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, bool]:
     """The tokens of the longest prompt, among the 64 with the most text, and whether a world adds an opening view."""
     tasks = [env.find(task_id) for task_id in env.tasks]
     prompts = ((task.messages, source.toolset(task).schemas) for source, task in tasks)
-    longest = heapq.nlargest(64, prompts, key=lambda prompt: len(ascii(prompt)))
+    openings = [_first_request(source) for source in env.sources if source.is_agent]
+    longest = heapq.nlargest(64, itertools.chain(prompts, openings), key=lambda prompt: len(ascii(prompt)))
     observes = any(source.is_agent or source.backend.observes(task) for source, task in tasks)
     return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), observes
+
+
+def _first_request(source: Source) -> tuple[Messages, Any]:
+    """An agent's system prompt and tools show only when it runs."""
+    probe = AgentProbe(source, quick=False)
+    with probe.quiet():
+        run = probe.run(probe.tasks(1)[0], calls=0)
+    return run.prompt, run.tools
 
 
 class Plan:

@@ -1,9 +1,10 @@
 """A language model that answers an agent. Each of the agent's conversations has its own segments."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from agentenv_trl.core.content import Messages, assistant_message
+from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply, RequestError, out_of_tokens
@@ -29,9 +30,12 @@ class AgentPolicy(ModelPolicy):
         turn = await self._sample_turn(turns, prompt, min(tokens.room, request.max_tokens or tokens.room), [])
         if image_tokens := self._renderer.vision.token_ids.intersection(turn.ids):  # They have no image to stand for.
             turn.cut(min(map(turn.ids.index, image_tokens)))
+        reply = self._read(turns, turn, prompt, request)
+        if reply.is_cut and len(turn.ids) < tokens.room:  # The agent wanted no more, so TRL must not count it as cut.
+            turn.extend(Tokens.given([turns.end_of_turn]))
+            reply = replace(reply, ending=None)
         tokens.add_turn(turn)
         self._conversations[request.conversation], self._budget = tokens, tokens.budget
-        reply = self._read(turns, turn, prompt, request.tools)
         self.call_turns += "tool_calls" in reply.message
         return reply
 
@@ -55,20 +59,21 @@ class AgentPolicy(ModelPolicy):
             tokens.close()
         raise out_of_tokens()
 
-    def _read(self, turns: TurnFormat, turn: Tokens, prompt: list[int], tools: Tools) -> Reply:
+    def _read(self, turns: TurnFormat, turn: Tokens, prompt: list[int], request: ChatRequest) -> Reply:
         """A call that cannot be read, or that no tool was offered for, reaches the agent as the text that it is."""
-        thinking, message = turns.opens_thinking(prompt), self._renderer.parse(turn.ids, prompt, tools)
+        thinking, message = turns.opens_thinking(prompt), self._renderer.parse(turn.ids, prompt, request.tools)
         stop_string, reading = turns.stop_string_in(turn.ids, thinking), turns.read(turn.ids, thinking)
-        is_complete = turns.is_ended(turn.ids) or bool(stop_string)
-        action = action_of(message, reading, complete=is_complete, has_call_tags=turns.has_call_tags)
-        ending = Ending.MALFORMED if tools and action.ending is Ending.MALFORMED else None
-        ending = ending if is_complete else Ending.TOKEN_BUDGET
-        has_call = reading.tried_a_call or "tool_calls" in message
-        if has_call and (ending or not (tools and action.calls)):
-            message = message | assistant_message(turns.after_reasoning(turn.ids, thinking))
-        if ending or not (tools and action.calls):
-            message.pop("tool_calls", None)
-        return Reply(message, ending, stop_string, len(prompt), sum(turn.loss_mask))
+        is_cut = not (turns.is_ended(turn.ids) or stop_string)
+        action = action_of(message, reading, complete=not is_cut, has_call_tags=turns.has_call_tags)
+        is_malformed, calls = action.ending is Ending.MALFORMED, message.pop("tool_calls", None) or []
+        kept = [] if is_cut or is_malformed or not request.tools else calls[: 1 if request.one_call else None]
+        if kept:
+            message["tool_calls"] = kept
+        elif calls or is_malformed or reading.tried_a_call:
+            message["content"] = turns.after_reasoning(turn.ids, thinking)
+        ending = Ending.TOKEN_BUDGET if is_cut else Ending.MALFORMED if is_malformed and request.tools else None
+        is_partial = 0 < len(kept) < len(calls)  # In some formats, a turn cannot be stopped at its first call.
+        return Reply(message, ending, is_cut, is_partial, stop_string, len(prompt), sum(turn.loss_mask))
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         """An agent that never got a reply still needs a row in TRL's batch, which `messages` then fill."""

@@ -30,14 +30,14 @@ class Answer:
     completion_tokens: int
 
     @classmethod
-    def of(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool) -> Self:
+    def of(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool = True) -> Self:
         try:
-            return cls._read(response, request, one_call)
+            return cls._read(response, request, one_call, reads_calls)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise SetupError(f"The server's answer is no chat completion: {response!r:.300}") from error
 
     @classmethod
-    def _read(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool) -> Self:
+    def _read(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool = True) -> Self:
         choice = response["choices"][0]
         message, cut = choice["message"], choice.get("finish_reason") == "length"
         text = _encodable(message.get("content") or "")
@@ -49,7 +49,7 @@ class Answer:
         may_have_stopped = not cut and STOP in request.get("stop", ()) and choice.get("stop_reason", STOP)
         if may_have_stopped and read_turn(text).inside == "tool_call":
             text += STOP
-        said, calls = _written_calls(text, one_call) if not parsed else (text, _parsed_calls(parsed))
+        said, calls = _written_calls(text, one_call) if reads_calls and not parsed else (text, _parsed_calls(parsed))
         calls = _typed(calls, request.get("tools"))
         if not (parsed or calls):
             said = text

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_trl.core.content import Messages
+from agentenv_trl.core.content import Messages, defuse
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
@@ -14,6 +14,7 @@ from agentenv_trl.rollout.blocks import for_endpoint, images_in, with_old_result
 from agentenv_trl.rollout.client import Client, ContextFullError
 from agentenv_trl.rollout.policy import SPARE_ROOM, Policy, Segment, Tools
 from agentenv_trl.rollout.reading import STOP, action_of
+from agentenv_trl.signatures import map_texts
 
 
 @dataclass(frozen=True)
@@ -80,10 +81,13 @@ class EndpointPolicy(Policy):
         if (room := self._sampling.max_completion_length - self._spent) <= 0:
             raise out_of_tokens()
         asked, self._seed = request.client, self._seed + 1
-        body = self._request(asked.model_dump(exclude_none=True)["messages"], min(room, request.max_tokens or room))
+        messages = map_texts(defuse, asked.model_dump(exclude_none=True)["messages"])
+        body = self._request(messages, most := min(room, request.max_tokens or room))
         body |= {"tools": request.tools, "parallel_tool_calls": not request.one_call} if request.tools else {}
         try:
-            answer = await self._complete(body | ({"stop": asked.stop} if asked.stop else {}), request.one_call)
+            answer = await self._complete(
+                body | ({"stop": asked.stop} if asked.stop else {}), request.one_call, bool(request.tools)
+            )
         except ContextFullError:
             raise out_of_tokens() from None
         added = answer.prompt_tokens - self._lengths.get(request.conversation, answer.prompt_tokens)
@@ -91,9 +95,9 @@ class EndpointPolicy(Policy):
             raise out_of_tokens()
         self._spent += max(added, 0) + max(answer.completion_tokens, 1)
         self._lengths[request.conversation] = answer.prompt_tokens + answer.completion_tokens
-        is_malformed = request.tools and answer.reading.tried_a_call and not answer.calls
-        ending = Ending.TOKEN_BUDGET if answer.cut else Ending.MALFORMED if is_malformed else None
-        return Reply(answer.message, ending, "", answer.prompt_tokens, answer.completion_tokens)
+        is_malformed = request.tools and answer.reading.tried_a_call and not (answer.calls or answer.cut)
+        ending = Ending.TOKEN_BUDGET if answer.cut and most == room else Ending.MALFORMED if is_malformed else None
+        return Reply(answer.message, ending, answer.cut, False, "", answer.prompt_tokens, answer.completion_tokens)
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         return without_optional_images(messages) if self._refused_images else messages, ()
@@ -129,10 +133,10 @@ class EndpointPolicy(Policy):
                 return answer
         return await self._complete(request, one_call)
 
-    async def _complete(self, request: dict[str, Any], one_call: bool) -> Answer:
+    async def _complete(self, request: dict[str, Any], one_call: bool, reads_calls: bool = True) -> Answer:
         try:
             response = await self._client.complete(request)
         except ContextFullError:  # vLLM counts `max_tokens` as taken; without it, a turn gets what is left
             response = await self._client.complete({k: v for k, v in request.items() if k != "max_tokens"})
         taken = {field: value for field, value in request.items() if self._client.takes(field)}
-        return Answer.of(response, taken, one_call)
+        return Answer.of(response, taken, one_call, reads_calls)

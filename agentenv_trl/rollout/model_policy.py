@@ -1,6 +1,5 @@
 """A language model as a policy: a renderer turns the messages into tokens, and a sampler continues them."""
 
-import math
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +15,8 @@ from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Request, Sampler
 from agentenv_trl.rollout.segments import SegmentBuilder
 from agentenv_trl.rollout.turns import TurnFormat
+
+_MAX_SHORTENINGS = 16
 
 
 class ModelPolicy(Policy):
@@ -34,7 +35,7 @@ class ModelPolicy(Policy):
         self._rollout = sampler.open()
         self._rng = random.Random(seed)
         self._stopped = False
-        self._first_room = 0
+        self._first_room = self._shortenings = 0
 
     def defuse(self, text: str) -> str:
         return self._renderer.defuse(text)
@@ -91,7 +92,7 @@ class ModelPolicy(Policy):
             # A new segment makes the template read the model's own messages again, and it may refuse one of those.
             logger.debug("The chat template cannot render what the model wrote: %r", error)
             return Ending.MALFORMED
-        if self.max_segments is not None and len(self._tokens.segments) > self.max_segments:
+        if self.max_segments is not None and len(self._tokens.segments) - self._shortenings > self.max_segments:
             self._tokens.segments.pop()
             return Ending.MAX_TURNS
         return None if fits and self._tokens.room > 0 else Ending.TOKEN_BUDGET
@@ -100,10 +101,13 @@ class ModelPolicy(Policy):
         """Shorten old results before the context is quite full, since a turn that is cut short ends the episode."""
         tokens = self._tokens
         self._first_room = self._first_room or tokens.room
-        is_full = not fits or tokens.room < SPARE_ROOM * self._first_room
-        if self.old_result_chars is None or not is_full or len(tokens.segments) >= (self.max_segments or math.inf):
+        spare = SPARE_ROOM * self._first_room
+        if self.old_result_chars is None or (fits and tokens.room >= spare) or self._shortenings == _MAX_SHORTENINGS:
             return False
-        return tokens.shorten_old_results(messages, tools, self.old_result_chars)
+        # A new segment reads the whole history again, which a few tokens are not worth while the episode can go on.
+        is_shortened = tokens.shorten_old_results(messages, tools, self.old_result_chars, spare if fits else 0)
+        self._shortenings += is_shortened
+        return is_shortened
 
     async def _sample_turn(self, turns: TurnFormat, prompt: list[int], budget: int, images: list[Any]) -> Tokens:
         turn, thinking = Tokens(), turns.opens_thinking(prompt)

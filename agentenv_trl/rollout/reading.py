@@ -17,6 +17,7 @@ _OTHER_CALL = re.compile(
     r"|^ ?to=functions|(?:<\|start\|>assistant|<\|channel\|>\w+) to="
 )
 _OTHER_REASONING = re.compile(r"<\|channel>.*?(?:<channel\|>|$)", re.DOTALL)
+_HARMONY_REASONING = re.compile(r"^<\|channel\|>analysis.*?(?:<\|end\|>|$)", re.DOTALL)
 _MAX_NESTING = 100  # Whoever logs or copies a message recurses through it.
 
 
@@ -66,6 +67,13 @@ def read_turn(text: str, thinking: bool = False) -> Reading:
     if inside is None:
         said.append(text[position:])
     return Reading("".join(said), closed_calls, inside)
+
+
+def after_reasoning(text: str, thinking: bool) -> str:
+    """A turn as it was written, less its reasoning: in `<think>`, or in a channel of Gemma's or gpt-oss's."""
+    if read_turn(text, thinking).inside == "think":
+        return ""
+    return _HARMONY_REASONING.sub("", _OTHER_REASONING.sub("", text.split("</think>", 1)[-1])).lstrip()
 
 
 def is_too_deep(value: Any, limit: int = _MAX_NESTING) -> bool:

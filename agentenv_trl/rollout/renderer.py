@@ -143,7 +143,9 @@ class Renderer:
         """The message that the model wrote. A call that cannot be parsed stays in its text."""
         if has_parser(self.tokenizer):
             return dict(chat_template_utils.parse_response(self.tokenizer, ids, prefix=prompt, tools=tools))
-        return assistant_message(self.tokenizer.decode(ids, skip_special_tokens=True))
+        return assistant_message(
+            self.tokenizer.decode(ids[: -1 if self.turns.is_ended(ids) else None], skip_special_tokens=True)
+        )
 
     def _choose_template(self, processing_class: Any) -> None:
         self._template = training_template(processing_class)

@@ -52,14 +52,15 @@ class SegmentBuilder:
             self._renderer.served_text(self._shown(messages), tools), None if is_free else messages[-1]
         )
 
-    def shorten_old_results(self, messages: Messages, tools: Tools, chars: int) -> bool:
+    def shorten_old_results(self, messages: Messages, tools: Tools, chars: int, least_gain: float) -> bool:
         """Go on in a new segment with shorter results, whose tokens return to the budget. Returns false if in vain."""
         before = self._shown(messages)
         if (after := with_old_results_shortened(before, chars)) == before:
             return False
         new = self._renderer.encode(self._renderer.served_text(after, tools))
         budget = self.budget + len(self.ids) - len(new)
-        if budget <= 0 or len(new) >= self._context_length:
+        is_too_little = least_gain > 0 and budget - self.budget < least_gain
+        if is_too_little or budget <= 0 or len(new) >= self._context_length:
             return False
         self.close()
         self.segments.append(Segment(new, images=images_in(after)))

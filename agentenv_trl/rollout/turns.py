@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any, Self
 
 from agentenv_trl.rollout.policy import Tokens
-from agentenv_trl.rollout.reading import STOP, Reading, read_turn
+from agentenv_trl.rollout.reading import STOP, Reading, after_reasoning, read_turn
 
 _TAIL_TOKENS = len(STOP) + 1  # This is enough to spell the stop string a character at a time.
 
@@ -60,8 +60,7 @@ class TurnFormat:
         return self.is_ended(ids) or (self.stops and self._ends_on_stop_string(ids) and self._has_call(ids, thinking))
 
     def after_reasoning(self, ids: Sequence[int], thinking: bool) -> str:
-        text = self.decode(ids[:-1] if self.is_ended(ids) else ids)
-        return "" if read_turn(text, thinking).inside == "think" else text.split("</think>", 1)[-1].lstrip()
+        return after_reasoning(self.decode(ids[:-1] if self.is_ended(ids) else ids), thinking)
 
     def stop_string_in(self, ids: Sequence[int], thinking: bool) -> str:
         """The first of `stop_strings` in the turn, or nothing."""

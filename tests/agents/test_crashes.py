@@ -103,41 +103,78 @@ def test_a_judge_adds_nothing_to_a_crash():
     assert trained.run.rewards == [0.5, 0] and len(server.requests) == 1
 
 
-@pytest.mark.parametrize("kind", ["def", "async def", "async def that blocks"])
+@pytest.mark.parametrize("kind", ["def", "async def"])
 @pytest.mark.parametrize(("asks", "reward"), [(True, 0), (False, None)])
 def test_a_rollout_past_its_deadline_is_cut_off(kind, asks, reward):
     release, ended = threading.Event(), threading.Semaphore(0)
 
     def hang(task, endpoint):
         if asks:
-            httpx.post(
-                f"{endpoint.base_url}/chat/completions",
-                json={"model": endpoint.model, "messages": task.messages},
-                headers={"Authorization": f"Bearer {endpoint.api_key}"},
-            )
-        if kind == "def":
-            release.wait()
-            ended.release()
+            ask(endpoint)
+        release.wait()
+        ended.release()
 
     async def hang_async(task, endpoint):
-        await asyncio.to_thread(hang, task, endpoint)
+        if asks:
+            await asyncio.to_thread(ask, endpoint)
         try:
-            await asyncio.Event().wait() if kind == "async def" else await blocked()
+            await asyncio.Event().wait()
         finally:
             ended.release()
 
-    async def blocked():
-        arrived.append(None)
-        release.wait() if len(arrived) == 2 else await asyncio.Event().wait()
-
-    arrived = []
     try:
-        outcome, trained = outcome_of(hang if kind == "def" else hang_async, run_timeout=2)
+        outcome, trained = outcome_of(hang if kind == "def" else hang_async, run_timeout=3)
     finally:
         release.set()
     assert trained.run.rewards == [reward] * 2
     assert (outcome.crash or outcome.fault).cause == ("DeadlineError" if asks else "agent_timeout")
     assert ended.acquire(timeout=60) and ended.acquire(timeout=60)
+
+
+def test_a_run_that_blocks_the_loop_loses_alone_and_the_next_step_goes_on():
+    release, replied = threading.Event(), []
+
+    async def blocking_tool():
+        release.wait()
+
+    async def run(task, endpoint):
+        replied.append(await asyncio.to_thread(ask, endpoint))
+        if len(replied) == 1:
+            await asyncio.Event().wait()
+        if len(replied) == 2:
+            await asyncio.create_task(blocking_tool())
+        return 1
+
+    try:
+        trained = train_agent(run, ["5"], {"run_timeout": 3}, steps=2)
+    finally:
+        release.set()
+    assert set(trained.run.rewards[:2]) == {0, None} and trained.run.rewards[2:] == [1, 1]
+    assert trained.env.counts["unscored/loop_blocked"] == trained.env.counts["crashes/DeadlineError"] == 1
+
+
+def test_a_crash_while_falling_back_from_a_connection_error_is_a_loss():
+    def run(task, endpoint):
+        reply = said(ask(endpoint))["content"]
+        try:
+            raise ConnectionError("The grader is down.")
+        except ConnectionError:
+            return float(int(reply) == 5)
+
+    assert train_agent(run, lambda rollout: [["5", "junk"][rollout]]).run.rewards == [1, 0]
+
+
+def test_a_client_that_gives_up_on_the_policy_stops_training():
+    gave_up = threading.Semaphore(0)
+
+    def run(task, endpoint):
+        try:
+            return bool(ask(endpoint, timeout=1))
+        finally:
+            gave_up.release()
+
+    with pytest.raises(SetupError, match="longer `timeout`"):
+        train_agent(run, ["5"], on_request=lambda request: gave_up.acquire(timeout=60))
 
 
 def test_waiting_for_the_policy_does_not_count_against_the_deadline():

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from agentenv_trl import SetupError
-from agentenv_trl.core import runtime
+from agentenv_trl.rollout.agent.episode import AgentEpisode
 from tests.agents.support import ADD, CALL, QUESTION, THOUGHT, ask, client_of, said, train_agent
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -206,34 +206,36 @@ def test_a_retry_after_a_timeout_is_not_sampled_again():
     trained.assert_loss_is_on_the_sampled_tokens()
 
 
-def test_a_client_that_hangs_up_and_asks_again_gets_the_reply_that_it_missed():
-    from agentenv_trl.rollout.agent.episode import AgentEpisode
-
-    asked, hung_up = threading.Event(), threading.Semaphore(0)
-    complete = AgentEpisode.complete
+@pytest.mark.parametrize(("hang_ups", "replies"), [(1, ["5"]), (2, ["5", "6"])])
+def test_a_client_that_hangs_up_gets_the_reply_that_it_missed_and_a_waiting_request_is_dropped(
+    hang_ups, replies, monkeypatch
+):
+    """The sampler holds the first request. A second one, which is another question, is still in the queue."""
+    all_hung_up, hung_up, complete = threading.Event(), threading.Semaphore(0), AgentEpisode.complete
+    questions = [QUESTION, [{"role": "user", "content": "Never mind."}]][:hang_ups]
 
     async def watched(*arguments):
         try:
             return await complete(*arguments)
         except asyncio.CancelledError:
-            runtime.post(hung_up.release)
+            hung_up.release()
             raise
 
     def hold(request):
-        if not asked.is_set():
-            assert hung_up.acquire(timeout=60) and hung_up.acquire(timeout=60)
-            asked.set()
+        if not all_hung_up.is_set():
+            assert all(hung_up.acquire(timeout=60) for _ in range(2 * hang_ups))
+            all_hung_up.set()
 
     def run(task, endpoint):
-        with pytest.raises(openai.APITimeoutError):
-            client_of(endpoint, timeout=1).chat.completions.create(model=endpoint.model, messages=QUESTION)
-        asked.wait(60)
-        return float(said(ask(endpoint))["content"] == "5")
+        for question in questions:
+            with pytest.raises(openai.APITimeoutError):
+                ask(endpoint, question, timeout=1)
+        all_hung_up.wait(60)
+        return float([said(ask(endpoint))["content"] for _ in replies] == replies)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(AgentEpisode, "complete", watched)
-        trained = train_agent(run, ["5", "6"], on_request=hold)
-    assert trained.run.rewards == [1, 1] and trained.run.log["segments"] == 1
+    monkeypatch.setattr(AgentEpisode, "complete", watched)
+    trained = train_agent(run, ["5", "6"], on_request=hold)
+    assert trained.run.rewards == [1, 1] and trained.run.log["segments"] == len(replies)
 
 
 def test_a_retry_of_a_reply_that_was_sent_gets_it_again_and_asking_anew_gets_another():
@@ -243,4 +245,16 @@ def test_a_retry_of_a_reply_that_was_sent_gets_it_again_and_asking_anew_gets_ano
 
     replies, trained = seen(thrice, ["5", "6"])
     assert replies == ["5", "5", "6"] and len(trained.segments()) == 2
+    trained.assert_loss_is_on_the_sampled_tokens()
+
+
+def test_an_agents_own_limit_on_a_reply_is_not_the_episode_running_out():
+    def run(task, endpoint):
+        answer = said(ask(endpoint))
+        ask(endpoint, [{"role": "user", "content": "Sure?"}], max_tokens=1)
+        return float(answer["content"] == "5")
+
+    trained = train_agent(run, lambda rollout: ["56"[rollout], "Yes."], mask_truncated_completions=True)
+    log = trained.run.log
+    assert log["out_of_tokens_rate"] == log["completions/clipped_ratio"] == 0 and log["grad_norm"] > 0
     trained.assert_loss_is_on_the_sampled_tokens()

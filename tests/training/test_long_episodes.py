@@ -81,3 +81,18 @@ def test_a_served_model_gets_the_same_treatment(limit, chars, is_solved):
     with chat_server(answer) as server, book(old_result_chars=chars) as env:
         (result,) = evaluate(env, **server.options, rollouts=1, max_completion_length=budget, progress=False).results
     assert result.solved == is_solved
+
+
+def test_a_limit_on_replies_is_no_limit_on_shortening():
+    assert train_env(book(old_result_chars=0, max_turns=1), [READ], **limited_by("budget")).run.rewards == [1, 1]
+
+
+def test_no_segment_is_started_for_a_few_tokens():
+    class Ticker(Book):
+        @tool
+        def read(self) -> str:
+            """Read the next line."""
+            return "7 " * 20
+
+    env = AgentEnv.local(Ticker, [Task(id="ticker", prompt="Read on.")], old_result_chars=0)
+    assert train_env(env, [READ], max_completion_length=4000).run.log["segments"] <= 4

@@ -11,6 +11,7 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer, chat_template_utils
 
 from agentenv_trl import AgentEnv, World, expert_dataset, tool
+from tests.agents.support import ask, said
 from tests.support.real_vllm import CPU_BUILD, LOCAL_ONLY
 from tests.support.training import END, make_trainer, tiny_model, tiny_tokenizer
 from tests.support.worlds import counter_tasks
@@ -113,3 +114,28 @@ def test_turns_stop_at_the_call_and_importance_ratios_are_near_one(real_vllm, tm
         print(f"step {log['step']}: importance ratios {ratios}, {len(whole)} of {len(run.rollouts)} games whole")
         assert ratios == pytest.approx([1, 1, 1], abs=0.01)
         assert log["grad_norm"] > 0
+
+
+@pytest.mark.timeout(900)
+def test_an_agents_stop_strings_and_segments_keep_importance_ratios_near_one(real_vllm, tmp_path):
+    replies = []
+
+    def run(task, endpoint):
+        first = said(ask(endpoint, task.messages, stop=["a", "e"]))
+        second = said(ask(endpoint, [*task.messages, first, {"role": "user", "content": "More."}], max_tokens=8))
+        replies.append(first["content"])
+        return len(first["content"] + second["content"])
+
+    tiny_model(tokenizer := tiny_tokenizer("qwen2_5"), width=64).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with AgentEnv.agent(run, counter_tasks()) as env:
+        on_cpu, vllm = not torch.cuda.is_available(), {"use_vllm": True, "vllm_max_model_length": 1024}
+        options = {"rollouts": 16, "num_generations": 8, "steps": 2, "max_completion_length": 200, "use_cpu": on_cpu}
+        trainer = make_trainer(env, None, model=str(tmp_path), tokenizer=tokenizer, **options, **vllm)
+        trainer.train()
+    assert len(replies) == 32 and not set("".join(replies)) & set("ae")
+    for log in trainer.state.log_history[:2]:
+        ratios = [log[f"sampling/raw_importance_sampling_ratio/{name}"] for name in ("min", "mean", "max")]
+        print(f"step {log['step']}: importance ratios {ratios}, {log['segments']} segments")
+        assert ratios == pytest.approx([1, 1, 1], abs=0.01)
+        assert log["segments"] > 1.5 and log["grad_norm"] > 0

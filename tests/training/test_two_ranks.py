@@ -67,3 +67,10 @@ def test_a_group_that_spans_ranks_is_ranked_whole(ranks):
     assert tasks == tuple(f"stream-{row // 4}" for row in range(12))
     assert rewards == tuple(count / 10 for count in (*range(6), *range(3, 9)))
     assert first["weights"] == second["weights"]
+
+
+def test_an_agents_crash_earns_the_worst_of_a_group_that_spans_the_ranks(ranks):
+    crashing, losing = (rank["agent"] for rank in ranks)
+    assert (crashing["rewards"], losing["rewards"]) == ([-2, -2] * 2, [-1, -2] * 2)
+    assert crashing["weights"] == losing["weights"] and crashing["log"]["grad_norm"] > 0
+    assert crashing["log"]["crash_rate/ZeroDivisionError"] == 0.5

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agentenv_trl import AgentEnv, Judge, SetupError, Task, TooManyFaultsError
 from agentenv_trl.recipe.options import CHECKPOINTING
+from tests.agents.support import ask, said, train_agent
 from tests.support.chat_server import chat_server, transcripts
 from tests.support.replay import dice_env, dice_script, train_both
 from tests.support.training import call, make_trainer, tiny_model, tiny_tokenizer
@@ -105,6 +106,19 @@ def run_ranking():
     }
 
 
+def run_agent():
+    """One group spans the ranks. Rank 0's agents crash, and rank 1's lose after a second conversation."""
+
+    def run(task, endpoint):
+        ask(endpoint)
+        return -int(said(ask(endpoint, [{"role": "user", "content": "Again."}]))["content"]) if RANK else 1 / 0
+
+    trained = train_agent(run, lambda rollout: [str(1 + rollout)], num_generations=4, steps=2, learning_rate=0.01)
+    trained.assert_loss_is_on_the_sampled_tokens()
+    weights = [parameter.sum().item() for parameter in trained.run.trainer.model.parameters()]
+    return {"weights": weights, "log": trained.run.log, "rewards": trained.run.rewards}
+
+
 if __name__ == "__main__":
     results = {
         "ours": run(Lopsided),
@@ -122,5 +136,6 @@ if __name__ == "__main__":
         "all_equal": gradient_error(equal=1),
         "refill": run_refill(),
         "ranking": run_ranking(),
+        "agent": run_agent(),
     }
     Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results))

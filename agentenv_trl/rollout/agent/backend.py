@@ -1,18 +1,13 @@
-"""Runs the user's function, and decides whether its exception is the model's loss or a fault."""
+"""The user's agent and its options, which decide whether an exception is the model's loss or a fault."""
 
-import asyncio
 import inspect
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from functools import cache, partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
-from agentenv_trl.core.runtime import LoopThread
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
@@ -28,9 +23,6 @@ _CONNECTION_ERRORS = {
 }
 AGENT_MAX_TURNS = 32
 """Each request may start a segment that reads the whole history again, so this bounds the memory of a step."""
-
-Returned = tuple[Any, BaseException | None]
-"""What the function returned, or what it raised."""
 
 
 class AgentOptions(BaseModel):
@@ -79,9 +71,6 @@ class AgentBackend(Backend):
         self._server = self._server or ChatServer()
         return self._server
 
-    def start(self, task: Task, endpoint: Endpoint) -> "Future[Returned]":
-        return asyncio.run_coroutine_threadsafe(_run(partial(self.run, task, endpoint)), _agents_loop(os.getpid()))
-
     def as_fault(self, error: BaseException) -> BaseException | None:
         """The exception in this one's chain that is not the model's doing, if there is one."""
         for each in _chain(error, set()):
@@ -100,38 +89,14 @@ class AgentBackend(Backend):
             await self._server.close()
 
 
-@cache
-def _agents_loop(process: int) -> asyncio.AbstractEventLoop:
-    """All async agents of a process share one loop, since frameworks keep clients that are tied to it.
-
-    It is not the episodes' loop, where an agent that blocks would stop the endpoint and every deadline.
-    """
-    return LoopThread("agentenv-agents").loop
-
-
-async def _run(function: Callable[[], Any]) -> Returned:
-    try:
-        if inspect.iscoroutinefunction(function):
-            return await function(), None
-        value, error = await asyncio.to_thread(_call, function)
-        # A lambda or a decorator may hide an `async def`.
-        return (await value if inspect.isawaitable(value) else value), error
-    except BaseException as error:  # A SystemExit would end the loop.
-        return None, error
-
-
-def _call(function: Callable[[], Any]) -> Returned:
-    try:
-        return function(), None
-    except BaseException as error:  # asyncio cannot pass on a StopIteration.
-        return None, error
-
-
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    """Frameworks wrap what a tool or a client raises in exceptions of their own."""
+    """Frameworks wrap what a tool or a client raises in exceptions of their own.
+
+    `__context__` is left out: an agent that falls back after an error can still be crashed by the model.
+    """
     if error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
         members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for each in (error.__cause__, None if error.__suppress_context__ else error.__context__, *members):
+        for each in (error.__cause__, *members):
             yield from _chain(each, seen)

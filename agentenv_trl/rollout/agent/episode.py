@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any, cast
 
 from agentenv_trl.core.content import Messages
@@ -14,15 +15,21 @@ from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, WorldErro
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import Score, checked_score
 from agentenv_trl.rollout.agent import protocol
-from agentenv_trl.rollout.agent.backend import AgentBackend, Returned
+from agentenv_trl.rollout.agent.backend import AgentBackend
 from agentenv_trl.rollout.agent.history import History
 from agentenv_trl.rollout.agent.protocol import ChatRequest, ClientRequest, Reply, RequestError
+from agentenv_trl.rollout.agent.running import AgentRun
 
 Answer = Callable[[ChatRequest], Awaitable[Reply]]
 
 _NO_REQUEST = (
     "`run` returned before the policy had replied. Give its client `endpoint.base_url`, `endpoint.api_key` and "
     "`endpoint.model`."
+)
+_LOOP_BLOCKED = "Another run blocked the event loop that async agents share. Move blocking tools to a thread."
+_CLIENT_TIMED_OUT = (
+    "The agent's client gave up waiting for the policy, which answers a whole batch at once. Scoring that, or leaving "
+    "it unscored, would tie rewards to the length of replies. Give the client a longer `timeout`, or none."
 )
 
 
@@ -46,8 +53,8 @@ class AgentOutcome(Outcome):
 class _Exchange:
     request: ClientRequest
     response: "asyncio.Future[dict[str, Any] | RequestError]" = field(default_factory=asyncio.Future)
-    is_abandoned: bool = False
-    """Whether its client hung up before the response."""
+    clients: int = 0
+    """How many tries are waiting for the response, or got it. None are left if all of them hung up."""
 
 
 class AgentEpisode(Episode):
@@ -62,6 +69,7 @@ class AgentEpisode(Episode):
         self._trouble: Ending | None = None
         """What was wrong with the last response. If the agent stops there, this is its ending."""
         self._unsupported: RequestError | None = None
+        self._has_hung_up = False
         self._result: Score | None = None
         self._crash: Fault | None = None
         super().__init__(*arguments)
@@ -75,32 +83,33 @@ class AgentEpisode(Episode):
         self.messages, self.calls = self._requests_read.transcript, self._requests_read.calls
         task = self._runner.context.task  # This copy has a config of its own.
         endpoint = await self._agent.server.open(self)
-        running = asyncio.wrap_future(self._agent.start(task, endpoint))
-        running.add_done_callback(lambda _: self._changed.set())
+        running = AgentRun(partial(self._agent.run, task, endpoint))
+        running.returned.add_done_callback(lambda _: self._changed.set())
         try:
             await self._answer_requests(answer, running)
         finally:
             self._agent.server.revoke(endpoint)
-            running.cancel()
-            for exchange in self._queue:
+            running.returned.cancel()
+            for exchange in (each for each in self._exchanges if not each.response.done()):
                 exchange.response.set_result(protocol.dead_key())
             self._exchanges, self._queue = [], deque()
             if not self.over:
                 self.abort()
 
-    async def _answer_requests(self, answer: Answer, running: "asyncio.Future[Returned]") -> None:
+    async def _answer_requests(self, answer: Answer, running: AgentRun) -> None:
         """Only the agent's own time counts against its deadline, so a busy GPU changes no reward."""
         limit = self._agent.options.run_timeout
         while not self.over:
             self._changed.clear()
             started, turn = time.perf_counter(), self.turn
-            if running.done():
-                self._settle(*running.result())
+            if running.returned.done():
+                self._settle(*running.returned.result())
             elif limit is not None and self._seconds["tools"] >= limit:
-                self._settle(None, DeadlineError(f"the agent ran for more than run_timeout={limit:g} s"))
+                late = DeadlineError(f"the agent ran for more than run_timeout={limit:g} s")
+                self._settle(None, WorldError(_LOOP_BLOCKED, "loop_blocked") if await running.is_held_up() else late)
             elif self._queue:
-                self._queue[0].response.set_result(await self._respond(self._queue[0].request, answer))
-                self._queue.popleft()
+                exchange = self._queue.popleft()
+                exchange.response.set_result(await self._respond(exchange.request, answer))
             else:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), limit and limit - self._seconds["tools"])
@@ -127,17 +136,21 @@ class AgentEpisode(Episode):
         """A retry gets the reply that its first try missed. An agent that simply asks again gets a new one."""
         if self.over:
             raise protocol.dead_key()
-        alike = [each for each in self._exchanges if (is_retry or each.is_abandoned) and each.request == request]
-        exchange = max(reversed(alike), key=lambda each: each.is_abandoned, default=None)
+        alike = [each for each in self._exchanges if (is_retry or not each.clients) and each.request == request]
+        exchange = min(reversed(alike), key=lambda each: each.clients, default=None)
         if exchange is None:
             self._exchanges.append(exchange := _Exchange(request))
             self._queue.append(exchange)
             self._changed.set()
-        exchange.is_abandoned = False
+        exchange.clients += 1
         try:
             response = await asyncio.shield(exchange.response)
         except asyncio.CancelledError:
-            exchange.is_abandoned = True
+            exchange.clients -= 1
+            if not exchange.clients and exchange in self._queue:  # Nobody would read the reply.
+                self._queue.remove(exchange)
+                self._exchanges.remove(exchange)
+            self._has_hung_up = True
             raise
         if isinstance(response, RequestError):
             self._exchanges = [each for each in self._exchanges if each is not exchange]
@@ -154,7 +167,8 @@ class AgentEpisode(Episode):
         if error is not None and self._unsupported is not None:
             self._fail(SetupError(f"The agent stopped on a request that was refused. {self._unsupported}"), "agent")
         elif error is not None and (fault := self._agent.as_fault(error)) is not None:
-            self._fail(fault, "agent")
+            timed_out = self._has_hung_up and str(fault).startswith("APITimeoutError")
+            self._fail(SetupError(_CLIENT_TIMED_OUT) if timed_out else fault, "agent")
         elif not self.turn:
             self._fail(error or WorldError(_NO_REQUEST, "no_reply"), "agent")
         elif error is not None:

@@ -13,7 +13,6 @@ from os.path import commonprefix
 from typing import Any
 
 from agentenv_trl.core.content import Messages, assistant_message, defuse
-from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.world import Call
 from agentenv_trl.rollout.agent.protocol import ChatRequest, ClientMessage, ClientRequest, Reply, RequestError
 from agentenv_trl.rollout.reading import is_too_deep
@@ -101,7 +100,7 @@ class History:
         # The sampled tokens hold the stop string, so only a history that holds it too can continue them.
         self._last = [*conversation.gists, _gist(ClientMessage(**sent | {"content": reply.message["content"]}))]
         conversation.gists, conversation.messages = self._last, [*request.messages, reply.message]
-        if reply.ending is not Ending.TOKEN_BUDGET:
+        if not (reply.is_cut or reply.is_partial):
             self._open.append(conversation)
 
 

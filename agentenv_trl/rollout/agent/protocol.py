@@ -168,7 +168,11 @@ class Reply:
     message: dict[str, Any]
     """As the policy wrote it, with its reasoning and its stop string."""
     ending: Ending | None = None
-    """`TOKEN_BUDGET` if it was cut short, or `MALFORMED` if it holds a call that could not be read."""
+    """`TOKEN_BUDGET` if the episode's tokens ran out, or `MALFORMED` if it holds a call that could not be read."""
+    is_cut: bool = False
+    """Whether that budget or the request's own limit cut it short."""
+    is_partial: bool = False
+    """Whether calls that were sampled are left out of the message."""
     stop_string: str = ""
     prompt_tokens: int = 0
     completion_tokens: int = 0
@@ -186,7 +190,7 @@ def completion(reply: Reply, number: int) -> dict[str, Any]:
     reasoning = reply.message.get("reasoning_content") or reply.message.get("thinking")
     message = {"role": "assistant", "content": (content or None) if calls else content}
     message |= ({"reasoning_content": reasoning} if reasoning else {}) | ({"tool_calls": calls} if calls else {})
-    finish_reason = "length" if reply.ending is Ending.TOKEN_BUDGET else "tool_calls" if calls else "stop"
+    finish_reason = "length" if reply.is_cut else "tool_calls" if calls else "stop"
     usage = {"prompt_tokens": reply.prompt_tokens, "completion_tokens": reply.completion_tokens}
     return {
         "id": f"chatcmpl-{uuid.uuid4().hex}",

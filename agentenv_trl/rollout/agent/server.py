@@ -58,11 +58,13 @@ class ChatServer:
         try:
             if listener is None:
                 raise dead_key()
-            return await self._route(http, listener)
+            response = await self._route(http, listener)
         except RequestError as error:
             if listener is not None:
                 listener.refused(error)
-            return web.json_response(error.body, status=error.status)
+            response = web.json_response(error.body, status=error.status)
+        response.force_close()  # Few agents close their clients, which would each keep a connection open.
+        return response
 
     async def _route(self, http: web.BaseRequest, listener: Listener) -> web.Response:
         if (http.method, http.path) == ("GET", "/v1/models"):
