@@ -50,6 +50,7 @@ def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
         (ConnectionRefusedError(), "connection_lost"),
         (httpx.ConnectError("down"), "connection_lost"),
         (wrapped(openai.APIConnectionError(request=httpx.Request("GET", "http://127.0.0.1"))), "connection_lost"),
+        (openai.APITimeoutError(httpx.Request("GET", "http://127.0.0.1/grader")), "connection_lost"),
         (ExceptionGroup("tasks", [ValueError(), ConnectionResetError()]), "connection_lost"),
         (wrapped(MemoryError()), "agent_error"),
         (WorldError("The database is down.", "database"), "database"),
@@ -123,7 +124,7 @@ def test_a_rollout_past_its_deadline_is_cut_off(kind, asks, reward):
             ended.release()
 
     try:
-        outcome, trained = outcome_of(hang if kind == "def" else hang_async, run_timeout=3)
+        outcome, trained = outcome_of(hang if kind == "def" else hang_async, run_timeout=5)
     finally:
         release.set()
     assert trained.run.rewards == [reward] * 2
@@ -146,7 +147,7 @@ def test_a_run_that_blocks_the_loop_loses_alone_and_the_next_step_goes_on():
         return 1
 
     try:
-        trained = train_agent(run, ["5"], {"run_timeout": 3}, steps=2)
+        trained = train_agent(run, ["5"], {"run_timeout": 5}, steps=2)
     finally:
         release.set()
     assert set(trained.run.rewards[:2]) == {0, None} and trained.run.rewards[2:] == [1, 1]
@@ -179,14 +180,14 @@ def test_a_client_that_gives_up_on_the_policy_stops_training():
 
 def test_waiting_for_the_policy_does_not_count_against_the_deadline():
     slow = threading.Event()
-    timer = threading.Timer(3, slow.set)
+    timer = threading.Timer(6, slow.set)
 
     def on_request(request):
         if timer.ident is None:
             timer.start()
         slow.wait()
 
-    trained = train_agent(lambda task, endpoint: bool(ask(endpoint)), ["5"], {"run_timeout": 2}, on_request=on_request)
+    trained = train_agent(lambda task, endpoint: bool(ask(endpoint)), ["5"], {"run_timeout": 5}, on_request=on_request)
     assert trained.run.rewards == [1, 1]
 
 

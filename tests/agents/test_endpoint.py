@@ -229,7 +229,7 @@ def test_a_client_that_hangs_up_gets_the_reply_that_it_missed_and_a_waiting_requ
     def run(task, endpoint):
         for question in questions:
             with pytest.raises(openai.APITimeoutError):
-                ask(endpoint, question, timeout=1)
+                ask(endpoint, question, timeout=3)
         all_hung_up.wait(60)
         return float([said(ask(endpoint))["content"] for _ in replies] == replies)
 

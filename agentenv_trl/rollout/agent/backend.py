@@ -21,6 +21,10 @@ _CONNECTION_ERRORS = {
     *("ConnectionError", "APIConnectionError", "ClientConnectionError"),
     *("NetworkError", "ConnectTimeout", "RemoteProtocolError"),
 }
+_CLIENT_TIMED_OUT = (
+    "The agent's client gave up waiting for the policy, which answers a whole batch at once. Scoring that, or leaving "
+    "it unscored, would tie rewards to the length of replies. Give the client a longer `timeout`, or none."
+)
 AGENT_MAX_TURNS = 32
 """Each request may start a segment that reads the whole history again, so this bounds the memory of a step."""
 
@@ -76,9 +80,12 @@ class AgentBackend(Backend):
         for each in _chain(error, set()):
             if isinstance(each, (SetupError, WorldError, *self.options.faults)):
                 return each
+            kinds = {kind.__name__ for kind in type(each).__mro__}
+            url = str(getattr(getattr(each, "request", None), "url", "")) if "APITimeoutError" in kinds else ""
+            if url.startswith(self.server.base_url):
+                return SetupError(_CLIENT_TIMED_OUT)
             # A pipe breaks when a local program dies, which the model's code can bring about.
-            is_connection = not _CONNECTION_ERRORS.isdisjoint(kind.__name__ for kind in type(each).__mro__)
-            if is_connection and not isinstance(each, BrokenPipeError):
+            if kinds & _CONNECTION_ERRORS and not isinstance(each, BrokenPipeError):
                 lost = WorldError(f"{type(each).__name__}: {each}", "connection_lost")
                 lost.__cause__ = error
                 return lost

@@ -27,10 +27,6 @@ _NO_REQUEST = (
     "`endpoint.model`."
 )
 _LOOP_BLOCKED = "Another run blocked the event loop that async agents share. Move blocking tools to a thread."
-_CLIENT_TIMED_OUT = (
-    "The agent's client gave up waiting for the policy, which answers a whole batch at once. Scoring that, or leaving "
-    "it unscored, would tie rewards to the length of replies. Give the client a longer `timeout`, or none."
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +65,6 @@ class AgentEpisode(Episode):
         self._trouble: Ending | None = None
         """What was wrong with the last response. If the agent stops there, this is its ending."""
         self._unsupported: RequestError | None = None
-        self._has_hung_up = False
         self._result: Score | None = None
         self._crash: Fault | None = None
         super().__init__(*arguments)
@@ -150,7 +145,6 @@ class AgentEpisode(Episode):
             if not exchange.clients and exchange in self._queue:  # Nobody would read the reply.
                 self._queue.remove(exchange)
                 self._exchanges.remove(exchange)
-            self._has_hung_up = True
             raise
         if isinstance(response, RequestError):
             self._exchanges = [each for each in self._exchanges if each is not exchange]
@@ -167,8 +161,7 @@ class AgentEpisode(Episode):
         if error is not None and self._unsupported is not None:
             self._fail(SetupError(f"The agent stopped on a request that was refused. {self._unsupported}"), "agent")
         elif error is not None and (fault := self._agent.as_fault(error)) is not None:
-            timed_out = self._has_hung_up and str(fault).startswith("APITimeoutError")
-            self._fail(SetupError(_CLIENT_TIMED_OUT) if timed_out else fault, "agent")
+            self._fail(fault, "agent")
         elif not self.turn:
             self._fail(error or WorldError(_NO_REQUEST, "no_reply"), "agent")
         elif error is not None:

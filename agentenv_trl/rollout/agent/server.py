@@ -31,6 +31,7 @@ class Listener(Protocol):
 
 class ChatServer:
     def __init__(self) -> None:
+        self.base_url = ""
         self._listeners: dict[str, Listener] = {}
         self._runner: web.ServerRunner | None = None
         self._starting = asyncio.Lock()
@@ -42,9 +43,9 @@ class ChatServer:
                 runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True, access_log=None))
                 await runner.setup()
                 await web.TCPSite(runner, "127.0.0.1", 0, backlog=_BACKLOG).start()
-                self._runner = runner
+                self._runner, self.base_url = runner, f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
         self._listeners[key := f"sk-{secrets.token_urlsafe(24)}"] = listener
-        return Endpoint(f"http://127.0.0.1:{self._runner.addresses[0][1]}/v1", key)
+        return Endpoint(self.base_url, key)
 
     def revoke(self, endpoint: Endpoint) -> None:
         self._listeners.pop(endpoint.api_key, None)
