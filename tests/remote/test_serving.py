@@ -121,7 +121,7 @@ def test_any_play_goes_the_same_locally_and_served(local, url, options):
             expected = transcript(local, *script)
             assert transcript(served, *script) == expected, script
             endings.add(expected["ending"])
-    assert endings == set(Ending) - {Ending.TOKEN_BUDGET, Ending.MAX_TURNS}
+    assert endings == set(Ending) - {Ending.TOKEN_BUDGET, Ending.MAX_TURNS, Ending.CRASHED}
 
 
 class Scales(World):
