@@ -6,7 +6,7 @@ import json
 import re
 import sys
 import typing
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar, overload
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
@@ -85,6 +85,14 @@ def marked_tools(cls: type) -> dict[str, Tool]:
     }
     methods = {attribute: getattr(cls, attribute) for attribute in marks}
     return {name: describe(method, **marks[name]) for name, method in methods.items() if method is not None}
+
+
+def accepts(function: Callable[..., Any], arguments: Iterable[Any], keywords: Mapping[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def is_reserved(name: str) -> bool:

@@ -1,7 +1,7 @@
 """Worlds that are built in this process, from a `World` class."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentenv_trl.backends.fleet import FleetWorld
@@ -15,7 +15,7 @@ from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Context, World, overrides
 from agentenv_trl.kit.signals import SignalAwareExecutor
 from agentenv_trl.rollout.health import CLASS_ADVICE
-from agentenv_trl.signatures import is_reserved, marked_tools
+from agentenv_trl.signatures import accepts, is_reserved, marked_tools
 from agentenv_trl.tasks.workspace import Workspace
 
 
@@ -79,14 +79,6 @@ class ClassBackend(Backend):
             function = inspect.getattr_static(self.world, method)
             if inspect.isfunction(function) and not accepts(function, ["self", *arguments], {}):
                 raise SetupError(f"Define {self.name}.{method} as `{method}({', '.join(['self', *arguments])})`.")
-
-
-def accepts(function: Callable[..., Any], arguments: Iterable[Any], keywords: Mapping[str, Any]) -> bool:
-    try:
-        inspect.signature(function).bind(*arguments, **keywords)
-    except TypeError:
-        return False
-    return True
 
 
 def _checked_tools(world: type[World]) -> tuple[Tool, ...]:

@@ -8,12 +8,9 @@ from typing import Any
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import DeadlineError
-from agentenv_trl.core.threads import Worker
+from agentenv_trl.core.threads import Returned, Worker, capture, capture_async
 
 MAX_PINNED_THREADS = 2048
-
-# Errors travel as values: asyncio would let a SystemExit end the loop, and cannot raise a StopIteration.
-_Return = tuple[Any, BaseException | None]
 
 
 class SerialExecutor:
@@ -25,11 +22,11 @@ class SerialExecutor:
     def __init__(self, pinned: bool = False, timed: bool = True) -> None:
         self._pinned, self.timed = pinned, timed
         self._home: Worker | None = None
-        self._home_busy: asyncio.Future[_Return] | None = None
-        self._running: asyncio.Future[_Return] | None = None
+        self._home_busy: asyncio.Future[Returned] | None = None
+        self._running: asyncio.Future[Returned] | None = None
 
     @property
-    def overdue(self) -> "asyncio.Future[_Return] | None":
+    def overdue(self) -> "asyncio.Future[Returned] | None":
         """The last method, if it missed its deadline or was cancelled, and has not returned yet."""
         return self._running if self._running is not None and not self._running.done() else None
 
@@ -59,20 +56,17 @@ class SerialExecutor:
         """Whether an overdue method still holds the world's own thread. Other methods borrow a thread until then."""
         return self._home_busy is not None and not self._home_busy.done()
 
-    def _start_thread(self, function: Callable[[], Any]) -> "asyncio.Future[_Return]":
+    def _start_thread(self, function: Callable[[], Any]) -> "asyncio.Future[Returned]":
         worker = self._home if self._home is not None and not self._is_stuck else Worker.lease()
         if self._home is None and self._pinned and self._homes.acquire(blocking=False):
             self._home = worker
         borrowed = worker is not self._home
-        returned: asyncio.Future[_Return] = asyncio.get_running_loop().create_future()
+        returned: asyncio.Future[Returned] = asyncio.get_running_loop().create_future()
         if not borrowed:
             self._home_busy = returned
 
         def job() -> None:
-            try:
-                result: _Return = function(), None
-            except BaseException as error:
-                result = None, error
+            result = capture(function)
             if borrowed:
                 worker.release()
             runtime.post(returned.set_result, result)
@@ -82,13 +76,13 @@ class SerialExecutor:
 
     async def _await(self, awaitable: Awaitable[Any], timeout: float | None) -> Any:
         # A task of its own keeps the deadline even if the method ignores cancellation.
-        task = asyncio.create_task(_capture(awaitable))
+        task = asyncio.create_task(capture_async(awaitable))
         try:
             return await self._wait(task, timeout)
         finally:
             task.cancel()
 
-    async def _wait(self, running: "asyncio.Future[_Return]", timeout: float | None) -> Any:
+    async def _wait(self, running: "asyncio.Future[Returned]", timeout: float | None) -> Any:
         self._running = running
         await asyncio.wait([running], timeout=timeout)
         if not running.done():
@@ -100,10 +94,3 @@ class SerialExecutor:
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             raise error
         raise RuntimeError(f"the world raised {error!r}") from error
-
-
-async def _capture(awaitable: Awaitable[Any]) -> _Return:
-    try:
-        return await awaitable, None
-    except BaseException as error:
-        return None, error

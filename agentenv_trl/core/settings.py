@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-_Seconds = Annotated[float, Field(gt=0)] | None
+Seconds = Annotated[float, Field(gt=0)] | None
 _Count = Annotated[int, Field(ge=1)] | None
 
 
@@ -15,11 +15,11 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     split: str = "train"
-    tool_timeout: _Seconds = 60
-    reset_timeout: _Seconds = 600
-    score_timeout: _Seconds = 600
-    close_timeout: _Seconds = 120
-    reply_timeout: _Seconds = None
+    tool_timeout: Seconds = 60
+    reset_timeout: Seconds = 600
+    score_timeout: Seconds = 600
+    close_timeout: Seconds = 120
+    reply_timeout: Seconds = None
     reset_retries: Annotated[int, Field(ge=0)] = 2
     max_concurrent_resets: _Count = None
     max_turns: _Count = None

@@ -2,18 +2,35 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Returned = tuple[Any, BaseException | None]
+"""Errors travel as values: asyncio would let a SystemExit end the loop, and cannot raise a StopIteration."""
 
 _IDLE_SECONDS = 60
 _idle: dict["Worker", None] = {}  # an ordered set; its single operations are atomic
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+
+
+def capture(function: Callable[[], Any]) -> Returned:
+    try:
+        return function(), None
+    except BaseException as error:
+        return None, error
+
+
+async def capture_async(awaitable: Awaitable[Any]) -> Returned:
+    try:
+        return await awaitable, None
+    except BaseException as error:
+        return None, error
 
 
 class Worker:
@@ -79,14 +96,12 @@ class ElasticExecutor(ThreadPoolExecutor):
         worker = Worker.lease()
 
         def job() -> None:
-            try:
-                value = fn(*args, **kwargs)
-            except BaseException as error:
-                worker.release()
-                future.set_exception(error)
-            else:
-                worker.release()
+            value, error = capture(partial(fn, *args, **kwargs))
+            worker.release()
+            if error is None:
                 future.set_result(value)
+            else:
+                future.set_exception(error)
 
         worker.submit(job)
         return future

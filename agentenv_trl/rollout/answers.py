@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from agentenv_trl.core.content import Messages, ToolCall, assistant_message
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.rollout.agent.protocol import call_id
 from agentenv_trl.rollout.reading import STOP, Reading, is_too_deep, read_turn
 
 _START = "<tool_call>"
@@ -30,14 +31,14 @@ class Answer:
     completion_tokens: int
 
     @classmethod
-    def of(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool = True) -> Self:
+    def of(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool) -> Self:
         try:
             return cls._read(response, request, one_call, reads_calls)
         except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise SetupError(f"The server's answer is no chat completion: {response!r:.300}") from error
 
     @classmethod
-    def _read(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool = True) -> Self:
+    def _read(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool) -> Self:
         choice = response["choices"][0]
         message, cut = choice["message"], choice.get("finish_reason") == "length"
         text = _encodable(message.get("content") or "")
@@ -84,12 +85,12 @@ class Answer:
             return [{"role": "assistant", "content": self.text, **self.reasoning}, *following]
         calls, results = [], []
         for index, ((name, values), given, result) in enumerate(zip(self.calls, self.ids, following, strict=True)):
-            call_id = given or f"call{turn:03}{index:02}"
+            its_id = given or call_id(turn, index)
             # Templates take nothing but an object. The result tells the model of its mistake.
             arguments = json.dumps(values if isinstance(values, dict) else {}, ensure_ascii=False)
             function = {"name": _encodable(name), "arguments": _encodable(arguments)}
-            calls.append({"id": call_id, "type": "function", "function": function})
-            results.append({"role": "tool", "tool_call_id": call_id, "content": result["content"]})
+            calls.append({"id": its_id, "type": "function", "function": function})
+            results.append({"role": "tool", "tool_call_id": its_id, "content": result["content"]})
         return [{"role": "assistant", "content": self.text, **self.reasoning, "tool_calls": calls}, *results]
 
 

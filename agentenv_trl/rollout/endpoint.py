@@ -1,5 +1,6 @@
 """A model behind an OpenAI-compatible server, as a policy that is held to the rules of training."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply, out_of_token
 from agentenv_trl.rollout.answers import Answer
 from agentenv_trl.rollout.blocks import for_endpoint, images_in, with_old_results_shortened, without_optional_images
 from agentenv_trl.rollout.client import Client, ContextFullError
-from agentenv_trl.rollout.policy import SPARE_ROOM, Policy, Segment, Tools
+from agentenv_trl.rollout.policy import MAX_SHORTENINGS, SPARE_ROOM, Policy, Segment, Tools
 from agentenv_trl.rollout.reading import STOP, action_of
 from agentenv_trl.signatures import map_texts
 
@@ -36,7 +37,7 @@ class EndpointPolicy(Policy):
         self._client, self._model, self._sampling, self._task_id, self._seed = client, model, sampling, task_id, seed
         self._sent: Messages = []
         self._last: Answer | None = None
-        self._prompt_tokens = self._spent = 0
+        self._prompt_tokens = self._spent = self._shortenings = 0
         self._refused_images = False
         self._lengths: dict[int, int] = {}
         """The tokens in each of an agent's conversations."""
@@ -45,19 +46,23 @@ class EndpointPolicy(Policy):
         last, budget = self._last, self._sampling.max_completion_length
         self._sent += messages if last is None else last.for_server(messages[len(self._sent) + 1 :], len(self._sent))
         if self._spent > (1 - SPARE_ROOM) * budget:
-            self._shorten_old_results()
+            self._shorten_old_results(least_gain=SPARE_ROOM * budget if self._spent < budget else 0)
         action = await self._act(tools, is_first=last is None)
-        if action.ending is Ending.TOKEN_BUDGET and not action.calls and self._shorten_old_results():
+        if action.ending is Ending.TOKEN_BUDGET and not action.calls and self._shorten_old_results(least_gain=0):
             return await self._act(tools, is_first=False)
         return action
 
-    def _shorten_old_results(self) -> bool:
-        before = self._sent
-        if self.old_result_chars is not None:
-            self._sent = with_old_results_shortened(before, self.old_result_chars)
-        if self._sent != before:
-            self._spent = 0  # The server's next answer says how much is left.
-        return self._sent != before
+    def _shorten_old_results(self, least_gain: float) -> bool:
+        if self.old_result_chars is None or self._shortenings == MAX_SHORTENINGS:
+            return False
+        before, after = self._sent, with_old_results_shortened(self._sent, self.old_result_chars)
+        gain = (self._prompt_tokens + self._spent) * (1 - _length(after) / _length(before))
+        # An image takes many tokens and few characters, so dropping one always counts as enough.
+        if after == before or (gain < least_gain and len(images_in(after)) == len(images_in(before))):
+            return False
+        self._sent, self._spent = after, 0  # The server's next answer says how much is left.
+        self._shortenings += 1
+        return True
 
     async def _act(self, tools: Tools, is_first: bool) -> Action:
         if self._spent >= (budget := self._sampling.max_completion_length):
@@ -90,14 +95,18 @@ class EndpointPolicy(Policy):
             )
         except ContextFullError:
             raise out_of_tokens() from None
-        added = answer.prompt_tokens - self._lengths.get(request.conversation, answer.prompt_tokens)
+        if request.conversation in self._lengths:
+            added = answer.prompt_tokens - self._lengths[request.conversation]
+        else:  # The first history is free, and each later one costs its last message.
+            share = _length(messages[-1:]) / _length([*messages, *request.tools])
+            added = int(share * answer.prompt_tokens) if self._lengths else 0
         if added >= room:  # Only now is it known that the new messages did not fit.
             raise out_of_tokens()
         self._spent += max(added, 0) + max(answer.completion_tokens, 1)
         self._lengths[request.conversation] = answer.prompt_tokens + answer.completion_tokens
         is_malformed = request.tools and answer.reading.tried_a_call and not (answer.calls or answer.cut)
         ending = Ending.TOKEN_BUDGET if answer.cut and most == room else Ending.MALFORMED if is_malformed else None
-        return Reply(answer.message, ending, answer.cut, False, "", answer.prompt_tokens, answer.completion_tokens)
+        return Reply(answer.message, ending, answer.prompt_tokens, answer.completion_tokens, answer.cut)
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         return without_optional_images(messages) if self._refused_images else messages, ()
@@ -140,3 +149,8 @@ class EndpointPolicy(Policy):
             response = await self._client.complete({k: v for k, v in request.items() if k != "max_tokens"})
         taken = {field: value for field, value in request.items() if self._client.takes(field)}
         return Answer.of(response, taken, one_call, reads_calls)
+
+
+def _length(messages: Messages) -> int:
+    """A server counts only the tokens of a whole request, so a part of one is estimated by its share of characters."""
+    return len(json.dumps(messages, ensure_ascii=False, default=str))

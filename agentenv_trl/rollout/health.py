@@ -91,7 +91,7 @@ class FailureLog:
             )
 
     def hidden_reply(self) -> None:
-        if self._is_due("hidden_reply") and self._seen["hidden_reply",] == 1:
+        if self._is_first("hidden_reply"):
             logger.warning(
                 "%s: TRL's own trainers pass no reply on, so the judge reads only the calls. Use AgentGRPOTrainer, or "
                 "set `needs_reply = True` on the world, and tell the model to reply with `end_turn`.",
@@ -99,12 +99,15 @@ class FailureLog:
             )
 
     def crashing_pays(self, reward: float, crash_reward: float) -> None:
-        if self._is_due("crashing_pays") and self._seen["crashing_pays",] == 1:
+        if self._is_first("crashing_pays"):
             logger.warning(
                 "%s returned a reward of %g, and a crash earns %g, so evaluations flatter a model that crashes it. "
                 "Set `crash_reward` to the lowest reward, or below.",
                 *(self._world, reward, crash_reward),
             )
+
+    def _is_first(self, kind: str) -> bool:
+        return self._is_due(kind) and self._seen[kind,] == 1
 
     def _is_due(self, *kind: object) -> bool:
         self._seen[kind] += 1

@@ -2,21 +2,21 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.outcome import Ending
+from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply, RequestError, out_of_tokens
 from agentenv_trl.rollout.blocks import images_in
-from agentenv_trl.rollout.policy import SPARE_ROOM, Policy, Segment, Tokens, Tools
+from agentenv_trl.rollout.policy import MAX_SHORTENINGS, SPARE_ROOM, Policy, Segment, Tokens, Tools
 from agentenv_trl.rollout.reading import action_of
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Request, Sampler
 from agentenv_trl.rollout.segments import SegmentBuilder
 from agentenv_trl.rollout.turns import TurnFormat
-
-_MAX_SHORTENINGS = 16
 
 
 class ModelPolicy(Policy):
@@ -32,6 +32,10 @@ class ModelPolicy(Policy):
         """Whether it ended its episode at an image, since its sampler takes none."""
         self._renderer, self._sampler, self._max_call_turns = renderer, sampler, max_call_turns
         self._tokens = SegmentBuilder(renderer, budget, renderer.context_length)
+        self._conversations: dict[int, SegmentBuilder] = {}
+        """An agent's conversations each have their own segments, in place of `_tokens`."""
+        self._agents_budget: float = budget
+        """What is left for all of them together."""
         self._rollout = sampler.open()
         self._rng = random.Random(seed)
         self._stopped = False
@@ -51,8 +55,7 @@ class ModelPolicy(Policy):
             self._stopped = self.needs_other_sampler = True
             return Action(ending=Ending.STOPPED)
         turn = await self._sample_turn(turns, prompt, self._tokens.room, images)
-        if image_tokens := self._renderer.vision.token_ids.intersection(turn.ids):
-            turn.cut(min(map(turn.ids.index, image_tokens)))
+        if self._cut_at_image_token(turn):
             self._tokens.add_turn(turn)
             return Action(assistant_message(turns.decode(turn.ids)), ending=Ending.MALFORMED)
         if not turn.ids:
@@ -66,15 +69,32 @@ class ModelPolicy(Policy):
         self.call_turns += bool(action.calls)
         return action
 
+    async def answer(self, request: ChatRequest) -> Reply:
+        if request.tools and self._renderer.why_no_calls:
+            raise SetupError(self._renderer.why_no_calls)
+        tokens = self._context_for(request)
+        prompt, turns = tokens.ids, self._renderer.turns.for_request(request.one_call, request.client.stop)
+        turn = await self._sample_turn(turns, prompt, min(tokens.room, request.max_tokens or tokens.room), [])
+        had_image_token = self._cut_at_image_token(turn)
+        reply = self._as_reply(turns, turn, prompt, request)
+        if reply.is_cut and len(turn.ids) < tokens.room:  # The agent wanted no more, so TRL must not count it as cut.
+            turn.extend(Tokens.given([turns.end_of_turn]))
+            reply = replace(reply, ending=Ending.MALFORMED if had_image_token else None)
+        tokens.add_turn(turn)
+        self._conversations[request.conversation], self._agents_budget = tokens, tokens.budget
+        self.call_turns += "tool_calls" in reply.message
+        return reply
+
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         self._sampler.close(self._rollout)
+        agents = [each for tokens in self._conversations.values() for each in tokens.segments if each.completion.ids]
+        if agents:
+            return messages, agents
         messages = self._renderer.shown(messages)
         unread = messages[self._tokens.messages_read :]
         has_last_results = bool(unread) and unread[-1]["role"] == "tool" and not self._stopped
-        if (
-            self._tokens.segments and has_last_results and images_in(unread)
-        ):  # No turn follows, so their tokens are waste.
-            return messages, self._tokens.segments
+        if self._tokens.segments and has_last_results and images_in(unread):
+            return messages, self._tokens.segments  # No turn follows, so the images' tokens would be wasted.
         if not self._tokens.segments or has_last_results:
             self._tokens.add_context(messages, tools)
             self._tokens.close()
@@ -102,12 +122,55 @@ class ModelPolicy(Policy):
         tokens = self._tokens
         self._first_room = self._first_room or tokens.room
         spare = SPARE_ROOM * self._first_room
-        if self.old_result_chars is None or (fits and tokens.room >= spare) or self._shortenings == _MAX_SHORTENINGS:
+        if self.old_result_chars is None or (fits and tokens.room >= spare) or self._shortenings == MAX_SHORTENINGS:
             return False
         # A new segment reads the whole history again, which a few tokens are not worth while the episode can go on.
         is_shortened = tokens.shorten_old_results(messages, tools, self.old_result_chars, spare if fits else 0)
         self._shortenings += is_shortened
         return is_shortened
+
+    def _context_for(self, request: ChatRequest) -> SegmentBuilder:
+        """A refused request costs nothing, and leaves no tokens behind."""
+        earlier = self._conversations.get(request.conversation)
+        tokens = earlier or SegmentBuilder(self._renderer, context_length=self._renderer.context_length)
+        tokens.budget = self._agents_budget
+        try:
+            if earlier is None:
+                fits = tokens.start_from(request.messages, request.tools, is_free=not self._conversations)
+            else:
+                fits = tokens.add_context(request.messages, request.tools)
+        except SetupError:
+            raise
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise RequestError(f"The chat template refuses these messages: {error}", "invalid_value") from None
+        if fits and tokens.room > 0:
+            return tokens
+        if fits:
+            tokens.close()
+        raise out_of_tokens()
+
+    def _as_reply(self, turns: TurnFormat, turn: Tokens, prompt: list[int], request: ChatRequest) -> Reply:
+        """A call that cannot be read, or that no tool was offered for, reaches the agent as the text that it is."""
+        thinking, message = turns.opens_thinking(prompt), self._renderer.parse(turn.ids, prompt, request.tools)
+        stop_string, reading = turns.stop_string_in(turn.ids, thinking), turns.read(turn.ids, thinking)
+        is_cut = not (turns.is_ended(turn.ids) or stop_string)
+        action = action_of(message, reading, complete=not is_cut, has_call_tags=turns.has_call_tags)
+        is_malformed, calls = action.ending is Ending.MALFORMED, message.pop("tool_calls", None) or []
+        kept = [] if is_cut or is_malformed or not request.tools else calls[: 1 if request.one_call else None]
+        if kept:
+            message["tool_calls"] = kept
+        elif calls or is_malformed or reading.tried_a_call:
+            message["content"] = turns.after_reasoning(turn.ids, thinking)
+        ending = Ending.TOKEN_BUDGET if is_cut else Ending.MALFORMED if is_malformed and request.tools else None
+        is_partial = 0 < len(kept) < len(calls)  # In some formats, a turn cannot be stopped at its first call.
+        usage = len(prompt), sum(turn.loss_mask)
+        return Reply(message, ending, *usage, is_cut=is_cut, is_partial=is_partial, stop_string=stop_string)
+
+    def _cut_at_image_token(self, turn: Tokens) -> bool:
+        """A sampled image token has no image to stand for, and the model would fail on it in the learning step."""
+        if image_tokens := self._renderer.vision.token_ids.intersection(turn.ids):
+            turn.cut(min(map(turn.ids.index, image_tokens)))
+        return bool(image_tokens)
 
     async def _sample_turn(self, turns: TurnFormat, prompt: list[int], budget: int, images: list[Any]) -> Tokens:
         turn, thinking = Tokens(), turns.opens_thinking(prompt)

@@ -16,6 +16,8 @@ Tools = list[Any]
 """The schemas that a chat template shows the model. A trainer's own tools may be plain functions."""
 SPARE_ROOM = 0.25
 """With less than this share of its room left for the next turn, a context counts as full."""
+MAX_SHORTENINGS = 16
+"""How often one episode's old results are shortened at most. Each time, the whole history is read again."""
 
 
 @dataclass

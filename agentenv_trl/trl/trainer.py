@@ -24,7 +24,6 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch, source_of
 from agentenv_trl.env.rewards import calls_get_reward
-from agentenv_trl.rollout.agent_policy import AgentPolicy
 from agentenv_trl.rollout.illustrated import declared_images
 from agentenv_trl.rollout.model_policy import ModelPolicy
 from agentenv_trl.rollout.policy import Trajectory
@@ -326,8 +325,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         # The seeds come from torch's generator, which differs between ranks and is saved in checkpoints.
         for index, seed in enumerate(torch.randint(2**62, (len(prompts),)).tolist()):
             environment = self.environments and self.environments[index]
-            kind = AgentPolicy if _is_agent(type(environment)) else ModelPolicy
-            policy = kind(self._renderer, sampler, budget or _NO_BUDGET, seed, limit)
+            policy = ModelPolicy(self._renderer, sampler, budget or _NO_BUDGET, seed, limit)
             tools = self._env_tools[self._batch_environments[index]] if self.environments else self.tools
             rollout = Rollout.of(environment, policy, prompts[index], tools)
             policy.max_segments = segments.most_allowed(rollout.episode)

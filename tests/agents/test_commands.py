@@ -83,6 +83,21 @@ def test_a_served_model_runs_out_of_tokens_as_in_training(response):
     assert (result.ending, result.reward) == ("token_budget", 0)
 
 
+def test_a_served_model_pays_for_the_last_message_of_each_new_history_as_in_training():
+    def run(task, endpoint):
+        for page in range(9):
+            ask(endpoint, [{"role": "user", "content": f"{page} " * 200}])
+        return 1
+
+    def answer(request):
+        status, body = completion("5")
+        return status, body | {"usage": {"prompt_tokens": 400, "completion_tokens": 1}}
+
+    with chat_server(answer) as server, AgentEnv.agent(run, TASKS) as env:
+        (result,) = evaluate(env, **server.options, rollouts=1, max_completion_length=1000, progress=False).results
+    assert (result.ending, result.reward, len(server.requests)) == ("token_budget", 0, 4)
+
+
 def test_traces_and_the_report_show_calls_rewrites_and_crashes(tmp_path):
     def run(task, endpoint):
         reward = with_openai(task, endpoint)

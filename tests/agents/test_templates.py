@@ -6,7 +6,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError
 from agentenv_trl.core.content import assistant_message
-from agentenv_trl.rollout.agent_policy import AgentPolicy
+from agentenv_trl.rollout.model_policy import ModelPolicy
 from agentenv_trl.rollout.policy import Tokens, play
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.batched import LockstepSampler
@@ -26,7 +26,7 @@ def played(renderer, run, turns):
     turns, prompts = list(turns), []
     sampler = LockstepSampler(lambda requests: [prompts.append(requests[0].prompt) or Tokens.sampled(turns.pop(0))])
     with AgentEnv.agent(run, TASKS) as env:
-        game = sampler.run(play(env.sources[0].start(TASKS[0]), AgentPolicy(renderer, sampler, 10_000, 0)))
+        game = sampler.run(play(env.sources[0].start(TASKS[0]), ModelPolicy(renderer, sampler, 10_000, 0)))
     assert game.outcome.crash is None and game.outcome.fault is None, game.outcome
     return game, prompts
 
@@ -92,3 +92,12 @@ def test_a_template_with_no_parser_is_refused_only_once_an_agent_offers_tools():
     assert played(renderer, lambda task, endpoint: bool(ask(endpoint)), [turn])[0].outcome.reply == "5"
     with pytest.raises(SetupError, match="cannot parse the tool calls"):
         played(renderer, with_openai, [turn])
+
+
+def test_a_sampled_image_token_is_cut_off_and_counts_as_malformed():
+    renderer = renderer_for("qwen2_5")
+    turn = renderer.turn_ids(assistant_message("5 and 6"))
+    renderer.vision.token_ids = {turn[1]}
+    game, _ = played(renderer, lambda task, endpoint: said(ask(endpoint))["content"] == "5", [turn])
+    assert (game.outcome.ending, game.outcome.reward) == ("malformed", 1)
+    assert game.segments[0].completion.ids == [turn[0], renderer.turns.end_of_turn]

@@ -1,5 +1,6 @@
 """`old_result_chars`: an episode whose context is full goes on with shorter results."""
 
+import itertools
 import json
 
 import pytest
@@ -96,3 +97,32 @@ def test_no_segment_is_started_for_a_few_tokens():
 
     env = AgentEnv.local(Ticker, [Task(id="ticker", prompt="Read on.")], old_result_chars=0)
     assert train_env(env, [READ], max_completion_length=4000).run.log["segments"] <= 4
+
+
+def shortenings_on_a_server(result, budget, calls):
+    """How often a request did not begin with the one before it."""
+
+    class Ticker(Book):
+        @tool
+        def read(self) -> str:
+            """Read on."""
+            return result
+
+    def answer(request):
+        status, body = completion(READ)
+        length = sum(len(message["content"]) + 10 for message in request["messages"])
+        return status, body | {"usage": {"prompt_tokens": length, "completion_tokens": 10}}
+
+    task = Task(id="ticker", prompt="Read on.", max_calls=calls)
+    with chat_server(answer) as server, AgentEnv.local(Ticker, [task], old_result_chars=0) as env:
+        evaluate(env, **server.options, rollouts=1, max_completion_length=budget, progress=False)
+    sent = [request["messages"] for request in server.requests]
+    return sum(later[: len(earlier)] != earlier for earlier, later in itertools.pairwise(sent))
+
+
+def test_a_served_models_results_are_not_shortened_for_a_few_tokens():
+    assert 1 <= shortenings_on_a_server("7" * 40, budget=2000, calls=100) <= 4
+
+
+def test_a_served_models_results_are_shortened_no_more_often_than_in_training():
+    assert shortenings_on_a_server("7" * 8000, budget=20_000, calls=60) == 16

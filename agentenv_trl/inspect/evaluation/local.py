@@ -11,8 +11,6 @@ import torch
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Action, Episode
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.rollout.agent.episode import AgentEpisode
-from agentenv_trl.rollout.agent_policy import AgentPolicy
 from agentenv_trl.rollout.endpoint import Sampling
 from agentenv_trl.rollout.model_policy import ModelPolicy
 from agentenv_trl.rollout.models import evaluation_mode, load_model
@@ -40,8 +38,7 @@ def start_local_model(
             sampler = PatientSampler(partial(generate_plainly, model, distribution, vision=renderer.vision))
 
         def make_policy(episode: Episode, seed: int) -> Policy:
-            kind = AgentPolicy if isinstance(episode, AgentEpisode) else _CheckedPolicy
-            return kind(renderer, sampler, sampling.max_completion_length, seed)
+            return _CheckedPolicy(renderer, sampler, sampling.max_completion_length, seed)
 
         yield sampler, make_policy
 

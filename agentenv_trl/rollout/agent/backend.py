@@ -1,6 +1,5 @@
 """The user's agent and its options, which decide whether an exception is the model's loss or a fault."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,10 +7,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.settings import Seconds
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
 from agentenv_trl.rollout.agent.protocol import Endpoint
+from agentenv_trl.signatures import accepts
 
 if TYPE_CHECKING:
     from agentenv_trl.rollout.agent.server import ChatServer
@@ -36,7 +37,7 @@ class AgentOptions(BaseModel):
     faults: Annotated[
         tuple[type[BaseException], ...], BeforeValidator(lambda given: [given] if isinstance(given, type) else given)
     ] = ()
-    run_timeout: Annotated[float, Field(gt=0)] | None = 600
+    run_timeout: Seconds = 600
     name: Annotated[str, Field(min_length=1)] = "Agent"
 
 
@@ -48,10 +49,8 @@ class AgentBackend(Backend):
     advice = {"agent_error": "take its type out of `faults`, or catch it in the agent and return a low reward"}
 
     def __init__(self, run: Callable[[Task, Endpoint], Any], options: AgentOptions) -> None:
-        try:
-            inspect.signature(run).bind("task", "endpoint")
-        except TypeError:
-            raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.") from None
+        if not accepts(run, ["task", "endpoint"], {}):
+            raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.")
         self.run, self.options, self.name = run, options, options.name
         self._server: ChatServer | None = None
 

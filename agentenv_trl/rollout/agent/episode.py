@@ -58,7 +58,7 @@ class AgentEpisode(Episode):
 
     def __init__(self, *arguments: Any) -> None:
         self._agent = cast(AgentBackend, arguments[0].backend)
-        self._requests_read = History(str)
+        self._requests_read = History()
         self._exchanges: list[_Exchange] = []
         self._queue: deque[_Exchange] = deque()
         self._changed = asyncio.Event()
@@ -74,7 +74,7 @@ class AgentEpisode(Episode):
         await self.opened
         if self.over:
             return
-        self._requests_read = History(make_safe)
+        self._make_safe = make_safe
         self.messages, self.calls = self._requests_read.transcript, self._requests_read.calls
         task = self._runner.context.task  # This copy has a config of its own.
         endpoint = await self._agent.server.open(self)
@@ -116,7 +116,7 @@ class AgentEpisode(Episode):
             message = f"The policy has given the most replies that an episode allows, max_turns={self.turn}."
             return RequestError(message, "max_turns_exceeded", ending=Ending.MAX_TURNS)
         try:
-            reply = await answer(request := self._requests_read.read(asked))
+            reply = await answer(request := self._requests_read.read(asked, self._make_safe))
         except RequestError as error:
             return error
         whole = protocol.completion(reply, self.turn)

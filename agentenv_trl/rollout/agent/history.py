@@ -30,6 +30,14 @@ def _gist(message: ClientMessage) -> _Gist:
     return message.role, content, json.dumps(message.calls, sort_keys=True)
 
 
+def _for_template(message: ClientMessage, names: dict[str, str]) -> dict[str, Any]:
+    if message.role == "assistant":
+        reasoning = {"reasoning_content": message.reasoning_content} if message.reasoning_content else {}
+        return assistant_message(message.content, message.calls) | reasoning
+    shown = {"role": "system" if message.role == "developer" else message.role, "content": message.content}
+    return shown | ({"name": names.get(message.tool_call_id or "", "tool")} if message.role == "tool" else {})
+
+
 @dataclass(eq=False)
 class _Conversation:
     number: int
@@ -46,7 +54,7 @@ class _Conversation:
 class History:
     """Each `read` is followed by one `add`, unless the request is refused."""
 
-    def __init__(self, make_safe: Callable[[str], str]) -> None:
+    def __init__(self) -> None:
         self.transcript: Messages = []
         """The requests that were answered and their replies, in order. A request shows only what is new in it."""
         self.opening = 0
@@ -54,13 +62,12 @@ class History:
         self.tools: list[dict[str, Any]] = []
         self.calls: list[Call] = []
         """The policy's calls whose results came back as a tool's message."""
-        self._make_safe = lambda text: make_safe(defuse(text))
         self._open: list[_Conversation] = []
         self._numbers = itertools.count()
         self._last: list[_Gist] = []
         self._unanswered_calls: dict[str, dict[str, Any]] = {}
 
-    def read(self, request: ClientRequest) -> ChatRequest:
+    def read(self, request: ClientRequest, make_safe: Callable[[str], str]) -> ChatRequest:
         tools = [] if request.tool_choice == "none" else request.tools or []
         if is_too_deep([tools, [message.calls for message in request.messages]]):
             raise RequestError("A tool or a call's arguments are nested too deeply.", "invalid_value", "messages")
@@ -70,38 +77,29 @@ class History:
             self._open.remove(earlier)
         kept = earlier.messages if earlier else []
         names = {call.id: call.function.name for message in request.messages for call in message.tool_calls or ()}
-        messages = kept + [self._for_template(message, names) for message in request.messages[len(kept) :]]
-        self._current = _Conversation(earlier.number if earlier else next(self._numbers), gists, messages, tools)
-        return ChatRequest(self._current.number, messages, tools, request)
-
-    def _for_template(self, message: ClientMessage, names: dict[str, str]) -> dict[str, Any]:
-        """An agent may put a tool's result into a message of any role, so all its text is treated as data."""
-        shown = {"role": "system" if message.role == "developer" else message.role, "content": message.content}
-        if message.role == "tool":
-            shown["name"] = names.get(message.tool_call_id or "", "tool")
-        elif message.role == "assistant":
-            shown = assistant_message(message.content, message.calls)
-            shown |= {"reasoning_content": message.reasoning_content} if message.reasoning_content else {}
-        return dict(map_texts(self._make_safe, shown))
+        new = [_for_template(message, names) for message in request.messages[len(kept) :]]
+        # An agent may put a tool's result into a message of any role, so all its text is treated as data.
+        messages = kept + map_texts(lambda text: make_safe(defuse(text)), new)
+        return ChatRequest(earlier.number if earlier else next(self._numbers), messages, tools, request)
 
     def add(self, request: ChatRequest, reply: Reply, sent: dict[str, Any]) -> None:
         """`sent` is the reply as the client gets it."""
-        conversation = self._current
         for given, shown in zip(request.client.messages, request.messages, strict=True):
             if call := self._unanswered_calls.pop(given.tool_call_id or "", None):
                 self.calls.append(Call(call["name"], call["arguments"], shown["content"]))
         pairs = zip(sent.get("tool_calls", ()), reply.message.get("tool_calls", ()), strict=True)
         self._unanswered_calls |= {theirs["id"]: ours["function"] for theirs, ours in pairs}
-        shared = len(commonprefix([self._last, conversation.gists]))  # noqa: RUF071
+        gists = list(map(_gist, request.client.messages))
+        shared = len(commonprefix([self._last, gists]))  # noqa: RUF071
         first, *others = [*request.messages[shared:], reply.message]
         if not self.transcript:
             self.opening, self.tools = len(request.messages), request.tools
         self.transcript += [first | {FOLLOWS: shared} if shared < len(self._last) else first, *others]
         # The sampled tokens hold the stop string, so only a history that holds it too can continue them.
-        self._last = [*conversation.gists, _gist(ClientMessage(**sent | {"content": reply.message["content"]}))]
-        conversation.gists, conversation.messages = self._last, [*request.messages, reply.message]
+        self._last = [*gists, _gist(ClientMessage(**sent | {"content": reply.message["content"]}))]
         if not (reply.is_cut or reply.is_partial):
-            self._open.append(conversation)
+            messages = [*request.messages, reply.message]
+            self._open.append(_Conversation(request.conversation, self._last, messages, request.tools))
 
 
 def until_rewritten(messages: Messages) -> Messages:

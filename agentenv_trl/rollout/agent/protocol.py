@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -85,7 +86,7 @@ class ClientMessage(BaseModel):
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
 
-    @property
+    @cached_property
     def calls(self) -> list[ToolCall]:
         return [(call.function.name, _parsed(call.function.arguments)) for call in self.tool_calls or ()]
 
@@ -169,22 +170,27 @@ class Reply:
     """As the policy wrote it, with its reasoning and its stop string."""
     ending: Ending | None = None
     """`TOKEN_BUDGET` if the episode's tokens ran out, or `MALFORMED` if it holds a call that could not be read."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
     is_cut: bool = False
     """Whether that budget or the request's own limit cut it short."""
     is_partial: bool = False
     """Whether calls that were sampled are left out of the message."""
     stop_string: str = ""
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+
+
+def call_id(turn: int, index: int) -> str:
+    """Some agents show the model its calls' ids, so these are not random."""
+    return f"call{turn:03}{index:02}"
 
 
 def completion(reply: Reply, number: int) -> dict[str, Any]:
-    """The episode's reply of this `number`. Some agents show the model its calls' ids, so these are not random."""
+    """The episode's reply of this `number`."""
     content = reply.message["content"]
     if stop := reply.stop_string:  # A parser may have stripped the white space round it.
         content = content.partition(stop)[0] if stop in content else content.removesuffix(stop.strip())
     calls = [
-        {"id": f"call{number:03}{index:02}", "type": "function", "function": _as_sent(call["function"])}
+        {"id": call_id(number, index), "type": "function", "function": _as_sent(call["function"])}
         for index, call in enumerate(reply.message.get("tool_calls", ()))
     ]
     reasoning = reply.message.get("reasoning_content") or reply.message.get("thinking")

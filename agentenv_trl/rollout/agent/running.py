@@ -4,16 +4,14 @@ import asyncio
 import inspect
 import os
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.runtime import LoopThread
-
-Returned = tuple[Any, BaseException | None]
-"""What the function returned, or what it raised. asyncio would let a SystemExit end its loop."""
+from agentenv_trl.core.threads import Returned, capture, capture_async
 
 _current_run: ContextVar[object] = ContextVar("agent_run", default=None)
 
@@ -48,13 +46,12 @@ class AgentRun:
 
     async def _run(self, function: Callable[[], Any]) -> Returned:
         _current_run.set(self._name)
-        value, error = (
-            _call(function) if inspect.iscoroutinefunction(function) else await asyncio.to_thread(_call, function)
-        )
+        is_async = inspect.iscoroutinefunction(function)
+        value, error = capture(function) if is_async else await asyncio.to_thread(capture, function)
         if not inspect.isawaitable(value):  # A lambda or a decorator may also hide an `async def`.
             return value, error
         self._home = _agents_loop(os.getpid())
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_await(value), self._home.loop))
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(value), self._home.loop))
 
     async def is_held_up(self) -> bool:
         """Whether another run blocks this one's loop. Later runs get a new loop in place of a blocked one."""
@@ -68,17 +65,3 @@ class AgentRun:
             _agents_loop.cache_clear()
         blocker = asyncio.current_task(home.loop)
         return blocker is None or home.owners.get(blocker) is not self._name
-
-
-def _call(function: Callable[[], Any]) -> Returned:
-    try:
-        return function(), None
-    except BaseException as error:
-        return None, error
-
-
-async def _await(awaitable: Awaitable[Any]) -> Returned:
-    try:
-        return await awaitable, None
-    except BaseException as error:
-        return None, error
