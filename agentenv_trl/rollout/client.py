@@ -8,8 +8,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import httpx
-
 from agentenv_trl.core.errors import SetupError, logger
 
 if TYPE_CHECKING:
@@ -35,6 +33,8 @@ class ContextFullError(Exception):
 
 class Client:
     def __init__(self, base_url: str, api_key: str | None, retries: int = _RETRIES) -> None:
+        import httpx  # This would be a sixth of the time that importing the package takes.
+
         try:
             url = httpx.URL(base_url)
         except httpx.InvalidURL:

@@ -1,18 +1,17 @@
-"""GRPO under real, colocated vLLM. Opt in with `make test-vllm`, or with `pytest --real-vllm` on a GPU."""
+"""GRPO under real vLLM. Opt in with `make test-vllm`, or with `pytest --real-vllm` on a GPU."""
 
-import functools
 import itertools
-import os
-from unittest import mock
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer, chat_template_utils
 
-from agentenv_trl import AgentEnv, World, expert_dataset, tool
-from tests.agents.support import ask, said
-from tests.support.real_vllm import CPU_BUILD, LOCAL_ONLY
+from agentenv_trl import AgentEnv, World, expert_dataset, read_traces, tool
+from agentenv_trl.core.content import assistant_message
+from tests.agents.support import ADD, QUESTION, TASKS, ask, said
+from tests.agents.test_frameworks import with_openai
 from tests.support.training import END, make_trainer, tiny_model, tiny_tokenizer
 from tests.support.worlds import counter_tasks
 
@@ -33,33 +32,15 @@ class Coin(World):
             yield "toss", {"side": rng.randint(0, 1)}
 
 
-@pytest.fixture
-def real_vllm(request, monkeypatch):
-    if not request.config.getoption("--real-vllm"):
-        pytest.skip("needs --real-vllm")
-    # All of the environment is restored: TRL sets RANK and the like for vLLM, which later tests would inherit.
-    environment = mock.patch.dict(os.environ, LOCAL_ONLY | ({} if torch.cuda.is_available() else CPU_BUILD))
-    environment.start()
-    request.addfinalizer(environment.stop)
-    from trl.generation import vllm_generation
-    from vllm.model_executor.layers import utils
-
-    # vLLM would round the weights to 16 bits, whose noise could hide a log-probability that is out of place.
-    engine = functools.partial(vllm_generation.LLM, enforce_eager=True, dtype="float32")
-    monkeypatch.setattr(vllm_generation, "LLM", engine)
-    if not torch.cuda.is_available():  # the CPU build packs its weights, after which they cannot be synced
-
-        def unpacked(layer, *args, **kwargs):
-            layer.cpu_linear = torch.nn.functional.linear
-
-        monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", unpacked)
-
-
 def rambling_model(env, tokenizer, folder):
     """It was never shown an end token after a call, so only the stop string can end its turns."""
     games = expert_dataset(env, tokenizer, 64)
     end, ramble = tokenizer.eos_token_id, tokenizer.encode("\n")[0]
     games = games.map(lambda game: {"labels": [ramble if label == end else label for label in game["labels"]]})
+    return taught(games, tokenizer, folder)
+
+
+def taught(games, tokenizer, folder):
     model = tiny_model(tokenizer, width=64)
     config = SFTConfig(
         folder,
@@ -116,8 +97,31 @@ def test_turns_stop_at_the_call_and_importance_ratios_are_near_one(real_vllm, tm
         assert log["grad_norm"] > 0
 
 
+@pytest.fixture(params=["colocate", "server"])
+def train_under_vllm(request):
+    """A function that trains an agent for two steps, checks the importance ratios, and gives the logs."""
+    start_server = request.getfixturevalue("real_vllm_server" if request.param == "server" else "real_vllm")
+
+    def train(env, model, tokenizer):
+        vllm = {"use_vllm": True, "vllm_mode": request.param, "vllm_max_model_length": 1024}
+        if start_server:
+            vllm["vllm_server_base_url"] = start_server(model)
+        sizes = {"rollouts": 16, "num_generations": 16, "steps": 2, "max_completion_length": 300}
+        options = {"model": model, "tokenizer": tokenizer, "use_cpu": not torch.cuda.is_available(), "temperature": 0.7}
+        with env:
+            trainer = make_trainer(env, None, **options, **sizes, **vllm)
+            trainer.train()
+        for log in (logs := trainer.state.log_history[:2]):
+            ratios = [log[f"sampling/raw_importance_sampling_ratio/{name}"] for name in ("min", "mean", "max")]
+            print(f"step {log['step']}: importance ratios {ratios}, {log['segments']} segments")
+            assert ratios == pytest.approx([1, 1, 1], abs=0.01) and log["grad_norm"] > 0
+        return logs
+
+    return train
+
+
 @pytest.mark.timeout(900)
-def test_an_agents_stop_strings_and_segments_keep_importance_ratios_near_one(real_vllm, tmp_path):
+def test_an_agents_stop_strings_and_segments_keep_importance_ratios_near_one(train_under_vllm, tmp_path):
     replies = []
 
     def run(task, endpoint):
@@ -128,14 +132,24 @@ def test_an_agents_stop_strings_and_segments_keep_importance_ratios_near_one(rea
 
     tiny_model(tokenizer := tiny_tokenizer("qwen2_5"), width=64).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    with AgentEnv.agent(run, counter_tasks()) as env:
-        on_cpu, vllm = not torch.cuda.is_available(), {"use_vllm": True, "vllm_max_model_length": 1024}
-        options = {"rollouts": 16, "num_generations": 8, "steps": 2, "max_completion_length": 200, "use_cpu": on_cpu}
-        trainer = make_trainer(env, None, model=str(tmp_path), tokenizer=tokenizer, **options, **vllm)
-        trainer.train()
+    logs = train_under_vllm(AgentEnv.agent(run, counter_tasks()), str(tmp_path), tokenizer)
     assert len(replies) == 32 and not set("".join(replies)) & set("ae")
-    for log in trainer.state.log_history[:2]:
-        ratios = [log[f"sampling/raw_importance_sampling_ratio/{name}"] for name in ("min", "mean", "max")]
-        print(f"step {log['step']}: importance ratios {ratios}, {log['segments']} segments")
-        assert ratios == pytest.approx([1, 1, 1], abs=0.01)
-        assert log["segments"] > 1.5 and log["grad_norm"] > 0
+    assert all(log["segments"] > 1.5 for log in logs)
+
+
+@pytest.mark.timeout(900)
+def test_an_agent_gets_both_calls_of_a_turn_although_vllm_stops_at_the_first(train_under_vllm, tmp_path):
+    tokenizer = tiny_tokenizer("qwen2_5")
+    calls = assistant_message(calls=[("add", {"a": 2, "b": 3}), ("add", {"a": 3, "b": 2})])
+    start = [*QUESTION, calls, *[{"role": "tool", "content": "5"}] * 2]
+    prompt = tokenizer.apply_chat_template(QUESTION, tools=[ADD], add_generation_prompt=True, return_dict=False)
+    games = [
+        tokenizer.apply_chat_template([*start, assistant_message(reply)], tools=[ADD], return_dict=False)
+        for reply in "56" * 8
+    ]
+    rows = [{"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) :]} for ids in games]
+    model = taught(Dataset.from_list(rows), tokenizer, tmp_path / "model")
+    logs = train_under_vllm(AgentEnv.agent(with_openai, TASKS, trace_dir=tmp_path / "traces"), model, tokenizer)
+    turns = [trace.transcript().completion[0] for trace in read_traces(tmp_path / "traces")]
+    assert sum(turn.get("tool_calls") == calls["tool_calls"] for turn in turns) >= 0.8 * 32
+    assert all(log["segments"] == 1 for log in logs)
