@@ -14,14 +14,14 @@ def allowed_tools(names: Collection[str], role: str | None, rules: Sequence[Acce
     """All tools start enabled, and a later rule overrides an earlier one. No role inherits from another."""
     allowed = set(names)
     for rule in rules:
-        _check_names(rule, names)
+        check_names(rule, names)
         if rule.role in (EVERY, role or DEFAULT_ROLE):
             named = set(names if EVERY in rule.tools else rule.tools)
             allowed = allowed | named if rule.action == "enable" else allowed - named
     return allowed
 
 
-def _check_names(rule: AccessRule, names: Collection[str]) -> None:
+def check_names(rule: AccessRule, names: Collection[str]) -> None:
     for name in rule.tools:
         if name != EVERY and name not in names:
             raise SetupError(

@@ -1,12 +1,12 @@
 """Makes checked tasks from rows, and names the file and line of a bad one."""
 
+import difflib
 import gc
-import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache
-from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
+from pathlib import PurePath
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -15,25 +15,23 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import AccessRule, Task, TaskFile
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.tasks.access import DEFAULT_ROLE, allowed_tools
+from agentenv_trl.tasks.access import DEFAULT_ROLE, check_names
 from agentenv_trl.tasks.arrow_rows import without_nones
 from agentenv_trl.tasks.csv_cells import structured
 from agentenv_trl.tasks.rows import FIELDS, MAX_TASKS, Place, Row, field_name, split_name
-from agentenv_trl.tasks.shared import BundleDefaults
+from agentenv_trl.tasks.shared import BundleContent
 from agentenv_trl.tasks.sources import FileResolver
-from agentenv_trl.tasks.spelling import misspelt
 
 _NESTED_FIELDS = {"access": AccessRule.model_fields, "files": TaskFile.model_fields, "prompt": ("role", "content")}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Builder:
-    def __init__(self, shared: BundleDefaults | None = None, tools: Collection[str] | None = None) -> None:
+    def __init__(self, shared: BundleContent | None = None, tools: Collection[str] | None = None) -> None:
         """Access rules are checked here if the world's `tools` are known."""
         self.tasks: list[Task] = []
         self._shared, self._tools = shared, tools
         self._places: dict[str, Place] = {}
-        self._good_rules: set[AccessRule] = set()
         self._extras: dict[str, Place] = {}
         """The columns that went into `config`, and where each was first seen."""
         self._checked_roles: set[tuple[str, frozenset[str]]] = set()
@@ -44,7 +42,8 @@ class Builder:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            self._add(rows, split, sources)
+            for row in rows:
+                self._keep(self.build(row, split, sources), row.place)
         finally:
             if collecting:
                 gc.enable()
@@ -55,10 +54,6 @@ class Builder:
                 f"model is not shown. To say that you mean it, write `config.{extras[0]:.40}`.",
                 stacklevel=2,
             )
-
-    def _add(self, rows: Iterable[Row], split: str | None, sources: FileResolver | None) -> None:
-        for row in rows:
-            self._keep(self.build(row, split, sources), row.place)
 
     def build(self, row: Row, split: str | None = None, sources: FileResolver | None = None) -> Task:
         place, data, listed_under = row
@@ -74,7 +69,7 @@ class Builder:
         """Move into `config` each column that is neither a field nor a slip for one that the row lacks."""
         for name in [name for name in fields if name not in FIELDS]:
             head, dot, _ = name.partition(".")
-            if (meant := _meant_field(head)) is not None and (dot or meant not in fields):
+            if (meant := _misspelt(head, FIELDS)) is not None and (dot or meant not in fields):
                 hint = f"If it is data for the world, write `config.{name:.40}`."
                 raise place.error(f"There is no such field. Did you mean {meant!r}? {hint}", name)
             fields["config"] = _with_key(fields.get("config", {}), [name], fields.pop(name), place, name)
@@ -85,22 +80,21 @@ class Builder:
         if not task.access:
             return
         role, ruled = pair = task.role or DEFAULT_ROLE, frozenset(rule.role for rule in task.access)
-        if pair not in self._checked_roles and (other := misspelt(role, ruled)) is not None:
+        if pair not in self._checked_roles and (other := _misspelt(role, ruled)) is not None:
             problem = f"Task {task.id!r} plays as {role!r}, so the rules for {other!r} do not apply. Is one misspelt?"
             warnings.warn(str(place.error(problem, "role")), stacklevel=2)
         self._checked_roles.add(pair)
 
     def check_rules(self, rules: Iterable[AccessRule], place: Place, task_id: str | None = None) -> None:
+        if self._tools is None:
+            return
         for index, rule in enumerate(rules):
-            if self._tools is not None and rule not in self._good_rules:
+            try:
                 # We do not know yet whether the task has `end_turn`, so a rule may name it.
-                names = [*self._tools, *([END_TURN] if END_TURN in rule.tools else [])]
-                try:
-                    allowed_tools(names, None, [rule])
-                except SetupError as error:
-                    problem = f"Task {task_id!r}: {error}" if task_id else str(error)
-                    raise place.error(problem, f"access[{index}].tools") from None
-                self._good_rules.add(rule)
+                check_names(rule, [*self._tools, END_TURN] if END_TURN in rule.tools else self._tools)
+            except SetupError as error:
+                problem = f"Task {task_id!r}: {error}" if task_id else str(error)
+                raise place.error(problem, f"access[{index}].tools") from None
 
     def _task(
         self, fields: dict[str, Any], place: Place, splits: Iterable[str | None], sources: FileResolver | None
@@ -109,9 +103,9 @@ class Builder:
             if split is not None and fields.setdefault("split", split) != split:
                 raise place.error(f"It is {fields['split']!r:.40}, among the tasks of {split!r}. Remove it.", "split")
         if sources is not None and "files" in fields:
-            fields["files"] = resolved_files(fields["files"], sources, place)
+            fields["files"] = sources.files(fields["files"], place)
         if sources is not None and isinstance(fields.get("prompt"), list):
-            fields["prompt"] = _with_image_files(fields["prompt"], sources, place)
+            fields["prompt"] = sources.with_images(fields["prompt"], place)
         if self._shared is not None:
             self._shared.fill(fields, place)
         try:
@@ -147,15 +141,22 @@ def _fields(data: Any, place: Place) -> dict[str, Any]:
             raise place.error("It is given twice. Remove one.", name)
         if value is not None and not (isinstance(value, float) and value != value):  # pandas writes NaN for "absent"
             fields[name] = _tidied(name, value, place)
-    if not FIELDS.issuperset(fields):
-        for name in [name for name in fields if name.startswith("config.")]:
-            fields["config"] = _with_key(fields.get("config", {}), name.split(".")[1:], fields.pop(name), place, name)
+    for name in [name for name in fields if name.startswith("config.")]:
+        fields["config"] = _with_key(fields.get("config", {}), name.split(".")[1:], fields.pop(name), place, name)
     return fields
 
 
 @lru_cache(maxsize=1024)
-def _meant_field(name: str) -> str | None:
-    return misspelt(name, FIELDS)
+def _misspelt(written: str, known: frozenset[str]) -> str | None:
+    """The name that `written` is a slip for, as `promt` is for `prompt`. Neither `tiles` nor `files2` is one."""
+    return next((name for name in sorted(known) if name != written and _is_slip(written.lower(), name.lower())), None)
+
+
+def _is_slip(written: str, name: str) -> bool:
+    if written != name and re.sub(r"\d", "", written) == re.sub(r"\d", "", name):
+        return False
+    is_close = sorted(written) == sorted(name) or difflib.SequenceMatcher(None, written, name).ratio() >= 0.8
+    return is_close and written[:1] == name[:1]
 
 
 def _tidied(name: str, value: Any, place: Place) -> Any:
@@ -176,38 +177,6 @@ def _with_key(config: Any, keys: list[str], value: Any, place: Place, field: str
     if not isinstance(config, Mapping) or (key in config and not rest):
         raise place.error("`config` already has a value there. Remove one.", field)
     return {**config, key: _with_key(config.get(key, {}), rest, value, place, field) if rest else value}
-
-
-def resolved_files(files: Iterable[Any], sources: FileResolver, place: Place) -> list[Any]:
-    resolved = []
-    for index, file in enumerate(files):
-        if isinstance(file, Mapping) and isinstance(src := file.get("src"), str | bytes) and src:
-            src = os.fsdecode(src)  # Parquet may hold bytes, which pydantic would take as a path
-            try:
-                file = {**file, "src": sources.resolve(src)}
-            except ValueError as error:
-                raise place.error(str(error), f"files[{index}].src") from None
-            name, dest = PureWindowsPath(src).name, str(file.get("dest", ""))
-            # A link keeps its own name, not its target's.
-            if name not in ("", "..", PurePath(file["src"]).name) and (dest in ("", ".") or dest.endswith("/")):
-                file["dest"] = str(PurePosixPath(dest, name))
-        resolved.append(file)
-    return resolved
-
-
-def _with_image_files(part: Any, sources: FileResolver, place: Place) -> Any:
-    """In a task file, an image is a block with a `path`."""
-    match part:
-        case list():
-            return [each if isinstance(each, list) else _with_image_files(each, sources, place) for each in part]
-        case {"type": "image", "path": str(path)}:
-            try:
-                return {"type": "image", "image": Path(sources.resolve(path)).read_bytes()}
-            except (ValueError, OSError) as error:
-                raise place.error(str(error), "prompt") from None
-        case {"role": _, "content": list(content)}:
-            return part | {"content": _with_image_files(content, sources, place)}
-    return part
 
 
 def _check_prompt(task: Task, place: Place) -> None:

@@ -5,7 +5,6 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,22 +63,13 @@ def load_table(rows: TaskInput, table: Table) -> tuple[list[Task], TaskStream | 
     for split, part in by_split(rows):
         table.check_features(getattr(part, "features", None) or {})
         if split in (None, "train") and (is_iterable_dataset(part) or is_stream(part)):
-            stream = TaskStream(part, partial(_build_from_table, table, split))
-            builder.add(map(_with_index_as_id, table.task_rows(stream.sample(), split)))
+            stream = TaskStream(part, Builder(), split, table)
+            builder.add(stream.sample())
         else:
             is_file = isinstance(part, str | os.PathLike)
             read = read_file(Path(os.path.expanduser(part)), is_table=True) if is_file else read_objects(part)
             builder.add(map(with_id, table.task_rows(read, split)))
     return builder.tasks, stream
-
-
-def _build_from_table(table: Table, split: str | None, row: Row) -> Task:
-    return Builder().build(_with_index_as_id(*table.task_rows([row], split)))
-
-
-def _with_index_as_id(row: Row) -> Row:
-    has_id = not isinstance(row.data, Mapping) or "id" in row.data
-    return row if has_id else row._replace(data={"id": f"stream-{row.place.number}", **row.data})
 
 
 def _manifest_path(source: str | os.PathLike[str]) -> Path | None:
@@ -137,15 +127,11 @@ def _build(
             in_bundle = bundle is not None and bundle.holds(path.parent)
             builder.add(read_file(path), split, bundle if in_bundle else FileResolver(path.parent, confined=False))
         elif may_stream and split in (None, "train") and is_stream(part):
-            stream = TaskStream(part, partial(_build_from_stream, builder, split))
-            builder.add(map(_with_index_as_id, stream.sample()), split)
+            stream = TaskStream(part, builder, split)
+            builder.add(stream.sample(), split)
         else:
             builder.add(read_objects(part), split)
     return stream
-
-
-def _build_from_stream(builder: Builder, split: str | None, row: Row) -> Task:
-    return builder.build(_with_index_as_id(row), split)
 
 
 def _tool_names(world: type[World]) -> list[str]:

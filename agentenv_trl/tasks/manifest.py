@@ -8,29 +8,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, ValidationError
+from pydantic import ValidationError
 
-from agentenv_trl.tasks.builder import explain, resolved_files
+from agentenv_trl.tasks.builder import explain
 from agentenv_trl.tasks.readers import READERS, by_split, read_file
 from agentenv_trl.tasks.rows import COMMON_SPLITS, Place, Row, read_text
-from agentenv_trl.tasks.shared import BundleDefaults
+from agentenv_trl.tasks.shared import VERSION, BundleContent
 from agentenv_trl.tasks.sources import FileResolver
 
 NAME = "bundle.toml"
-VERSION = 1
 _BESIDE = ("tasks", *COMMON_SPLITS)
 _SHARD = re.compile(rf"-\d+-of-\d+.*|(?:{'|'.join(f'(?<=^{name})' for name in _BESIDE)})[-_.]?\d+$", re.IGNORECASE)
 _NEAR_MISS = re.compile(r"(?:tasks?|train(?:ing)?|eval(?:uation)?|test(?:s|ing)?|valid(?:ation)?)(?:[\W_].*)?")
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".gz", ".txt")
-
-
-class Content(BundleDefaults):
-    version: int = VERSION
-    name: str = ""
-    description: str = ""
-    world: str = "world.py"
-    world_kwargs: dict[str, Any] = Field(default_factory=dict)
-    tasks: Any = None
 
 
 class Manifest:
@@ -52,7 +42,7 @@ class Manifest:
         match = re.search(pattern, self._text, re.MULTILINE)
         return Place(str(self.path), match and self._text.count("\n", 0, match.start()) + 1)
 
-    def _checked(self, data: dict[str, Any]) -> Content:
+    def _checked(self, data: dict[str, Any]) -> BundleContent:
         if (version := data.get("version", VERSION)) not in (VERSION, str(VERSION)):
             raise self.place("version").error(
                 f"This is the version of the format, and agentenv_trl reads {VERSION}, not {version!r}. "
@@ -61,11 +51,11 @@ class Manifest:
             )
         if isinstance(files := data.get("files"), list):
             named = [{"src": file} if isinstance(file, str) else file for file in files]
-            data["files"] = resolved_files(named, self.sources, self.place("files"))
+            data["files"] = self.sources.files(named, self.place("files"))
         try:
-            return Content.model_validate(data)
+            return BundleContent.model_validate(data)
         except ValidationError as error:
-            raise explain(error, self.place, Content) from None
+            raise explain(error, self.place, BundleContent) from None
 
     def task_rows(self) -> list[tuple[str | None, Iterator[Row]]]:
         """The rows of each task file, and its split."""

@@ -14,17 +14,7 @@ from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.tasks import folders
 from agentenv_trl.tasks.readers import nearest_file
 
-BUILT_IN = {
-    "catch": "Catch",
-    "code": "Code",
-    "grid": "Grid",
-    "inventory": "Inventory",
-    "sql": "Sql",
-    "sudoku": "Sudoku",
-    "support": "Support",
-    "wordle": "Wordle",
-}
-
+BUILT_IN = ("catch", "code", "grid", "inventory", "sql", "sudoku", "support", "wordle")
 _FILE = re.compile(r"(?P<file>.+\.py)(?::(?P<name>[\w.]+))?")
 _MODULE = re.compile(r"(?P<module>[\w-]+(?:\.[\w-]+)*):(?P<name>[\w.]+)")
 
@@ -32,7 +22,7 @@ _MODULE = re.compile(r"(?P<module>[\w-]+(?:\.[\w-]+)*):(?P<name>[\w.]+)")
 def find_world(reference: str, folder: Path) -> type[World]:
     """Files and modules are looked for in `folder` first."""
     if (name := reference.lower()) in BUILT_IN:
-        return _world_in(importlib.import_module(f"agentenv_trl.worlds.{name}"), BUILT_IN[name], reference)
+        return _world_in(importlib.import_module(f"agentenv_trl.worlds.{name}"), name.title(), reference)
     match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
     if match is None:
         nearest = nearest_file(folder / reference) if "/" in reference else did_you_mean(reference, BUILT_IN)

@@ -1,34 +1,38 @@
-"""The defaults that `bundle.toml` sets for all of its tasks."""
+"""What `bundle.toml` holds, and how its defaults apply to each of its tasks."""
 
 import re
 import warnings
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.task import AccessRule, Message, TaskFile
 from agentenv_trl.tasks.rows import Place
 
+VERSION = 1
 _PLACEHOLDER = re.compile(r"\{(config(?:\.[^\s.{}]+)+)\}")
 _BARE_PLACEHOLDER = re.compile(r"\{(\w+)\}")
-_DEFAULTS = ("turns", "role", "max_calls")
+_DEFAULTS = ("prompt", "turns", "role", "max_calls")
+_Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class BundleDefaults(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
+class BundleContent(BaseModel, frozen=True, extra="forbid"):
     prompt: str | Annotated[list[Message], Field(min_length=1)] | None = None
     system_prompt: str | None = None
-    turns: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] | None = (
-        None
-    )
+    turns: _Texts | None = None
     role: Annotated[str, Field(min_length=1)] | None = None
     max_calls: Annotated[int, Field(ge=1)] | None = None
     config: dict[str, Any] = Field(default_factory=dict)
     access: tuple[AccessRule, ...] = ()
     files: tuple[TaskFile, ...] = ()
+    version: int = VERSION
+    name: str = ""
+    description: str = ""
+    world: str = "world.py"
+    world_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tasks: Any = None
 
     def fill(self, fields: dict[str, Any], place: Place) -> None:
         """Add the defaults to a task's fields. The task's own fields and access rules override the bundle's."""
@@ -40,7 +44,7 @@ class BundleDefaults(BaseModel):
             fields["access"] = [*self.access, *fields.get("access", ())]
         if self.files:
             fields["files"] = [*fields.get("files", ()), *self.files]
-        for name in ("prompt", *_DEFAULTS):
+        for name in _DEFAULTS:
             if name not in fields and (value := getattr(self, name)) is not None:
                 fields[name] = value if name == "role" else _filled(value, fields, place)
         if self.system_prompt is not None and "prompt" in fields:
@@ -48,7 +52,7 @@ class BundleDefaults(BaseModel):
 
     def overriding(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Apply the bundle to one of a world's default tasks. The user cannot edit that task, so the bundle wins."""
-        replaced = [name for name in ("prompt", *_DEFAULTS) if getattr(self, name) is not None]
+        replaced = [name for name in _DEFAULTS if getattr(self, name) is not None]
         kept = {name: value for name, value in fields.items() if name not in replaced}
         return {**kept, "config": {**kept.get("config", {}), **self.config}, "access": [*kept["access"], *self.access]}
 

@@ -2,14 +2,16 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.tasks.arrow_rows import is_dataset, read_dataset, without_nones
+from agentenv_trl.tasks.builder import Builder
 from agentenv_trl.tasks.rows import MAX_TASKS, Place, Row
+from agentenv_trl.tasks.tables import Table
 
 SAMPLE = 100
 """How many of a stream's first tasks are kept in memory, for checks and for playing by hand."""
@@ -24,10 +26,13 @@ class TaskStream:
     """Each pass gives the same tasks from the start, which is how a resumed run finds its place."""
 
     source: Any
-    build: Callable[[Row], Task]
+    builder: Builder
+    split: str | None
+    table: Table | None = None
+    """Set where the source gives a table's rows, and not tasks."""
 
     def sample(self) -> Iterator[Row]:
-        return itertools.islice(rows_of(self.source), SAMPLE)
+        return self._task_rows(itertools.islice(_rows_of(self.source), SAMPLE))
 
     def __iter__(self) -> Iterator[Task]:
         """A stream that ends starts again. The trainer could not resume in a second epoch of unknown length."""
@@ -41,9 +46,9 @@ class TaskStream:
     def _one_pass(self) -> Iterator[Task]:
         """One bad row, hours into a run, must not end it."""
         skipped = in_a_row = held_out = 0
-        for number, row in enumerate(rows_of(self.source)):
+        for number, row in enumerate(_rows_of(self.source)):
             try:
-                task, in_a_row = self.build(row), 0
+                task, in_a_row = self.builder.build(next(self._task_rows([row])), self.split), 0
             except SetupError as error:
                 skipped, in_a_row = skipped + 1, in_a_row + 1
                 if in_a_row == SAMPLE:
@@ -55,6 +60,12 @@ class TaskStream:
                 yield task
             elif number >= SAMPLE and (held_out := held_out + 1) == 1:
                 logger.warning(_HELD_OUT_TOO_LATE, task.split, SAMPLE, task.split)
+
+    def _task_rows(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """A task without an id is named after its index."""
+        for row in rows if self.table is None else self.table.task_rows(rows, self.split):
+            has_id = not isinstance(row.data, Mapping) or "id" in row.data
+            yield row if has_id else row._replace(data={"id": f"stream-{row.place.number}", **row.data})
 
 
 def is_iterable_dataset(value: object) -> bool:
@@ -68,10 +79,11 @@ def is_stream(tasks: Any) -> bool:
     return callable(tasks) and not isinstance(tasks, Iterable)
 
 
-def rows_of(source: Any) -> Iterator[Row]:
+def _rows_of(source: Any) -> Iterator[Row]:
     if is_dataset(source):
         return read_dataset(source)
-    items = map(without_nones, source()) if _takes_no_index(source) else _by_index(source)
+    takes_index = inspect.signature(source).parameters and not inspect.isgeneratorfunction(source)
+    items = _by_index(source) if takes_index else map(without_nones, source())
     return (Row(Place("The stream of tasks", index, "index"), item) for index, item in enumerate(items))
 
 
@@ -83,8 +95,3 @@ def _by_index(function: Callable[[int], Any]) -> Iterator[Any]:
             raise SetupError(
                 f"The function for tasks has none at the index {index}. Pass a finite list as it is."
             ) from error
-
-
-def _takes_no_index(function: Callable[..., Any]) -> bool:
-    parameters = inspect.signature(function).parameters
-    return not parameters or inspect.isgeneratorfunction(function)

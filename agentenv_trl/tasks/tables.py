@@ -18,6 +18,8 @@ from agentenv_trl.tasks.csv_cells import structured
 from agentenv_trl.tasks.rows import QUESTION_COLUMNS, Place, Row, split_name
 
 Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
+_Parts = list[tuple[str, str | None]]
+"""A template, as each piece of text and the column that follows it."""
 
 _CONTEXTS = ("body", "context", "passage", "story")
 _CHOICE = re.compile(r"(?i)choices|options|(?:choice|option|op)[ _]?[a-e0-5]")
@@ -46,24 +48,21 @@ class Table:
 
     def task_rows(self, rows: Iterable[Row], split: str | None) -> Iterator[Row]:
         """Arrow and CSV leave out empty cells, so a column that a row lacks is filled in with `None`."""
-        rows = _by_row(list(rows))
+        if not (rows := _by_row(list(rows))):
+            return
         for row in rows:
             if not isinstance(row.data, Mapping):
                 raise row.place.error(f"A row has named columns, such as `question`, but this is {row.data!r:.60}.")
         self._columns |= dict.fromkeys(itertools.chain.from_iterable(row.data for row in rows))
         columns = list(self._columns)
-        answer = self._answer_column(columns, rows[0].place) if rows else None
-        write = self._prompt_writer(columns, answer, rows[0].place) if rows else None
+        answer = self._answer_column(columns, rows[0].place)
+        parts = self._prompt_parts(columns, answer, rows[0].place)
         for place, data, listed_under in rows:
-            assert write is not None
-            yield Row(
-                place, self._task(dict.fromkeys(columns) | dict(data), place, split or listed_under, answer, write)
-            )
+            cells = dict.fromkeys(columns) | dict(data)
+            yield Row(place, self._task(cells, place, split or listed_under, answer, parts))
 
-    def _task(
-        self, row: dict[str, Any], place: Place, split: str | None, answer: str | None, write: Callable[..., Any]
-    ) -> dict[str, Any]:
-        prompt = write(row, place)
+    def _task(self, row: dict[str, Any], place: Place, split: str | None, answer: str | None, parts: _Parts) -> Any:
+        prompt = self.prompt(row) if callable(self.prompt) else _filled(parts, row, place)
         messages = _as_messages(prompt, place)
         if answer is not None:
             row["answer"] = row[answer]
@@ -103,17 +102,17 @@ class Table:
             raise place.error(f'The answer could be {_listed(found)}. Choose one, as in `answer="{found[0]}"`.')
         return found[0] if len(found) == 1 else None
 
-    def _prompt_writer(self, columns: list[str], answer: str | None, place: Place) -> Callable[..., Any]:
-        if callable(function := self.prompt):
-            return lambda row, place: function(row)
-        if function is None:
+    def _prompt_parts(self, columns: list[str], answer: str | None, place: Place) -> _Parts:
+        if callable(prompt := self.prompt):
+            return []
+        if prompt is None:
             parts = _usual_prompt(columns, place)
         else:
-            parts = [("", function)] if function in columns or "{" not in function else _template_parts(function)
+            parts = [("", prompt)] if prompt in columns or "{" not in prompt else _template_parts(prompt)
         for name in filter(None, (name for _, name in parts)):
             if _existing(name, columns, place) == answer:
                 raise SetupError(f"`prompt` names `{name}`, which would show the model its answer. Leave it out.")
-        return lambda row, place: _filled(parts, row, place)
+        return parts
 
 
 def _by_row(rows: list[Row]) -> list[Row]:
@@ -137,7 +136,7 @@ def _check_answer(value: Any, place: Place, column: str | None) -> None:
         )
 
 
-def _usual_prompt(columns: list[str], place: Place) -> list[tuple[str, str | None]]:
+def _usual_prompt(columns: list[str], place: Place) -> _Parts:
     questions, contexts, letters = (_among(names, columns) for names in (QUESTION_COLUMNS, _CONTEXTS, set("abcde")))
     choices = letters if len(letters) > 2 else [column for column in columns if _CHOICE.fullmatch(str(column).strip())]
     if not questions:
@@ -152,7 +151,7 @@ def _usual_prompt(columns: list[str], place: Place) -> list[tuple[str, str | Non
     return [("", contexts[0]), ("\n\n", questions[0])] if contexts else [("", questions[0])]
 
 
-def _template_parts(template: str) -> list[tuple[str, str | None]]:
+def _template_parts(template: str) -> _Parts:
     try:
         parts = list(string.Formatter().parse(template))
     except ValueError as error:
@@ -162,7 +161,7 @@ def _template_parts(template: str) -> list[tuple[str, str | None]]:
     return [(text, name) for text, name, _, _ in parts]
 
 
-def _filled(parts: list[tuple[str, str | None]], row: dict[str, Any], place: Place) -> Any:
+def _filled(parts: _Parts, row: dict[str, Any], place: Place) -> Any:
     cells = {name: row[name] for _, name in parts if name and row[name] not in (None, "")}
     questions = [name for _, name in parts if name and name.lower() not in _CONTEXTS]
     if questions and cells.keys().isdisjoint(questions):

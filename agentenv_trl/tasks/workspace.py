@@ -56,9 +56,9 @@ class Workspace(AbstractContextManager["Workspace"]):
     def restore(self, baseline: StrPath | None = None) -> None:
         """Delete everything in the workspace, and copy in the content of the folder `baseline`."""
         root, source = self.path, None if baseline is None else _real(baseline)
-        if source is not None and not source.is_dir():
-            raise SetupError(f"The baseline {str(baseline)!r} is not a folder. Point `baseline` at one.")
         if source is not None:
+            if not source.is_dir():
+                raise SetupError(f"The baseline {str(baseline)!r} is not a folder. Point `baseline` at one.")
             _check_apart(source, root)
         self._check_disposable(root)
         for child in root.iterdir():

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -123,12 +124,10 @@ class SandboxWorld(World):
 
     def __init__(self, **sandbox_options: Any) -> None:
         self.sandbox_options = sandbox_options
-        self._sandbox: Sandbox | None = None
 
-    @property
+    @cached_property
     def sandbox(self) -> Sandbox:
-        self._sandbox = self._sandbox or Sandbox(self.workspace, **self.sandbox_options)
-        return self._sandbox
+        return Sandbox(self.workspace, **self.sandbox_options)
 
     def reset(self, task: Any) -> None:
         self.sandbox.start()
