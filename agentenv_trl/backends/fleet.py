@@ -64,10 +64,6 @@ class Fleet(AbstractContextManager["Fleet"]):
             fleet._uid, _fleets[uid] = uid, fleet
         return fleet
 
-    def restart_after_fork(self) -> None:
-        self._finalizer.detach()
-        self._start_afresh()
-
     @property
     def steps(self) -> int:
         """How many masked steps have run."""
@@ -86,7 +82,7 @@ class Fleet(AbstractContextManager["Fleet"]):
                     "that this process plays at once: per_device_train_batch_size * steps_per_generation in training."
                 )
             slot = heapq.heappop(self._free)
-            lease = self._leases[slot] = Lease(self, slot, self._driver, self._lock, self._free_slot)
+            lease = self._leases[slot] = Lease(self, slot)
             return lease
 
     async def lease_when_free(self, context: Context) -> "Lease":
@@ -98,13 +94,6 @@ class Fleet(AbstractContextManager["Fleet"]):
                 with self._lock:
                     if self._free:  # another thread may have taken the slot
                         return self.lease()
-
-    def _free_slot(self, slot: int) -> None:
-        del self._leases[slot]
-        self._driver.vacate(slot)
-        heapq.heappush(self._free, slot)
-        if self._line:
-            runtime.post(self._line.wake)
 
     def reset(self, slot: int, start: Any) -> "Future[Any]":
         """Drop the slot's queued commands and reset it. If it is leased, the holder's next step is a fault."""
@@ -146,40 +135,42 @@ class Fleet(AbstractContextManager["Fleet"]):
 class Lease:
     """The right to use one slot. Once it is released, it cannot touch the slot's next game."""
 
-    def __init__(self, fleet: Fleet, slot: int, driver: Driver, lock: Any, free_slot: Callable[[int], None]) -> None:
+    def __init__(self, fleet: Fleet, slot: int) -> None:
         self.fleet, self.slot = fleet, slot
         self.was_reset = False
         """Whether someone else has reset the slot in the middle of its game."""
-        self._driver, self._lock, self._free_slot = driver, lock, free_slot
-        self._held = True
 
     def reset(self, start: Any) -> "Future[Any]":
-        with self._lock:
+        with self.fleet._lock:
             self._check_held()
             self.was_reset = False
-            return self._driver.reset({self.slot: start})[0]
+            return self.fleet._driver.reset({self.slot: start})[0]
 
     def step(self, action: Any) -> "Future[Any]":
-        with self._lock:
+        with self.fleet._lock:
             self._check_held()
             if self.was_reset:
                 raise WorldError(f"slot {self.slot} was reset from outside, in the middle of its game", "slot_reset")
-            return self._driver.step(self.slot, action)
+            return self.fleet._driver.step(self.slot, action)
 
     async def check_overrun(self, seconds: float) -> None:
         """Raise a fault if most of a call's `seconds` went to other slots. Any slot may have hung a shared step."""
-        if (held_up := self._driver.seconds_held_up(self.slot)) > seconds / 2:
+        if (held_up := self.fleet._driver.seconds_held_up(self.slot)) > seconds / 2:
             message = f"slot {self.slot} waited {held_up:.1f} s for a call of the simulator that other slots are in"
             raise WorldError(message, "simulator_timeout")
 
     def release(self) -> None:
-        with self._lock:
-            if self._held:
-                self._held = False
-                self._free_slot(self.slot)
+        fleet = self.fleet
+        with fleet._lock:
+            if fleet._leases.get(self.slot) is self:
+                del fleet._leases[self.slot]
+                fleet._driver.vacate(self.slot)
+                heapq.heappush(fleet._free, self.slot)
+                if fleet._line:
+                    runtime.post(fleet._line.wake)
 
     def _check_held(self) -> None:
-        if not self._held:
+        if self.fleet._leases.get(self.slot) is not self:
             raise WorldError(f"the lease of slot {self.slot} has been released", "slot_released")
 
 
@@ -243,7 +234,8 @@ class FleetWorld(World):
 
 def _restart_after_fork() -> None:
     for fleet in set(_fleets.values()):
-        fleet.restart_after_fork()
+        fleet._finalizer.detach()
+        fleet._start_afresh()
 
 
 if hasattr(os, "register_at_fork"):
