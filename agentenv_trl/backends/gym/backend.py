@@ -8,7 +8,7 @@ from typing import Any
 
 from agentenv_trl.backends.fleet import Fleet
 from agentenv_trl.backends.gym.actions import step_tool
-from agentenv_trl.backends.gym.world import GymFleetWorld, GymWorld, Rules
+from agentenv_trl.backends.gym.world import GymFleetWorld, GymWorld
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
@@ -45,15 +45,16 @@ class GymBackend(ClassBackend):
         self._arguments = name, make, actions, unfinished_reward, slots
         sample = make() if slots is None else make(1)
         try:
-            space, rules = _inspected(sample, slots is not None, unfinished_reward)
+            space, threshold = _inspected(sample, slots is not None)
         finally:
             getattr(sample, "close", tuple)()
+        rules = {"unfinished_reward": unfinished_reward, "threshold": threshold}
         if slots is None:
-            super().__init__(GymWorld, {"make": make, "rules": rules})
+            super().__init__(GymWorld, {"make": make, **rules})
         else:
             from agentenv_trl.backends.gym.vector import simulator
 
-            super().__init__(GymFleetWorld, {"fleet": Fleet(simulator(make), slots), "rules": rules})
+            super().__init__(GymFleetWorld, {"fleet": Fleet(simulator(make, type(sample)), slots), **rules})
         self.name, self._tools = name, (step_tool(space, actions, GymWorld.act),)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,7 +70,8 @@ class GymBackend(ClassBackend):
             await asyncio.to_thread(fleet.close)
 
 
-def _inspected(env: Any, wants_vector: bool, unfinished_reward: float) -> tuple[Any, Rules]:
+def _inspected(env: Any, wants_vector: bool) -> tuple[Any, float | None]:
+    """The space of one player's actions, and the registry's `reward_threshold`."""
     if not (hasattr(env, "step") and hasattr(env, "reset")) or hasattr(env, "num_envs") != wants_vector:
         raise SetupError(
             "Give an id, or a function that makes a new environment. With `slots`, the function takes a number and "
@@ -78,7 +80,7 @@ def _inspected(env: Any, wants_vector: bool, unfinished_reward: float) -> tuple[
     if "seed" not in inspect.signature(env.reset).parameters:
         raise SetupError("The environment's `reset` must take `seed`, so that a group's rollouts play the same game.")
     space = getattr(env, "single_action_space" if wants_vector else "action_space", None)
-    return space, Rules(unfinished_reward, getattr(getattr(env, "spec", None), "reward_threshold", None))
+    return space, getattr(getattr(env, "spec", None), "reward_threshold", None)
 
 
 def seeded_tasks(prompt: str) -> list[Task]:

@@ -17,10 +17,8 @@ Make = Callable[[int], Any]
 _TRIAL_SLOTS, _TRIAL_STEPS = 3, 20
 
 
-def simulator(make: Make) -> Callable[[int], Simulator]:
-    sample = make(1)
-    sample.close()
-    if isinstance(sample, SyncVectorEnv):
+def simulator(make: Make, vector_class: type) -> Callable[[int], Simulator]:
+    if issubclass(vector_class, SyncVectorEnv):
         return partial(SeparateEnvs, make)
     _check_independence(make)
     return partial(SharedArrays, make)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,21 +76,15 @@ def _rounded(value: Any) -> Any:
     return float(f"{value:.{_DIGITS}g}") if abs(value) < 10**_DIGITS else round(value, 0)
 
 
-@dataclass(frozen=True)
-class Rules:
-    unfinished_reward: float
-    threshold: float | None
-    """The total reward that Gymnasium's registry calls a solve."""
-
-
 @functools.cache
 def _warn_that_giving_up_wins() -> None:
     logger.warning("This game's steps cost reward, so giving up at once wins. Set a negative `unfinished_reward`.")
 
 
 class GymWorld(World):
-    def __init__(self, make: Any, rules: Rules) -> None:
-        self._make, self._rules = make, rules
+    def __init__(self, make: Any, unfinished_reward: float, threshold: float | None) -> None:
+        """`threshold` is the total reward that Gymnasium's registry calls a solve."""
+        self._make, self._unfinished_reward, self._threshold = make, unfinished_reward, threshold
         self._env: Any = None
 
     def reset(self, task: Task) -> None:
@@ -114,10 +107,10 @@ class GymWorld(World):
     def score(self, reply: str) -> Score:
         last, total = self._last, sum(self._context.rewards)
         if not (last.terminated or last.truncated) or last.info.get(FORFEIT):
-            if total < 0 <= self._rules.unfinished_reward:
+            if total < 0 <= self._unfinished_reward:
                 _warn_that_giving_up_wins()
-            return Score(self._rules.unfinished_reward, solved=False, reason=last.info.get("reason", ""))
-        by_total = last.terminated and total > 0 if self._rules.threshold is None else total >= self._rules.threshold
+            return Score(self._unfinished_reward, solved=False, reason=last.info.get("reason", ""))
+        by_total = last.terminated and total > 0 if self._threshold is None else total >= self._threshold
         solved = last.info.get("is_success", last.info.get("success", by_total))
         return Score(0.0, bool(solved), reason=last.info.get("reason", ""))
 
@@ -127,8 +120,8 @@ class GymWorld(World):
 
 
 class GymFleetWorld(GymWorld, FleetWorld):
-    def __init__(self, fleet: Fleet, rules: Rules) -> None:
-        super().__init__(None, rules)
+    def __init__(self, fleet: Fleet, unfinished_reward: float, threshold: float | None) -> None:
+        super().__init__(None, unfinished_reward, threshold)
         self.fleet = fleet
 
     def reset(self, task: Task) -> None:  # type: ignore[override]
