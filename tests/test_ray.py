@@ -190,6 +190,29 @@ def test_a_world_plays_in_an_actor_as_it_does_here(shared, tmp_path):
     assert [each.ending for each in by_expert] == ["finished"] * 2
 
 
+class Fussy(World):
+    def on_reply(self, reply):
+        if reply == "bad":
+            raise ToolError("Say it nicely.")
+        return "More?" if len(self.replies) < 2 else None
+
+    def score(self, reply):
+        return Score(len(self.replies) / 2, reason=" ".join(self.replies))
+
+
+def test_a_reply_that_the_world_refuses_is_the_models_mistake_and_is_not_kept(shared):
+    def play(env):
+        retried, plain = env.episode("a"), env.episode("a")
+        seen = [retried.call("end_turn", response=reply) for reply in ("bad", "one", "bad", "two")]
+        plain.next_turn().end("bad")
+        return seen, [(each.result().reward, each.result().reason) for each in (retried, plain)]
+
+    with AgentEnv.local(Fussy, TASKS) as here, on_ray(Fussy) as there:
+        seen, scores = play(there)
+        assert (seen, scores) == play(here)
+    assert (seen[0], scores) == ("Error: Say it nicely.", [(1, "one two"), (0, "")])
+
+
 def test_an_actors_rewards_go_to_their_calls(shared):
     with on_ray(Mine, MINE_TASKS) as env:
         assert_rewards_add_up(env)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
@@ -70,9 +69,10 @@ class AgentEnv:
         bundle = load_bundle(source, tasks)
         backend: Backend = ClassBackend(bundle.world, {**bundle.world_kwargs, **(world_kwargs or {})})
         if runner == "ray":
-            from agentenv_trl.backends.ray import RayBackend
+            require("ray", "ray")
+            from agentenv_trl.backends.ray.backend import RayBackend
 
-            backend = RayBackend(backend, checked, **(runner_kwargs or {}))
+            backend = RayBackend(backend, checked, dict(runner_kwargs or {}))
         return cls._of(backend, bundle.tasks, checked, bundle.stream)
 
     @classmethod
@@ -176,8 +176,8 @@ class AgentEnv:
         require("mcp", "mcp")
         from agentenv_trl.backends.mcp.backend import connect
 
-        settings = take_settings(options)
-        return cls._of(*connect(servers, [] if tasks is None else load_tasks(tasks), settings, options), settings)
+        settings, known = take_settings(options), [] if tasks is None else load_tasks(tasks)
+        return cls._of(connect(servers, known, settings, options), known, settings)
 
     @classmethod
     def agent(cls, run: Callable[[Task, Endpoint], Any], tasks: TaskInput, **options: Any) -> Self:
@@ -204,11 +204,18 @@ class AgentEnv:
 
     @classmethod
     def wrap(cls, environment: type, dataset: "Dataset | Sequence[Mapping[str, Any]]", **options: Any) -> Self:
-        """A plain TRL environment class and its dataset, with overlap, deadlines, clean-up and unscored faults."""
-        from agentenv_trl.backends.wrap import backend as wrap
+        """A plain TRL environment class and its dataset, with overlap, deadlines, clean-up and unscored faults.
+
+        Args:
+            faults: Exception types that leave a rollout unscored when a tool raises them. Others reach the model.
+            observe: Whether `reset` returns text for the prompt. By default, yes unless it is annotated `-> None`.
+            reuse: Whether an instance plays one episode after another. By default, yes unless the class has `close`.
+        """
+        from agentenv_trl.backends.wrap.backend import WrapBackend, row_tasks
 
         settings = take_settings(options)
-        return cls._of(*wrap.adapt(environment, dataset, settings, **options), settings)
+        tasks = row_tasks(dataset, settings.split)
+        return cls._of(WrapBackend(environment, dataset, settings, **options), tasks, settings)
 
     @classmethod
     def open(cls, source: LocalSource, tasks: TaskInput | None = None, **options: Any) -> Self:
@@ -346,7 +353,7 @@ class AgentEnv:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __repr__(self) -> str:

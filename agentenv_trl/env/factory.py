@@ -262,5 +262,4 @@ def leave(environment: object) -> None:
 
 
 def guard_rewards(factory: object, functions: list[Any]) -> list[Any]:
-    is_ours = isinstance(factory, type) and issubclass(factory, BaseEnvironment)
-    return cast("type[BaseEnvironment]", factory)._guard_rewards(functions) if is_ours else functions
+    return cast("type[BaseEnvironment]", factory)._guard_rewards(functions) if source_of(factory) else functions

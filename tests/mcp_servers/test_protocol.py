@@ -55,7 +55,7 @@ def test_the_next_server_is_started_ahead_and_closing_leaves_nothing():
     with counting(setup=lambda world: folders.append(world.workspace)) as env:
         first = env.episode("1")
         used = about(first)["pid"]
-        (spare,) = env.sources[0].backend._pool._spares
+        (spare,) = env.sources[0].backend._pool.spares
         first.result()
         second = env.episode("1")
         assert about(second)["pid"] != used
@@ -66,7 +66,7 @@ def test_the_next_server_is_started_ahead_and_closing_leaves_nothing():
 def test_a_spare_that_has_died_costs_no_episode():
     with counting(reset_retries=0) as env:
         used = about(first := env.episode("1"))["pid"]
-        (spare,) = env.sources[0].backend._pool._spares
+        (spare,) = env.sources[0].backend._pool.spares
         first.result()
         runtime_wait(spare.ready)
         for pid in servers_running() - {used}:
@@ -237,7 +237,14 @@ def test_only_a_path_for_a_server_in_the_workspace_is_made_real():
     assert got == {"own": real, "common": arguments, "boxed": arguments}
 
 
-@pytest.mark.parametrize("settings", [{"args": [*SERVER["args"], "--db=/srv/shop.db"]}, {"cwd": "/"}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"args": [*SERVER["args"], "--db=/srv/shop.db"]},
+        {"cwd": "/"},
+        {"args": [*SERVER["args"], "/${workspace_name:-a}"]},
+    ],
+)
 def test_a_path_that_all_episodes_share_is_named(settings):
     with pytest.warns(UserWarning, match="Every episode's server 'counter' uses /"):
         counting({"counter": SERVER | settings}).close()
@@ -339,6 +346,13 @@ def test_a_clients_file_is_a_source_for_the_commands(tmp_path, monkeypatch):
 def test_bad_input_is_refused_with_its_fix(servers, options, message):
     with pytest.raises(SetupError, match=message):
         counting(servers, **options)
+
+
+@pytest.mark.parametrize("content", ["", "\n", "[]"])
+def test_an_empty_file_is_said_to_hold_no_servers(content, tmp_path):
+    (tmp_path / "mcp.json").write_text(content)
+    with pytest.raises(SetupError, match="holds no servers"):
+        counting(tmp_path / "mcp.json")
 
 
 def test_the_model_cannot_stop_the_run_by_leaving_out_an_argument_that_only_the_server_can_check(monkeypatch):

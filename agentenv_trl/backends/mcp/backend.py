@@ -1,21 +1,17 @@
 """Makes worlds of MCP servers. It starts them once at the outset, to learn their tools."""
 
 import asyncio
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-from pydantic import BaseModel, ConfigDict
 
 from agentenv_trl.backends.dataset import functions_named
 from agentenv_trl.backends.local import accepts
-from agentenv_trl.backends.mcp.config import Server, Servers, read_servers
-from agentenv_trl.backends.mcp.pool import Instance, Listings, Pool
-from agentenv_trl.backends.mcp.world import McpWorld, Route, Rules
+from agentenv_trl.backends.mcp.config import Options, Server, Servers, names_workspace, read_servers
+from agentenv_trl.backends.mcp.pool import Files, Instance, Listings, Pool
+from agentenv_trl.backends.mcp.world import McpWorld, Route
 from agentenv_trl.backends.schemas import aliases, argument_parser, defuse_schema, tidied
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
@@ -23,7 +19,7 @@ from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.settings import Settings
-from agentenv_trl.core.task import Task, TaskFile
+from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context
 from agentenv_trl.keywords import checked_keywords, did_you_mean
@@ -31,26 +27,8 @@ from agentenv_trl.kit.signals import SignalAwareExecutor
 from agentenv_trl.signatures import check_arguments
 from agentenv_trl.tasks.workspace import Workspace
 
-
-class Options(BaseModel):
-    """The keywords of `AgentEnv.mcp`."""
-
-    model_config = ConfigDict(frozen=True)
-
-    score: Any = None
-    setup: Any = None
-    expert: Any = None
-    baseline: Path | None = None
-    shared: bool | tuple[str, ...] = False
-    reads_files_at_start: bool = True
-    start_ahead: bool = True
-    needs_reply: bool = False
-    faults: re.Pattern[str] | None = None
-    path_arguments: re.Pattern[str] = re.compile(
-        r"(?i)(path|file|file_?name|dir|director(y|ie)|folder|repo|repository|root|cwd|source|src|destination|dest)s?$"
-    )
-    timeout_is_mistake: bool = False
-    name: str | None = None
+_FUNCTIONS = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}
+_DEFINING = (*_FUNCTIONS, "faults", "path_arguments", "baseline", "needs_reply", "timeout_is_mistake")
 
 
 class McpBackend(Backend):
@@ -61,18 +39,16 @@ class McpBackend(Backend):
     }
 
     def __init__(
-        self, servers: dict[str, Server], options: Options, files: Sequence[tuple[TaskFile, ...]], timeout: float | None
+        self, servers: dict[str, Server], options: Options, files: Sequence[Files], timeout: float | None
     ) -> None:
         """`files` holds those of the first task, and those of one more if the tasks differ in them."""
-        self._arguments, self._servers, self._options = (servers, options, files, timeout), servers, options
+        self._arguments, self._servers = (servers, options, files, timeout), servers
         self.name, self.has_expert = options.name or "+".join(servers), options.expert is not None
-        functions = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}
-        checked = {name: _function(getattr(options, name), name, each) for name, each in functions.items()}
-        self._rules = Rules(**checked, faults=options.faults, path_arguments=options.path_arguments)
+        self._options = options.model_copy(update={name: _function(options, name) for name in _FUNCTIONS})
         shared = _shared(servers, options.shared)
         own = {name: each for name, each in servers.items() if name not in shared}
         _warn_of_fixed_paths(own)
-        self._pool = Pool(own, shared)
+        self._pool = Pool(own, shared, options.baseline)
         self._stages_late = len(files) > 1 and not options.reads_files_at_start
         self._starts_ahead = options.start_ahead and (len(files) == 1 or self._stages_late)
         self._listings = runtime.run(self._discover(files[0], timeout))
@@ -84,8 +60,7 @@ class McpBackend(Backend):
 
     def definition(self) -> dict[str, Any]:
         servers = {name: server.model_dump(exclude={"env", "headers"}) for name, server in self._servers.items()}
-        options = self._options.model_dump(include={"baseline", "needs_reply", "timeout_is_mistake"})
-        return {"servers": servers, **options, **vars(self._rules)}
+        return {"servers": servers} | {name: getattr(self._options, name) for name in _DEFINING}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
@@ -94,7 +69,7 @@ class McpBackend(Backend):
         return bool(task.turns) or self._options.needs_reply
 
     async def make(self) -> McpWorld:
-        return McpWorld(self._rules, self._routes)
+        return McpWorld(self._options, self._routes)
 
     def executor(self) -> SerialExecutor:
         return SignalAwareExecutor()
@@ -106,17 +81,17 @@ class McpBackend(Backend):
             return instance
 
         async def connect() -> None:
-            fill = partial(self._fill, () if self._stages_late else context.task.files)
-            spare = self._pool.take()
+            files = () if self._stages_late else context.task.files
+            spare = self._pool.spares.popleft() if self._pool.spares else None
             try:
-                instance = await use(spare or self._pool.new(fill))
+                instance = await use(spare or self._pool.new(files))
             except WorldError:
                 if spare is None:
                     raise
                 await spare.discard()  # Spares can die together while they wait, which must not use up the retries.
-                instance = await use(self._pool.new(fill))
+                instance = await use(self._pool.new(files))
             if self._starts_ahead:
-                self._pool.replace(fill)
+                self._pool.spares.append(self._pool.new(files))
             if self._stages_late:
                 await asyncio.to_thread(Workspace(instance.workspace.path).stage, context.task.files)
             world.connections = (await self._pool.common(self._listings)).connections | instance.connections
@@ -126,12 +101,8 @@ class McpBackend(Backend):
     async def close(self) -> None:
         await self._pool.close()
 
-    def _fill(self, files: tuple[TaskFile, ...], folder: Path) -> None:
-        Workspace(folder).restore(self._options.baseline)
-        Workspace(folder).stage(files)
-
-    async def _discover(self, files: tuple[TaskFile, ...], timeout: float | None) -> Listings:
-        instance = self._pool.new(partial(self._fill, () if self._stages_late else files))
+    async def _discover(self, files: Files, timeout: float | None) -> Listings:
+        instance = self._pool.new(() if self._stages_late else files)
         try:
             async with asyncio.timeout(timeout):
                 listings = await asyncio.shield(instance.ready) | (await self._pool.common()).ready.result()
@@ -146,9 +117,7 @@ class McpBackend(Backend):
         return {name: listings[name] for name in self._servers}
 
 
-def connect(
-    servers: Servers, tasks: list[Task], settings: Settings, keywords: dict[str, Any]
-) -> tuple[McpBackend, list[Task]]:
+def connect(servers: Servers, tasks: list[Task], settings: Settings, keywords: dict[str, Any]) -> McpBackend:
     unknown, wrong = "AgentEnv.mcp has no option {name!r}.", "The option `{name}` is wrong: {why}."
     options = checked_keywords(Options, keywords, unknown=unknown, wrong=wrong, also_known=Settings.model_fields)
     if not tasks:
@@ -156,10 +125,11 @@ def connect(
     if options.score is None and settings.judge is None:
         raise SetupError("Give a function `score(world, reply)`, as `score=` or `-o score=file.py:name`, or a `judge`.")
     files = list(dict.fromkeys(task.files for task in tasks))[:2]
-    return McpBackend(read_servers(servers), options, files, settings.reset_timeout), tasks
+    return McpBackend(read_servers(servers), options, files, settings.reset_timeout)
 
 
-def _function(given: Any, name: str, parameters: list[str]) -> Callable[..., Any] | None:
+def _function(options: Options, name: str) -> Callable[..., Any] | None:
+    given, parameters = getattr(options, name), _FUNCTIONS[name]
     function = None if given is None else functions_named([given], name)[0]
     if function is not None and not accepts(function, parameters, {}):
         raise SetupError(f"Define `{name}` as `{name}({', '.join(parameters)})`.")
@@ -170,7 +140,7 @@ def _shared(servers: dict[str, Server], names: bool | tuple[str, ...]) -> dict[s
     for name in (names := tuple(servers) if names is True else names or ()):
         if name not in servers:
             raise SetupError(f"`shared` names {name!r}, which is no server.{did_you_mean(name, servers)}")
-        if servers[name].names_workspace:
+        if names_workspace(servers[name].model_dump_json()):
             raise SetupError(f"The server {name!r} uses each episode's workspace, so it cannot be `shared`.")
     return {name: servers[name] for name in names}
 

@@ -1,4 +1,4 @@
-"""Reads the `mcpServers` object that MCP clients keep their servers in."""
+"""The keywords of `AgentEnv.mcp`, and the `mcpServers` object that MCP clients keep their servers in."""
 
 import os
 import re
@@ -25,6 +25,25 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _WORKSPACE_VARIABLES = ("workspace", "workspaceFolder")
 
 
+class Options(BaseModel, frozen=True):
+    """The keywords of `AgentEnv.mcp`."""
+
+    score: Any = None
+    setup: Any = None
+    expert: Any = None
+    baseline: Path | None = None
+    shared: bool | tuple[str, ...] = False
+    reads_files_at_start: bool = True
+    start_ahead: bool = True
+    needs_reply: bool = False
+    faults: re.Pattern[str] | None = None
+    path_arguments: re.Pattern[str] = re.compile(
+        r"(?i)(path|file|file_?name|dir|director(y|ie)|folder|repo|repository|root|cwd|source|src|destination|dest)s?$"
+    )
+    timeout_is_mistake: bool = False
+    name: str | None = None
+
+
 class Server(BaseModel, coerce_numbers_to_str=True):
     """Clients add keys of their own, which are ignored."""
 
@@ -38,10 +57,6 @@ class Server(BaseModel, coerce_numbers_to_str=True):
     disabled: bool = False
 
     @property
-    def names_workspace(self) -> bool:
-        return any(match[1] in _WORKSPACE_VARIABLES for match in _VARIABLE.finditer(self.model_dump_json()))
-
-    @property
     def takes_real_paths(self) -> bool:
         """A server at a `url` has its own files, and one in a container may really have a `/workspace`."""
         return self.url is None and not any(re.search(rf"[:=]{WORKSPACE}\b", each) for each in self.args)
@@ -51,9 +66,9 @@ class Server(BaseModel, coerce_numbers_to_str=True):
         """The paths in a command's settings that are the same for every episode."""
         values = [each.rpartition("=")[2] for each in self.args]
         paths = [each for each in values if each.startswith(("/", "~")) and not is_script(each)]
-        return [each for each in (*paths, self.cwd) if each and "${workspace" not in each]
+        return [each for each in (*paths, self.cwd) if each and not names_workspace(each)]
 
-    def filled(self, workspace: Path | None) -> "Server":
+    def filled(self, workspace: Path) -> "Server":
         """With values for `${workspace}` and the user's variables. Until then it holds no secret from those."""
 
         def value(match: re.Match[str]) -> str:
@@ -66,8 +81,12 @@ class Server(BaseModel, coerce_numbers_to_str=True):
         return Server(**map_texts(lambda text: _VARIABLE.sub(value, text), self.model_dump()))
 
 
+def names_workspace(setting: str) -> bool:
+    return any(match[1] in _WORKSPACE_VARIABLES for match in _VARIABLE.finditer(setting))
+
+
 def read_servers(given: Servers) -> dict[str, Server]:
-    content = given if isinstance(given, Mapping) else next(read_file(Path(given).expanduser())).data
+    content = given if isinstance(given, Mapping) else _read(Path(given).expanduser())
     listed = next((content[key] for key in _KEYS if key in content), content) if isinstance(content, Mapping) else None
     if not (isinstance(listed, Mapping) and all(isinstance(entry, Mapping) for entry in listed.values())):
         raise SetupError(
@@ -77,6 +96,15 @@ def read_servers(given: Servers) -> dict[str, Server]:
     if not servers:
         raise SetupError("`servers` holds no server that is enabled. Add one.")
     return servers
+
+
+def _read(path: Path) -> Any:
+    try:
+        return next(read_file(path)).data
+    except SetupError as error:
+        if "holds no tasks" in str(error):  # The reader is that of task files.
+            raise SetupError(f"{path} holds no servers. Add one, under `mcpServers`.") from None
+        raise
 
 
 def lists_servers(source: object) -> TypeGuard[str | os.PathLike[str]]:

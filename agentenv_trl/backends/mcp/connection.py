@@ -26,7 +26,7 @@ _LOG_BYTES = 1000
 class Connection:
     """The package's contexts must be left by the task that entered them, so a task of its own holds the session."""
 
-    def __init__(self, name: str, server: Server, workspace: Path | None) -> None:
+    def __init__(self, name: str, server: Server, workspace: Path) -> None:
         self.name, self._server, self._workspace = name, server.filled(workspace), workspace
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         self._session: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -69,8 +69,7 @@ class Connection:
         """Whether a ping is answered in time. A connection that has ended raises a `WorldError`."""
         try:
             async with asyncio.timeout(_PING_SECONDS):
-                session = await self._unless_lost(asyncio.shield(self._session))
-                await self._unless_lost(session.send_ping())
+                await self._unless_lost(self._session.result().send_ping())
         except TimeoutError:
             return False
         except Exception as error:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +13,36 @@ from agentenv_trl.backends.mcp.config import WORKSPACE, Server
 from agentenv_trl.backends.mcp.connection import Connection
 from agentenv_trl.core.errors import WorldError
 from agentenv_trl.core.folder import TemporaryFolder
+from agentenv_trl.core.task import TaskFile
 from agentenv_trl.signatures import map_texts
+from agentenv_trl.tasks.workspace import Workspace
 
 Listings = dict[str, list[dict[str, Any]]]
 """The tools of each server."""
-Fill = Callable[[Path], None]
+Files = tuple[TaskFile, ...]
 
 
 class Instance:
     """A workspace, and a session with each of some servers. It is used once."""
 
-    def __init__(self, servers: Mapping[str, Server], fill: Fill | None, starts: asyncio.Semaphore) -> None:
+    def __init__(
+        self, servers: Mapping[str, Server], starts: asyncio.Semaphore, baseline: Path | None = None, files: Files = ()
+    ) -> None:
         self.workspace = TemporaryFolder(make_workspace)
         self.connections: dict[str, Connection] = {}
+        self._baseline, self._files = baseline, files
         self._filling: asyncio.Future[None] | None = None
-        self.ready = asyncio.create_task(self._start(servers, fill, starts))
+        self.ready = asyncio.create_task(self._start(servers, starts))
 
-    async def _start(self, servers: Mapping[str, Server], fill: Fill | None, starts: asyncio.Semaphore) -> Listings:
+    def _fill(self, folder: Path) -> None:
+        Workspace(folder).restore(self._baseline)
+        Workspace(folder).stage(self._files)
+
+    async def _start(self, servers: Mapping[str, Server], starts: asyncio.Semaphore) -> Listings:
         async with starts:
             folder = self.workspace.path
-            if fill is not None:
-                self._filling = asyncio.ensure_future(asyncio.to_thread(fill, folder))
-                await asyncio.shield(self._filling)
+            self._filling = asyncio.ensure_future(asyncio.to_thread(self._fill, folder))
+            await asyncio.shield(self._filling)
             for name, server in servers.items():
                 self.connections[name] = Connection(name, server, folder)
             listings = {name: await connection.list_tools() for name, connection in self.connections.items()}
@@ -74,26 +82,20 @@ def _digest(tools: list[dict[str, Any]]) -> set[str]:
 class Pool:
     """Each instance that is taken is replaced at once, so as many stand ready as were ever asked for together."""
 
-    def __init__(self, own: Mapping[str, Server], shared: Mapping[str, Server]) -> None:
-        self._own, self._shared = own, shared
-        self._spares: deque[Instance] = deque()
+    def __init__(self, own: Mapping[str, Server], shared: Mapping[str, Server], baseline: Path | None) -> None:
+        self._own, self._shared, self._baseline = own, shared, baseline
+        self.spares: deque[Instance] = deque()
+        """Any episode may take one, so all must have the same files."""
         self._common: Instance | None = None
         # Starting is mostly computing. With this limit, the servers that are waited for start before the spares.
         self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
-    def new(self, fill: Fill | None) -> Instance:
-        return Instance(self._own, fill, self._starts)
-
-    def take(self) -> Instance | None:
-        return self._spares.popleft() if self._spares else None
-
-    def replace(self, fill: Fill | None) -> None:
-        """`fill` must be the same in every call."""
-        self._spares.append(self.new(fill))
+    def new(self, files: Files) -> Instance:
+        return Instance(self._own, self._starts, self._baseline, files)
 
     async def common(self, expected: Listings | None = None) -> Instance:
         """The shared servers. They are started again if one has died."""
-        self._common = common = self._common or Instance(self._shared, None, asyncio.Semaphore())
+        self._common = common = self._common or Instance(self._shared, asyncio.Semaphore())
         try:
             await (asyncio.shield(common.ready) if expected is None else common.check(expected))
         except Exception:
@@ -104,6 +106,6 @@ class Pool:
         return common
 
     async def close(self) -> None:
-        instances, self._common = [*self._spares, *filter(None, [self._common])], None
-        self._spares.clear()
+        instances, self._common = [*self.spares, *filter(None, [self._common])], None
+        self.spares.clear()
         await asyncio.gather(*(instance.discard() for instance in instances))

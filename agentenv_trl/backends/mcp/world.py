@@ -1,14 +1,15 @@
 """The world whose tools are those of MCP servers. A user's `score` and `setup` get it as their first argument."""
 
 import asyncio
+import contextlib
 import inspect
 import json
-import re
 import warnings
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from agentenv_trl.backends.mcp.config import Options
 from agentenv_trl.backends.mcp.connection import Connection
 from agentenv_trl.backends.mcp.pool import Instance
 from agentenv_trl.core import runtime
@@ -20,15 +21,6 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
 from agentenv_trl.keywords import did_you_mean
 from agentenv_trl.signatures import map_texts
-
-
-@dataclass(frozen=True)
-class Rules:
-    score: Callable[..., Any] | None
-    setup: Callable[..., Any] | None
-    expert: Callable[..., Any] | None
-    faults: re.Pattern[str] | None
-    path_arguments: re.Pattern[str]
 
 
 @dataclass(frozen=True)
@@ -44,8 +36,8 @@ class Route:
 class McpWorld(World):
     """In a `def`, `call` and `data` wait for their result. In an `async def`, await them."""
 
-    def __init__(self, rules: Rules, routes: Mapping[str, Route]) -> None:
-        self._rules, self._routes = rules, routes
+    def __init__(self, options: Options, routes: Mapping[str, Route]) -> None:
+        self._options, self._routes = options, routes
         self._overran: set[str] = set()
         """The servers that may still be busy with a call that was cut off."""
         self.instance: Instance | None = None
@@ -112,29 +104,29 @@ class McpWorld(World):
             return {key: self._with_real_paths(item, key) for key, item in value.items()}
         if isinstance(value, list):
             return [self._with_real_paths(item, name) for item in value]
-        is_path = isinstance(value, str) and self._rules.path_arguments.search(name)
+        is_path = isinstance(value, str) and self._options.path_arguments.search(name)
         return self.instance.as_meant(value) if is_path else value
 
     def _is_fault(self, message: str, arguments: dict[str, Any]) -> bool:
         """Errors often quote an argument, and the model must not go unscored by writing the words of a fault."""
-        if self._rules.faults is None:
+        if self._options.faults is None:
             return False
         written = str([arguments, *(call.arguments for call in self.calls)]).casefold()
-        return any(match[0].casefold() not in written for match in self._rules.faults.finditer(message))
+        return any(match[0].casefold() not in written for match in self._options.faults.finditer(message))
 
     def reset(self, task: Task) -> Any:
-        return self._rules.setup and self._rules.setup(self)
+        return self._options.setup and self._options.setup(self)
 
     def score(self, reply: str) -> Any:
         """A call of the score's can fail through what the model did, such as deleting a file. That earns 0."""
         try:
-            value = NO_SCORE if self._rules.score is None else self._rules.score(self, reply)
+            value = NO_SCORE if self._options.score is None else self._options.score(self, reply)
         except ToolError as error:
             return _refused(error)
         return _zero_if_refused(value) if inspect.isawaitable(value) else value
 
     def expert(self, rng: Any) -> Any:
-        return self._rules.expert and self._rules.expert(self, rng)
+        return self._options.expert and self._options.expert(self, rng)
 
     async def close(self) -> None:
         if self.instance is not None:
@@ -158,11 +150,8 @@ def _refused(error: ToolError) -> Score:
 
 
 def _wait_unless_on_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    try:
+    with contextlib.suppress(RuntimeError):
         asyncio.get_running_loop()
-    except RuntimeError:
-        pass
-    else:
         return coroutine
     return runtime.run(coroutine)
 

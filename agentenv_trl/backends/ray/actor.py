@@ -42,6 +42,8 @@ class Actor:
         return not self._lost.done()
 
     def raise_if_lost(self) -> None:
+        if not ray.is_initialized():  # at the next call, Ray would start a new cluster by itself
+            self._lose(SetupError("Ray was shut down while worlds were in use. Close the AgentEnv first."))
         if not self.alive:
             raise copy.copy(self._lost.result())  # each episode's traceback needs an exception of its own
 
@@ -63,8 +65,6 @@ class Actor:
             self.kill("it was retired")
 
     async def _call(self, method: str, timeout: float | None, *arguments: Any) -> Any:
-        if not ray.is_initialized():  # otherwise Ray would start a new cluster by itself
-            self._lose(SetupError("Ray was shut down while worlds were in use. Close the AgentEnv first."))
         self.raise_if_lost()
         result = asyncio.wrap_future(getattr(self._handle, method).remote(*arguments).future())
         limit = None if timeout is None else timeout + GRACE_SECONDS
@@ -89,6 +89,7 @@ class Actor:
 
     async def _live(self, create: Callable[[], Any]) -> None:
         try:
+            self.raise_if_lost()
             self._handle = await asyncio.to_thread(create)
             self._location = await self._call("location", None)
             self.started = True

@@ -5,46 +5,42 @@ import itertools
 import random
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from agentenv_trl.backends.ray.actor import Actor
 from agentenv_trl.backends.ray.host import Answer, Phase, Request
 from agentenv_trl.backends.ray.packing import PackedBackend
-from agentenv_trl.backends.ray.pool import FIXED_OPTIONS, Options, Pool, actor_class
+from agentenv_trl.backends.ray.pool import Pool, checked_options
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
+from agentenv_trl.core.errors import DeadlineError, ToolError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Move, World, overrides
-from agentenv_trl.keywords import checked_keywords
 
 _episode_numbers = itertools.count()
 
 
 class RayBackend(Backend):
-    def __init__(self, inner: Backend, settings: Settings, **runner_kwargs: Any) -> None:
+    def __init__(self, inner: Backend, settings: Settings, runner_kwargs: dict[str, Any]) -> None:
         self._inner, self._settings, self._runner_kwargs = inner, settings, runner_kwargs
         self.name, self.has_expert, self.hears_replies = inner.name, inner.has_expert, inner.hears_replies
         self.advice = {**inner.advice, "actor_died": "set `fault_reward` to your lowest score"}
-        self._options = _checked_options(runner_kwargs)
+        self._options = checked_options(runner_kwargs)
         self._packed = PackedBackend.pack(inner)
-        self._tools: dict[tuple[Tool, ...], tuple[Tool, ...]] = {}
+        self._proxy_of = cache(partial(_proxy_tool, settings.tool_timeout))
         self._pool: Pool | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(type(self), **self._runner_kwargs), (self._inner, self._settings)
+        return type(self), (self._inner, self._settings, self._runner_kwargs)
 
     def definition(self) -> dict[str, Any]:
         return self._inner.definition()
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
-        tools = self._inner.tools(task)
-        if tools not in self._tools:
-            self._tools[tools] = tuple(map(_proxy_tool, tools))
-        return self._tools[tools]
+        return tuple(map(self._proxy_of, self._inner.tools(task)))
 
     async def make(self) -> World:
         self._pool = self._pool or Pool(self._packed, self._options)
@@ -81,14 +77,14 @@ class ActorWorld(World):
     async def observe(self) -> str:
         return self._observation
 
-    async def run_tool(self, tool: Tool, arguments: dict[str, Any]) -> Any:
-        timeout = tool.timeout or self._settings.tool_timeout
-        return await self._run("tool", (tool.name, arguments), timeout, issubclass(DeadlineError, tool.mistakes))
-
     async def on_reply(self, reply: str) -> Any:
         if not overrides(self._real, "on_reply"):
             return super().on_reply(reply)
-        return await self._run("reply", (reply,), self._settings.score_timeout)
+        try:
+            return await self._run("reply", (reply,), self._settings.score_timeout)
+        except ToolError:
+            self._replies_sent -= 1  # both the episode and the actor drop a reply that was refused
+            raise
 
     async def score(self, reply: str) -> Any:
         return await self._run("score", (reply,), self._settings.score_timeout)
@@ -151,31 +147,15 @@ class ActorWorld(World):
         return answer.value
 
 
-def _proxy_tool(tool: Tool) -> Tool:
+def _proxy_tool(default_timeout: float | None, tool: Tool) -> Tool:
+    # The actor sorts mistakes from faults, all but a missed deadline.
+    may_be_late = issubclass(DeadlineError, tool.mistakes)
+
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
         tool.parse(arguments)  # bad arguments are refused here, and good ones are parsed again in the actor
         return {"arguments": arguments}
 
     async def function(world: ActorWorld, arguments: dict[str, Any]) -> Any:
-        return await world.run_tool(tool, arguments)
+        return await world._run("tool", (tool.name, arguments), tool.timeout or default_timeout, may_be_late)
 
-    # The actor sorts mistakes from faults, all but a missed deadline.
-    mistakes = (DeadlineError,) if issubclass(DeadlineError, tool.mistakes) else ()
-    return replace(tool, function=function, parse=parse, mistakes=mistakes)
-
-
-def _checked_options(keywords: dict[str, Any]) -> Options:
-    options = checked_keywords(
-        Options,
-        keywords,
-        unknown="`runner_kwargs` has no option {name!r}.",
-        wrong="runner_kwargs: {name}={value!r}: {why}.",
-        unknown_error=SetupError,
-    )
-    if fixed := sorted(options.actor_options.keys() & FIXED_OPTIONS.keys()):
-        raise SetupError(f"The pool sets {', '.join(fixed)} itself. Take that out of `actor_options`.")
-    try:
-        actor_class(options)
-    except (ValueError, TypeError) as error:
-        raise SetupError(f"Ray refuses `actor_options`: {error}") from None
-    return options
+    return replace(tool, function=function, parse=parse, mistakes=(DeadlineError,) if may_be_late else ())

@@ -5,6 +5,7 @@ import os
 import random
 import secrets
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -14,11 +15,11 @@ import ray
 from agentenv_trl.backends.janitor import remove_after_exit
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core import runtime
+from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import DeadlineError, SetupError, ToolError, WorldError, classify, is_mistake
 from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.score import checked_score
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Call
 from agentenv_trl.rollout.expert import advance
 
@@ -74,10 +75,8 @@ class Host:
             remove_after_exit(self._folder)  # a driver that was killed sweeps nothing
             os.makedirs(self._folder, mode=0o700, exist_ok=True)
             tempfile.tempdir = self._folder
-            runner = WorldRunner(self._backend, request.arguments[0])
-            tools = {tool.name: tool for tool in self._backend.tools(runner.context.task)}
-            self._worlds[request.episode] = _HostedWorld(runner, tools)
-            runner.context.on_finish = partial(runtime.post, self._tell_finished, request.episode)
+            on_finish = partial(runtime.post, self._tell_finished, request.episode)
+            self._worlds[request.episode] = _HostedWorld(self._backend, request.arguments[0], on_finish)
         if request.phase != "close":
             return await self._worlds[request.episode].serve(request)
         hosted = self._worlds.pop(request.episode, None)
@@ -91,9 +90,11 @@ class Host:
 class _HostedWorld:
     """One episode's world."""
 
-    def __init__(self, runner: WorldRunner, tools: dict[str, Tool]) -> None:
+    def __init__(self, backend: Backend, task: Task, on_finish: Callable[[], None]) -> None:
         self.running: asyncio.Task[Any] | None = None
-        self._runner, self._tools = runner, tools
+        self._runner = WorldRunner(backend, task)
+        self._runner.context.on_finish = on_finish
+        self._tools = {tool.name: tool for tool in backend.tools(task)}
         self._script: Any = None
         self._rng = random.Random()
 
@@ -107,7 +108,7 @@ class _HostedWorld:
         context.calling = request.arguments[0] if request.phase == "tool" else None
         self.running = asyncio.current_task()
         try:
-            answer = Answer(await getattr(self, f"_{request.phase}")(*request.arguments, request.timeout))
+            answer = Answer(await self._run(request))
         except DeadlineError:
             answer = Answer(late=True)
         except asyncio.CancelledError:
@@ -122,34 +123,32 @@ class _HostedWorld:
     def _portable(self, error: Exception, request: Request) -> Exception:
         if request.phase == "tool" and is_mistake(error, self._tools[request.arguments[0]].mistakes):
             return ToolError(str(error) or type(error).__name__)
+        if request.phase == "reply" and isinstance(error, ToolError):
+            self._runner.context.replies.pop()  # the world refused it, so the score must not see it
+            return ToolError(str(error) or type(error).__name__)
         fault = classify(error, request.phase)
         portable = SetupError(fault.message) if fault.fatal else WorldError(fault.message, fault.cause)
         portable.add_note(f"In the Ray actor:\n{fault.traceback}")
         return portable
 
-    async def _reset(self, task: Task, timeout: float | None) -> str:
-        return await self._runner.open(timeout)
+    async def _run(self, request: Request) -> Any:
+        runner, timeout = self._runner, request.timeout
+        match request.phase, request.arguments:
+            case "reset", _:
+                return await runner.open(timeout)
+            case "tool", [name, arguments]:
+                return await runner.call(self._tools[name], self._tools[name].parse(arguments), timeout)
+            case "reply", [reply]:
+                return await runner.reply(reply, timeout)
+            case "expert", [result, rng_state]:
+                self._rng.setstate(rng_state)
+                return await runner.executor.run(partial(self._next_move, result), timeout), self._rng.getstate()
+            case "score", [reply]:
+                return checked_score(await runner.executor.run(partial(runner.world.score, reply), timeout))
+            case "close", _:
+                # A reset that outlasts its teardown is dealt with by killing the actor.
+                return await runner.close(timeout, close_again=lambda: None)
 
-    async def _tool(self, name: str, arguments: dict[str, Any], timeout: float | None) -> str:
-        tool = self._tools[name]
-        return await self._runner.call(tool, tool.parse(arguments), timeout)
-
-    async def _reply(self, reply: str, timeout: float | None) -> str | None:
-        return await self._runner.reply(reply, timeout)
-
-    async def _expert(self, result: str | None, rng_state: Any, timeout: float | None) -> tuple[Any, Any]:
-        """The expert's next move, and the state of the random generator after it."""
-
-        def next_move() -> Any:
-            self._script = self._script or self._runner.world.expert(self._rng)
-            return advance(self._script, result)
-
-        self._rng.setstate(rng_state)
-        return await self._runner.executor.run(next_move, timeout), self._rng.getstate()
-
-    async def _score(self, reply: str, timeout: float | None) -> Any:
-        return checked_score(await self._runner.executor.run(partial(self._runner.world.score, reply), timeout))
-
-    async def _close(self, timeout: float | None) -> None:
-        # A reset that outlasts its teardown is dealt with by killing the actor.
-        await self._runner.close(timeout, close_again=lambda: None)
+    def _next_move(self, result: str | None) -> Any:
+        self._script = self._script or self._runner.world.expert(self._rng)
+        return advance(self._script, result)

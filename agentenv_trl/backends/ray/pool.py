@@ -14,11 +14,12 @@ from agentenv_trl.backends.ray.cluster import connection
 from agentenv_trl.backends.ray.host import Host
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.keywords import checked_keywords
 
 # Actors reserve no CPU, so a pool never waits for another pool or for the trainer's own actors.
 _DEFAULT_OPTIONS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
 # An actor that Ray restarted would have forgotten its worlds. Calls are limited on our side.
-FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 100_000, "lifetime": None, "name": None}
+_FIXED_OPTIONS = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 100_000, "lifetime": None, "name": None}
 _LEAVE_SECONDS = 30
 
 
@@ -34,8 +35,20 @@ class Options(BaseModel):
     start_timeout: Annotated[float, Field(gt=0)] = 300
 
 
-def actor_class(options: Options) -> Any:
-    return ray.remote(**{**_DEFAULT_OPTIONS, **options.actor_options, **FIXED_OPTIONS})(Host)
+def checked_options(keywords: dict[str, Any]) -> Options:
+    unknown, wrong = "`runner_kwargs` has no option {name!r}.", "runner_kwargs: {name}={value!r}: {why}."
+    options = checked_keywords(Options, keywords, unknown=unknown, wrong=wrong, unknown_error=SetupError)
+    if fixed := sorted(options.actor_options.keys() & _FIXED_OPTIONS.keys()):
+        raise SetupError(f"The pool sets {', '.join(fixed)} itself. Take that out of `actor_options`.")
+    try:
+        _actor_class(options)
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"Ray refuses `actor_options`: {error}") from None
+    return options
+
+
+def _actor_class(options: Options) -> Any:
+    return ray.remote(**{**_DEFAULT_OPTIONS, **options.actor_options, **_FIXED_OPTIONS})(Host)
 
 
 class Pool:
@@ -43,7 +56,7 @@ class Pool:
 
     def __init__(self, packed: PackedBackend, options: Options) -> None:
         self._options = options
-        self._create = partial(_create, actor_class(options), packed)
+        self._create = partial(_actor_class(options).remote, packed)
         self._joining = asyncio.create_task(connection.join(options.address))
         self._actors: list[Actor] = []
         self._size = 0
@@ -65,7 +78,9 @@ class Pool:
             if actor.started and actor.alive:
                 return actor
             actor.vacate(episode)
-            self._pass_over(actor)
+            if actor.alive and not actor.overdue:  # it is used again once it has started
+                actor.overdue = True
+                logger.warning("A Ray actor has not started yet, so its episodes go to others. Is the cluster full?")
 
     async def _join(self) -> None:
         await asyncio.wait([self._joining], timeout=self._options.start_timeout)
@@ -86,12 +101,6 @@ class Pool:
                 f"Check that the cluster has room for actor_options={self._options.actor_options}."
             )
         return best
-
-    def _pass_over(self, actor: Actor) -> None:
-        """Stop placing episodes on an actor that is slow to start. It is used again once it has started."""
-        if actor.alive and not actor.overdue:
-            actor.overdue = True
-            logger.warning("A Ray actor has not started yet, so its episodes go to others. Is the cluster full?")
 
     def _serving(self) -> list[Actor]:
         return [actor for actor in self._actors if not actor.retired]
@@ -119,9 +128,3 @@ class Pool:
         with contextlib.suppress(SetupError):
             await self._joining
             await connection.leave()
-
-
-def _create(remote_class: Any, packed: PackedBackend) -> Any:
-    if not ray.is_initialized():  # otherwise Ray would start a new cluster by itself
-        raise SetupError("Ray was shut down while worlds were in use. Close the AgentEnv first.")
-    return remote_class.remote(packed)

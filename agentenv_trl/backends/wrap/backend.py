@@ -46,54 +46,41 @@ class RowTask(Task):
     separator: ClassVar[str] = ""
 
 
-def adapt(
-    environment: Callable[[], Any],
-    dataset: Any,
-    settings: Settings,
-    *,
-    faults: Faults = (),
-    observe: bool | None = None,
-    reuse: bool | None = None,
-) -> tuple[Backend, list[Task]]:
-    """The backend, and a task for each row.
-
-    Args:
-        faults: Exception types that leave a rollout unscored when a tool raises them. Others reach the model.
-        observe: Whether `reset` returns text for the prompt. By default, yes unless it is annotated `-> None`.
-        reuse: Whether an instance plays one episode after another. By default, yes unless the class has `close`.
-    """
+def row_tasks(dataset: Any, split: str) -> list[Task]:
     if isinstance(dataset, str | Mapping) or not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
         raise SetupError(
             f"`wrap` takes a Dataset or a list of rows, not {type(dataset).__name__}. Pick one split of a DatasetDict, "
             "use `list(rows.take(n))` for a stream, or `[{}] * n` if `reset` makes up its own problems."
         )
-    tasks = [_task(index, row, settings.split) for index, row in enumerate(dataset)]
-    return WrapBackend(environment, dataset, settings, _checked_faults(faults), observe, reuse), tasks
+    return [_task(index, row, split) for index, row in enumerate(dataset)]
 
 
 class WrapBackend(Backend):
+    advice = {"tool_error": "raise an exception whose type is not in `faults`"}
+
     def __init__(
         self,
         factory: Callable[[], Any],
         rows: Any,
         settings: Settings,
-        faults: tuple[type[Exception], ...],
-        observe: bool | None,
-        reuse: bool | None,
+        faults: Faults = (),
+        observe: bool | None = None,
+        reuse: bool | None = None,
     ) -> None:
-        self.factory, self.rows, self.faults, self._settings = factory, rows, faults, settings
+        self.factory, self.rows, self.faults, self._settings = factory, rows, _checked_faults(faults), settings
         self._has_warned = False
         self.pool = Pool(settings.close_timeout)
         self.holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
         self.cls = cls = self._find_class()
         self.name = cls.__name__
-        self.advice = {"tool_error": "raise an exception whose type is not in `faults`"}
         methods = dict(inspect.getmembers(cls, inspect.isfunction))
         if "reset" not in methods:
             raise SetupError(f"{self.name} has no `reset(self, **row)`, which every TRL environment needs.")
         self.has_reward = "get_reward" in methods
-        self._tools = _tools(cls, methods)
-        self._observes = _may_return_text(methods["reset"]) if observe is None else observe
+        tools = (_tool(cls, name) for name in methods if name not in _NOT_TOOLS and not name.startswith("_"))
+        self._tools = tuple({tool.name: tool for tool in tools}.values())  # TRL goes by `__name__`, so aliases are one
+        may_return_text = inspect.signature(methods["reset"]).return_annotation not in (None, "None", type(None))
+        self._observes = may_return_text if observe is None else observe
         self.pool.reuse = self._reuse = not has_close(cls) if reuse is None else reuse
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -173,8 +160,12 @@ class WrappedWorld(World):
         instance.healthy = False  # this stays false if the reset fails
         if instance.target is None:
             await instance.build(backend.factory)
-        _check_row(instance.target, row)
-        view = await instance.run(partial(instance.target.reset, **row))
+        if not accepts(reset := instance.target.reset, (), row):
+            raise SetupError(
+                f"{type(instance.target).__name__}.reset{inspect.signature(reset)} cannot take a row with the columns "
+                f"{list(row)}. TRL calls `reset(**row)`: add the columns that it needs, and `**kwargs` for the rest."
+            )
+        view = await instance.run(partial(reset, **row))
         self._observation = "" if view is None else _as_text(view, f"{backend.name}.reset")
         if self._observation and not backend.observes(task):
             raise SetupError(
@@ -193,25 +184,24 @@ class WrappedWorld(World):
     async def run_tool(self, name: str, arguments: dict[str, Any]) -> str:
         instance = self._instance
         method = getattr(instance.target, name)
-        was_healthy, instance.healthy = instance.healthy, False  # this stays false if the call is cancelled
+        instance.healthy = False  # this stays false if the call is cancelled
         try:
             result = await instance.run(partial(method, **arguments))
         except Exception as error:
             # Arguments that the method does not take are the model's doing, even where `TypeError` counts as a fault.
             if isinstance(error, (SetupError, WorldError, *self._backend.faults)) and accepts(method, (), arguments):
                 raise _as_fault(error) from error
-            instance.healthy = was_healthy
+            instance.healthy = True
             raise ToolError(str(error)) from None
-        instance.healthy = was_healthy
+        instance.healthy = True
         return _as_text(result, f"{self._backend.name}.{name}")
 
     async def score(self, reply: str) -> Any:
         if not self._backend.has_reward:
             return NO_SCORE
-        instance = self._instance
-        was_healthy, instance.healthy = instance.healthy, False
-        reward = await instance.run(instance.target.get_reward)
-        instance.healthy = was_healthy
+        self._instance.healthy = False
+        reward = await self._instance.run(self._instance.target.get_reward)
+        self._instance.healthy = True
         return NO_SCORE if reward is None else reward
 
     async def close(self) -> None:
@@ -224,15 +214,6 @@ def _checked_faults(faults: Any) -> tuple[type[Exception], ...]:
     if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
         raise SetupError(f"`faults` takes exception types, such as (ConnectionError,), not {faults!r}.")
     return kinds
-
-
-def _may_return_text(reset: Callable[..., Any]) -> bool:
-    return inspect.signature(reset).return_annotation not in (None, "None", type(None))
-
-
-def _tools(cls: type, methods: dict[str, Any]) -> tuple[Tool, ...]:
-    tools = (_tool(cls, name) for name in methods if name not in _NOT_TOOLS and not name.startswith("_"))
-    return tuple({tool.name: tool for tool in tools}.values())  # TRL goes by `__name__`, so an alias adds nothing
 
 
 def _tool(cls: type, attribute: str) -> Tool:
@@ -292,14 +273,6 @@ def _as_fault(error: Exception) -> Exception:
         return SetupError(str(error))
     cause = error.cause if isinstance(error, WorldError) else "tool_error"
     return WorldError(f"{type(error).__name__}: {error}", cause)
-
-
-def _check_row(target: Any, row: dict[str, Any]) -> None:
-    if not accepts(target.reset, (), row):
-        raise SetupError(
-            f"{type(target).__name__}.reset{inspect.signature(target.reset)} cannot take a row with the columns "
-            f"{list(row)}. TRL calls `reset(**row)`: add the columns that it needs, and `**kwargs` for the rest."
-        )
 
 
 def _as_text(value: Any, where: str) -> str:
