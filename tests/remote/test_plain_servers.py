@@ -200,6 +200,41 @@ def test_whose_doing_a_tools_error_is(interview, kind, options, scored):
     assert (outcome.reward is not None, outcome.calls[0].mistake) == (scored, scored)
 
 
+@pytest.mark.parametrize(
+    ("faults", "page"),
+    [
+        ("upstream", "upstream"),
+        ("upstream", "UPSTREAM"),
+        ("upstream", {"upstream": 1}),
+        ("upstream.*", "upstream"),
+        ("can't connect", 'can\'t connect "'),
+        ("503", 503),
+    ],
+)
+def test_the_model_cannot_go_unscored_by_writing_the_words_of_a_fault(faults, page):
+    def on_call(socket, arguments):
+        pages.extend(arguments.values())
+        message = "upstream: 503, can't connect" if pages == ["home"] else f"No page {str(pages[0]).lower()}, sorry."
+        socket.send(observation(error={"error_type": "execution_error", "message": message}))
+
+    with scripted(on_call) as url, AgentEnv(url, TASKS, faults=faults) as env:
+        pages = []
+        quoted = play(env, "to-3", ("act", {"page": page}), ("act", {}))  # the second error quotes the first call
+        pages = []
+        outage = play(env, "to-3", ("act", {"page": "home"}))
+    assert (quoted.reward, [call.mistake for call in quoted.calls]) == (0, [True, True])
+    assert (outage.reward, outage.fault.cause) == (None, "server_error")
+
+
+def test_nor_by_a_reply_with_the_words_of_a_fault():
+    def on_call(socket, arguments):
+        socket.send(observation(result={"isError": True, "content": [{"text": f"Not a word: {arguments}"}]}))
+
+    end_turn = listed("end_turn", schema={"type": "object", "properties": {"response": {"type": "string"}}})
+    with scripted(on_call, [end_turn]) as url, AgentEnv(url, TASKS, faults="upstream") as env:
+        assert env.sources[0].start(env.tasks["to-3"]).end(Ending.REPLY, "upstream").result().reward == 0
+
+
 def test_other_tools_than_the_class_has_stop_the_run_until_each_task_is_probed(interview):
     with AgentEnv(interview.url) as env, pytest.raises(SetupError, match=r"'q1'.*extra: extra.*probe_each_task"):
         play(env, "q1")
