@@ -7,13 +7,15 @@ import re
 import ssl
 import urllib.request
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 import httpx
 from pydantic import BaseModel, ConfigDict, Field, FilePath
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.keywords import checked_keywords
 
 _SPACE_ID = r"([a-z0-9][\w-]*/\w[\w.-]*)"
 _HUB = r"(?:hf://(?:spaces/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/spaces/)"
@@ -26,6 +28,7 @@ _SECURE = {"http": False, "ws": False, "https": True, "wss": True}
 
 class ConnectionOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
+    server_kind: ClassVar[str]
 
     token: str | Literal[False] | None = Field(default=None, repr=False)
     """A bearer token for the server. With `False`, even a private Space does not get your Hugging Face login."""
@@ -33,6 +36,16 @@ class ConnectionOptions(BaseModel):
     ca_file: FilePath | None = None
     wake_timeout: Annotated[float, Field(ge=0)] | None = None
     """How long a server may take to start or to come back: by default 300 s for a Space, and 30 s for others."""
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any], also_known: tuple[str, ...] = ()) -> Self:
+        return checked_keywords(
+            cls,
+            keywords,
+            unknown=f"There is no option {{name!r}} for {cls.server_kind}.",
+            wrong="The option `{name}` is wrong: {why}.",  # its value may be a secret
+            also_known=[*Settings.model_fields, *also_known],
+        )
 
 
 class Address:

@@ -207,7 +207,7 @@ def test_whose_doing_a_tools_error_is(interview, kind, options, scored):
         ("upstream", "UPSTREAM"),
         ("upstream", {"upstream": 1}),
         ("upstream.*", "upstream"),
-        ("can't connect", 'can\'t connect "'),
+        ("can't connect", "can't connect \""),
         ("503", 503),
     ],
 )

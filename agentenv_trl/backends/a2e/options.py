@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from agentenv_trl.backends.address import Address, ConnectionOptions
 from agentenv_trl.backends.connections import Http
-from agentenv_trl.core.settings import Settings
-from agentenv_trl.keywords import checked_keywords
 from agentenv_trl.tasks.references import find_function
 
 LONGEST_WAIT = 3600.0
@@ -21,18 +19,10 @@ _COMMAS = BeforeValidator(lambda it: [part.strip() for part in it.split(",")] if
 
 
 class SessionOptions(ConnectionOptions):
+    server_kind = "an A2E host"
+
     auth_token: str = Field("", repr=False, coerce_numbers_to_str=True)
     request_timeout: Annotated[float, Field(gt=0)] = 30
-
-    @classmethod
-    def of(cls, keywords: dict[str, Any]) -> Self:
-        return checked_keywords(
-            cls,
-            keywords,
-            unknown="A2E has no option {name!r}.",
-            wrong="The A2E option `{name}` is wrong: {why}.",
-            also_known=Settings.model_fields,
-        )
 
     def reach(self, url: str) -> Address:
         """The host's address. If it is a Space, or `wake_timeout` is set, this waits until the host is up."""

@@ -3,25 +3,23 @@
 import contextlib
 import inspect
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.local import ClassBackend
-from agentenv_trl.backends.openenv.discovery import OpenEnvHttp, probed_plans, served_plans
-from agentenv_trl.backends.openenv.game import Game, Plan
+from agentenv_trl.backends.openenv.discovery import OpenEnvHttp, with_probed_tools
+from agentenv_trl.backends.openenv.game import Game
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.backends.openenv.served import ServedGame
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tasks import RemoteTask, given_entries, listed_entries, with_a_split_to_train_on
-from agentenv_trl.backends.openenv.tools import ServerTools
-from agentenv_trl.backends.openenv.world import RemoteWorld, set_game_factory
+from agentenv_trl.backends.openenv.tasks import Plan, given_plans, listed_plans, with_a_split_to_train_on
+from agentenv_trl.backends.openenv.world import RemoteWorld, attach_game
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
-from agentenv_trl.core.world import Context, World, attach
+from agentenv_trl.core.world import Context, World
 from agentenv_trl.rollout.health import CLASS_ADVICE
 from agentenv_trl.signatures import marked_tools
 
@@ -34,12 +32,12 @@ _SERVED_ADVICE = {cause: f"change the world on the server: {fix}" for cause, fix
 
 
 class RemoteBackend(Backend):
-    def __init__(self, name: str, sessions: Sessions, plans: Mapping[str, Plan], worlds: ClassBackend) -> None:
+    def __init__(self, name: str, sessions: Sessions, plans: list[Plan], worlds: ClassBackend) -> None:
         self.name = name if worlds.world is RemoteWorld else worlds.name
         self.has_expert = worlds.has_expert
-        self.sessions, self._plans, self._worlds = sessions, plans, worlds
+        self.sessions, self._plans, self._worlds = sessions, {plan.task.id: plan for plan in plans}, worlds
         self.hears_replies = self._overrides("on_reply")
-        self.advice = _SERVED_ADVICE if any(plan.offer.served for plan in plans.values()) else _ADVICE
+        self.advice = _SERVED_ADVICE if any(plan.offer.served for plan in plans) else _ADVICE
 
     def definition(self) -> dict[str, Any]:
         options = self.sessions.options.model_dump(exclude_defaults=True)
@@ -49,9 +47,11 @@ class RemoteBackend(Backend):
         return self._worlds.tools(task) or self._plan(task).offer.tools
 
     async def make(self) -> World:
-        world = self._worlds.make()
-        set_game_factory(world, self._new_game)
-        return world
+        return self._worlds.make()
+
+    def preparation(self, world: World, context: Context) -> None:
+        plan = self._plan(context.task)
+        attach_game(world, (ServedGame if plan.offer.served else Game)(self.sessions, plan, context))
 
     def observes(self, task: Task) -> bool:
         if (chosen := self.sessions.options.observe) is not None:
@@ -71,10 +71,6 @@ class RemoteBackend(Backend):
         if task.id not in self._plans:
             raise SetupError(f"Task {task.id!r} is not one of those that this AgentEnv was made with.")
         return self._plans[task.id]
-
-    def _new_game(self, context: Context) -> Game:
-        plan = self._plan(context.task)
-        return (ServedGame if plan.offer.served else Game)(self.sessions, plan, context)
 
 
 def _checked_worlds(world: Any, world_kwargs: Mapping[str, Any] | None) -> ClassBackend:
@@ -100,7 +96,7 @@ def connect(
     **keywords: Any,
 ) -> tuple[Backend, list[Task]]:
     """Wait for the server, and learn its tasks and tools. `keywords` are the fields of `Options`."""
-    options, worlds = Options.of(keywords), _checked_worlds(world, world_kwargs)
+    options, worlds = Options.of(keywords, ("world", "world_kwargs")), _checked_worlds(world, world_kwargs)
     address = Address(url, options)
     if tasks is None and world.default_tasks.__func__ is not World.default_tasks.__func__:  # type: ignore[attr-defined]
         tasks = list(world.default_tasks())
@@ -108,27 +104,16 @@ def connect(
         web.wake()
         sessions = Sessions(address, options, settings)
         name = web.name()
-        listed = listed_entries(web.tasks(name) if name else {}, needs_prompts=tasks is None)
-        if tasks is None and not listed:
-            raise SetupError(
-                f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is the "
-                'prompt: AgentEnv(url, [Task(id=str(n), prompt="") for n in range(1000)]).'
-            )
-        entries = with_a_split_to_train_on(listed, settings) if tasks is None else given_entries(tasks, listed)
         try:
-            if all(entry.facts for entry in entries):
-                plans = served_plans(entries)
-            else:
-                plans = probed_plans(entries, partial(_reset_arguments, worlds, sessions), sessions, web)
+            listed = listed_plans(web.tasks(name) if name else {}, needs_prompts=tasks is None)
+            if tasks is None and not listed:
+                raise SetupError(
+                    f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is "
+                    'the prompt: AgentEnv(url, [Task(id=str(n), prompt="") for n in range(1000)]).'
+                )
+            plans = with_a_split_to_train_on(listed, settings) if tasks is None else given_plans(tasks, listed)
+            if not all(plan.offer.served for plan in plans):
+                plans = with_probed_tools(plans, worlds, sessions, web)
         except WorldError as error:
             raise SetupError(f"Cannot learn the tools of {address.url}: {error}") from None
-    return RemoteBackend(name or "remote", sessions, plans, worlds), [entry.task for entry in entries]
-
-
-def _reset_arguments(worlds: ClassBackend, sessions: Sessions, entry: RemoteTask) -> dict[str, Any]:
-    """The reset arguments for this task. We build a world to get them, since a subclass may change them."""
-    world = worlds.make()
-    assert isinstance(world, RemoteWorld)
-    attach(world, Context(entry.task))
-    set_game_factory(world, partial(Game, sessions, Plan(ServerTools(()), entry.selector)))
-    return world.reset_arguments(entry.task)
+    return RemoteBackend(name or "remote", sessions, plans, worlds), [plan.task for plan in plans]

@@ -1,19 +1,23 @@
 """Asks a server for its tasks and their tools. Tools that the Task API omits are found by opening a session."""
 
 import asyncio
+import functools
 import json
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
 from agentenv_trl.backends.connections import Http
+from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.connection import ServerError
-from agentenv_trl.backends.openenv.game import LIST_TOOLS, Plan, check_opened, listed_tools
+from agentenv_trl.backends.openenv.game import LIST_TOOLS, Game, check_opened, listed_tools
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tasks import RemoteTask
+from agentenv_trl.backends.openenv.tasks import Plan
 from agentenv_trl.backends.openenv.tools import ServerTools
+from agentenv_trl.backends.openenv.world import RemoteWorld, attach_game
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.world import Context, attach
 
 _PROBES_AT_ONCE = 4
 
@@ -50,38 +54,31 @@ class OpenEnvHttp(Http):
         return []
 
 
-def served_plans(entries: list[RemoteTask]) -> dict[str, Plan]:
-    offers: dict[str, ServerTools] = {}
-    plans = {}
-    for entry in entries:
-        assert entry.facts is not None
-        tools, timeouts = entry.listed.get("tools"), entry.facts.timeouts
-        if (key := json.dumps([tools, timeouts])) not in offers:
-            offers[key] = ServerTools.listed(tools, served=True, timeouts=timeouts)
-        plans[entry.task.id] = Plan(offers[key], entry.selector, entry.facts.observes, entry.facts.needs_reply)
-    return plans
-
-
-def probed_plans(
-    entries: list[RemoteTask],
-    arguments: Callable[[RemoteTask], dict[str, Any]],
-    sessions: Sessions,
-    web: OpenEnvHttp,
-) -> dict[str, Plan]:
+def with_probed_tools(plans: list[Plan], worlds: ClassBackend, sessions: Sessions, web: OpenEnvHttp) -> list[Plan]:
     """A probe may start a container on the server, so by default we probe only one task for each `agent`."""
 
-    def kind(entry: RemoteTask) -> str:
-        return entry.task.id if sessions.options.probe_each_task else str(entry.listed.get("agent"))
+    def kind(plan: Plan) -> str:
+        return plan.task.id if sessions.options.probe_each_task else plan.agent
 
-    samples = {kind(entry): entry for entry in reversed(entries)}
-    listings = runtime.run(_probe_all([arguments(entry) for entry in samples.values()], sessions))
-    keys = dict(zip(samples, map(json.dumps, listings), strict=True))
-    offers = {
-        key: ServerTools.of_action(web.action_schema()) if listing is None else ServerTools.listed(listing)
-        for key, listing in dict(zip(keys.values(), listings, strict=True)).items()
-    }
-    chosen = [(entry, offers[keys[kind(entry)]]) for entry in entries]
-    return {entry.task.id: Plan(offer, entry.selector, needs_reply=offer.takes_reply) for entry, offer in chosen}
+    @functools.cache  # tasks with the same tools share them
+    def offer(listing: str) -> ServerTools:
+        tools = json.loads(listing)
+        return ServerTools.of_action(web.action_schema()) if tools is None else ServerTools.listed(tools)
+
+    samples = {kind(plan): plan for plan in reversed(plans)}
+    resets = [_reset_arguments(plan, worlds, sessions) for plan in samples.values()]
+    listings = runtime.run(_probe_all(resets, sessions))
+    offers = {name: offer(json.dumps(listing)) for name, listing in zip(samples, listings, strict=True)}
+    return [replace(plan, offer=offers[kind(plan)], needs_reply=offers[kind(plan)].takes_reply) for plan in plans]
+
+
+def _reset_arguments(plan: Plan, worlds: ClassBackend, sessions: Sessions) -> dict[str, Any]:
+    """We build a world to get them, since a subclass may change them."""
+    world, context = worlds.make(), Context(plan.task)
+    assert isinstance(world, RemoteWorld)
+    attach(world, context)
+    attach_game(world, Game(sessions, plan, context))
+    return world.reset_arguments(plan.task)
 
 
 async def _probe_all(resets: list[dict[str, Any]], sessions: Sessions) -> list[Any]:

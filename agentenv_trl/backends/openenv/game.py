@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tools import ServerTools
+from agentenv_trl.backends.openenv.tasks import Plan
+from agentenv_trl.backends.openenv.tools import STEP
 from agentenv_trl.core.content import as_text, joined
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import ToolError, WorldError
@@ -20,17 +20,6 @@ from agentenv_trl.signatures import check_arguments, invalid_arguments
 LIST_TOOLS = {"type": "list_tools"}
 _MAX_OPEN_TURNS = 100
 _BROKEN = ("timeout", "transport_error")
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How to play one task."""
-
-    offer: ServerTools
-    selector: dict[str, Any]
-    """The reset arguments that name the task on the server."""
-    observes: bool = False
-    needs_reply: bool = False
 
 
 class Game:
@@ -189,7 +178,7 @@ class Game:
         """What is wrong with the action. This is empty if the invalid object was the server's own."""
         fields = set(action)
         if self.plan.offer.takes_actions:
-            fields |= set(self.plan.offer.remote_tools[0].schema["properties"])
+            fields |= set(self.plan.offer.remote_tools[STEP].schema["properties"])
         errors = error.data.get("errors")
         problems = [(e.get("loc") or (), e.get("msg")) for e in errors or () if isinstance(e, dict)]
         if not problems:

@@ -1,16 +1,16 @@
 """The keywords that `AgentEnv(url, ...)` takes beside the shared ones."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from agentenv_trl.backends.address import ConnectionOptions
-from agentenv_trl.core.settings import Settings
-from agentenv_trl.keywords import checked_keywords
 
 
 class Options(ConnectionOptions):
+    server_kind = "an OpenEnv server"
+
     reward: Literal["last", "sum"] = "last"
     observe: bool | None = None
     """Whether the reset's observation joins the prompt. By default, where a task has no prompt of its own."""
@@ -22,13 +22,3 @@ class Options(ConnectionOptions):
     """Exceptions on the server whose message matches are the model's doing."""
     faults: re.Pattern[str] | None = None
     """A tool's errors whose message matches are not the model's doing."""
-
-    @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Options":
-        return checked_keywords(
-            cls,
-            keywords,
-            unknown="AgentEnv has no option {name!r} for a server.",
-            wrong="The option `{name}` is wrong: {why}.",  # its value may be a secret
-            also_known=[*Settings.model_fields, "world", "world_kwargs"],
-        )

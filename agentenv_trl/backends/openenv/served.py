@@ -97,7 +97,7 @@ class ServedGame(Game):
     def _as_refused(self, call: Call) -> tuple[str, Any]:
         """Rewrite a call that we refused so that the server refuses it too, and counts it without running it."""
         name = defuse(str(call.name))[:200]
-        offered = any(tool.name == name for tool in self.plan.offer.remote_tools)
+        offered = name in self.plan.offer.remote_tools
         try:
             check_size(call.arguments)
         except ToolError:

@@ -7,7 +7,6 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
@@ -98,10 +97,10 @@ class Sessions:
 
     def _expire(self, connection: Connection) -> None:
         self._idle.pop(connection).cancel()
-        self._close_later(connection.close())
+        self._close_later(connection)
 
-    def _close_later(self, closing: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(closing)
+    def _close_later(self, connection: Connection) -> None:
+        task = asyncio.create_task(connection.close())
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
@@ -121,7 +120,7 @@ class Sessions:
         try:
             return await connection.play("reset", arguments)
         except BaseException:
-            self._close_later(connection.close())
+            self._close_later(connection)
             raise
 
     def _free_places(self) -> int:

@@ -1,5 +1,6 @@
 """Turns what the Task API lists, or what the caller gave, into tasks that each name one of the server's."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,68 +9,76 @@ from pydantic import ValidationError
 
 from agentenv_trl.backends.openenv.connection import encode
 from agentenv_trl.backends.openenv.extension import KEY, VERSION, TaskFacts
+from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 
+_NOT_YET_PROBED = ServerTools({})
+
 
 @dataclass(frozen=True)
-class RemoteTask:
+class Plan:
+    """A task, and how to play it on the server."""
+
     task: Task
     selector: dict[str, Any]
     """The reset arguments that name the task on the server."""
-    listed: Mapping[str, Any]
-    """What the Task API says of it."""
-    facts: TaskFacts | None = None
+    agent: str = ""
+    """What the Task API gives as its `agent`. Tasks with the same one are taken to have the same tools."""
+    offer: ServerTools = _NOT_YET_PROBED
+    observes: bool = False
+    needs_reply: bool = False
 
 
-def listed_entries(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[RemoteTask]:
+def listed_plans(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[Plan]:
     """Without `needs_prompts`, a prompt in a form that a task cannot hold is left out."""
     rows = [
         (split, index, row if isinstance(row, dict) else {"prompt": row} if isinstance(row, str) else {})
         for split, tasks in splits.items()
         for index, row in enumerate(tasks)
     ]
-    entries = []
+    plans = []
+    offers: dict[str, ServerTools] = {}
     for task_id, (split, index, row) in zip(_ids(rows), rows, strict=True):
         try:
-            entries.append(_served(task_id, split, index, row) if KEY in row else _plain(task_id, split, index, row))
+            plans.append(_served(task_id, split, row, offers) if KEY in row else _plain(task_id, split, index, row))
         except ValidationError as error:
             if not needs_prompts and KEY not in row:
-                entries.append(_plain(task_id, split, index, {"agent": row.get("agent")}))
+                plans.append(_plain(task_id, split, index, {"agent": row.get("agent")}))
                 continue
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
             raise SetupError(
                 f"The server's task {task_id!r} cannot be used ({where}: {problem['msg']}). Pass your own `tasks`."
             ) from None
-    return entries
+    return plans
 
 
-def with_a_split_to_train_on(entries: list[RemoteTask], settings: Settings) -> list[RemoteTask]:
+def with_a_split_to_train_on(plans: list[Plan], settings: Settings) -> list[Plan]:
     """A server's only split, such as `all`, is its training split, unless its name says that it is held out."""
-    splits = {entry.task.split for entry in entries}
+    splits = {plan.task.split for plan in plans}
     chosen = "split" in settings.model_fields_set
-    if len(splits) > 1 or entries[0].facts or chosen or splits.pop() in HELD_OUT_SPLITS:
-        return entries
-    return [replace(entry, task=entry.task.model_copy(update={"split": settings.split})) for entry in entries]
+    if len(splits) > 1 or plans[0].offer.served or chosen or splits.pop() in HELD_OUT_SPLITS:
+        return plans
+    return [replace(plan, task=plan.task.model_copy(update={"split": settings.split})) for plan in plans]
 
 
-def given_entries(tasks: list[Task], listed: list[RemoteTask]) -> list[RemoteTask]:
+def given_plans(tasks: list[Task], listed: list[Plan]) -> list[Plan]:
     """The caller's tasks. Each is joined to the server's task that its `config` or its id names, if any."""
-    by_id = {entry.task.id: entry for entry in listed}
-    by_split: dict[str, list[RemoteTask]] = {}
-    for entry in listed:
-        by_split.setdefault(entry.task.split, []).append(entry)
-    entries = []
+    by_id = {plan.task.id: plan for plan in listed}
+    by_split: dict[str, list[Plan]] = {}
+    for plan in listed:
+        by_split.setdefault(plan.task.split, []).append(plan)
+    plans = []
     for task in tasks:
         _check_playable(task)
         match = _named(task, by_id, by_split)
-        if match is None and listed and listed[0].facts:
+        if match is None and listed and listed[0].offer.served:
             match = _picked_by_seed(task, by_split)
-        entries.append(RemoteTask(task, {}, {}) if match is None else replace(match, task=_joined(task, match)))
-    return entries
+        plans.append(Plan(task, {}) if match is None else replace(match, task=_joined(task, match)))
+    return plans
 
 
 def _ids(rows: list[tuple[str, int, dict[str, Any]]]) -> list[str]:
@@ -81,20 +90,24 @@ def _ids(rows: list[tuple[str, int, dict[str, Any]]]) -> list[str]:
     return [f"{split}/{index}" for split, index, _ in rows]
 
 
-def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> RemoteTask:
+def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> Plan:
     prompt = row.get("prompt") or ""
     if row.get("system_prompt") and isinstance(prompt, str):
         prompt = [{"role": "system", "content": row["system_prompt"]}, {"role": "user", "content": prompt}]
     seed = {"seed": row["seed"]} if isinstance(row.get("seed"), int) else {}
-    return RemoteTask(Task(id=task_id, split=split, prompt=prompt, **seed), {"split": split, "index": index}, row)
+    task = Task(id=task_id, split=split, prompt=prompt, **seed)
+    return Plan(task, {"split": split, "index": index}, str(row.get("agent") or ""))
 
 
-def _served(task_id: str, split: str, index: int, row: dict[str, Any]) -> RemoteTask:
+def _served(task_id: str, split: str, row: dict[str, Any], offers: dict[str, ServerTools]) -> Plan:
+    """Tasks with the same tools share one entry of `offers`."""
     if not isinstance(row[KEY], dict) or row[KEY].get("version") != VERSION:
         raise SetupError("The server runs another version of agentenv-trl. Install the same one on both sides.")
     facts = TaskFacts.model_validate(row[KEY])
     task = Task(id=task_id, split=split, prompt=facts.prompt, turns=facts.turns, max_calls=facts.max_calls)
-    return RemoteTask(task, {"task_id": task_id}, row, facts)
+    if (key := json.dumps([row.get("tools"), facts.timeouts])) not in offers:
+        offers[key] = ServerTools.listed(row.get("tools"), served=True, timeouts=facts.timeouts)
+    return Plan(task, {"task_id": task_id}, "", offers[key], facts.observes, facts.needs_reply)
 
 
 def _check_playable(task: Task) -> None:
@@ -106,28 +119,28 @@ def _check_playable(task: Task) -> None:
         raise SetupError(f"Task {task.id!r}: its config goes to the server's reset, so must be JSON: {error}") from None
 
 
-def _named(task: Task, by_id: dict[str, RemoteTask], by_split: dict[str, list[RemoteTask]]) -> RemoteTask | None:
+def _named(task: Task, by_id: dict[str, Plan], by_split: dict[str, list[Plan]]) -> Plan | None:
     split, index = str(task.config.get("split", task.split)), task.config.get("index")
     if isinstance(index, int):
         return by_split[split][index] if 0 <= index < len(by_split.get(split, ())) else None
     return by_id.get(str(task.config.get("task_id", task.id)))
 
 
-def _picked_by_seed(task: Task, by_split: dict[str, list[RemoteTask]]) -> RemoteTask:
+def _picked_by_seed(task: Task, by_split: dict[str, list[Plan]]) -> Plan:
     if task.config or task.split not in by_split:
         example = next(iter(by_split.values()))[0].task.id
         raise SetupError(
             f"Task {task.id!r} names none of the server's tasks, and a served world takes no `config` from a client. "
             f"Use one of its ids, such as {example!r}, in one of its splits ({', '.join(by_split)}), or pass no tasks."
         )
-    entries = by_split[task.split]
-    entry = entries[task.seed % len(entries)]
-    return replace(entry, selector={**entry.selector, "seed": task.seed})
+    plans = by_split[task.split]
+    plan = plans[task.seed % len(plans)]
+    return replace(plan, selector={**plan.selector, "seed": task.seed})
 
 
-def _joined(task: Task, match: RemoteTask) -> Task:
+def _joined(task: Task, match: Plan) -> Task:
     update: dict[str, Any] = {} if task.prompt else {"prompt": match.task.prompt}
-    if match.facts is not None:
+    if match.offer.served:
         if task.turns and task.turns != match.task.turns:
             raise SetupError(f"Task {task.id!r} has `turns` of its own, but a served world plays the server's.")
         update |= {"turns": match.task.turns, "max_calls": task.max_calls or match.task.max_calls}

@@ -1,6 +1,6 @@
 """Turns a server's list of tools into tools for the model. Nothing that the server sends is run as code."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -19,7 +19,6 @@ _NETWORK_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class RemoteTool:
-    name: str
     description: str
     schema: dict[str, Any]
 
@@ -28,7 +27,7 @@ class RemoteTool:
 class ServerTools:
     """What a server offers for a task."""
 
-    remote_tools: tuple[RemoteTool, ...]
+    remote_tools: Mapping[str, RemoteTool]
     takes_reply: bool = False
     """Whether it has `end_turn(response)`, which is not among `remote_tools`."""
     takes_actions: bool = False
@@ -41,13 +40,15 @@ class ServerTools:
     def listed(cls, listing: Any, **facts: Any) -> "ServerTools":
         tools = _parse_listing(listing)
         # A board game's own `end_turn()` takes no reply, and is a tool like any other.
-        reply = [t for t in tools if t.name == END_TURN and "response" in (t.schema.get("properties") or ())]
-        return cls(tuple(tool for tool in tools if tool not in reply), bool(reply), **facts)
+        takes_reply = END_TURN in tools and "response" in tools[END_TURN].schema.get("properties", ())
+        if takes_reply:
+            del tools[END_TURN]
+        return cls(tools, takes_reply, **facts)
 
     @classmethod
     def of_action(cls, schema: dict[str, Any]) -> "ServerTools":
         description = schema.get("description") or "Take one action, and see what follows."
-        return cls((RemoteTool(STEP, str(description), _action_fields(schema)),), takes_actions=True)
+        return cls({STEP: RemoteTool(str(description), _action_fields(schema))}, takes_actions=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "tools"}
@@ -55,21 +56,21 @@ class ServerTools:
     @cached_property
     def tools(self) -> tuple[Tool, ...]:
         """The tools as the model sees them."""
-        usable = aliases([tool.name for tool in self.remote_tools])
-        return tuple(self._shown(tool, usable[tool.name]) for tool in self.remote_tools)
+        usable = aliases(list(self.remote_tools))
+        return tuple(self._shown(name, usable[name], remote) for name, remote in self.remote_tools.items())
 
-    def _shown(self, remote: RemoteTool, alias: str) -> Tool:
-        run = _take_action if self.takes_actions else partial(_call_tool, remote.name)
+    def _shown(self, name: str, alias: str, remote: RemoteTool) -> Tool:
+        run = _take_action if self.takes_actions else partial(_call_tool, name)
         description, schema = defuse(remote.description), defuse_schema(remote.schema)
         if self.served:
-            timeout = self.timeouts.get(remote.name)
+            timeout = self.timeouts.get(name)
             return Tool(alias, description, schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
         return Tool(alias, description, schema, run, argument_parser(remote.schema, check_arguments))
 
     def check_same(self, listing: Any, task_id: str) -> None:
         """Stop the run if an episode is offered other tools than the model is shown."""
         now = ServerTools.listed(listing, served=self.served)
-        if now.takes_reply == self.takes_reply and _by_name(now.remote_tools) == _by_name(self.remote_tools):
+        if now.takes_reply == self.takes_reply and now.remote_tools == self.remote_tools:
             return
         difference = schemas.difference(Toolset(now.tools), Toolset(self.tools)) or f"changed: {END_TURN}"
         fix = "" if self.served else " If its tasks differ in their tools, pass `probe_each_task=True`."
@@ -87,22 +88,18 @@ async def _call_tool(name: str, world: Any, /, **arguments: Any) -> Any:
     return await world.call(name, **arguments)
 
 
-def _by_name(tools: Iterable[RemoteTool]) -> dict[str, RemoteTool]:
-    return {tool.name: tool for tool in tools}
-
-
-def _parse_listing(listing: Any) -> list[RemoteTool]:
+def _parse_listing(listing: Any) -> dict[str, RemoteTool]:
     if not isinstance(listing, list):
         raise bad_reply(f"{listing!r:.80} for its list of tools")
-    tools = []
+    tools = {}
     for entry in listing:
         if not (isinstance(entry, dict) and isinstance(entry.get("name"), str)):
             raise bad_reply(f"a tool without a name: {entry!r:.80}")
         schema = entry.get("input_schema") or entry.get("inputSchema") or {"type": "object", "properties": {}}
         if not (isinstance(schema, dict) and isinstance(schema.get("properties", {}), dict)):
             raise bad_reply(f"a malformed schema for the tool {entry['name']!r:.80}")
-        tools.append(RemoteTool(entry["name"], str(entry.get("description") or ""), schema))
-    return list(_by_name(tools).values())
+        tools[entry["name"]] = RemoteTool(str(entry.get("description") or ""), schema)
+    return tools
 
 
 def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:

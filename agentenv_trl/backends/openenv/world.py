@@ -1,14 +1,12 @@
 """The `World` that an episode plays when its game runs on a server."""
 
-from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from agentenv_trl.backends.openenv.connection import Step
 from agentenv_trl.backends.openenv.game import Game
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Context, World
+from agentenv_trl.core.world import World
 
 
 class RemoteWorld(World):
@@ -21,7 +19,7 @@ class RemoteWorld(World):
     opening: Step
     """The server's answer to the reset."""
 
-    _new_game: Callable[[Context], Game]
+    _game: Game
 
     def reset_arguments(self, task: Task) -> dict[str, Any]:
         """What the server's `reset` gets: by default the seed, what names the task there, and the task's `config`."""
@@ -63,11 +61,7 @@ class RemoteWorld(World):
     async def close(self) -> None:
         await self._game.close()
 
-    @cached_property
-    def _game(self) -> Game:
-        return self._new_game(self._context)
 
-
-def set_game_factory(world: World, factory: Callable[[Context], Game]) -> None:
+def attach_game(world: World, game: Game) -> None:
     """This is no method of `RemoteWorld`, where it would take a name that an author may want for a tool."""
-    vars(world)["_new_game"] = factory
+    vars(world)["_game"] = game
