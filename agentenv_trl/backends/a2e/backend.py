@@ -4,17 +4,16 @@ import contextlib
 import os
 import re
 import uuid
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.a2e.data import DEFAULT_ROOT, DataPlane
-from agentenv_trl.backends.a2e.messages import checked
 from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.session import Session
 from agentenv_trl.backends.a2e.stepping import Scope, find_scope
-from agentenv_trl.backends.a2e.tools import Definition, Listing, build_tools, chosen
+from agentenv_trl.backends.a2e.tools import Definition, build_tools, list_tools
 from agentenv_trl.backends.a2e.world import HostWorld, Link, reset_request
 from agentenv_trl.backends.address import Address, ConnectionOptions
 from agentenv_trl.backends.connections import Http
@@ -34,37 +33,33 @@ _ADVICE = {
 }
 
 
-@dataclass(frozen=True)
-class HostFeatures:
-    """The features of the host that we use."""
-
-    address: Address
-    tools: list[Definition]
-    batch_scope: Scope
-    data_root: str | None
-
-
 class HostBackend(Backend):
-    def __init__(self, options: Options, settings: Settings, features: HostFeatures, pool: Pool | None = None) -> None:
+    advice = _ADVICE
+
+    def __init__(
+        self, address: Address, options: Options, definitions: list[Definition], new_link: Callable[[Pool], Link]
+    ) -> None:
         self.name = "A2E" if options.env_name == "default" else options.env_name
-        self.advice = _ADVICE
-        self._options, self._settings, self._features = options, settings, features
-        self._tools = build_tools(options, features.tools)
-        self._links = {} if pool is None else {os.getpid(): self._new_link(pool)}
+        self._address, self._options, self._definitions, self._new_link = address, options, definitions, new_link
+        self._tools = build_tools(options, definitions)
+        self._links: dict[int, Link] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HostBackend, (self._options, self._settings, self._features)
+        return HostBackend, (self._address, self._options, self._definitions, self._new_link)
 
     def definition(self) -> dict[str, Any]:
-        return {"address": self._features.address, **self._options.model_dump(exclude_defaults=True)}
+        return {"address": self._address, **self._options.model_dump(exclude_defaults=True)}
+
+    def use_pool(self, pool: Pool) -> None:
+        self._links[os.getpid()] = self._new_link(pool)
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
 
     async def make(self) -> HostWorld:
-        if (process := os.getpid()) not in self._links:  # a forked process must leave its parent's sessions alone
-            self._links[process] = self._new_link(Pool(self._features.address, self._options))
-        return HostWorld(self._links[process])
+        if os.getpid() not in self._links:  # a forked process must leave its parent's sessions alone
+            self.use_pool(Pool(self._address, self._options))
+        return HostWorld(self._links[os.getpid()])
 
     def observes(self, task: Task) -> bool:
         return self._options.observe
@@ -75,9 +70,6 @@ class HostBackend(Backend):
     async def close(self) -> None:
         if (link := self._links.pop(os.getpid(), None)) is not None:
             await link.close()
-
-    def _new_link(self, pool: Pool) -> Link:
-        return Link(pool, self._options, self._settings, self._features.batch_scope, self._features.data_root)
 
 
 def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
@@ -112,27 +104,19 @@ def _check_plan(options: Options, tasks: Sequence[Task]) -> None:
 
 async def _discover(pool: Pool, options: Options, tasks: Sequence[Task], settings: Settings) -> HostBackend:
     try:
-        session = await pool.acquire()
-        tools = await _list_tools(session, options)
-        data_root = await _find_data_root(session, options, tasks)
-        await pool.release(session)
+        async with pool.borrow() as session:
+            tools = await list_tools(session, options.host_tools)
+            data_root = await _find_data_root(session, options, tasks)
         scope = await _batch_scope(pool, options, tasks[0], settings, bool(tools))
-        return HostBackend(options, settings, HostFeatures(pool.address, tools, scope, data_root), pool)
+        new_link = partial(Link, options=options, settings=settings, scope=scope, data_root=data_root)
+        backend = HostBackend(pool.address, options, tools, new_link)
+        backend.use_pool(pool)
+        return backend
     except BaseException as error:
         await pool.close()
         if isinstance(error, WorldError | TimeoutError):
             raise SetupError(f"Cannot use the A2E host at {pool.address.url}: {error}. Is it running there?") from None
         raise
-
-
-async def _list_tools(session: Session, options: Options) -> list[Definition]:
-    wanted = options.host_tools
-    if not wanted or (wanted is True and "tools" not in session.capabilities):
-        return []
-    if "tools" not in session.capabilities:
-        raise SetupError("The A2E host lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
-    listed = checked(Listing, await session.request("tool/list/req", include_deferred=wanted is not True)).tools
-    return listed if wanted is True else chosen(listed, wanted)
 
 
 async def _find_data_root(session: Session, options: Options, tasks: Sequence[Task]) -> str | None:

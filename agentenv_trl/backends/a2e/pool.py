@@ -1,6 +1,8 @@
 """A pool of sessions. We reuse them, since the reference host never frees one."""
 
 import asyncio
+import contextlib
+from collections.abc import AsyncIterator
 from typing import Any
 
 from agentenv_trl.backends.a2e.messages import Message
@@ -44,13 +46,18 @@ class Pool:
         unusable = [idle for index, idle in enumerate(reversed(waiting)) if idle.failure or index >= _MAX_WAITING]
         await asyncio.gather(*map(self._drop, unusable))
 
-    async def request(self, kind: str, timeout: float, /, **fields: Any) -> Message:
-        """Send a request that belongs to no episode, on any session."""
+    @contextlib.asynccontextmanager
+    async def borrow(self) -> AsyncIterator[Session]:
         session = await self.acquire()
         try:
-            return await session.request(kind, timeout, **fields)
+            yield session
         finally:
             await self.release(session)
+
+    async def request(self, kind: str, timeout: float, /, **fields: Any) -> Message:
+        """Send a request that belongs to no episode, on any session."""
+        async with self.borrow() as session:
+            return await session.request(kind, timeout, **fields)
 
     async def close(self) -> None:
         await asyncio.gather(*map(self._drop, list(self._open)))

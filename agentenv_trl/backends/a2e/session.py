@@ -32,6 +32,7 @@ class _Request:
 class Session:
     def __init__(self, address: Address, options: SessionOptions) -> None:
         self.address, self.options = address, options
+        self.brief_seconds = min(options.request_timeout, BRIEF_SECONDS)
         self.capabilities: set[str] = set()
         self.listeners: set[Callable[[Message], None]] = set()
         """Each of these functions is called with every push."""
@@ -56,9 +57,8 @@ class Session:
                     await self._answered.wait()
 
     async def open(self) -> None:
-        async with _deadline(self.options.request_timeout, "POST /session"):
-            response = await self._post("/session")
-        self._client.headers["X-Session-Id"] = str(_decode(response.content).get("session_id"))
+        async with _deadline(self.options.request_timeout, "POST /session"), self._http("POST", "/session") as response:
+            self._client.headers["X-Session-Id"] = str(_decode(await response.aread()).get("session_id"))
         await self._listen()
         await self._shake_hands()
 
@@ -71,7 +71,7 @@ class Session:
     async def check_alive(self) -> None:
         """Raise unless the host answers a ping. It does so during a slow step, but not on a half-open stream."""
         try:
-            await self.request("ping", min(self.options.request_timeout, BRIEF_SECONDS))
+            await self.request("ping", self.brief_seconds)
         except TimeoutError:
             self._fail(WorldError("the host no longer answers, even to a ping", "connection_lost"))
             self.raise_if_failed()
@@ -107,7 +107,7 @@ class Session:
         try:
             if self.failure is None and self._reader is not None:
                 with contextlib.suppress(WorldError, SetupError, TimeoutError):
-                    async with asyncio.timeout(min(self.options.request_timeout, BRIEF_SECONDS)):
+                    async with asyncio.timeout(self.brief_seconds):
                         await self._send(json.dumps(_envelope("shutdown", {})))
         finally:
             self._fail(WorldError("the session was closed", "connection_lost"))
@@ -136,16 +136,24 @@ class Session:
 
     async def _send(self, body: str) -> None:
         try:
-            await self._post("/send", content=body, headers={"Content-Type": "application/json"})
+            async with self._http("POST", "/send", content=body, headers={"Content-Type": "application/json"}) as reply:
+                await reply.aread()  # only then can its connection serve the next request
         except WorldError as error:
             self._fail(error)
             raise
 
-    async def _post(self, path: str, **request: Any) -> httpx.Response:
-        with _transport_errors():
-            response = await self._client.post(path, **request)
-        _check_status(response)
-        return response
+    @contextlib.asynccontextmanager
+    async def _http(self, method: str, path: str, **request: Any) -> AsyncIterator[httpx.Response]:
+        try:
+            async with self._client.stream(method, path, **request) as response:
+                if not response.is_success:
+                    status = response.status_code
+                    cause = "session_lost" if status == 404 and path != "/session" else "http_error"
+                    hint = "; check `headers`" if status in (401, 403) else ""
+                    raise WorldError(f"the host answered {method} {response.url.path} with HTTP {status}{hint}", cause)
+                yield response
+        except (httpx.HTTPError, OSError) as error:
+            raise WorldError(f"the connection to the host failed: {error!r}", "connection_lost") from None
 
     async def _listen(self) -> None:
         await self._stop_reading()
@@ -160,13 +168,11 @@ class Session:
     async def _read(self) -> None:
         failure = WorldError("the host closed the stream", "connection_lost")
         try:
-            with _transport_errors():
-                async with self._client.stream("GET", "/stream", headers={"Accept": "text/event-stream"}) as response:
-                    _check_status(response)
-                    events = _Events()
-                    async for chunk in response.aiter_bytes():
-                        for event in events.feed(chunk):
-                            self._route(_decode(event))
+            async with self._http("GET", "/stream", headers={"Accept": "text/event-stream"}) as response:
+                events = _Events()
+                async for chunk in response.aiter_bytes():
+                    for event in events.feed(chunk):
+                        self._route(_decode(event))
         except WorldError as error:
             failure = error
         except Exception as error:
@@ -233,22 +239,6 @@ def _decode(data: bytes) -> Message:
     if not isinstance(message, dict):
         raise protocol_error(f"{data[:80]!r}, which is not a JSON object")
     return message
-
-
-def _check_status(response: httpx.Response) -> None:
-    if not response.is_success:
-        status, request = response.status_code, response.request
-        cause = "session_lost" if status == 404 and "X-Session-Id" in request.headers else "http_error"
-        hint = "; check `headers`" if status in (401, 403) else ""
-        raise WorldError(f"the host answered {request.method} {request.url.path} with HTTP {status}{hint}", cause)
-
-
-@contextlib.contextmanager
-def _transport_errors() -> Iterator[None]:
-    try:
-        yield
-    except (httpx.HTTPError, OSError) as error:
-        raise WorldError(f"the connection to the host failed: {error!r}", "connection_lost") from None
 
 
 @contextlib.asynccontextmanager

@@ -1,12 +1,12 @@
 """Steps that arrive together travel as one `env/batch_step/req`, where the host serves it."""
 
 import asyncio
+import contextlib
 from typing import Literal, NamedTuple
 
 from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, checked, protocol_error
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.session import Session
-from agentenv_trl.backends.connections import BRIEF_SECONDS
 from agentenv_trl.core.errors import WorldError, logger
 
 Scope = Literal["host", "session", "off"]
@@ -91,27 +91,21 @@ def slow_batch() -> WorldError:
 
 async def find_scope(pool: Pool, reset: Message, reset_timeout: float) -> Scope:
     """The protocol does not say which episodes a batch may name, so this tries it out, without any step."""
-    first = await pool.acquire()
-    try:
-        brief = min(first.options.request_timeout, BRIEF_SECONDS)
+    async with pool.borrow() as first:
         try:
-            await first.request("env/batch_step/req", brief, episode_ids=[], actions=[])
-        except HostError as error:
-            if error.unserved:
-                return "off"
-        second = await pool.acquire()
-        try:
-            if await _tells_apart(first, second, reset, reset_timeout):
-                return "host"
-        finally:
-            await pool.release(second)
-        if await _tells_apart(first, first, reset, reset_timeout):
-            return "session"
-        logger.warning("A2E: using single steps, since the host tells no two episodes apart. See `batch_step`.")
-    except (WorldError, TimeoutError) as error:
-        logger.warning("A2E: using single steps, since trying out the host's batch step failed: %s", error)
-    finally:
-        await pool.release(first)
+            try:
+                await first.request("env/batch_step/req", first.brief_seconds, episode_ids=[], actions=[])
+            except HostError as error:
+                if error.unserved:
+                    return "off"
+            async with pool.borrow() as second:
+                if await _tells_apart(first, second, reset, reset_timeout):
+                    return "host"
+            if await _tells_apart(first, first, reset, reset_timeout):
+                return "session"
+            logger.warning("A2E: using single steps, since the host tells no two episodes apart. See `batch_step`.")
+        except (WorldError, TimeoutError) as error:
+            logger.warning("A2E: using single steps, since trying out the host's batch step failed: %s", error)
     return "off"
 
 
@@ -127,8 +121,6 @@ async def _tells_apart(owner: Session, asker: Session, reset: Message, timeout: 
     except HostError:
         reached = False
     for session, episode_id in zip((owner, asker), episodes, strict=True):
-        try:
+        with contextlib.suppress(HostError):  # the second reset may have closed the first episode
             await session.request("env/close/req", episode_id=episode_id)
-        except HostError:  # the second reset may have closed the first episode
-            continue
     return reached

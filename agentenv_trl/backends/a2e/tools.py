@@ -4,14 +4,15 @@ import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from agentenv_trl.backends.a2e.messages import Message
+from agentenv_trl.backends.a2e.messages import Message, checked
 from agentenv_trl.backends.a2e.options import Options
+from agentenv_trl.backends.a2e.session import Session
 from agentenv_trl.backends.a2e.world import HostWorld
 from agentenv_trl.backends.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
@@ -45,7 +46,15 @@ class Listing(BaseModel):
     tools: list[Definition]
 
 
-def chosen(listed: Sequence[Definition], wanted: Sequence[str]) -> list[Definition]:
+async def list_tools(session: Session, wanted: bool | tuple[str, ...]) -> list[Definition]:
+    """The host's tools that the option `host_tools` asks for."""
+    if not wanted or (wanted is True and "tools" not in session.capabilities):
+        return []
+    if "tools" not in session.capabilities:
+        raise SetupError("The A2E host lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
+    listed = checked(Listing, await session.request("tool/list/req", include_deferred=wanted is not True)).tools
+    if wanted is True:
+        return listed
     by_name = {definition.name: definition for definition in listed}
     for name in wanted:
         if name not in by_name:
@@ -80,15 +89,9 @@ def _action_tool(declared: Callable[..., Any]) -> Tool:
         if not isinstance(action := _as_json(action), dict):
             raise SetupError(f"The action {name} must return a dict to send, or None; it returned {action!r:.80}.")
         check_arguments(action, MAX_DEPTH)
-        return await world.act(action)
+        return await world.play(partial(world.step, action))
 
-    @wraps(declared)
-    def method() -> None:
-        """`describe` expects a method, so this has the signature of `declared` with an added `self`."""
-
-    world = inspect.Parameter("_world", inspect.Parameter.POSITIONAL_ONLY)
-    method.__dict__["__signature__"] = inspect.Signature([world, *inspect.signature(declared).parameters.values()])
-    return replace(describe(method, name), function=act)
+    return replace(describe(declared, name, has_self=False), function=act)
 
 
 def _as_json(value: Any) -> Any:
@@ -103,7 +106,7 @@ def _host_tool(definition: Definition) -> Tool:
     parse = argument_parser({**schema, "additionalProperties": False}, partial(check_arguments, max_depth=MAX_DEPTH))
 
     async def use(world: HostWorld, /, **arguments: Any) -> str:
-        return await world.use(definition.name, arguments)
+        return await world.play(partial(world.use_tool, definition.name, arguments))
 
     return Tool(definition.name, defuse(definition.description or ""), defuse_schema(schema), use, parse)
 

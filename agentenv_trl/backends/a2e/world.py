@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -123,35 +123,39 @@ class HostWorld(World):
     async def observe(self) -> str:
         return self._view(self._state)
 
-    async def act(self, action: Message) -> str:
-        if self._over:
-            return self._with_updates(OVER)
-        assert self._episode_id is not None
+    async def play(self, move: Callable[[], Awaitable[str]]) -> str:
+        """Make a `step` or a `use_tool`, and give what the model sees."""
         try:
-            with self._in_flight():
-                reply = await self._link.stepper.step(self._session, self._episode_id, action)
+            text = OVER if self._over else await move()
         except HostError as error:
-            return self._refused(error)
+            if self._done:  # a push ended the game while the request was on its way
+                text = OVER
+            elif error.code in MISTAKES | self._options.mistakes:
+                raise self._mistake(error.text or error.code) from error
+            else:
+                raise
+        # Updates go first. They happened first, and a long result is cut from its end.
+        return "\n".join([*self._inbox.read(), text])
+
+    async def step(self, action: Message) -> str:
+        assert self._episode_id is not None
+        with self._in_flight():
+            reply = await self._link.stepper.step(self._session, self._episode_id, action)
         observation = checked(Observation, reply.get("obs"))
         if observation.episode_id != self._episode_id:
             raise protocol_error(f"a step of the episode {observation.episode_id!r:.80}, not of {self._episode_id!r}")
         self._step_rewards.append(observation.reward or 0.0)
         self._take(observation)
-        return self._with_updates(self._view(observation.state))
+        return self._view(observation.state)
 
-    async def use(self, name: str, arguments: Message) -> str:
-        if self._over:
-            return self._with_updates(OVER)
+    async def use_tool(self, name: str, arguments: Message) -> str:
         timeout = self._link.tool_timeout
-        try:
-            reply = await self._request(
-                "tool/call/req", timeout, tool_name=name, arguments=arguments, timeout=math.ceil(timeout)
-            )
-        except HostError as error:
-            return self._refused(error)
+        reply = await self._request(
+            "tool/call/req", timeout, tool_name=name, arguments=arguments, timeout=math.ceil(timeout)
+        )
         result = checked(ToolResult, reply.get("data"))
         if result.success:
-            return self._with_updates(as_text(result.summary if result.summary and not result.data else result.data))
+            return as_text(result.summary if result.summary and not result.data else result.data)
         why = as_text(result.error or result.data or "The tool failed.")
         if result.error_code in _BREAKDOWNS - self._options.mistakes:
             raise WorldError(f"the host's tool failed with {result.error_code}: {why:.1000}", "host_error")
@@ -276,23 +280,12 @@ class HostWorld(World):
         if isinstance(self._state, dict):
             self._state = self._state | delta
 
-    def _refused(self, error: HostError) -> str:
-        if self._done:  # a push ended the game while the request was on its way
-            return self._with_updates(OVER)
-        if error.code in MISTAKES | self._options.mistakes:
-            raise self._mistake(error.text or error.code)
-        raise error
-
     def _mistake(self, text: str) -> ToolError:
         updates = self._inbox.peek()
         if len(message := "\n".join([text, *updates])) > _MAX_MISTAKE_CHARS:
             return ToolError(text)  # the updates would be cut, so they wait for the next result
         self._inbox.read()
         return ToolError(message)
-
-    def _with_updates(self, text: str) -> str:
-        # Updates go first. They happened first, and a long result is cut from its end.
-        return "\n".join([*self._inbox.read(), text])
 
     def _view(self, state: Any) -> str:
         render = self._options.render
