@@ -5,6 +5,7 @@ for a notebook's cell, and it holds no comments, docstrings or file names.
 """
 
 import bisect
+import contextlib
 import datetime
 import dis
 import enum
@@ -127,13 +128,11 @@ class _Reader:
             return inner(parts)
         if isinstance(value, SimpleNamespace) or self._is_authors(type(value).__module__):
             names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-            names = [
-                name for name in names if not isinstance(getattr(type(value), name, None), functools.cached_property)
-            ]
             fixed = {
                 name: getattr(value, name, None)
                 for name in names
                 if self._state.isdisjoint((f".{name}", f"self.{name}"))
+                and not isinstance(getattr(type(value), name, None), functools.cached_property)
             }
             return [self._name_code(type(value)), self._plain(fixed, depth + _OBJECT_DEPTH)]
         return type(value).__name__
@@ -157,9 +156,8 @@ class _Reader:
     def _read_function(self, function: FunctionType) -> None:
         codes = list(_nested(function.__code__))
         given = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        defaults = self._plain(
-            [value for value in given if not isinstance(value, dict | list | set)]
-        )  # Those are caches.
+        # A default that can be changed is a cache.
+        defaults = self._plain([value for value in given if not isinstance(value, dict | list | set)])
         self._parts[_name(function)].add(digest([defaults, *map(self._instructions, codes)]))
         written = {name for code in codes for name in _written(code)}
         sets_up = function.__name__ in ("__init__", "__post_init__")
@@ -250,10 +248,8 @@ def _outer_variables(function: FunctionType, codes: Iterable[CodeType]) -> Itera
     loaded = {step.argval for code in codes for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
     yield from ((name, function.__globals__[name]) for name in sorted(loaded & function.__globals__.keys()))
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
+        with contextlib.suppress(ValueError):  # the variable has no value yet
             yield name, cell.cell_contents
-        except ValueError:  # the variable has no value yet
-            continue
 
 
 def _written(code: CodeType) -> Iterator[str]:

@@ -4,20 +4,19 @@ A record holds digests, and no code, key or answer.
 """
 
 import functools
-import hashlib
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.backends.address import Address, is_loopback
+from agentenv_trl.backends.address import is_loopback
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.fingerprints import CREDENTIAL, UNSURE, digest, files_digest, fingerprint
-from agentenv_trl.inspect.sources import spelled, task_content
+from agentenv_trl.inspect.sources import spelled, tasks_digest
 from agentenv_trl.inspect.stats import grouped
 from agentenv_trl.rollout.source import Source
 
@@ -52,17 +51,13 @@ def _world(source: Source, tasks: list[Task]) -> dict[str, str]:
     digests |= {name: each.removeprefix(UNSURE) for name, each in digests.items() if name.startswith("the option")}
     parts = digests | {_CODE + name: value for name, value in code.items()} | _tools(source, tasks)
     if address is not None:
-        parts[_ADDRESS] = _without_local_port(address)
+        # A server on this machine often takes whichever port is free.
+        parts[_ADDRESS] = "this machine" if is_loopback(address.host) else address.url
     if isinstance(baseline := getattr(world, "baseline", None), str | Path):
         parts["the baseline"] = digest(files_digest(baseline))
     for split, its_tasks in grouped(tasks, lambda task: task.split).items():
         parts[f"the set of {split} tasks"] = f"{len(its_tasks):,} ({_tasks_digest(source, its_tasks)})"
     return parts
-
-
-def _without_local_port(address: Address) -> str:
-    """A server on this machine often takes whichever port is free."""
-    return "this machine" if is_loopback(address.host) else address.url
 
 
 def _tools(source: Source, tasks: Iterable[Task]) -> dict[str, str]:
@@ -77,13 +72,11 @@ def _tool(tool: Tool) -> str:
 
 def _tasks_digest(source: Source, tasks: Iterable[Task]) -> str:
     """A task's files count by their content, so they may move."""
-    hashed, content_of = hashlib.sha256(), functools.cache(files_digest)
-    for task in sorted(tasks, key=lambda task: task.id):
+    by_id, content_of = {}, functools.cache(files_digest)
+    for task in tasks:
         files = [(file.dest or Path(file.src).name, file.checksum or content_of(file.src)) for file in task.files]
-        content = task_content(task.model_copy(update={"files": files}) if files else task)
-        row = source.backend.row(task)  # a wrapped class keeps its data here
-        hashed.update(ascii((task.id, task.seed, content, spelled(row))).encode())
-    return digest(hashed.hexdigest())
+        by_id[task.id] = source, task.model_copy(update={"files": files}) if files else task
+    return digest(tasks_digest(by_id))
 
 
 def has_server(made_from: Record) -> bool:

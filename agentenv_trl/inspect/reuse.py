@@ -3,18 +3,16 @@
 import json
 import os
 from collections.abc import Iterable, Mapping
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.inspect.evaluation import Evaluation
-from agentenv_trl.inspect.records import Trace, Transcript, read_traces
+from agentenv_trl.inspect.records import Trace, read_traces
 from agentenv_trl.inspect.sources import EnvOrSource, opened
-from agentenv_trl.inspect.stats import grouped, is_flat
+from agentenv_trl.inspect.stats import by_task, is_flat, pass_rates
 from agentenv_trl.rollout.agent.history import until_rewritten
-from agentenv_trl.rollout.traces import Result
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -42,7 +40,7 @@ def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> 
         good = trace.solved if min_reward is None else trace.fault is None and (trace.reward or 0) >= min_reward
         if good and trace.ending not in _CUT_SHORT and split in (None, trace.split):
             transcript = trace.transcript()
-            if _was_played(transcript):
+            if any(message.get("content") or message.get("tool_calls") for message in transcript.completion):
                 messages = transcript.prompt + until_rewritten(transcript.completion)
                 conversation: Conversation = {"messages": messages, "tools": transcript.tools}
                 conversation["prompt_length"] = len(transcript.prompt)
@@ -52,10 +50,6 @@ def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> 
         where = "" if split is None else f" of the split {split!r}"
         raise SetupError(f"No whole episode{where} {wanted}. Set a lower `min_reward`, or another `split`.")
     return list(conversations.values())
-
-
-def _was_played(transcript: Transcript) -> bool:
-    return any(message.get("content") or message.get("tool_calls") for message in transcript.completion)
 
 
 def sft_from_traces(
@@ -86,26 +80,24 @@ def filter_by_pass_rate(
         dataset: Rows with a `task_id`, or an environment, which stands for its `dataset`.
         keep_unplayed: Also keep the tasks that have no scored rollout in `results`.
     """
-    if not 0 <= (low or 0) <= (1 if high is None else high) <= 1:
+    least, most = low or 0, 1 if high is None else high
+    if not 0 <= least <= most <= 1:
         raise SetupError(f"Pass rates need 0 <= low <= high <= 1; got low={low} and high={high}.")
     rows = _rows(dataset)
-    played: Iterable[Result | Trace] = results.results if isinstance(results, Evaluation) else _read(results)
-    tasks = grouped((result for result in played if result.fault is None), lambda result: result.task_id)
+    played = results.results if isinstance(results, Evaluation) else _read(results)
+    if low is None and high is None:
+        rewards = by_task(played, lambda result: result.reward)
+        wanted = {task_id: is_flat(its) is False for task_id, its in rewards.items()}
+    else:
+        wanted = {task_id: least <= rate <= most for task_id, rate in pass_rates(played).items()}
     # A wrapped dataset may have a `task_id` of its own. In a mix, `task_id` is always ours, and no route is an id.
-    routed = ROUTE in rows.column_names and not tasks.keys().isdisjoint(rows[ROUTE])
+    routed = ROUTE in rows.column_names and not wanted.keys().isdisjoint(rows[ROUTE])
     ids = list(rows[ROUTE if routed else "task_id"])
-    if tasks.keys().isdisjoint(ids):
+    if wanted.keys().isdisjoint(ids):
         raise SetupError("None of these tasks has a scored rollout. Evaluate the split that you filter: split='train'.")
-    wanted = {task_id: _gives_signal(rollouts, low, high) for task_id, rollouts in tasks.items()}
     if not (kept := [index for index, task_id in enumerate(ids) if wanted.get(task_id, keep_unplayed)]):
         raise SetupError("No task is left. Evaluate with more `rollouts`, widen the bounds, or warm-start the model.")
     return rows.select(kept)
-
-
-def _gives_signal(rollouts: list[Result | Trace], low: float | None, high: float | None) -> bool:
-    if low is None and high is None:
-        return is_flat(result.reward for result in rollouts) is False
-    return (low or 0) <= fmean(bool(result.solved) for result in rollouts) <= (1 if high is None else high)
 
 
 def _rows(dataset: Any) -> "Dataset":

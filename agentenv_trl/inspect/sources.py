@@ -1,15 +1,22 @@
-"""Every function here takes an `AgentEnv`, or what a command line would name."""
+"""What the commands are given: an `AgentEnv` or its name, a model or its name, and tasks as text to compare."""
 
+import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.rollout.source import Source
 from agentenv_trl.tasks.bundle import LocalSource
 
+if TYPE_CHECKING:
+    from agentenv_trl.rollout.renderer import Renderer
+
 EnvOrSource = AgentEnv | LocalSource
+TasksById = dict[str, tuple[Source, Task]]
 
 
 @contextmanager
@@ -20,6 +27,22 @@ def opened(source: EnvOrSource) -> Iterator[AgentEnv]:
     else:
         with AgentEnv.open(source) as env:
             yield env
+
+
+def renderer_of(model: Any, template_kwargs: Mapping[str, Any] | None) -> "Renderer | None":
+    if model is None:
+        return None
+    from agentenv_trl.rollout.renderer import Renderer
+
+    return Renderer.load(model, template_kwargs)
+
+
+def tasks_digest(tasks: TasksById) -> str:
+    hashed = hashlib.sha256()
+    for task_id, (source, task) in sorted(tasks.items()):
+        row = source.backend.row(task)  # a wrapped class keeps its data here
+        hashed.update(ascii((task_id, task.seed, task_content(task), spelled(row))).encode())
+    return hashed.hexdigest()
 
 
 def task_content(task: Task) -> str:

@@ -12,6 +12,7 @@ from agentenv_trl.rollout.traces import Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
+Rollout = Result | Trace
 
 _Z = 1.959964
 _T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
@@ -54,31 +55,40 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
-def summarize(results: Sequence[Result | Trace]) -> Summary:
-    scored = [result for result in results if result.fault is None]
-    tasks = grouped(scored, lambda result: result.task_id).values()
-    solves = [[float(bool(result.solved)) for result in task] for task in tasks]
+def by_task(results: Iterable[Rollout], value: Callable[[Rollout], T]) -> dict[str, list[T]]:
+    """A value of each scored rollout, by its task."""
+    tasks = grouped((result for result in results if result.fault is None), lambda result: result.task_id)
+    return {task_id: list(map(value, its)) for task_id, its in tasks.items()}
+
+
+def pass_rates(results: Iterable[Rollout]) -> dict[str, float]:
+    return {task_id: fmean(its) for task_id, its in by_task(results, lambda result: bool(result.solved)).items()}
+
+
+def summarize(results: Sequence[Rollout]) -> Summary:
+    solves = list(by_task(results, lambda result: float(bool(result.solved))).values())
+    rewards = list(by_task(results, lambda result: result.reward or 0.0).values())
     return Summary(
         tasks=len({result.task_id for result in results}),
         rollouts=len(results),
-        solve_rate=rate_estimate(solves) if scored else None,
-        reward=mean_estimate([[result.reward or 0.0 for result in task] for task in tasks]) if scored else None,
+        solve_rate=rate_estimate(solves) if solves else None,
+        reward=mean_estimate(rewards) if rewards else None,
         pass_at=pass_at(solves),
         flat_groups=flat_share(results),
-        endings=dict(Counter(result.ending for result in scored).most_common()),
+        endings=dict(Counter(result.ending for result in results if result.fault is None).most_common()),
         unscored=dict(Counter(result.fault for result in results if result.fault is not None).most_common()),
         metrics={name: mean_estimate(list(its.values())) for name, its in metrics_by_task(results).items()},
     )
 
 
-def metrics_by_task(results: Sequence[Result | Trace]) -> dict[str, dict[str, list[float]]]:
+def metrics_by_task(results: Sequence[Rollout]) -> dict[str, dict[str, list[float]]]:
     """The values of each metric in scored rollouts. With several worlds, a metric is called `world/name`."""
     several = len({result.world for result in results}) > 1
     metrics: dict[str, dict[str, list[float]]] = {}
     for result in results:
         for name, value in dict(() if result.fault else result.metrics).items():
-            by_task = metrics.setdefault(f"{result.world}/{name}" if several else name, {})
-            by_task.setdefault(result.task_id, []).append(value)
+            tasks = metrics.setdefault(f"{result.world}/{name}" if several else name, {})
+            tasks.setdefault(result.task_id, []).append(value)
     return dict(sorted(metrics.items()))
 
 
@@ -88,7 +98,7 @@ def is_flat(rewards: Iterable[float | None]) -> bool | None:
     return math.isclose(min(given), max(given), rel_tol=1e-7, abs_tol=1e-9) if len(given) > 1 else None
 
 
-def flat_share(results: Iterable[Result | Trace]) -> float | None:
+def flat_share(results: Iterable[Rollout]) -> float | None:
     groups = grouped((result for result in results if result.group), lambda result: (result.group, result.task_id))
     flags = [is_flat(result.reward for result in group) for group in groups.values()]
     judged = [flag for flag in flags if flag is not None]

@@ -11,19 +11,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.evaluation import output as folder
-from agentenv_trl.inspect.evaluation.players import SCRIPTED, Player, endpoint_player, local_player, scripted_player
+from agentenv_trl.inspect.evaluation.players import SCRIPTED, choose_player
 from agentenv_trl.inspect.evaluation.results import Evaluation
 from agentenv_trl.inspect.evaluation.running import Job, play_jobs
 from agentenv_trl.inspect.fingerprints import weights_digest
 from agentenv_trl.inspect.records import Trace
-from agentenv_trl.inspect.sources import EnvOrSource, opened
+from agentenv_trl.inspect.sources import EnvOrSource, TasksById, opened, tasks_digest
 from agentenv_trl.rollout.endpoint import Sampling
 from agentenv_trl.rollout.expert import require_expert
-from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import Result, TraceWriter
 from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
 
@@ -72,29 +70,30 @@ def evaluate(
     sampling = Sampling(max_completion_length, temperature, stop_at_tool_call, template, top_p, repetition_penalty)
     _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
+    path = None if output is None else Path(output).absolute()
     with opened(source) as env:
-        split, by_id = _tasks(env, split)
+        split, by_id = _tasks(env, split, None if path is None else TraceWriter(path / folder.TRACES))
         chosen = dict(itertools.islice(by_id.items(), limit))
-        player = _player(chosen, policy, model, base_url, tokenizer, api_key, sampling)
-        path = None if output is None else Path(output).absolute()
+        if policy == "expert":
+            for worlds, _ in chosen.values():
+                require_expert(worlds)
+        player = choose_player(policy, model, tokenizer, base_url, api_key, sampling)
         earlier, mixed = list[Trace](), list[str]()
         if path is not None:
             weights = None if policy or base_url else weights_digest(model)
-            settings = _settings(player, split, by_id, seed) | {"made_from": provenance.record(env, by_id, weights)}
+            settings = _settings(player.name, split, by_id, seed) | ({} if policy else asdict(sampling))
+            settings["made_from"] = provenance.record(env, by_id, weights)
             earlier, mixed = folder.resume(path, settings, allow_changes)
         results = [_as_result(trace) for trace in earlier if trace.task_id in chosen]
         resumed = len(results)
         have = Counter(result.task_id for result in results if result.fault is None or not retry_unscored)
         # The salt keeps a resumed run from drawing a rollout that it already has.
-        jobs = _jobs(chosen, rollouts, have, f"{seed}-{len(earlier)}", path)
+        jobs = _jobs(chosen, rollouts, have, f"{seed}-{len(earlier)}")
         results += play_jobs(player, jobs, concurrency, resumed, progress)
     evaluation = Evaluation(player.name, split, tuple(results), resumed, path, tuple(mixed))
     if path is not None:
         folder.write_json(path / folder.SUMMARY, {"version": folder.VERSION, **evaluation.as_dict()})
     return evaluation
-
-
-TasksById = dict[str, tuple[Source, Task]]
 
 
 def _check_numbers(counts: Mapping[str, object], sampling: Sampling) -> None:
@@ -118,13 +117,14 @@ def _check_choice(policy: str | None, model: Any, base_url: str | None) -> None:
         raise SetupError("With `base_url`, `model` is the name that the server knows it by.")
 
 
-def _tasks(env: AgentEnv, split: str | None) -> tuple[str, TasksById]:
+def _tasks(env: AgentEnv, split: str | None, writer: TraceWriter | None) -> tuple[str, TasksById]:
     worlds = []
     for source in env.sources:
         tasks = source.tasks.values()
         held_out = (name for name in HELD_OUT_SPLITS if any(task.split == name for task in tasks))
         wanted = split or next(held_out, source.settings.split)
-        worlds.append([(source, task) for task in tasks if task.split == wanted])
+        recording = source.renamed(source.prefix, writer)
+        worlds.append([(recording, task) for task in tasks if task.split == wanted])
     mixed = [each for turn in itertools.zip_longest(*worlds) for each in turn if each is not None]
     if not mixed:
         known = ", ".join(sorted({task.split for task in env.tasks.values()}))
@@ -133,49 +133,23 @@ def _tasks(env: AgentEnv, split: str | None) -> tuple[str, TasksById]:
     return "+".join(sorted({task.split for _, task in mixed})), by_id
 
 
-def _player(
-    by_id: TasksById,
-    policy: Any,
-    model: Any,
-    base_url: str | None,
-    tokenizer: Any,
-    api_key: str | None,
-    sampling: Sampling,
-) -> Player:
-    if policy == "expert":
-        for source in {source for source, _ in by_id.values()}:
-            require_expert(source)
-    if policy is not None:
-        return scripted_player(policy)
-    if base_url is not None:
-        return endpoint_player(base_url, model, api_key, sampling)
-    return local_player(model, tokenizer, sampling)
-
-
-def _settings(player: Player, split: str, by_id: TasksById, seed: int) -> dict[str, Any]:
-    return {
-        "policy": player.name,
-        "worlds": sorted({source.name for source, _ in by_id.values()}),
-        "split": split,
-        "tasks": folder.digest(by_id),
-        "seed": seed,
-        **({} if player.sampling is None else asdict(player.sampling)),
-    }
+def _settings(policy: str, split: str, by_id: TasksById, seed: int) -> dict[str, Any]:
+    """A folder from the first release has no `made_from`, and records its tasks only by the digest here."""
+    worlds = sorted({source.name for source, _ in by_id.values()})
+    return {"policy": policy, "worlds": worlds, "split": split, "tasks": tasks_digest(by_id)[:16], "seed": seed}
 
 
 def _as_result(trace: Trace) -> Result:
     return Result(*(getattr(trace, name) for name in Result._fields))._replace(metrics=tuple(trace.metrics.items()))
 
 
-def _jobs(by_id: TasksById, rollouts: int, have: Mapping[str, int], salt: str, path: Path | None) -> list[Job]:
+def _jobs(by_id: TasksById, rollouts: int, have: Mapping[str, int], salt: str) -> list[Job]:
     if len(by_id) * rollouts > _MAX_ROLLOUTS:
         raise SetupError(
             f"That is {len(by_id) * rollouts:,} rollouts, and the limit is {_MAX_ROLLOUTS:,}. Set `limit`."
         )
-    writer = None if path is None else TraceWriter(path / folder.TRACES)
-    recording = {source: source.renamed(source.prefix, writer) for source in {source for source, _ in by_id.values()}}
     return [
-        Job(recording[source], task, _seed(f"{salt}-{task_id}-{number}"))
+        Job(source, task, _seed(f"{salt}-{task_id}-{number}"))
         for task_id, (source, task) in by_id.items()
         for number in range(have.get(task_id, 0), rollouts)
     ]

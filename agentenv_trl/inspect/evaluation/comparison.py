@@ -12,7 +12,7 @@ from agentenv_trl.inspect.evaluation import output
 from agentenv_trl.inspect.evaluation.results import plain
 from agentenv_trl.inspect.provenance import listed
 from agentenv_trl.inspect.records import Trace, read_traces
-from agentenv_trl.inspect.stats import Estimate, grouped, mean_estimate, metrics_by_task, rate_difference
+from agentenv_trl.inspect.stats import Estimate, by_task, mean_estimate, metrics_by_task, pass_rates, rate_difference
 from agentenv_trl.inspect.terminal import printable
 
 _MAX_SHOWN = 20
@@ -62,45 +62,42 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     fix = "Give the `--output` of an `eval`. For a trained model, run `eval SOURCE --model FOLDER --output DIR` first."
     settings = [output.read_settings(Path(folder), fix) for folder in (a, b)]
     played = [read_traces(Path(folder, output.TRACES)) for folder in (a, b)]
-    first, second = (
-        grouped((each for each in traces if not each.fault), lambda each: each.task_id) for traces in played
-    )
-    shared = sorted(first.keys() & second.keys())
+    before, after = map(pass_rates, played)
+    gains = {task: after[task] - before[task] for task in sorted(before.keys() & after.keys())}
     # Unrelated worlds often number their tasks alike.
     of_a, of_b = settings
     unrelated = {*of_a["worlds"]}.isdisjoint(of_b["worlds"]) and of_a["tasks"] != of_b["tasks"]
-    if unrelated or not shared:
+    if unrelated or not gains:
         what = [f"the split {each['split']} of {', '.join(each['worlds'])}" for each in settings]
         raise SetupError(f"{a} ({what[0]}) and {b} ({what[1]}) have no scored task in common. Play the same in both.")
-    rates = [{task: fmean(bool(each.solved) for each in side[task]) for task in shared} for side in (first, second)]
-    rewards = [{task: fmean(each.reward or 0 for each in side[task]) for task in shared} for side in (first, second)]
-    gains = {task: rates[1][task] - rates[0][task] for task in shared}
-    ranked = sorted(shared, key=lambda task: -abs(gains[task]))
+    solves = [by_task(traces, lambda trace: float(bool(trace.solved))) for traces in played]
+    rewards = [by_task(traces, lambda trace: trace.reward or 0.0) for traces in played]
+    ranked = sorted(gains, key=lambda task: -abs(gains[task]))
     return Comparison(
-        a=f"{a} ({settings[0]['policy']})",
-        b=f"{b} ({settings[1]['policy']})",
-        tasks=len(shared),
-        solve_rate=_paired(*rates)._replace(difference=rate_difference(list(gains.values()))),
+        a=f"{a} ({of_a['policy']})",
+        b=f"{b} ({of_b['policy']})",
+        tasks=len(gains),
+        solve_rate=_paired(*solves)._replace(difference=rate_difference(list(gains.values()))),
         reward=_paired(*rewards),
         metrics=dict(_paired_metrics(*played)),
         won=[task for task in ranked if gains[task] > 0],
         lost=[task for task in ranked if gains[task] < 0],
-        notes=list(_notes(settings, played, len(shared))),
+        notes=list(_notes(settings, played, len(gains))),
     )
 
 
-def _paired(a: Mapping[str, float], b: Mapping[str, float]) -> Paired:
+def _paired(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> Paired:
     tasks = sorted(a.keys() & b.keys())
-    difference = mean_estimate([[b[task] - a[task]] for task in tasks])
-    return Paired(fmean(a[task] for task in tasks), fmean(b[task] for task in tasks), difference)
+    before, after = ({task: fmean(side[task]) for task in tasks} for side in (a, b))
+    difference = mean_estimate([[after[task] - before[task]] for task in tasks])
+    return Paired(fmean(before.values()), fmean(after.values()), difference)
 
 
 def _paired_metrics(a: list[Trace], b: list[Trace]) -> Iterator[tuple[str, Paired]]:
     first, second = metrics_by_task(a), metrics_by_task(b)
     for name in sorted(first.keys() & second.keys()):
         if not first[name].keys().isdisjoint(second[name]):
-            means = [{task: fmean(values) for task, values in side[name].items()} for side in (first, second)]
-            yield name, _paired(*means)
+            yield name, _paired(first[name], second[name])
 
 
 def _notes(settings: list[dict[str, Any]], played: list[list[Trace]], shared: int) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """An evaluation's folder. Its traces are its progress, and `eval.json` says what may add to them."""
 
-import hashlib
 import itertools
 import json
 import zipfile
@@ -9,26 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.task import Task
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.records import Trace, read_traces, trace_files
-from agentenv_trl.inspect.sources import spelled, task_content
-from agentenv_trl.rollout.source import Source
 
 VERSION = 1
 SETTINGS, SUMMARY, TRACES = "eval.json", "summary.json", "traces"
 # The first release did not record these settings, and always played with these values.
 _ADDED_LATER: dict[str, Any] = {"top_p": 1.0, "repetition_penalty": 1.0}
-
-
-def digest(tasks: Mapping[str, tuple[Source, Task]]) -> str:
-    """A folder from the first release has no `made_from`, and records its tasks only by this digest."""
-    hashed = hashlib.sha256()
-    for task_id in sorted(tasks):
-        source, task = tasks[task_id]
-        row = source.backend.row(task)  # a wrapped class keeps its data here
-        hashed.update(ascii((task_id, task.seed, task_content(task), spelled(row))).encode())
-    return hashed.hexdigest()[:16]
 
 
 def resume(folder: Path, settings: dict[str, Any], allow_changes: bool) -> tuple[list[Trace], list[str]]:

@@ -1,13 +1,11 @@
 """Who plays an evaluation. A player has a name for the results, and makes a policy for each episode."""
 
-import contextlib
 import os
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
@@ -32,33 +30,21 @@ SCRIPTED: dict[str, MakePolicy] = {
 }
 
 
-@dataclass(frozen=True)
-class Player:
+class Player(NamedTuple):
     name: str
     start: Callable[[], AbstractContextManager[Started]]
     """This loads any weights, so it is called only if there is something left to play."""
-    sampling: Sampling | None = None
 
 
-def scripted_player(name: str) -> Player:
-    return Player(name, lambda: contextlib.nullcontext((Driver(), SCRIPTED[name])))
-
-
-def endpoint_player(base_url: str, model: str | None, api_key: str | None, sampling: Sampling) -> Player:
-    client = Client(base_url, api_key)
-    name = model or runtime.run(client.only_model())
-
-    @contextlib.contextmanager
-    def start() -> Iterator[Started]:
-        try:
-            yield Driver(), lambda episode, seed: EndpointPolicy(client, name, sampling, episode.task.id, seed)
-        finally:
-            runtime.run(client.close())
-
-    return Player(name, start, sampling)
-
-
-def local_player(model: Any, tokenizer: Any, sampling: Sampling) -> Player:
+def choose_player(
+    policy: str | None, model: Any, tokenizer: Any, base_url: str | None, api_key: str | None, sampling: Sampling
+) -> Player:
+    if policy is not None:
+        return Player(policy, lambda: nullcontext((Driver(), SCRIPTED[policy])))
+    if base_url is not None:
+        client = Client(base_url, api_key)
+        name = model or runtime.run(client.only_model())
+        return Player(name, partial(_start_endpoint, client, name, sampling))
     from agentenv_trl.inspect.evaluation.local import start_local_model
     from agentenv_trl.rollout.renderer import Renderer
 
@@ -69,4 +55,12 @@ def local_player(model: Any, tokenizer: Any, sampling: Sampling) -> Player:
     renderer = Renderer.load(
         model, sampling.chat_template_kwargs, tokenizer, stop_at_tool_call=sampling.stop_at_tool_call
     )
-    return Player(name, partial(start_local_model, model, renderer, sampling), sampling)
+    return Player(name, partial(start_local_model, model, renderer, sampling))
+
+
+@contextmanager
+def _start_endpoint(client: Client, name: str, sampling: Sampling) -> Iterator[Started]:
+    try:
+        yield Driver(), lambda episode, seed: EndpointPolicy(client, name, sampling, episode.task.id, seed)
+    finally:
+        runtime.run(client.close())

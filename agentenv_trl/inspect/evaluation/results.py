@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from agentenv_trl.inspect.provenance import listed
-from agentenv_trl.inspect.stats import Summary, grouped, summarize
+from agentenv_trl.inspect.stats import Summary, grouped, pass_rates, summarize
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout.traces import Result
 
@@ -36,8 +35,7 @@ class Evaluation:
     @cached_property
     def pass_rates(self) -> dict[str, float]:
         """By task, of its scored rollouts."""
-        tasks = grouped((result for result in self.results if result.fault is None), lambda result: result.task_id)
-        return {task_id: fmean(bool(result.solved) for result in results) for task_id, results in tasks.items()}
+        return pass_rates(self.results)
 
     def as_dict(self) -> dict[str, Any]:
         worlds = {name: plain(asdict(summary)) for name, summary in self.by_world.items()}

@@ -2,13 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from agentenv_trl.core.task import Task
-from agentenv_trl.inspect.evaluation.players import MakePolicy, Player
-from agentenv_trl.rollout.driver import Driver
+from agentenv_trl.inspect.evaluation.players import Player
 from agentenv_trl.rollout.health import MIN_WINDOW, FaultMonitor, Health, raise_if_fatal
 from agentenv_trl.rollout.policy import Trajectory, play, together
 from agentenv_trl.rollout.source import Source
@@ -28,25 +27,24 @@ def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: in
         return []
     pace = 0.1 if os.isatty(2) else 5  # A terminal gets a moving bar, and a log file a line now and then.
     bar = tqdm(total=resumed + len(jobs), initial=resumed, unit=" rollouts", disable=not shown, mininterval=pace)
+    results, waiting = _Results(bar), enumerate(jobs)
+
+    async def work() -> None:
+        for place, (source, task, seed) in waiting:
+            episode = source.start(task, can_wait=True)
+            try:
+                trajectory = await play(episode, make_policy(episode, seed))
+                await driver.call(partial(results.add, place, source, trajectory))
+            finally:
+                episode.abort()
+            await episode.closed
+
     with bar, player.start() as (driver, make_policy):
-        results, waiting = _Results(bar), enumerate(jobs)
-        workers = (_work(waiting, driver, make_policy, results) for _ in range(min(concurrency, len(jobs))))
         try:
-            driver.run(together(workers))
+            driver.run(together(work() for _ in range(min(concurrency, len(jobs)))))
         finally:
             results.record_the_rest()
     return results.all
-
-
-async def _work(jobs: Iterator[tuple[int, Job]], driver: Driver, make_policy: MakePolicy, results: "_Results") -> None:
-    for place, (source, task, seed) in jobs:
-        episode = source.start(task, can_wait=True)
-        try:
-            trajectory = await play(episode, make_policy(episode, seed))
-            await driver.call(partial(results.add, place, source, trajectory))
-        finally:
-            episode.abort()
-        await episode.closed
 
 
 class _Results:

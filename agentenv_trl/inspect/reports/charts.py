@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from agentenv_trl.inspect.records import Trace
 from agentenv_trl.inspect.reports.tables import Series
-from agentenv_trl.inspect.stats import flat_share, grouped, is_flat
+from agentenv_trl.inspect.stats import flat_share, grouped, is_flat, pass_rates
 
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
 _GREY = "#858d9b"  # reads on a light page and on a dark one
@@ -95,9 +95,8 @@ def _curve(bins: Sequence[tuple[dict[float, list[Trace]], ...]], measure: Measur
 
 def _histograms(series: Sequence[Series]) -> Iterator[Chart]:
     scored = [[trace for trace in each.traces if trace.fault is None] for each in series]
-    tasks = [grouped(traces, lambda trace: trace.task_id).values() for traces in scored]
     rewards = [[trace.reward for trace in traces] for traces in scored]
-    rates = [[fmean(bool(trace.solved) for trace in task) for task in its] for its in tasks]
+    rates = [list(pass_rates(traces).values()) for traces in scored]
     calls = [[len(trace.timings) for trace in traces] for traces in scored]
     most = max((count for its in calls for count in its), default=0)
     for title, label, values, bins in (

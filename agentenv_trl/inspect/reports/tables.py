@@ -43,7 +43,6 @@ class Period:
     label: str
     phase: str
     summary: Summary
-    metrics: dict[str, float]
 
 
 def split_series(traces: Sequence[Trace], root: Path) -> list[Series]:
@@ -79,13 +78,15 @@ def tables(series: Sequence[Series]) -> dict[str, Any]:
 
 def _result(series: Series) -> dict[str, Any]:
     periods = list(_periods(series))
-    headline = _headline(periods)
+    by_phase = grouped(periods, lambda period: period.phase)
+    # The headline shows before and after, by evaluation if there is one.
+    headline = max(by_phase, key=lambda phase: (len(by_phase[phase]), phase.startswith("eval"), phase == "train"))
     return {
         "name": series.name,
         "periods": periods,
-        "headline": headline,
-        "grouped": [period for period in periods if period.phase == "train"] or headline,
-        "metrics": sorted({name for period in periods for name in period.metrics}),
+        "headline": by_phase[headline],
+        "grouped": by_phase.get("train", by_phase[headline]),
+        "metrics": sorted({name for period in periods for name in period.summary.metrics}),
     }
 
 
@@ -97,20 +98,9 @@ def _periods(series: Series) -> Iterator[Period]:
         for first, last in dict.fromkeys([(steps[0], steps[width - 1]), (steps[-width], steps[-1])] if steps else []):
             within = [trace for trace in traces if trace.step is not None and first <= trace.step <= last]
             label = f"step {first}" if first == last else f"steps {first} to {last}"
-            yield _period(f"{phase}, {label}", phase, within)
+            yield Period(f"{phase}, {label}", phase, summarize(within))
         if stepless := [trace for trace in traces if trace.step is None]:
-            yield _period(phase, f"{phase} alone", stepless)
-
-
-def _period(label: str, phase: str, traces: Sequence[Trace]) -> Period:
-    metrics = grouped((item for trace in traces for item in trace.metrics.items()), lambda item: item[0])
-    return Period(label, phase, summarize(traces), {name: fmean(v for _, v in its) for name, its in metrics.items()})
-
-
-def _headline(periods: Sequence[Period]) -> list[Period]:
-    """Before and after, by evaluation if there is one."""
-    by_phase = grouped(periods, lambda period: period.phase)
-    return max(by_phase.values(), key=lambda its: (len(its), its[0].phase.startswith("eval"), its[0].phase == "train"))
+            yield Period(phase, f"{phase} alone", summarize(stepless))
 
 
 def outcome_of(trace: Trace) -> str:
