@@ -1,4 +1,4 @@
-"""The `agentenv-trl` command. Each command imports what it needs, so that `--help` is quick."""
+"""The `agentenv-trl` command. Each command loads only what it needs, so that `--help` is quick."""
 
 import importlib.metadata
 import json
@@ -14,6 +14,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
+import agentenv_trl
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.terminal import printable
@@ -78,11 +79,9 @@ def check(
     option: Options = None,
 ) -> None:
     """Look for what would spoil a training run. Exits with 1 if a check fails."""
-    from agentenv_trl.inspect import checks
-
     template_kwargs = _json_object(chat_template_kwargs)
     with _open(source, tasks, option) as env:
-        findings = checks.check(
+        findings = agentenv_trl.check(
             env,
             model,
             quick,
@@ -118,11 +117,9 @@ def play(
     option: Options = None,
 ) -> None:
     """Play a task in the terminal, seeing what the model would."""
-    from agentenv_trl.inspect import playing
-
     template_kwargs = _json_object(chat_template_kwargs)
     with _open(source, tasks, option) as env:
-        outcome = playing.play(env, task, model=model, chat_template_kwargs=template_kwargs)
+        outcome = agentenv_trl.play(env, task, model=model, chat_template_kwargs=template_kwargs)
     raise typer.Exit(0 if outcome.fault is None else 1)
 
 
@@ -152,16 +149,14 @@ def evaluate(
     option: Options = None,
 ) -> None:
     """Measure a model or a scripted policy, through the same episodes as training."""
-    from agentenv_trl.inspect import evaluation, reports
-
     # The other flags are named after the function's keywords.
     keywords = {name: value for name, value in context.params.items() if name not in ("source", "tasks", "option")}
     keywords["chat_template_kwargs"] = _json_object(chat_template_kwargs)
     with _open(source, tasks, option) as env:
-        result = evaluation.evaluate(env, **keywords)
+        result = agentenv_trl.evaluate(env, **keywords)
     print(result)
     if output is not None:
-        print(f"Report: {reports.report(output)}")
+        print(f"Report: {agentenv_trl.report(output)}")
     if result.summary.reward is None:
         raise SetupError("No rollout was scored. Run `agentenv-trl check` on this source to see why.")
 
@@ -173,9 +168,7 @@ def compare(
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every task that was won or lost.")] = False,
 ) -> None:
     """Show how much better B is than A, on the tasks that both scored."""
-    from agentenv_trl.inspect.evaluation import comparison
-
-    result = comparison.compare(a, b)
+    result = agentenv_trl.compare(a, b)
     print(json.dumps(result.as_dict(), indent=2) if as_json else result)
 
 
@@ -185,9 +178,7 @@ def report(
     max_megabytes: Annotated[float, Option(help="Room for compressed transcripts.")] = 20,
 ) -> None:
     """Write DIR/report.html from the traces below DIR, and print its path."""
-    from agentenv_trl.inspect import reports
-
-    print(reports.report(folder, max_megabytes=max_megabytes))
+    print(agentenv_trl.report(folder, max_megabytes=max_megabytes))
 
 
 @app.command()

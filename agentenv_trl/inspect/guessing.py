@@ -53,9 +53,6 @@ class Guesser:
             return name, self._object(self._root, 0)
         return name, {}
 
-    def reply(self) -> str:
-        return self._word()
-
     def edge_calls(self, name: str, usual: dict[str, Any]) -> Iterator[ToolCall]:
         """`usual`, with one value at a time replaced by one that authors tend to forget."""
         self._root = self._tools[name].parameters
@@ -103,7 +100,7 @@ class Guesser:
                 return self._rng.random() < 0.5
             case "null":
                 return None
-        return self._word().ljust(min(schema.get("minLength", 0), 10_000), "a")[: schema.get("maxLength")]
+        return self.word().ljust(min(schema.get("minLength", 0), 10_000), "a")[: schema.get("maxLength")]
 
     def _object(self, schema: Schema, depth: int) -> dict[str, Any]:
         required = schema.get("required", ())
@@ -129,7 +126,7 @@ class Guesser:
         value = self._rng.randint(math.ceil(low), max(math.ceil(low), math.floor(high)))
         return int(value - value % schema.get("multipleOf", 1))
 
-    def _word(self) -> str:
+    def word(self) -> str:
         words = list(self._words)
         moves = [word for word in words if word.startswith("[")]
         # A prompt's `[guess]` is as often a pattern as an example.
@@ -149,7 +146,7 @@ class RandomPolicy(Policy):
         if self._calls_left and self._names:
             self._calls_left -= 1
             return calling(self._guesser.call(self._rng.choice(self._names)))
-        reply = self._guesser.reply()
+        reply = self._guesser.word()
         return Action(assistant_message(reply), reply=reply, ending=Ending.REPLY)
 
     async def answer(self, request: ChatRequest) -> Reply:

@@ -4,7 +4,7 @@ import json
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
@@ -13,13 +13,16 @@ from agentenv_trl.core.content import Messages, as_text, assistant_message
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import Toolset
-from agentenv_trl.inspect.sources import EnvOrSource, opened
+from agentenv_trl.inspect.sources import EnvOrSource, opened, renderer_of
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.keywords import json_or_text
 from agentenv_trl.rollout import policy
 from agentenv_trl.rollout.driver import Driver
 from agentenv_trl.rollout.health import raise_if_fatal
 from agentenv_trl.rollout.reading import action_of, read_turn
+
+if TYPE_CHECKING:
+    from agentenv_trl.rollout.renderer import Renderer
 
 _HELP = (
     'Call a tool as `tool value`, `tool name=value ...` or `tool {"name": value}`. '
@@ -41,33 +44,33 @@ def play(
         model: Show prompts and results through this model's chat template.
         read: Gives the next line, or raises `EOFError`.
     """
-    screen = _Screen(model, chat_template_kwargs)
+    renderer = renderer_of(model, chat_template_kwargs)
     with opened(source) as env:
         own = (m.task_id(t) for m in env.sources for t in m.tasks.values() if t.split == m.settings.split)
         worlds, task = env.find(next(own, next(iter(env.tasks))) if task_id is None else task_id)
         worlds.require_world("played by hand")
         episode, driver = worlds.start(task), Driver()
         try:
-            screen.hint(f"{worlds.name}, task {worlds.task_id(task)}")
+            _print(f"{worlds.name}, task {worlds.task_id(task)}", "dim")
             runtime.wait(episode.opened)
-            trajectory = driver.run(policy.play(episode, _Person(episode.tools, screen, read, driver)))
+            trajectory = driver.run(policy.play(episode, _Person(episode.tools, renderer, read, driver)))
         finally:
             runtime.wait(episode.abort())
         worlds.record(outcome := trajectory.outcome)
     raise_if_fatal([outcome.fault])
-    screen.outcome(outcome)
+    _print_outcome(outcome)
     return outcome
 
 
 class _Person(policy.Policy):
     """Reads and prints on the caller's thread, which is where a notebook has its keyboard and its output."""
 
-    def __init__(self, tools: Toolset, screen: "_Screen", read: Callable[[str], str], driver: Driver) -> None:
-        self._tools, self._screen, self._read, self._driver = tools, screen, read, driver
+    def __init__(self, tools: Toolset, renderer: "Renderer | None", read: Callable[[str], str], driver: Driver) -> None:
+        self._tools, self._renderer, self._read, self._driver = tools, renderer, read, driver
         self._shown = 0
 
     def defuse(self, text: str) -> str:
-        return self._screen.defuse(text)
+        return text if self._renderer is None else self._renderer.defuse(text)
 
     async def act(self, messages: Messages, tools: policy.Tools) -> Action:
         self._show(messages)
@@ -81,9 +84,30 @@ class _Person(policy.Policy):
         return messages, ()
 
     def _show(self, messages: Messages) -> None:
-        show = self._screen.answers if self._shown else partial(self._screen.opening, tools=self._tools)
+        show = self._print_answers if self._shown else self._print_opening
         self._driver.post(partial(show, messages[self._shown :]))
         self._shown = len(messages)
+
+    def _print_opening(self, messages: Messages) -> None:
+        if (renderer := self._renderer) is not None:
+            _print(renderer.tokenizer.decode(renderer.prompt_ids(messages, self._tools.schemas)))
+        else:
+            _print("tools", "bold cyan")
+            for schema in self._tools.schemas:
+                _print(as_text(schema))
+            for message in messages:
+                _print_message(message)
+        _print(_HELP, "dim")
+
+    def _print_answers(self, messages: Messages) -> None:
+        """Show the results, or the user's message, that followed the person's own."""
+        for message in messages:
+            if message["role"] == "user":
+                _print_message(message)
+            elif message["role"] == "tool" and (renderer := self._renderer) is not None:
+                _print(renderer.tokenizer.decode(renderer.result_ids([message])))
+            elif message["role"] == "tool":
+                _print(message["content"])
 
     def _read_action(self) -> Action | None:
         """What the next line asks for, or `None` if it asks for nothing."""
@@ -98,13 +122,13 @@ class _Person(policy.Policy):
             text = rest if name == "/reply" else line
             return action_of(assistant_message(text), read_turn(text))
         if name.startswith("/"):
-            self._screen.hint(_HELP)
+            _print(_HELP, "dim")
         elif name:
             try:
                 parameters = self._tools[name].parameters if name in self._tools else None
                 return policy.calling((name, parse_arguments(rest, parameters)))
             except (ValueError, RecursionError) as error:
-                self._screen.hint(f"That was not sent: {error}. {_HELP}")
+                _print(f"That was not sent: {error}. {_HELP}", "dim")
         return None
 
 
@@ -133,55 +157,21 @@ def _is_text(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("type") == "string"
 
 
-class _Screen:
-    def __init__(self, model: Any, template_kwargs: Mapping[str, Any] | None) -> None:
-        self._console = Console()
-        self._renderer = None
-        if model is not None:
-            from agentenv_trl.rollout.renderer import Renderer
+def _print_message(message: dict[str, Any]) -> None:
+    _print(message["role"], "bold cyan")
+    _print(as_text(message["content"]))
 
-            self._renderer = Renderer.load(model, template_kwargs)
 
-    def defuse(self, text: str) -> str:
-        return text if self._renderer is None else self._renderer.defuse(text)
+def _print_outcome(outcome: Outcome) -> None:
+    if outcome.fault is not None:
+        _print(f"Unscored: {outcome.fault}", "bold red")
+        return
+    reward = "No reward" if outcome.reward is None else f"Reward {outcome.reward:g}"
+    facts = [reward, "solved" if outcome.solved else "not solved", f"ending: {outcome.ending}"]
+    _print(", ".join([*facts, *(f"{name}: {value:g}" for name, value in outcome.metrics.items())]), "bold")
+    if outcome.reason:
+        _print(outcome.reason)
 
-    def hint(self, text: str) -> None:
-        self._print(text, "dim")
 
-    def opening(self, messages: Messages, tools: Toolset) -> None:
-        if (renderer := self._renderer) is not None:
-            self._print(renderer.tokenizer.decode(renderer.prompt_ids(messages, tools.schemas)))
-        else:
-            self._print("tools", "bold cyan")
-            for schema in tools.schemas:
-                self._print(as_text(schema))
-            for message in messages:
-                self._message(message)
-        self.hint(_HELP)
-
-    def answers(self, messages: Messages) -> None:
-        """Show the results, or the user's message, that followed the person's own."""
-        for message in messages:
-            if message["role"] == "user":
-                self._message(message)
-            elif message["role"] == "tool" and (renderer := self._renderer) is not None:
-                self._print(renderer.tokenizer.decode(renderer.result_ids([message])))
-            elif message["role"] == "tool":
-                self._print(message["content"])
-
-    def _message(self, message: dict[str, Any]) -> None:
-        self._print(message["role"], "bold cyan")
-        self._print(as_text(message["content"]))
-
-    def outcome(self, outcome: Outcome) -> None:
-        if outcome.fault is not None:
-            self._print(f"Unscored: {outcome.fault}", "bold red")
-            return
-        reward = "No reward" if outcome.reward is None else f"Reward {outcome.reward:g}"
-        facts = [reward, "solved" if outcome.solved else "not solved", f"ending: {outcome.ending}"]
-        self._print(", ".join([*facts, *(f"{name}: {value:g}" for name, value in outcome.metrics.items())]), "bold")
-        if outcome.reason:
-            self._print(outcome.reason, "")
-
-    def _print(self, text: str, style: str | None = None) -> None:
-        self._console.out(printable(text), style=style, highlight=False)
+def _print(text: str, style: str | None = None) -> None:
+    Console().out(printable(text), style=style, highlight=False)

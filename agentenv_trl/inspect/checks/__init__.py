@@ -9,10 +9,9 @@ from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.inspect.checks import agent, repeats, rewards, tasks, teardown
 from agentenv_trl.inspect.checks import model as model_checks
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Status, Verdict
-from agentenv_trl.inspect.sources import EnvOrSource, opened
+from agentenv_trl.inspect.sources import EnvOrSource, opened, renderer_of
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.rollout.source import Source
 
 Check = Callable[[Any], Verdict]
 """It takes a `Probe`, or for an agent an `AgentProbe`."""
@@ -120,46 +119,37 @@ def check(
         raise SetupError("`max_completion_length` must be positive, and needs a `model` whose tokens it counts.")
     findings = []
     with opened(source) as env:
-        renderer = _renderer(model, chat_template_kwargs)
+        renderer = renderer_of(model, chat_template_kwargs)
         for each in env.sources:
-            for finding in _run(each, _checks_for(each, quick, renderer, max_completion_length), quick, skip):
-                findings.append(finding)
+            probe = (agent.AgentProbe if each.is_agent else Probe)(each, quick)
+            for name, function in _checks_for(probe, renderer, max_completion_length):
+                verdict = Verdict("skipped", "You asked to skip it.") if name in skip else _verdict(function, probe)
+                findings.append(Finding(each.name, name, *verdict))
                 if on_finding is not None:
-                    on_finding(finding)
+                    on_finding(findings[-1])
     return Findings(tuple(findings))
 
 
-def _renderer(model: Any, template_kwargs: Mapping[str, Any] | None) -> Any:
-    if model is None:
-        return None
-    from agentenv_trl.rollout.renderer import Renderer
-
-    return Renderer.load(model, template_kwargs)
-
-
-def _checks_for(source: Source, quick: bool, renderer: Any, budget: int | None) -> dict[str, Check]:
-    if source.is_agent:
-        return FOR_AGENTS | ({"template": partial(agent.template, renderer=renderer)} if renderer else {})
-    checks = QUICK | ({} if quick else THOROUGH) | {"images": partial(model_checks.images, renderer=renderer)}
-    if renderer is not None:
-        checks["template"] = partial(model_checks.template, renderer=renderer)
-        checks["budget"] = partial(model_checks.budget, renderer=renderer, limit=budget)
-    return checks
-
-
-def _that_apply(probe: Probe, checks: Mapping[str, Check]) -> Iterator[tuple[str, Check]]:
+def _checks_for(probe: Probe, renderer: Any, budget: int | None) -> Iterator[tuple[str, Check]]:
     """Only the earlier checks' games tell whether a world shows images, or asks a judge or a simulated user."""
-    yield from ((name, each) for name, each in checks.items() if name != "images" or model_checks.shown_images(probe))
-    if probe.model_calls.answers and not (probe.quick or probe.source.is_agent):
+    if probe.source.is_agent:
+        yield from FOR_AGENTS.items()
+        if renderer is not None:
+            yield "template", partial(agent.template, renderer=renderer)
+        return
+    yield from (QUICK if probe.quick else QUICK | THOROUGH).items()
+    if model_checks.shown_images(probe):
+        yield "images", partial(model_checks.images, renderer=renderer)
+    if renderer is not None:
+        yield "template", partial(model_checks.template, renderer=renderer)
+        yield "budget", partial(model_checks.budget, renderer=renderer, limit=budget)
+    if probe.model_calls.answers and not probe.quick:
         yield "noise", repeats.noise
 
 
-def _run(source: Source, checks: Mapping[str, Check], quick: bool, skip: Collection[str]) -> Iterator[Finding]:
-    probe = (agent.AgentProbe if source.is_agent else Probe)(source, quick)
-    for name, function in _that_apply(probe, checks):
-        try:
-            with probe.quiet():
-                verdict = Verdict("skipped", "You asked to skip it.") if name in skip else function(probe)
-        except CannotJudgeError as reason:
-            verdict = Verdict("skipped", str(reason))
-        yield Finding(source.name, name, *verdict)
+def _verdict(function: Check, probe: Probe) -> Verdict:
+    try:
+        with probe.quiet():
+            return function(probe)
+    except CannotJudgeError as reason:
+        return Verdict("skipped", str(reason))

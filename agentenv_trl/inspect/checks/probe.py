@@ -67,7 +67,7 @@ class Probe:
         self.model_calls = CallBudget(_QUICK_MODEL_CALLS if quick else _MODEL_CALLS)
         """Those of judges and simulated users."""
         self.world_class: type | None = getattr(source.backend, "world", None)
-        self.shared_at_start = self.shared_state()
+        self._shared_at_start = self._shared_state()
         self._brief = quick and source.backend.has_expert  # an expert's calls show more than made-up ones
         self._deadline = time.monotonic() + QUICK_SECONDS if quick else None
 
@@ -101,9 +101,9 @@ class Probe:
             result = future.result(None if self._deadline is None else max(0, self._deadline - time.monotonic()))
         except TimeoutError:
             raise CannotJudgeError(OUT_OF_TIME) from None
-        if isinstance(result, Outcome) and result.fault is not None and result.fault.cause == OVER_BUDGET:
-            raise CannotJudgeError(result.fault.message)
         if isinstance(result, Outcome):
+            if result.fault is not None and result.fault.cause == OVER_BUDGET:
+                raise CannotJudgeError(result.fault.message)
             self.played.append(result)
         return result
 
@@ -121,18 +121,18 @@ class Probe:
     def idle(self, task: Task) -> Outcome:
         return self.play(task, [])
 
-    def play(self, task: Task, calls: Sequence[ToolCall], ending: Ending = Ending.REPLY, reply: str = "") -> Outcome:
+    def play(self, task: Task, calls: Sequence[ToolCall], reply: str = "") -> Outcome:
         with self.episode(task) as episode:
-            return self._play_calls(episode, calls, ending, reply)
+            return self._play_calls(episode, calls, reply)
 
-    def _play_calls(self, episode: Episode, calls: Sequence[ToolCall], ending: Ending, reply: str) -> Outcome:
+    def _play_calls(self, episode: Episode, calls: Sequence[ToolCall], reply: str) -> Outcome:
         for name, arguments in calls:
             episode.call(name, copy.deepcopy(arguments))
-        return self.wait(episode.end(ending, reply))
+        return self.wait(episode.end(Ending.REPLY, reply))
 
     def replay(self, game: Outcome, task: Task | None = None) -> Outcome:
         """The same calls and the same last word."""
-        return self.play(task or game.task, moves(game), Ending.REPLY, game.reply)
+        return self.play(task or game.task, moves(game), game.reply)
 
     def expert(self, task: Task) -> Outcome:
         with self.episode(task) as episode:
@@ -143,7 +143,7 @@ class Probe:
             guesser = self.guesser(task, self.wait(episode.opened), seed)
             count = 0 if not guesser.names else 3 if self._brief else _RANDOM_CALLS
             calls = [*first[:count], *(guesser.call() for _ in range(count - len(first)))]
-            return self._play_calls(episode, calls, Ending.REPLY, guesser.reply() if reply is None else reply)
+            return self._play_calls(episode, calls, guesser.word() if reply is None else reply)
 
     def guesser(self, task: Task, observation: str, seed: int = 0) -> Guesser:
         guesser = Guesser(self.source.toolset(task), random.Random(f"{task.id}-{seed}"))
@@ -189,7 +189,12 @@ class Probe:
         """Each script twice in a row, after all of them have been played once."""
         return [(self.replay(game), self.replay(game)) for game in self.scripts]
 
-    def shared_state(self) -> dict[str, str]:
+    def changed_state(self) -> str:
+        """The names of what episodes share and have changed, if there are any."""
+        now = self._shared_state()
+        return ", ".join(name for name in now if now[name] != self._shared_at_start.get(name))
+
+    def _shared_state(self) -> dict[str, str]:
         """A picture of what all episodes of a local world can reach: its class, its module and its arguments."""
         if not isinstance(self.world_class, type):
             return {}

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict, moves, spell, telling
@@ -19,25 +18,16 @@ _NOISY_GAMES = _NOISY_REPEATS = 3
 _KEEP_APART = "Build all state anew in `reset`, on `self`, and draw luck from `self.rng`. Copy what episodes share."
 
 
-class Difference(NamedTuple):
-    text: str
-    only_stamps: bool
-
-
-def difference(first: Outcome, second: Outcome) -> Difference | None:
-    """Where two games part, at best in an id or a time. A fault is another check's to report."""
+def differs(first: Outcome, second: Outcome, stamps_count: bool = False) -> str | None:
+    """Where two games part, by default in more than an id or a time. A fault is another check's to report."""
     if first.fault or second.fault:
         return None
-    slight = None
     for (where, one), (_, other) in zip(_steps(first), _steps(second), strict=False):
         one, other = _WORKSPACE.sub("", one), _WORKSPACE.sub("", other)
-        if one != other:
+        if one != other and (stamps_count or _STAMP.sub("", one) != _STAMP.sub("", other)):
             start = max(0, len(os.path.commonprefix([one, other])) - 30)  # noqa: RUF071
-            text = f"{where} {one[start : start + 90]!r}, then {other[start : start + 90]!r}"
-            if _STAMP.sub("", one) != _STAMP.sub("", other):
-                return Difference(text, False)
-            slight = slight or Difference(text, True)
-    return slight
+            return f"{where} {one[start : start + 90]!r}, then {other[start : start + 90]!r}"
+    return None
 
 
 def _steps(game: Outcome) -> Iterator[tuple[str, str]]:
@@ -46,33 +36,19 @@ def _steps(game: Outcome) -> Iterator[tuple[str, str]]:
     yield "the reward was", "none" if game.reward is None else f"{game.reward:.6g}"
 
 
-def differs(first: Outcome, second: Outcome) -> str | None:
-    found = difference(first, second)
-    return None if found is None or found.only_stamps else found.text
-
-
 def is_telling(game: Outcome) -> bool:
     return bool(telling(game)) or not game.calls
 
 
-def _changed_state(probe: Probe) -> list[str]:
-    now = probe.shared_state()
-    return [name for name in now if now[name] != probe.shared_at_start.get(name)]
-
-
 def determinism(probe: Probe) -> Verdict:
-    games, slight = probe.scripts, None
+    games = probe.scripts
     for game, twice in zip(games, probe.replays, strict=True):
-        found = difference(*twice)
-        if found and not found.only_stamps:
-            return _not_repeatable(probe, f"Task {game.task.id!r}, played twice with the same calls: {found.text}.")
-        slight = slight or found
-    if slight:
-        return Verdict(
-            "warning",
-            f"Games differ in an id, a time or a temporary name: {slight.text}.",
-            "Leave those out of results.",
-        )
+        if found := differs(*twice):
+            return _not_repeatable(probe, f"Task {game.task.id!r}, played twice with the same calls: {found}.")
+    for twice in probe.replays:
+        if found := differs(*twice, stamps_count=True):
+            cause = f"Games differ in an id, a time or a temporary name: {found}."
+            return Verdict("warning", cause, "Leave those out of results.")
     if not any(map(is_telling, games)):
         raise CannotJudgeError("The world refused every made-up call, so only opening views could be compared.")
     return Verdict("passed", f"{len(games)} games went the same way again.")
@@ -97,8 +73,8 @@ def noise(probe: Probe) -> Verdict:
 
 
 def _not_repeatable(probe: Probe, cause: str) -> Verdict:
-    if changed := _changed_state(probe):
-        fix = f"Episodes also changed {', '.join(changed)}. {_KEEP_APART}"
+    if changed := probe.changed_state():
+        fix = f"Episodes also changed {changed}. {_KEEP_APART}"
     elif probe.world_class is not None:
         fix = "Draw luck from `self.rng`, not from `random` or the clock, and keep no state between episodes."
     else:
@@ -112,10 +88,8 @@ def _not_repeatable(probe: Probe, cause: str) -> Verdict:
 def isolation(probe: Probe) -> Verdict:
     games = probe.scripts
     if any(differs(*twice) for twice in probe.replays):
-        if changed := _changed_state(probe):
-            return Verdict(
-                "failed", f"Each play changes the next, and episodes change {', '.join(changed)}.", _KEEP_APART
-            )
+        if changed := probe.changed_state():
+            return Verdict("failed", f"Each play changes the next, and episodes change {changed}.", _KEEP_APART)
         raise CannotJudgeError("Games do not repeat, so a leak cannot be told from luck.")
     for game, (later, _) in zip(games, probe.replays, strict=True):
         if found := differs(game, later):
@@ -131,8 +105,8 @@ def isolation(probe: Probe) -> Verdict:
 
 
 def _leak(probe: Probe, cause: str) -> Verdict:
-    changed = _changed_state(probe)
-    return Verdict("failed", cause + (f" Episodes changed {', '.join(changed)}." if changed else ""), _KEEP_APART)
+    changed = probe.changed_state()
+    return Verdict("failed", cause + (f" Episodes changed {changed}." if changed else ""), _KEEP_APART)
 
 
 def _beside(probe: Probe, game: Outcome, other: Outcome) -> Outcome | None:

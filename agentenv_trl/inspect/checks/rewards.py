@@ -85,10 +85,8 @@ def _edge_calls(probe: Probe, played: list[Outcome], task: Task, tool: Tool) -> 
 def _is_valid(tool: Tool, call: ToolCall) -> bool:
     try:
         tool.parse(call[1])
-    except ToolError:
-        return False
-    except Exception:  # a validator that crashes: the episode will say how
-        return True
+    except Exception as error:  # If a validator crashes, the episode will say how.
+        return not isinstance(error, ToolError)
     return True
 
 
