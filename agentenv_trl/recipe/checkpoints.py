@@ -15,10 +15,6 @@ from agentenv_trl.core.errors import SetupError, logger
 STATE = "trainer_state.json"
 
 
-def wants_resume(config: Any) -> bool:
-    return str(config.resume_from_checkpoint).lower() not in ("none", "false")
-
-
 def checkpoint_to_resume(config: Any, say: Callable[[str], None] = lambda text: None) -> str | None:
     """The checkpoint that was named, or else the folder's last whole one."""
     named = str(config.resume_from_checkpoint)

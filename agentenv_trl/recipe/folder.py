@@ -22,7 +22,7 @@ from agentenv_trl.inspect.evaluation import output
 from agentenv_trl.inspect.fingerprints import weights_digest
 from agentenv_trl.inspect.provenance import Record
 from agentenv_trl.inspect.records import read_traces, trace_files
-from agentenv_trl.recipe.checkpoints import step_of, wants_resume
+from agentenv_trl.recipe.checkpoints import step_of
 from agentenv_trl.tasks.streams import SAMPLE
 
 SUMMARY_VERSION = 1
@@ -110,9 +110,10 @@ def claim_folder(options: Any, config: Any, made_from: Record | None = None) -> 
         raise SetupError(f"{first} holds an evaluation, whose summary a run would overwrite. Choose another folder.")
     # Between its steps a notebook may change settings, which matters only once GRPO has trained with them.
     compared = {} if made_from and not any(Path(first).glob("checkpoint-*")) else settings
-    afresh = str(config.resume_from_checkpoint).lower() == "false"
+    resume = str(config.resume_from_checkpoint).lower()
+    afresh = resume == "false"
     changed = _obstacles(Path(first), compared, made_from, afresh and not made_from)
-    if changed and not wants_resume(config):
+    if changed and resume in ("none", "false"):
         problem = f"{first} holds a run with other settings ({provenance.listed(changed)})."
         way_on = f"To go on from it all the same, pass --output_dir {first} --resume_from_checkpoint true."
         if not _is_default(options, Path(first)):

@@ -6,24 +6,20 @@ from typing import Any
 
 from matplotlib.figure import Figure
 from tqdm.auto import tqdm
-from transformers import PrinterCallback, ProgressCallback
+from transformers import ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, TrackioCallback
 
 _SHOWN = ("reward", "solve_rate", "unscored_rate", "malformed_call_rate", "loss", "grad_norm", "world_wait_seconds")
 
 
-class _ShortLogs:
+class _Lines(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if state.is_world_process_zero and "loss" in logs:
             shown = "  ".join(f"{name} {logs[name]:.3f}" for name in _SHOWN if logs.get(name) is not None)
             tqdm.write(f"  step {state.global_step:>4}/{state.max_steps}  {shown}")
 
 
-class _Bar(_ShortLogs, ProgressCallback):  # type: ignore[misc]
-    pass
-
-
-class _Lines(_ShortLogs, PrinterCallback):  # type: ignore[misc]
+class _Bar(_Lines, ProgressCallback):  # type: ignore[misc]
     pass
 
 

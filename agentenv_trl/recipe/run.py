@@ -24,8 +24,7 @@ from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
 from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, step_of
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
-from agentenv_trl.recipe.figures import describe, figures
-from agentenv_trl.recipe.held_out import evaluation_rows, held_out_split
+from agentenv_trl.recipe.evaluations import describe, evaluation_rows, figures, held_out_split
 from agentenv_trl.recipe.options import SCRATCH, Options
 from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, measure_prompts
 from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weights, save_policy, supervise

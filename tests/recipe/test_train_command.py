@@ -17,7 +17,7 @@ from agentenv_trl.backends.openenv.options import Options as ServerOptions
 from agentenv_trl.cli import main
 from agentenv_trl.inspect.stats import summarize
 from agentenv_trl.recipe import SourceOptions, parse_command_line
-from agentenv_trl.recipe.held_out import evaluation_rows
+from agentenv_trl.recipe.evaluations import evaluation_rows
 from agentenv_trl.rollout.models import load_model
 from tests.a2e_host import Host
 from tests.support.models import tiny_qwen3_5
