@@ -67,9 +67,9 @@ class Advisor(TrainerCallback):  # type: ignore[misc]
         is_first, self._batch = not self._batch, batch
         longest, out_of_tokens = max(each.prompt_tokens for each in batch), sum(each.out_of_tokens for each in batch)
         if context_length is not None and longest >= context_length:
-            self._say(_PAST_THE_CONTEXT, longest, context_length)
+            self.say(_PAST_THE_CONTEXT, longest, context_length)
         elif is_first and 2 * out_of_tokens > len(batch):
-            self._say(_OUT_OF_TOKENS, out_of_tokens, len(batch), budget)
+            self.say(_OUT_OF_TOKENS, out_of_tokens, len(batch), budget)
 
     def scored(self, rewards: Sequence[float], carries_loss: Sequence[bool], group_size: int) -> None:
         """`rewards` are the totals of the training batch that was last played. An unscored rollout's is NaN."""
@@ -106,7 +106,7 @@ class Advisor(TrainerCallback):  # type: ignore[misc]
             seen = f"Every rollout earned {rollouts[0].reward:g}" if is_constant else "Each group's rewards were equal"
             fix = "Check that the score depends on the moves. Then give a warm start, partial credit or easier tasks."
             why = f"{seen}. {fix}"
-        self._say(_NO_SIGNAL, len(groups), why)
+        self.say(_NO_SIGNAL, len(groups), why)
 
     def _compare_with_idling(self, group: Sequence[_Scored]) -> None:
         tries, idle = ([each.reward for each in group if each.facts.tried_a_call is tried] for tried in (True, False))
@@ -117,9 +117,10 @@ class Advisor(TrainerCallback):  # type: ignore[misc]
 
     def _warn_of_idling(self, after: int) -> None:
         if self._idling_won >= after and not self._a_try_beat_idling:
-            self._say(_IDLING_PAYS, self._idling_won)
+            self.say(_IDLING_PAYS, self._idling_won)
 
-    def _say(self, message: str, *values: object) -> None:
+    def say(self, message: str, *values: object) -> None:
+        """Each `message` is logged once, whatever its `values`."""
         if self._speaks and message not in self._said:
             logger.warning(message, *values)
         self._said.add(message)

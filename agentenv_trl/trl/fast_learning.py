@@ -3,33 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
-from accelerate.utils import gather_object
-
 from agentenv_trl.trl.regrouping import DIVISORS
+from agentenv_trl.trl.sampling import on_any_rank
 from agentenv_trl.trl.scoring import LossTokenScorer
 from agentenv_trl.trl.segments import Scores
 
-ALL_OFF = "Learning as TRL does, from every token, because %s."
+ALL_OFF = "Learning as TRL does, from every token, because {}."
 
 
 def choose_scorer(
-    trainer: Any, plain: Callable[..., Scores], has_own_loss: bool, say: Callable[[str, str], None]
+    trainer: Any, plain: Callable[..., Scores], has_own_loss: bool, say: Callable[[str], None]
 ) -> LossTokenScorer | None:
     """`plain` is TRL's way to score tokens. Every rank must call this, and gets the same answer."""
     scorer = LossTokenScorer(trainer.accelerator, trainer.pad_to_multiple_of)
     reason = "the loss was overridden" if has_own_loss else _why_not_at_all(trainer)
-    if reason := reason or _on_any_rank(scorer.why_wrong(trainer.model, plain)):
-        say(ALL_OFF, reason)
+    if reason := reason or on_any_rank(scorer.why_wrong(trainer.model, plain)):
+        say(ALL_OFF.format(reason))
         return None
     scorer.shares_prefixes = True
-    if reason := _why_batches_matter(trainer) or _on_any_rank(scorer.why_wrong(trainer.model, plain)):
-        say("Computing a shared prompt again for each rollout, because %s.", reason)
+    if reason := _why_batches_matter(trainer) or on_any_rank(scorer.why_wrong(trainer.model, plain)):
+        say(f"Computing a shared prompt again for each rollout, because {reason}.")
         scorer.shares_prefixes = False
     return scorer
-
-
-def _on_any_rank(reason: str | None) -> str | None:
-    return next(filter(None, gather_object([reason])), None)
 
 
 def _why_not_at_all(trainer: Any) -> str | None:

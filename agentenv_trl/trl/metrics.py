@@ -2,9 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
@@ -12,7 +11,6 @@ from transformers import TrainerCallback
 
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.health import FaultMonitor, Health
-from agentenv_trl.rollout.policy import Trajectory
 from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import Result, TraceWriter
 from agentenv_trl.trl.rollouts import Rollout, group_size
@@ -29,21 +27,16 @@ class Timing(NamedTuple):
     waits: Mapping[str, float]
 
 
-@dataclass(frozen=True)
-class Summary:
+class Summary(NamedTuple):
     """One rollout, small enough to gather from every rank."""
 
     health: Health
     result: Result
     values: dict[str, float]
 
-    @property
-    def unscored(self) -> bool:
-        return self.health.fault is not None and self.result.reward is None
 
-
-def _summarize(source: Source, rollout: Rollout, trajectory: Trajectory, group: str) -> Summary:
-    outcome = trajectory.outcome
+def _summarize(source: Source, rollout: Rollout, group: str) -> Summary:
+    outcome = rollout.played.outcome
     values: dict[str, float] = {UNSCORED: outcome.fault is not None}
     world = f"/{source.prefix}" if source.prefix else ""
     if outcome.fault is None:
@@ -55,7 +48,7 @@ def _summarize(source: Source, rollout: Rollout, trajectory: Trajectory, group: 
             "mistakes": sum(call.mistake for call in outcome.calls),
             "turns_answered": rollout.episode.turn,
             "turns_left_open": outcome.turns_left_open,
-            "segments": len(trajectory.segments),
+            "segments": len(rollout.played.segments),
         }
         if source.is_agent:
             values[CRASHED] = outcome.crash is not None
@@ -68,7 +61,7 @@ def _summarize(source: Source, rollout: Rollout, trajectory: Trajectory, group: 
     return Summary(source.health(outcome), source.result(outcome, group), values)
 
 
-def _add_rollouts(metrics: Metrics, summaries: Sequence[Summary]) -> None:
+def _add_rollouts(metrics: Metrics, summaries: Iterable[Summary]) -> None:
     for summary in summaries:
         for name, value in summary.values.items():
             metrics[name].append(float(value))
@@ -91,33 +84,30 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         self._batches = 0
         self.on_step_begin()
 
-    def add_batch(
-        self, trainer: Any, played: Sequence[tuple[Rollout, Trajectory]], timing: Timing, metrics: Metrics
-    ) -> list[int]:
+    def add_batch(self, trainer: Any, rollouts: Sequence[Rollout], timing: Timing, metrics: Metrics) -> list[int]:
         """Gather every rank's outcomes, so that all log the same and stop together. Returns the unscored rows."""
-        mine = self._record(trainer, played, waited=sum(timing.waits.values()) / len(played))
+        mine = self._record(trainer, rollouts, waited=sum(timing.waits.values()) / len(rollouts))
         by_rank, timings = zip(*gather_object([(mine, timing)]), strict=True)
-        everyone = [summary for rank in by_rank for summary in rank]
-        summaries = list(filter(None, everyone))
-        _add_rollouts(metrics, summaries)
+        summaries = {row: summary for rank in by_rank for row, summary in rank.items()}
+        _add_rollouts(metrics, summaries.values())
         self._add_seconds(metrics, max(timings, key=lambda each: each.seconds))
-        self.evaluated += [summary.result for summary in summaries if not trainer.model.training]
-        self._monitor.check([summary.health for summary in summaries])
+        self.evaluated += [summary.result for summary in summaries.values() if not trainer.model.training]
+        self._monitor.check([summary.health for summary in summaries.values()])
         self._batches += 1
-        return [row for row, summary in enumerate(everyone) if summary and summary.unscored]
+        return [row for row, each in summaries.items() if each.health.fault is not None and each.result.reward is None]
 
-    def _record(
-        self, trainer: Any, played: Sequence[tuple[Rollout, Trajectory]], waited: float
-    ) -> list[Summary | None]:
-        """Write this rank's traces. A plain TRL class has neither a trace nor a summary."""
+    def _record(self, trainer: Any, rollouts: Sequence[Rollout], waited: float) -> dict[int, Summary]:
+        """Write this rank's traces, and return its summaries by row. A plain TRL class has neither."""
         phase, step = "train" if trainer.model.training else "eval", trainer.state.global_step
-        summaries: list[Summary | None] = []
-        for row, (rollout, trajectory) in enumerate(played, trainer.accelerator.process_index * len(played)):
-            source, group = rollout.source, f"{step}-{self._batches}-{row // group_size(trainer)}"
-            summaries.append(None if source is None else _summarize(source, rollout, trajectory, group))
-            if source is not None and source.recorder is not None and not trainer.off_the_record:
-                messages = {"prompt": trajectory.prompt, "completion": trajectory.completion}
-                source.record(trajectory.outcome, phase=phase, step=step, group=group, waited=waited, **messages)
+        summaries = {}
+        for rollout in rollouts:
+            if (source := rollout.source) is None:
+                continue
+            played, group = rollout.played, f"{step}-{self._batches}-{rollout.row // group_size(trainer)}"
+            summaries[rollout.row] = _summarize(source, rollout, group)
+            if source.recorder is not None and not trainer.off_the_record:
+                messages = {"prompt": played.prompt, "completion": played.completion}
+                source.record(played.outcome, phase=phase, step=step, group=group, waited=waited, **messages)
                 self._writers.add(source.recorder)
         return summaries
 

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from agentenv_trl.backends.local import ClassBackend
@@ -43,12 +43,15 @@ class Rollout:
     policy: ModelPolicy
     prompt: Messages
     tools: Tools
+    row: int
+    """Its place in the batch of all ranks."""
     failed_calls: int = 0
+    played: Trajectory = field(init=False)
 
     @classmethod
-    def of(cls, environment: object, policy: ModelPolicy, prompt: Messages, tools: Tools) -> "Rollout":
+    def of(cls, environment: object, policy: ModelPolicy, prompt: Messages, tools: Tools, row: int) -> "Rollout":
         source, episode = playing_in(environment) or (None, _no_world().start(_no_world().task("row")))
-        return cls(source, episode, policy, prompt, tools)
+        return cls(source, episode, policy, prompt, tools, row)
 
     def add_tools(self, tools: Mapping[str, Callable[..., Any]], driver: Driver, loop: Any) -> None:
         """Tools that are not the world's run where TRL runs them: on the trainer's thread, or on TRL's `loop`."""
@@ -68,15 +71,17 @@ class Rollout:
         self.episode.other_tools = {name: functools.partial(call, tool) for name, tool in others.items()}
 
 
-def play_batch(rollouts: Sequence[Rollout], sampler: Sampler) -> list[Trajectory]:
-    async def watch_resets() -> Any:
+def play_batch(rollouts: Sequence[Rollout], sampler: Sampler) -> None:
+    async def play_one(rollout: Rollout) -> None:
+        rollout.played = await play(rollout.episode, rollout.policy, rollout.prompt, rollout.tools)
+
+    async def watch_resets() -> None:
         for rollout in rollouts:
             await rollout.episode.opened
         sampler.resets_finished()
 
-    plays = [play(rollout.episode, rollout.policy, rollout.prompt, rollout.tools) for rollout in rollouts]
     try:
-        return sampler.run(together([*plays, watch_resets()]))[:-1]
+        sampler.run(together([*map(play_one, rollouts), watch_resets()]))
     except BaseException:
         for rollout in rollouts:
             rollout.episode.abort()

@@ -2,9 +2,9 @@
 
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
 
@@ -17,6 +17,8 @@ from agentenv_trl.rollout.samplers.base import Request, Sampler
 from agentenv_trl.rollout.samplers.batched import LockstepSampler, RequestStopper
 from agentenv_trl.rollout.samplers.transformers import Distribution, TransformersSampler, why_no_cache
 from agentenv_trl.rollout.samplers.vllm import ColocatedSampler, ServerSampler
+
+T = TypeVar("T")
 
 _DISTRIBUTION = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _UNDERSTOOD = {*_DISTRIBUTION, "do_sample", "suppress_tokens", "stop", "stop_strings"}
@@ -63,8 +65,9 @@ def configure_stops(trainer: Any, renderer: Renderer) -> None:
         options.update(stop=[STOP], skip_special_tokens=False)
 
 
-def on_any_rank(condition: bool) -> bool:
-    return any(gather_object([condition]))
+def on_any_rank(value: T) -> T:
+    """The first rank's value that is true, if any is."""
+    return next(filter(None, gather_object([value])), value)
 
 
 def _is_sharded(trainer: Any) -> bool:
@@ -204,20 +207,15 @@ class TRLSampler(LockstepSampler):
         if not any(request.images for request in requests):
             return None, {}
         prompts, images = [request.prompt for request in requests], [request.images for request in requests]
-        return [row or None for row in images], {} if self._trainer.use_vllm else self._trainer.vision.inputs(
-            prompts, images
-        )
+        inputs = {} if self._trainer.use_vllm else self._trainer.vision.inputs(prompts, images)
+        return [row or None for row in images], inputs
 
-    @contextmanager
-    def _limits(self, requests: Sequence[Request]) -> Iterator[None]:
+    def _limits(self, requests: Sequence[Request]) -> AbstractContextManager[None]:
         """For one call, sample no further than the turns have room for, nor past a call."""
-        trainer, most = self._trainer, max((request.max_tokens for request in requests), default=1)
-        with ExitStack() as stack:
-            if trainer.use_vllm:
-                most = most if self._any_rank is None else max(gather_object([most]))
-                stack.enter_context(replaced(trainer.vllm_generation, max_completion_length=most))
-            else:
-                # TRL passes `generate` only a config, and stop strings in a config need a tokenizer as well.
-                model, criteria = _unwrapped(trainer), RequestStopper(requests).criteria
-                stack.enter_context(replaced(model, generate=partial(model.generate, stopping_criteria=criteria)))
-            yield
+        if self._trainer.use_vllm:
+            most = max((request.max_tokens for request in requests), default=1)
+            most = most if self._any_rank is None else max(gather_object([most]))
+            return replaced(self._trainer.vllm_generation, max_completion_length=most)
+        # TRL passes `generate` only a config, and stop strings in a config need a tokenizer as well.
+        model, criteria = _unwrapped(self._trainer), RequestStopper(requests).criteria
+        return replaced(model, generate=partial(model.generate, stopping_criteria=criteria))

@@ -21,13 +21,12 @@ from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.utils import pad
 
 from agentenv_trl.core.content import Messages
-from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch, source_of
 from agentenv_trl.env.rewards import calls_get_reward
 from agentenv_trl.rollout.agent_policy import AgentPolicy
 from agentenv_trl.rollout.illustrated import declared_images
 from agentenv_trl.rollout.model_policy import ModelPolicy
-from agentenv_trl.rollout.policy import Trajectory
 from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.base import Sampler
 from agentenv_trl.rollout.templates import acceptable_to_trl, has_tool_template, trl_refuses
@@ -38,7 +37,7 @@ from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.fast_learning import ALL_OFF, choose_scorer, why_every_rollout_counts
 from agentenv_trl.trl.images import TRLS_INPUTS, RowImages, seeing
 from agentenv_trl.trl.metrics import RunLog, Timing
-from agentenv_trl.trl.ranking import defer_judging, put_crashes_last, rank_groups
+from agentenv_trl.trl.ranking import defer_judging, settle_groups
 from agentenv_trl.trl.regrouping import regroup
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
 from agentenv_trl.trl.rows import GROUP, Collator
@@ -155,7 +154,6 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         self._images: list[RowImages] | None = None
         self._vllm_met_images = False
         self._samplers = OwnSamplers()
-        self._said: set[str] = set()
         self._segment_labels: Any = None
         self._loss_mask: Any = None
         """It is set while the fast learning step scores a batch."""
@@ -249,7 +247,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             if self._skips_rollouts() and _is_trls_own(generate):
                 batch["advantages"] *= batch[GROUP].new_tensor([not each for each in played.is_equal])[batch[GROUP]]
         elif self.refill:
-            self._say_once("Not refilling, because %s.", "a batch holds images")
+            self._advisor.say("Not refilling, because a batch holds images.")
         return by_turn(played, self._turns, self) if self.turn_advantages and self.model.training else played
 
     def _needs_lockstep(self) -> bool:
@@ -262,13 +260,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         else:
             reason = self._why_no_sampler_fits
         if reason:
-            self._say_once('Generating in lockstep, as with sampler="trl", because %s.', reason)
+            self._advisor.say(f'Generating in lockstep, as with sampler="trl", because {reason}.')
         return on_any_rank(reason is not None)
-
-    def _say_once(self, text: str, reason: str) -> None:
-        if text % reason not in self._said and self.accelerator.is_main_process:
-            self._said.add(text % reason)
-            logger.warning(text, reason)
 
     @cached_property
     def _why_no_sampler_fits(self) -> str | None:
@@ -281,22 +274,20 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             with resetting_batch(None), self._open_sampler(len(prompts)) as sampler:
                 rollouts = self._rollouts(prompts, sampler)
                 defer_judging(rollouts if self.model.training else ())  # A ranking's scores have no useful mean.
-                trajectories = play_batch(rollouts, sampler)
+                play_batch(rollouts, sampler)
             if not sampler.takes_images and on_any_rank(any(each.policy.needs_other_sampler for each in rollouts)):
                 raise _ImagesForVllmError
-            played, rank = time.perf_counter(), self.accelerator.process_index
-            trajectories = rank_groups(rollouts, trajectories, group_size(self), rank)
-            if self.model.training:
-                trajectories = put_crashes_last(rollouts, trajectories, group_size(self), rank)
+            played = time.perf_counter()
+            settle_groups(rollouts, group_size(self), self.model.training)
             sampler.waited["score"] += time.perf_counter() - played
             timing = Timing(time.perf_counter() - started, sampler.waited)
-            self._unscored = self._log.add_batch(self, list(zip(rollouts, trajectories, strict=True)), timing, metrics)
+            self._unscored = self._log.add_batch(self, rollouts, timing, metrics)
             if not self.off_the_record:
-                facts = gather_object([Facts.of(trajectory) for trajectory in trajectories])
+                facts = gather_object([Facts.of(each.played) for each in rollouts])
                 self._advisor.played(facts, self.max_completion_length, self._renderer.context_length)
             # Reward functions and logs get this very list, and should see the observations that the model saw.
-            prompts[:] = [trajectory.prompt for trajectory in trajectories]
-            with self._handing_over(rollouts, trajectories, sampler):
+            prompts[:] = [each.played.prompt for each in rollouts]
+            with self._handing_over(rollouts, sampler):
                 return super()._generate(prompts)
 
     @contextmanager
@@ -329,7 +320,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             kind = AgentPolicy if _is_agent(type(environment)) else ModelPolicy
             policy = kind(self._renderer, sampler, budget or _NO_BUDGET, seed, limit)
             tools = self._env_tools[self._batch_environments[index]] if self.environments else self.tools
-            rollout = Rollout.of(environment, policy, prompts[index], tools)
+            row = self.accelerator.process_index * len(prompts) + index
+            rollout = Rollout.of(environment, policy, prompts[index], tools, row)
             policy.max_segments = segments.most_allowed(rollout.episode)
             if self.tools:
                 callables = self._sync_tool_dicts[index] | self._async_tool_dicts[index]
@@ -337,20 +329,19 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             rollouts.append(rollout)
         return rollouts
 
-    def _handing_over(self, rollouts: Sequence[Rollout], trajectories: Sequence[Trajectory], sampler: Sampler) -> Any:
+    def _handing_over(self, rollouts: Sequence[Rollout], sampler: Sampler) -> Any:
         """While this is open, the methods that TRL's `_generate` calls give it the finished rollouts, which it logs."""
-        end_of_turn = self._renderer.turns.end_of_turn
+        end_of_turn, trajectories = self._renderer.turns.end_of_turn, [each.played for each in rollouts]
         rows, labels = zip(*(segments.as_row(each.segments, end_of_turn) for each in trajectories), strict=True)
         if self.turn_advantages:
-            together = zip(rollouts, trajectories, rows, strict=True)
-            self._turns = [Turns.of(rollout.episode, each, row.loss_mask) for rollout, each, row in together]
+            self._turns = [Turns.of(each, row.loss_mask) for each, row in zip(rollouts, rows, strict=True)]
         images = [RowImages.of(each) for each in trajectories]
         self._images = images if any(row.all for row in images) else None
         self._has_images = on_any_rank(self._images is not None)
         if any(map(any, labels)):
             self._segment_labels = self._padded(labels)
         if self._scorer and self._has_images:
-            self._say_once(ALL_OFF, "a batch holds images")
+            self._advisor.say(ALL_OFF.format("a batch holds images"))
         elif self._scorer:
             self._loss_mask = self._padded([row.loss_mask for row in rows])
         played = (
@@ -397,14 +388,14 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
         if not self.fast_learning:
             return None
         has_own_loss = any(map(self._is_overridden, _LOSS))
-        return choose_scorer(self, super()._get_per_token_logps_and_entropies, has_own_loss, self._say_once)
+        return choose_scorer(self, super()._get_per_token_logps_and_entropies, has_own_loss, self._advisor.say)
 
     def _skips_rollouts(self) -> bool:
         if self._scorer is None or not self.model.training:
             return False
         sees_batches = self._is_overridden("_prepare_inputs")
         if reason := "`_prepare_inputs` was overridden" if sees_batches else why_every_rollout_counts(self):
-            self._say_once("Learning also from groups with equal rewards, because %s.", reason)
+            self._advisor.say(f"Learning also from groups with equal rewards, because {reason}.")
         return reason is None
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

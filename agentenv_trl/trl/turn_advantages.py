@@ -11,8 +11,7 @@ import torch
 from accelerate.utils import gather_object
 from trl.trainer.utils import nanstd
 
-from agentenv_trl.core.episode import Episode
-from agentenv_trl.rollout.policy import Trajectory
+from agentenv_trl.trl.rollouts import Rollout
 from agentenv_trl.trl.task_sampling import Round, equal_groups
 
 _EPSILON = 1e-4  # as in TRL
@@ -26,11 +25,11 @@ class Turns(NamedTuple):
     """For each turn, and then once more for the end."""
 
     @classmethod
-    def of(cls, episode: Episode, trajectory: Trajectory, loss_mask: list[int]) -> "Turns":
-        lengths = [length for segment in trajectory.segments for length in segment.turn_lengths]
-        earned = [*episode.earned_before, sum(episode.rewards)]
+    def of(cls, rollout: Rollout, loss_mask: list[int]) -> "Turns":
+        lengths = [length for segment in rollout.played.segments for length in segment.turn_lengths]
+        earned = [*rollout.episode.earned_before, sum(rollout.episode.rewards)]
         # Without the world's score, what it gave on the way is no part of the total either.
-        is_scored = trajectory.outcome.fault is None and trajectory.outcome.solved is not None
+        is_scored = rollout.played.outcome.fault is None and rollout.played.outcome.solved is not None
         return cls(loss_mask, lengths, earned if is_scored else [0.0] * len(earned))
 
 

@@ -83,12 +83,10 @@ def expert_games(
             plays = (_play(*each, f"{seed}-{start}-{index}", stand_in) for index, each in enumerate(chunk))
             played = list(zip(chunk, runtime.run(together(plays)), strict=True))
             monitor.check([source.health(game.outcome) for (source, _), game in played])
-            conversations += [
-                _conversation(game, source.tools_shown(game.outcome))
-                for (source, _), game in played
-                if game.outcome.fault is None and game.completion
-            ]
             for (source, _), game in played:
+                if game.outcome.fault is None and game.completion:
+                    messages, tools = game.prompt + until_rewritten(game.completion), source.tools_shown(game.outcome)
+                    conversations.append(Conversation(messages=messages, tools=tools, prompt_length=len(game.prompt)))
                 if source.backend.has_expert and game.outcome.solved is not None:
                     solved[source.name].append(game.outcome.solved)
             progress.update(len(chunk))
@@ -114,14 +112,6 @@ async def _play(source: Source, task: Task, seed: str, stand_in: StandIn | None)
     trajectory = await play(episode, make_policy(episode, random.Random(seed)))
     await episode.closed
     return trajectory
-
-
-def _conversation(game: Trajectory, tools: list[dict[str, Any]]) -> Conversation:
-    return {
-        "messages": game.prompt + until_rewritten(game.completion),
-        "tools": tools,
-        "prompt_length": len(game.prompt),
-    }
 
 
 def sft_dataset(

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import pickle
 import threading
+from unittest import mock
 
 import httpx
 import openai
@@ -92,6 +93,15 @@ def test_a_crash_never_beats_a_lost_game(caplog):
     trained = train_agent(run, lambda rollout: [["-2", "-5", "no", "no"][rollout]], rollouts=4, num_generations=4)
     assert trained.run.rewards == [-2, -5, -5, -5]
     assert "Set `crash_reward`" in caplog.text
+
+
+def test_only_a_batch_with_a_crash_gathers_its_rewards():
+    def gathers(reply):
+        with mock.patch("agentenv_trl.trl.ranking.gather_object", side_effect=list) as gather:
+            train_agent(lambda task, endpoint: int(said(ask(endpoint))["content"]), [reply])
+        return gather.call_count
+
+    assert (gathers("5"), gathers("no")) == (1, 2)
 
 
 def test_a_judge_adds_nothing_to_a_crash():
