@@ -11,7 +11,7 @@ from functools import cache
 from openai import AsyncOpenAI
 
 from agentenv_trl import AgentEnv, Endpoint, Score, Task, ToolError
-from agentenv_trl.recipe import Run, parse_command_line
+from agentenv_trl.recipe import Options, Run, parse_command_line
 from agentenv_trl.worlds.wordle import Wordle, reduced_tasks
 
 GUESS = {
@@ -30,7 +30,7 @@ GUESS = {
 
 @cache
 def shared_client(base_url: str) -> AsyncOpenAI:
-    """A client is slow to make, so all rollouts share its connections."""
+    """A client is slow to make, so all rollouts share one."""
     return AsyncOpenAI(base_url=base_url, api_key="each rollout has its own")
 
 
@@ -55,7 +55,7 @@ async def play_wordle(task: Task, endpoint: Endpoint) -> Score:
 
 
 def main() -> None:
-    options, config = parse_command_line("wordle_agent")
+    options, config = parse_command_line("wordle_agent", Options)
     tasks = reduced_tasks() if options.from_scratch else list(Wordle.default_tasks())
     env = AgentEnv.agent(play_wordle, tasks, **options.env_keywords(trace_dir=f"{config.output_dir}/traces"))
     teacher = AgentEnv.local(Wordle, tasks, world_kwargs={"expert_lapses": 0.5 * options.from_scratch})

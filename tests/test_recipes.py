@@ -98,6 +98,15 @@ def test_the_wordle_recipe_plays_on_a_server(tmp_path):
     assert (summary(tmp_path)["steps"], summary(tmp_path)["after"]["unscored_rate"]) == (2, 0)
 
 
+def test_the_agent_recipe_trains_through_the_openai_client(tmp_path):
+    run_recipe("grpo_wordle_agent", output_dir=tmp_path, warm_start_steps=60, warm_start_batch_size=8)
+    after = summary(tmp_path)["after"]
+    assert (summary(tmp_path)["steps"], after["games"], after["unscored_rate"]) == (2, 8, 0)
+    played = [trace for trace in read_traces(tmp_path) if trace.phase == "train"]
+    assert "crashed" not in {trace.ending for trace in played}
+    assert any(trace.transcript().calls for trace in played)
+
+
 def test_your_own_world_needs_no_expert_and_no_eval_split(tmp_path, capsys):
     (tmp_path / "tasks.jsonl").write_text('{"id": "a", "prompt": "Count to 3.", "config": {"target": 3}}\n')
     run_recipe(
