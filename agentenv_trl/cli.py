@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -88,18 +89,18 @@ def check(
             max_completion_length=max_completion_length,
             chat_template_kwargs=template_kwargs,
             skip=skip or (),
-            on_finding=_show_finding,
+            on_finding=partial(_show_finding, in_mix=len(env.sources) > 1),
         )
     statuses = [finding.status for finding in findings]
     print(", ".join(f"{statuses.count(status)} {status}" for status in _STYLES if status in statuses))
     raise typer.Exit(0 if findings.ok else 1)
 
 
-def _show_finding(finding: "Finding") -> None:
+def _show_finding(finding: "Finding", in_mix: bool) -> None:
     row = Table.grid()
     for width in (9, 13, None):
         row.add_column(width=width, overflow="fold")
-    text = finding.cause + (f"\nFix: {finding.fix}" if finding.fix else "")
+    text = (f"{finding.world}: " if in_mix else "") + finding.cause + (f"\nFix: {finding.fix}" if finding.fix else "")
     row.add_row(Text(finding.status, _STYLES[finding.status]), Text(finding.name, "bold"), Text(printable(text)))
     if sys.stdout.isatty():
         Console().print(row)

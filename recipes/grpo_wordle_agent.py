@@ -12,7 +12,7 @@ from openai import AsyncOpenAI
 
 from agentenv_trl import AgentEnv, Endpoint, Score, Task, ToolError
 from agentenv_trl.recipe import Options, Run, parse_command_line
-from agentenv_trl.worlds.wordle import Wordle, reduced_tasks
+from agentenv_trl.worlds.wordle import MAX_INVALID, Wordle, reduced_tasks
 
 GUESS = {
     "type": "function",
@@ -38,7 +38,7 @@ async def play_wordle(task: Task, endpoint: Endpoint) -> Score:
     client = shared_client(endpoint.base_url).with_options(api_key=endpoint.api_key)
     game, messages = Wordle(), task.messages
     game.reset(task)
-    while game.secret not in game.guesses and len(game.guesses) < game.max_guesses and game.invalid < 6:
+    while game.secret not in game.guesses and len(game.guesses) < game.max_guesses and game.invalid < MAX_INVALID:
         response = await client.chat.completions.create(
             model=endpoint.model, messages=messages, tools=[GUESS], parallel_tool_calls=False
         )

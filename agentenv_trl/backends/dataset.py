@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from agentenv_trl.backends.local import ClassBackend, accepts
+from agentenv_trl.backends.local import ClassBackend
+from agentenv_trl.signatures import accepts
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError

@@ -53,6 +53,13 @@ def test_check_exits_by_its_findings(command):
     assert command("check loud.py:Loud --skip arguments")[0] == 0
 
 
+def test_check_names_the_world_of_each_finding_in_a_mix(command, tmp_path):
+    mix = 'env = AgentEnv.mix({"noise": AgentEnv.local(Loud), "words": AgentEnv.local("wordle")})'
+    (tmp_path / "both.py").write_text(f"{LOUD}\nfrom agentenv_trl import AgentEnv\n{mix}\n")
+    out = command("check both.py:env --quick")[1]
+    assert re.findall(r"passed +schemas +(\w+): ", out) == ["noise", "words"]
+
+
 def test_play_shows_the_game_and_its_score(command, tmp_path):
     with AgentEnv.local("wordle") as env:
         task = env.tasks["eval-3"]

@@ -214,10 +214,14 @@ def test_a_score_that_misnames_an_argument_stops_the_run():
         env.episode("1").result()
 
 
-def test_the_model_cannot_write_the_words_of_a_fault():
-    with counting(faults="(?i)rate limit") as env:
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [("(?i)rate limit", "No table Rate Limit"), ("upstream.*", "upstream\nis no table"), ("can't reach", "can't reach \"")],
+)
+def test_the_model_cannot_write_the_words_of_a_fault(faults, message):
+    with counting(faults=faults) as env:
         episode = env.episode("1")
-        assert episode.call("refuse", code=1, message="No table Rate Limit") == "Error: No table Rate Limit"
+        assert episode.call("refuse", code=1, message=message) == f"Error: {message}"
         assert episode.result().reward == 0
 
 

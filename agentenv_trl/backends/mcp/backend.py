@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.dataset import functions_named
-from agentenv_trl.backends.local import accepts
+from agentenv_trl.signatures import accepts
 from agentenv_trl.backends.mcp.config import Options, Server, Servers, names_workspace, read_servers
 from agentenv_trl.backends.mcp.pool import Files, Instance, Listings, Pool
 from agentenv_trl.backends.mcp.world import McpWorld, Route

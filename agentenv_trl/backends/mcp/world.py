@@ -9,6 +9,7 @@ from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from agentenv_trl.backends.faults import reports_fault
 from agentenv_trl.backends.mcp.config import Options
 from agentenv_trl.backends.mcp.connection import Connection
 from agentenv_trl.backends.mcp.pool import Instance
@@ -82,7 +83,7 @@ class McpWorld(World):
             message = _text_of(result)
         except ToolError as error:
             message = str(error)
-        if self._is_fault(message, arguments):
+        if reports_fault(self._options.faults, message, [arguments, *(call.arguments for call in self.calls)]):
             raise WorldError(f"the tool failed on the server: {message:.1000}", "server_error")
         raise ToolError(self.instance.as_shown(message))
 
@@ -106,13 +107,6 @@ class McpWorld(World):
             return [self._with_real_paths(item, name) for item in value]
         is_path = isinstance(value, str) and self._options.path_arguments.search(name)
         return self.instance.as_meant(value) if is_path else value
-
-    def _is_fault(self, message: str, arguments: dict[str, Any]) -> bool:
-        """Errors often quote an argument, and the model must not go unscored by writing the words of a fault."""
-        if self._options.faults is None:
-            return False
-        written = str([arguments, *(call.arguments for call in self.calls)]).casefold()
-        return any(match[0].casefold() not in written for match in self._options.faults.finditer(message))
 
     def reset(self, task: Task) -> Any:
         return self._options.setup and self._options.setup(self)

@@ -1,9 +1,9 @@
 """Plays one game on any OpenEnv server. It sends the actions, sorts mistakes from faults, and adds up the reward."""
 
 import asyncio
-from collections.abc import Iterator
 from typing import Any
 
+from agentenv_trl.backends.faults import reports_fault
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tasks import Plan
@@ -32,7 +32,7 @@ class Game:
         self._key = object()
         self._connection: Connection | None = None
         self._opening: list[Any] | None = None
-        self._written: list[str] = []  # what the model has sent, which an error may quote
+        self._sent: list[Any] = []  # the arguments so far, which an error may quote
         self._replies_sent = 0
         self._scored = self._cut_short = False
 
@@ -139,8 +139,7 @@ class Game:
             raise ToolError(OVER)
         arguments = action.get("arguments") if action.get("type") == "call_tool" else action
         check_arguments(arguments)
-        if self._options.faults is not None:
-            self._written += _texts_in(arguments)
+        self._sent.append(arguments)
         opening, self._opening = self._opening, None
         try:
             step = await self._send(action)
@@ -194,21 +193,13 @@ class Game:
             kind, message = None, result_text(result)
         else:
             return step
-        if (kind in _BROKEN and not self._matches_mistakes(message)) or self._matches_faults(message):
+        is_broken = kind in _BROKEN and not self._matches_mistakes(message)
+        if is_broken or reports_fault(self._options.faults, message, self._sent):
             raise self._drop(WorldError(f"the tool failed on the server: {message:.1000}", "server_error"))
         raise ToolError(message)
 
     def _matches_mistakes(self, message: str) -> bool:
         return bool(self._options.mistakes and self._options.mistakes.search(message))
-
-    def _matches_faults(self, message: str) -> bool:
-        """Errors often quote an argument, and the model must not go unscored by writing the words of a fault."""
-        if (faults := self._options.faults) is None:
-            return False
-        for text in filter(faults.search, self._written):  # a match of "upstream.*" would reach beyond the quotation
-            message = message.replace(text, "")
-        written = "\n".join(self._written).casefold()
-        return any(match[0].casefold() not in written for match in faults.finditer(message))
 
     async def _end_open_turns(self, reply: str) -> None:
         """A server with `end_turn` gives its score only after every turn has had a reply."""
@@ -265,15 +256,6 @@ def result_text(result: Any) -> str:
     if not blocks:
         return "" if result.get("data") is None else _text(result["data"])
     return joined(_optional_picture(block) or block.get("text", f"[{block.get('type')} left out]") for block in blocks)
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    """Each key and each plain value, however deep, as text."""
-    if isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
-    else:
-        yield str(value)
 
 
 def _text(value: Any) -> str:

@@ -11,7 +11,7 @@ from functools import partial
 from types import MethodType
 from typing import Any, ClassVar
 
-from agentenv_trl.backends.local import accepts
+from agentenv_trl.signatures import accepts
 from agentenv_trl.backends.wrap.instances import Instance, Pool, has_close
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
