@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from agentenv_trl.backends.local import ClassBackend
-from agentenv_trl.signatures import accepts
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
@@ -18,7 +17,7 @@ from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Call, World
 from agentenv_trl.kit.graders import grader
 from agentenv_trl.kit.user import SimulatedUser
-from agentenv_trl.signatures import MARK, describe, is_reserved
+from agentenv_trl.signatures import MARK, accepts, describe, is_reserved
 from agentenv_trl.tasks.references import find_function
 
 Function = Callable[..., Any]

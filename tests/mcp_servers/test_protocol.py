@@ -216,7 +216,11 @@ def test_a_score_that_misnames_an_argument_stops_the_run():
 
 @pytest.mark.parametrize(
     ("faults", "message"),
-    [("(?i)rate limit", "No table Rate Limit"), ("upstream.*", "upstream\nis no table"), ("can't reach", "can't reach \"")],
+    [
+        ("(?i)rate limit", "No table Rate Limit"),
+        ("upstream.*", "upstream\nis no table"),
+        ("can't reach", "can't reach \""),
+    ],
 )
 def test_the_model_cannot_write_the_words_of_a_fault(faults, message):
     with counting(faults=faults) as env:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.dataset import functions_named
-from agentenv_trl.signatures import accepts
 from agentenv_trl.backends.mcp.config import Options, Server, Servers, names_workspace, read_servers
 from agentenv_trl.backends.mcp.pool import Files, Instance, Listings, Pool
 from agentenv_trl.backends.mcp.world import McpWorld, Route
@@ -24,7 +23,7 @@ from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context
 from agentenv_trl.keywords import checked_keywords, did_you_mean
 from agentenv_trl.kit.signals import SignalAwareExecutor
-from agentenv_trl.signatures import check_arguments
+from agentenv_trl.signatures import accepts, check_arguments
 from agentenv_trl.tasks.workspace import Workspace
 
 _FUNCTIONS = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}

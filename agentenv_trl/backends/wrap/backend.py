@@ -11,7 +11,6 @@ from functools import partial
 from types import MethodType
 from typing import Any, ClassVar
 
-from agentenv_trl.signatures import accepts
 from agentenv_trl.backends.wrap.instances import Instance, Pool, has_close
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
@@ -24,6 +23,7 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
 from agentenv_trl.rollout.schemas import ShownTool
+from agentenv_trl.signatures import accepts
 
 Faults = type[Exception] | Sequence[type[Exception]]
 _NOT_TOOLS = ("reset", "get_reward", "close")
