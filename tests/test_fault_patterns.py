@@ -24,3 +24,43 @@ def test_arguments_of_any_depth_are_read():
     deep = functools.reduce(lambda inner, _: [inner], range(5000), "upstream")
     assert not reports_fault(re.compile("upstream"), "No page upstream.", [deep])
     assert reports_fault(re.compile("outage"), "An outage.", [deep])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sent", "message"),
+    [
+        ("'overloaded'", "overloaded", "No table 'overloaded'"),
+        (r"'status': 5\d\d", {"status": 503}, "input_value={'status': 503}"),
+        (r"\[503\]", [503], "[503] is not of type 'string'"),
+        ("error: upstream", "upstream", "error: upstream is no page"),
+        ("rate limit", ["rate", "limit"], "No command rate limit"),
+        ("rate limit", "rate  limit", "No page rate limit"),
+        ("upstream", " upstream", "No page %20upstream"),
+        ("upstream.*", "select upstream from nowhere", 'near "upstream": syntax error'),
+    ],
+)
+def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, message):
+    assert not reports_fault(re.compile(pattern), message, [{"page": sent}])
+
+
+@pytest.mark.parametrize(
+    ("pattern", "sent", "message"),
+    [
+        ("^(?!Illegal)", {"page": "home"}, "database is down"),
+        ("(?=.*upstream)(?=.*503)", {"page": "home"}, "upstream gave 503"),
+        (".+", {"page": "a cat"}, "database is down"),
+        ("rate limit.*|connection refused", {"page": "rate limit on tea"}, "connection refused"),
+        ("rate limit", {"query": "SELECT * FROM a LIMIT 5", "limit": 5}, "Over the rate limit."),
+        ("(?i)gateway timeout", {"command": "ls", "timeout": 30}, "Gateway Timeout"),
+        (".*upstream", {"page": "x" * 1_000_000}, "upstream is down"),
+    ],
+    ids=range(7),
+)
+def test_words_that_the_model_wrote_by_chance_hide_no_fault(pattern, sent, message):
+    assert reports_fault(re.compile(pattern), message, [sent])
+
+
+def test_the_user_is_told_once_that_a_match_did_not_count(caplog):
+    for _ in range(2):
+        assert not reports_fault(re.compile("deadline"), "Gateway deadline", [{"deadline": 30}])
+    assert caplog.text.count("faults='deadline'") == 1

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -124,10 +123,12 @@ class SandboxWorld(World):
 
     def __init__(self, **sandbox_options: Any) -> None:
         self.sandbox_options = sandbox_options
+        self._sandbox: Sandbox | None = None
 
-    @cached_property
+    @property
     def sandbox(self) -> Sandbox:
-        return Sandbox(self.workspace, **self.sandbox_options)
+        self._sandbox = self._sandbox or Sandbox(self.workspace, **self.sandbox_options)
+        return self._sandbox
 
     def reset(self, task: Any) -> None:
         self.sandbox.start()
