@@ -11,7 +11,13 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply, out_of_tokens
 from agentenv_trl.rollout.answers import Answer
-from agentenv_trl.rollout.blocks import for_endpoint, images_in, with_old_results_shortened, without_optional_images
+from agentenv_trl.rollout.blocks import (
+    for_endpoint,
+    images_in,
+    text_of,
+    with_old_results_shortened,
+    without_optional_images,
+)
 from agentenv_trl.rollout.client import Client, ContextFullError
 from agentenv_trl.rollout.policy import MAX_SHORTENINGS, SPARE_ROOM, Policy, Segment, Tools
 from agentenv_trl.rollout.reading import STOP, action_of
@@ -37,7 +43,7 @@ class EndpointPolicy(Policy):
         self._client, self._model, self._sampling, self._task_id, self._seed = client, model, sampling, task_id, seed
         self._sent: Messages = []
         self._last: Answer | None = None
-        self._prompt_tokens = self._spent = self._shortenings = 0
+        self._prompt_tokens = self._spent = self._last_room = self._shortenings = 0
         self._refused_images = False
         self._lengths: dict[int, int] = {}
         """The tokens in each of an agent's conversations."""
@@ -45,26 +51,30 @@ class EndpointPolicy(Policy):
     async def act(self, messages: Messages, tools: Tools) -> Action:
         last, budget = self._last, self._sampling.max_completion_length
         self._sent += messages if last is None else last.for_server(messages[len(self._sent) + 1 :], len(self._sent))
-        if self._spent > (1 - SPARE_ROOM) * budget:
-            self._shorten_old_results(least_gain=SPARE_ROOM * budget if self._spent < budget else 0)
+        self._make_room(budget - self._spent, budget)
         action = await self._act(tools, is_first=last is None)
-        if action.ending is Ending.TOKEN_BUDGET and not action.calls and self._shorten_old_results(least_gain=0):
+        is_out_of_tokens = action.ending is Ending.TOKEN_BUDGET and not action.calls
+        # Only the answer shows how much room the turn had. It is taken again if training would have made room first.
+        if is_out_of_tokens and self._make_room(self._last_room, min(budget, self._spent)):
             return await self._act(tools, is_first=False)
         return action
 
-    def _shorten_old_results(self, least_gain: float) -> bool:
-        if self.old_result_chars is None or self._shortenings == MAX_SHORTENINGS:
+    def _make_room(self, room: int, first_room: int) -> bool:
+        """Shorten old results by the rule of `ModelPolicy`, and say whether that was done."""
+        spare = SPARE_ROOM * first_room
+        if self.old_result_chars is None or room >= spare or self._shortenings == MAX_SHORTENINGS:
             return False
         before, after = self._sent, with_old_results_shortened(self._sent, self.old_result_chars)
         gain = (self._prompt_tokens + self._spent) * (1 - _length(after) / _length(before))
         # An image takes many tokens and few characters, so dropping one always counts as enough.
-        if after == before or (gain < least_gain and len(images_in(after)) == len(images_in(before))):
+        if after == before or (room > 0 and gain < spare and len(images_in(after)) == len(images_in(before))):
             return False
         self._sent, self._spent = after, 0  # The server's next answer says how much is left.
         self._shortenings += 1
         return True
 
     async def _act(self, tools: Tools, is_first: bool) -> Action:
+        self._last_room = 0
         if self._spent >= (budget := self._sampling.max_completion_length):
             return Action(ending=Ending.TOKEN_BUDGET)
         try:
@@ -75,8 +85,9 @@ class EndpointPolicy(Policy):
             return Action(ending=Ending.TOKEN_BUDGET)
         self._prompt_tokens = self._prompt_tokens or answer.prompt_tokens
         # Only now is it known how much the last results took. A template that drops old reasoning gives nothing back.
-        counted = answer.prompt_tokens - self._prompt_tokens
-        self._spent = max(self._spent, counted) + max(answer.completion_tokens, 1)
+        before = max(self._spent, answer.prompt_tokens - self._prompt_tokens)
+        self._spent = before + max(answer.completion_tokens, 1)
+        self._last_room = min(budget - before, answer.completion_tokens)
         if self._spent > budget and not (is_first or answer.cut):
             return Action(ending=Ending.TOKEN_BUDGET)
         return action_of(answer.message, answer.reading, complete=not answer.cut, has_call_tags=False)
@@ -97,8 +108,8 @@ class EndpointPolicy(Policy):
             raise out_of_tokens() from None
         if request.conversation in self._lengths:
             added = answer.prompt_tokens - self._lengths[request.conversation]
-        else:  # The first history is free, and each later one costs its last message.
-            share = _length(messages[-1:]) / _length([*messages, *request.tools])
+        else:  # The first history is free, and each later one costs the text of its last message.
+            share = len(text_of(messages[-1].get("content"))) / _length([*messages, *request.tools])
             added = int(share * answer.prompt_tokens) if self._lengths else 0
         if added >= room:  # Only now is it known that the new messages did not fit.
             raise out_of_tokens()

@@ -98,6 +98,19 @@ def test_a_served_model_pays_for_the_last_message_of_each_new_history_as_in_trai
     assert (result.ending, result.reward, len(server.requests)) == ("token_budget", 0, 4)
 
 
+def test_a_served_model_does_not_pay_for_the_template_of_a_new_history():
+    def run(task, endpoint):
+        return all(ask(endpoint, [{"role": "user", "content": f"{n}+1?"}]) for n in range(10))
+
+    def answer(request):
+        status, body = completion("5")
+        return status, body | {"usage": {"prompt_tokens": 34, "completion_tokens": 2}}
+
+    with chat_server(answer) as server, AgentEnv.agent(run, TASKS) as env:
+        (result,) = evaluate(env, **server.options, rollouts=1, max_completion_length=100, progress=False).results
+    assert result.reward == 1
+
+
 def test_traces_and_the_report_show_calls_rewrites_and_crashes(tmp_path):
     def run(task, endpoint):
         reward = with_openai(task, endpoint)

@@ -126,3 +126,16 @@ def test_a_served_models_results_are_not_shortened_for_a_few_tokens():
 
 def test_a_served_models_results_are_shortened_no_more_often_than_in_training():
     assert shortenings_on_a_server("7" * 8000, budget=20_000, calls=60) == 16
+
+
+@pytest.mark.parametrize(("budget", "ending"), [(1000, "reply"), (4000, "token_budget")])
+def test_a_served_model_takes_a_cut_turn_again_only_if_training_would_have_made_room(budget, ending):
+    def answer(request):
+        length = sum(len(message["content"]) + 10 for message in request["messages"])
+        turns = [(completion(READ), 10)] * 2 + [(completion("Hm. ", "length"), request["max_tokens"])]
+        (status, body), used = [*turns, (completion("Done."), 2)][len(server.requests) - 1]
+        return status, body | {"usage": {"prompt_tokens": length, "completion_tokens": used}}
+
+    with chat_server(answer) as server, book(old_result_chars=0) as env:
+        (result,) = evaluate(env, **server.options, rollouts=1, max_completion_length=budget, progress=False).results
+    assert result.ending == ending
