@@ -13,8 +13,8 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    def __init__(self, name: str = "agentenv-loop") -> None:
-        self.loop = asyncio.new_event_loop()
+    def __init__(self, name: str = "agentenv-loop", loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self.loop = loop or asyncio.new_event_loop()
         # asyncio's own pool has a few threads, which would queue the `to_thread` calls of a large batch.
         self.loop.set_default_executor(ElasticExecutor())
         self.thread = threading.Thread(target=self.loop.run_forever, name=name, daemon=True)

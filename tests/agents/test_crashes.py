@@ -4,14 +4,17 @@ import asyncio
 import itertools
 import pickle
 import threading
+import time
 from unittest import mock
+from urllib.error import URLError
 
 import httpx
 import openai
 import pytest
+import requests
 
 from agentenv_trl import AgentEnv, Judge, Score, SetupError, TooManyFaultsError, WorldError, evaluate, play
-from tests.agents.support import TASKS, ask, said, train_agent
+from tests.agents.support import QUESTION, TASKS, ask, said, train_agent
 from tests.support.chat_server import chat_server
 from tests.support.training import make_trainer
 
@@ -50,6 +53,8 @@ def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
     [
         (ConnectionRefusedError(), "connection_lost"),
         (httpx.ConnectError("down"), "connection_lost"),
+        (httpx.ConnectTimeout("with no request"), "connection_lost"),
+        (URLError(ConnectionRefusedError()), "connection_lost"),
         (wrapped(openai.APIConnectionError(request=httpx.Request("GET", "http://127.0.0.1"))), "connection_lost"),
         (openai.APITimeoutError(httpx.Request("GET", "http://127.0.0.1/grader")), "connection_lost"),
         (ExceptionGroup("tasks", [ValueError(), ConnectionResetError()]), "connection_lost"),
@@ -164,6 +169,58 @@ def test_a_run_that_blocks_the_loop_loses_alone_and_the_next_step_goes_on():
     assert trained.env.counts["unscored/loop_blocked"] == trained.env.counts["crashes/DeadlineError"] == 1
 
 
+@pytest.mark.parametrize(
+    ("others", "own", "result"),
+    [(400, 300, (1, None)), (400, 700, (0, None)), (5000, 700, (None, "loop_blocked"))],
+)
+def test_the_time_that_another_run_holds_the_loop_is_no_loss(others, own, result, monkeypatch):
+    clock, skipped, arrived = time.perf_counter, [], itertools.count()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+    both_replied, block_ended = asyncio.Barrier(2), asyncio.Event()
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        is_blocker = next(arrived) == 0
+        await both_replied.wait()
+        if is_blocker:
+            skipped.append(others)
+            block_ended.set()
+            return 2
+        await block_ended.wait()
+        skipped.append(own)
+        return bool(await asyncio.to_thread(ask, endpoint))
+
+    with chat_server(lambda request: "5") as server, AgentEnv.agent(run, TASKS, max_fault_rate=None) as env:
+        results = evaluate(env, **server.options, rollouts=2, progress=False).results
+    assert {(each.reward, each.fault) for each in results} == {(2, None), result}
+
+
+def test_a_loop_that_was_busy_while_the_policy_answered_excuses_no_delay(monkeypatch):
+    clock, skipped, loops = time.perf_counter, [], []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+
+    async def other_work():
+        skipped.append(5000)
+
+    def answer(request):
+        asyncio.run_coroutine_threadsafe(other_work(), loops[0]).result()
+        return "5"
+
+    async def run(task, endpoint):
+        loops.append(asyncio.get_running_loop())
+        await asyncio.to_thread(ask, endpoint)
+        skipped.append(700)
+        return bool(await asyncio.to_thread(ask, endpoint))
+
+    with chat_server(answer) as server, AgentEnv.agent(run, TASKS) as env:
+        (result,) = evaluate(env, **server.options, rollouts=1, progress=False).results
+    assert (result.ending, result.reward) == ("crashed", 0)
+
+
+def test_a_run_needs_no_deadline():
+    assert train_agent(win, ["5"], {"run_timeout": None}).run.rewards == [1, 1]
+
+
 def test_a_crash_while_falling_back_from_a_connection_error_is_a_loss():
     def run(task, endpoint):
         reply = said(ask(endpoint))["content"]
@@ -175,12 +232,16 @@ def test_a_crash_while_falling_back_from_a_connection_error_is_a_loss():
     assert train_agent(run, lambda rollout: [["5", "junk"][rollout]]).run.rewards == [1, 0]
 
 
-def test_a_client_that_gives_up_on_the_policy_stops_training():
+@pytest.mark.parametrize("client", [openai, httpx, requests])
+def test_a_client_that_gives_up_on_the_policy_stops_training(client):
     gave_up = threading.Semaphore(0)
 
     def run(task, endpoint):
+        body, key = {"model": endpoint.model, "messages": QUESTION}, {"Authorization": f"Bearer {endpoint.api_key}"}
         try:
-            return bool(ask(endpoint, timeout=1))
+            if client is openai:
+                return bool(ask(endpoint, timeout=1))
+            return bool(client.post(f"{endpoint.base_url}/chat/completions", json=body, headers=key, timeout=1))
         finally:
             gave_up.release()
 

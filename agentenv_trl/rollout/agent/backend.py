@@ -1,7 +1,9 @@
 """The user's agent and its options, which decide whether an exception is the model's loss or a fault."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
+from urllib.error import URLError
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -22,6 +24,7 @@ _CONNECTION_ERRORS = {
     *("ConnectionError", "APIConnectionError", "ClientConnectionError"),
     *("NetworkError", "ConnectTimeout", "RemoteProtocolError"),
 }
+_REQUEST_TIMEOUTS = {"APITimeoutError", "TimeoutException", "Timeout"}  # These are of openai, httpx and requests.
 _CLIENT_TIMED_OUT = (
     "The agent's client gave up waiting for the policy, which answers a whole batch at once. Scoring that, or leaving "
     "it unscored, would tie rewards to the length of replies. Give the client a longer `timeout`, or none."
@@ -80,8 +83,7 @@ class AgentBackend(Backend):
             if isinstance(each, (SetupError, WorldError, *self.options.faults)):
                 return each
             kinds = {kind.__name__ for kind in type(each).__mro__}
-            url = str(getattr(getattr(each, "request", None), "url", "")) if "APITimeoutError" in kinds else ""
-            if url.startswith(self.server.base_url):
+            if kinds & _REQUEST_TIMEOUTS and _url_of(each).startswith(self.server.base_url):
                 return SetupError(_CLIENT_TIMED_OUT)
             # A pipe breaks when a local program dies, which the model's code can bring about.
             if kinds & _CONNECTION_ERRORS and not isinstance(each, BrokenPipeError):
@@ -95,6 +97,12 @@ class AgentBackend(Backend):
             await self._server.close()
 
 
+def _url_of(error: Any) -> str:
+    with contextlib.suppress(AttributeError, RuntimeError):  # httpx raises the latter if an error has no request.
+        return str(error.request.url)
+    return ""
+
+
 def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
     """Frameworks wrap what a tool or a client raises in exceptions of their own.
 
@@ -104,5 +112,6 @@ def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseExceptio
         seen.add(id(error))
         yield error
         members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for each in (error.__cause__, *members):
+        reason = error.reason if isinstance(error, URLError) and isinstance(error.reason, BaseException) else None
+        for each in (error.__cause__, reason, *members):
             yield from _chain(each, seen)

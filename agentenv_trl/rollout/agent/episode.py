@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -93,21 +94,29 @@ class AgentEpisode(Episode):
 
     async def _answer_requests(self, answer: Answer, running: AgentRun) -> None:
         """Only the agent's own time counts against its deadline, so a busy GPU changes no reward."""
-        limit = self._agent.options.run_timeout
+        limit = self._agent.options.run_timeout or math.inf
+
+        def seconds_left() -> float:
+            # Without the cap, runs that keep the loop busy would put off one another's deadlines.
+            return limit + min(running.seconds_held_up, limit) - self._seconds["tools"]
+
         while not self.over:
             self._changed.clear()
             started, turn = time.perf_counter(), self.turn
             if running.returned.done():
                 self._settle(*running.returned.result())
-            elif limit is not None and self._seconds["tools"] >= limit:
-                late = DeadlineError(f"the agent ran for more than run_timeout={limit:g} s")
-                self._settle(None, WorldError(_LOOP_BLOCKED, "loop_blocked") if await running.is_held_up() else late)
+            elif seconds_left() <= 0:
+                if await running.is_blocked() or running.seconds_held_up >= limit:
+                    self._settle(None, WorldError(_LOOP_BLOCKED, "loop_blocked"))
+                elif seconds_left() <= 0:  # Another run's block may have ended just now, which gives its time back.
+                    self._settle(None, DeadlineError(f"the agent ran for more than run_timeout={limit:g} s"))
             elif self._queue:
                 exchange = self._queue.popleft()
-                exchange.response.set_result(await self._respond(exchange.request, answer))
+                with running.waiting_for_policy():
+                    exchange.response.set_result(await self._respond(exchange.request, answer))
             else:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), limit and limit - self._seconds["tools"])
+                    await asyncio.wait_for(self._changed.wait(), seconds_left())
             if self.turn == turn:
                 self._seconds["tools"] += time.perf_counter() - started
 

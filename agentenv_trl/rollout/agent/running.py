@@ -1,10 +1,12 @@
 """Calls the user's function: a `def` on a thread, and an `async def` on the agents' loop."""
 
 import asyncio
+import contextlib
 import inspect
 import os
-import weakref
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -13,55 +15,82 @@ from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.runtime import LoopThread
 from agentenv_trl.core.threads import Returned, capture, capture_async
 
-_current_run: ContextVar[object] = ContextVar("agent_run", default=None)
+if sys.platform == "win32":
+    from asyncio import ProactorEventLoop as EventLoop
+else:
+    from asyncio import SelectorEventLoop as EventLoop
+
+_current_run: ContextVar["AgentRun | None"] = ContextVar("agent_run", default=None)
 
 
-class _AgentsLoop(LoopThread):
+class _AgentsLoop(EventLoop):
     """All async agents share it, since frameworks keep clients that are tied to one loop.
 
     It is not the episodes' loop, where an agent that blocks would stop the endpoint and every deadline.
     """
 
-    def __init__(self) -> None:
-        super().__init__("agentenv-agents")
-        self.owners: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-        """The run that each task belongs to."""
-        self.loop.set_task_factory(self._make_task)
+    holder: "AgentRun | None" = None
+    """The run whose code is running now."""
+    held_seconds = 0.0
 
-    def _make_task(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> "asyncio.Task[Any]":
-        self.owners[task := asyncio.Task(coroutine, loop=loop, **options)] = _current_run.get()
-        return task
+    def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        """Every step of every task comes through here, in the context of the run that started the task."""
+        return super().call_soon(self._timed, callback, args, context=context)
+
+    def _timed(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self.holder, started = _current_run.get(), time.perf_counter()
+        try:
+            callback(*args)
+        finally:
+            seconds, run, self.holder = time.perf_counter() - started, self.holder, None
+            if run is not None:
+                run.held_seconds += seconds
+            self.held_seconds += seconds
 
 
 @cache
 def _agents_loop(process: int) -> _AgentsLoop:
-    return _AgentsLoop()
+    LoopThread("agentenv-agents", loop := _AgentsLoop())
+    return loop
 
 
 class AgentRun:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._home: _AgentsLoop | None = None
-        self._name = object()
+        self.held_seconds = 0.0
+        self._not_counted = 0.0
+        """The loop's busy time that was no delay to this run."""
         self.returned = asyncio.create_task(self._run(function))
 
     async def _run(self, function: Callable[[], Any]) -> Returned:
-        _current_run.set(self._name)
+        _current_run.set(self)
         is_async = inspect.iscoroutinefunction(function)
         value, error = capture(function) if is_async else await asyncio.to_thread(capture, function)
         if not inspect.isawaitable(value):  # A lambda or a decorator may also hide an `async def`.
             return value, error
         self._home = _agents_loop(os.getpid())
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(value), self._home.loop))
+        self._not_counted = self._home.held_seconds
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(value), self._home))
 
-    async def is_held_up(self) -> bool:
+    @property
+    def seconds_held_up(self) -> float:
+        """How long other runs have had the loop while this one could have used it."""
+        return 0.0 if self._home is None else self._home.held_seconds - self._not_counted - self.held_seconds
+
+    @contextlib.contextmanager
+    def waiting_for_policy(self) -> Iterator[None]:
+        before = self.seconds_held_up
+        yield
+        self._not_counted += self.seconds_held_up - before
+
+    async def is_blocked(self) -> bool:
         """Whether another run blocks this one's loop. Later runs get a new loop in place of a blocked one."""
         if (home := self._home) is None:
             return False
-        ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), home.loop))
+        ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), home))
         await asyncio.wait([ping], timeout=GRACE_SECONDS)
         if ping.done():
             return False
         if home is _agents_loop(os.getpid()):
             _agents_loop.cache_clear()
-        blocker = asyncio.current_task(home.loop)
-        return blocker is None or home.owners.get(blocker) is not self._name
+        return home.holder is not self
