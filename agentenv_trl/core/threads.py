@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -96,7 +95,7 @@ class ElasticExecutor(ThreadPoolExecutor):
         worker = Worker.lease()
 
         def job() -> None:
-            value, error = capture(partial(fn, *args, **kwargs))
+            value, error = capture(lambda: fn(*args, **kwargs))
             worker.release()
             if error is None:
                 future.set_result(value)

@@ -12,7 +12,7 @@ from agentenv_trl.rollout.traces import Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
-Rollout = Result | Trace
+Played = Result | Trace
 
 _Z = 1.959964
 _T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
@@ -55,17 +55,17 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
-def by_task(results: Iterable[Rollout], value: Callable[[Rollout], T]) -> dict[str, list[T]]:
+def by_task(results: Iterable[Played], value: Callable[[Played], T]) -> dict[str, list[T]]:
     """A value of each scored rollout, by its task."""
     tasks = grouped((result for result in results if result.fault is None), lambda result: result.task_id)
     return {task_id: list(map(value, its)) for task_id, its in tasks.items()}
 
 
-def pass_rates(results: Iterable[Rollout]) -> dict[str, float]:
+def pass_rates(results: Iterable[Played]) -> dict[str, float]:
     return {task_id: fmean(its) for task_id, its in by_task(results, lambda result: bool(result.solved)).items()}
 
 
-def summarize(results: Sequence[Rollout]) -> Summary:
+def summarize(results: Sequence[Played]) -> Summary:
     solves = list(by_task(results, lambda result: float(bool(result.solved))).values())
     rewards = list(by_task(results, lambda result: result.reward or 0.0).values())
     return Summary(
@@ -81,7 +81,7 @@ def summarize(results: Sequence[Rollout]) -> Summary:
     )
 
 
-def metrics_by_task(results: Sequence[Rollout]) -> dict[str, dict[str, list[float]]]:
+def metrics_by_task(results: Sequence[Played]) -> dict[str, dict[str, list[float]]]:
     """The values of each metric in scored rollouts. With several worlds, a metric is called `world/name`."""
     several = len({result.world for result in results}) > 1
     metrics: dict[str, dict[str, list[float]]] = {}
@@ -98,7 +98,7 @@ def is_flat(rewards: Iterable[float | None]) -> bool | None:
     return math.isclose(min(given), max(given), rel_tol=1e-7, abs_tol=1e-9) if len(given) > 1 else None
 
 
-def flat_share(results: Iterable[Rollout]) -> float | None:
+def flat_share(results: Iterable[Played]) -> float | None:
     groups = grouped((result for result in results if result.group), lambda result: (result.group, result.task_id))
     flags = [is_flat(result.reward for result in group) for group in groups.values()]
     judged = [flag for flag in flags if flag is not None]

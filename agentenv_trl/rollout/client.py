@@ -33,7 +33,7 @@ class ContextFullError(Exception):
 
 class Client:
     def __init__(self, base_url: str, api_key: str | None, retries: int = _RETRIES) -> None:
-        import httpx  # This would be a sixth of the time that importing the package takes.
+        import httpx  # It is slow to import.
 
         try:
             url = httpx.URL(base_url)

@@ -77,7 +77,8 @@ class ModelPolicy(Policy):
         turn = await self._sample_turn(turns, prompt, min(tokens.room, request.max_tokens or tokens.room), [])
         had_image_token = self._cut_at_image_token(turn)
         reply = self._as_reply(turns, turn, prompt, request)
-        if reply.is_cut and len(turn.ids) < tokens.room:  # The agent wanted no more, so TRL must not count it as cut.
+        # The agent's own `max_tokens` or an image token ended this turn, so TRL must not count it as out of tokens.
+        if reply.is_cut and len(turn.ids) < tokens.room:
             turn.extend(Tokens.given([turns.end_of_turn]))
             reply = replace(reply, ending=Ending.MALFORMED if had_image_token else None)
         tokens.add_turn(turn)
@@ -87,9 +88,9 @@ class ModelPolicy(Policy):
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         self._sampler.close(self._rollout)
-        agents = [each for tokens in self._conversations.values() for each in tokens.segments if each.completion.ids]
-        if agents:
-            return messages, agents
+        answered = [each for tokens in self._conversations.values() for each in tokens.segments if each.completion.ids]
+        if answered:  # An agent that got no reply still needs a row in the batch, and gets its task's prompt below.
+            return messages, answered
         messages = self._renderer.shown(messages)
         unread = messages[self._tokens.messages_read :]
         has_last_results = bool(unread) and unread[-1]["role"] == "tool" and not self._stopped

@@ -60,7 +60,9 @@ def read_objects(tasks: Any) -> Iterator[Row]:
     return (Row(Place("`tasks`", number, "item"), task) for number, task in enumerate(tasks, 1))
 
 
-def read_file(path: Path, is_table: bool = False) -> Iterator[Row]:
+def read_file(
+    path: Path, is_table: bool = False, if_empty: str = "It holds no tasks. Add some, or remove the file."
+) -> Iterator[Row]:
     place, empty = Place(str(path)), True
     try:
         if path.is_dir():
@@ -76,7 +78,7 @@ def read_file(path: Path, is_table: bool = False) -> Iterator[Row]:
     except OSError as error:
         raise place.error(f"It cannot be read: {error.strerror}.") from None
     if empty:
-        raise place.error("It holds no tasks. Add some, or remove the file.")
+        raise place.error(if_empty)
 
 
 def nearest_file(path: Path) -> str:

@@ -66,7 +66,7 @@ def configure_stops(trainer: Any, renderer: Renderer) -> None:
 
 
 def on_any_rank(value: T) -> T:
-    """The first rank's value that is true, if any is."""
+    """Returns the first true value from any rank, or else this rank's own."""
     return next(filter(None, gather_object([value])), value)
 
 

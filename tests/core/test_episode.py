@@ -346,3 +346,15 @@ def test_a_huge_observation_or_later_prompt_is_cut_with_a_warning(caplog):
     assert "raise `max_observation_chars`" in caplog.text
     with AgentEnv.local(Verbose, tasks, max_observation_chars=None) as env, env.episode("t") as episode:
         assert len(episode.next_turn().prompt) == 1_000_000
+
+
+def test_a_job_for_the_executor_that_is_no_function_fails_at_once():
+    class Slip(Counter):
+        @tool
+        async def slip(self) -> str:
+            return await asyncio.get_running_loop().run_in_executor(None, "a result, by mistake")
+
+    with AgentEnv.local(Slip, counter_tasks()) as env:
+        episode = env.episode("to-3")
+        episode.call("slip")
+        assert episode.result().fault.cause == "tool_error"

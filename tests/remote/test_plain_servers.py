@@ -1,3 +1,4 @@
+import asyncio
 import logging
 import pickle
 import socket
@@ -305,6 +306,10 @@ def test_a_subclass_maps_its_own_tools_onto_a_server(counting):
         outcome = play(env, "to-3", ("twice", {"amount": 0}), ("twice", {"amount": 3}))
     assert results(outcome)[0] == "Error: Invalid arguments. amount: Input should be greater than or equal to 1."
     assert (results(outcome)[1], outcome.reward, outcome.ending) == ("COUNT = 6", 1, Ending.FINISHED)
+
+
+def test_a_world_that_never_got_its_game_closes_without_an_error():
+    assert asyncio.run(Doubling().close()) is None
 
 
 class Answering(RemoteWorld):

@@ -89,7 +89,7 @@ class McpBackend(Backend):
                     raise
                 await spare.discard()  # Spares can die together while they wait, which must not use up the retries.
                 instance = await use(self._pool.new(files))
-            if self._starts_ahead:
+            if self._starts_ahead:  # This keeps as many spares ready as were ever asked for together.
                 self._pool.spares.append(self._pool.new(files))
             if self._stages_late:
                 await asyncio.to_thread(Workspace(instance.workspace.path).stage, context.task.files)

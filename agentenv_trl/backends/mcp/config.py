@@ -86,7 +86,8 @@ def names_workspace(setting: str) -> bool:
 
 
 def read_servers(given: Servers) -> dict[str, Server]:
-    content = given if isinstance(given, Mapping) else _read(Path(given).expanduser())
+    if_empty = "It holds no servers. Add one, under `mcpServers`."
+    content = given if isinstance(given, Mapping) else next(read_file(Path(given).expanduser(), if_empty=if_empty)).data
     listed = next((content[key] for key in _KEYS if key in content), content) if isinstance(content, Mapping) else None
     if not (isinstance(listed, Mapping) and all(isinstance(entry, Mapping) for entry in listed.values())):
         raise SetupError(
@@ -96,15 +97,6 @@ def read_servers(given: Servers) -> dict[str, Server]:
     if not servers:
         raise SetupError("`servers` holds no server that is enabled. Add one.")
     return servers
-
-
-def _read(path: Path) -> Any:
-    try:
-        return next(read_file(path)).data
-    except SetupError as error:
-        if "holds no tasks" in str(error):  # The reader is that of task files.
-            raise SetupError(f"{path} holds no servers. Add one, under `mcpServers`.") from None
-        raise
 
 
 def lists_servers(source: object) -> TypeGuard[str | os.PathLike[str]]:

@@ -80,7 +80,7 @@ def _digest(tools: list[dict[str, Any]]) -> set[str]:
 
 
 class Pool:
-    """Each instance that is taken is replaced at once, so as many stand ready as were ever asked for together."""
+    """Starts instances, and holds the shared one and the spares until it is closed."""
 
     def __init__(self, own: Mapping[str, Server], shared: Mapping[str, Server], baseline: Path | None) -> None:
         self._own, self._shared, self._baseline = own, shared, baseline

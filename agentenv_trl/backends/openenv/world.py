@@ -59,7 +59,8 @@ class RemoteWorld(World):
         return await self._game.score(reply)
 
     async def close(self) -> None:
-        await self._game.close()
+        if "_game" in vars(self):  # A reset can pass its deadline before the world has a game.
+            await self._game.close()
 
 
 def attach_game(world: World, game: Game) -> None:

@@ -148,7 +148,7 @@ class ActorWorld(World):
 
 
 def _proxy_tool(default_timeout: float | None, tool: Tool) -> Tool:
-    # The actor sorts mistakes from faults, all but a missed deadline.
+    # The actor sorts mistakes from faults. Only a missed deadline is sorted here, since a hung actor cannot answer.
     may_be_late = issubclass(DeadlineError, tool.mistakes)
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
