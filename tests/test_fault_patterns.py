@@ -32,10 +32,11 @@ def test_arguments_of_any_depth_are_read():
         ("'overloaded'", "overloaded", "No table 'overloaded'"),
         (r"'status': 5\d\d", {"status": 503}, "input_value={'status': 503}"),
         (r"\[503\]", [503], "[503] is not of type 'string'"),
-        ("error: upstream", "upstream", "error: upstream is no page"),
         ("rate limit", ["rate", "limit"], "No command rate limit"),
         ("rate limit", "rate  limit", "No page rate limit"),
-        ("upstream", " upstream", "No page %20upstream"),
+        ("upstream.*", " upstream", "No page %20upstream, sorry"),
+        ("upstream.*", "\x01upstream\ud800", r"No page '\x01upstream\ud800', sorry"),
+        ("限流", "限流", "页面限流不存在"),
         ("upstream.*", "select upstream from nowhere", 'near "upstream": syntax error'),
     ],
 )
@@ -53,8 +54,10 @@ def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, mes
         ("rate limit", {"query": "SELECT * FROM a LIMIT 5", "limit": 5}, "Over the rate limit."),
         ("(?i)gateway timeout", {"command": "ls", "timeout": 30}, "Gateway Timeout"),
         (".*upstream", {"page": "x" * 1_000_000}, "upstream is down"),
+        ("^Upstream rate limit", {"query": "SELECT 1 LIMIT 5"}, "Upstream rate limit while running SELECT 1 LIMIT 5"),
+        ("Service (is )?unavailable", {"kind": "service"}, "Service unavailable"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_words_that_the_model_wrote_by_chance_hide_no_fault(pattern, sent, message):
     assert reports_fault(re.compile(pattern), message, [sent])

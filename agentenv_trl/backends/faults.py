@@ -7,8 +7,9 @@ writing the words of a fault. Nor may a word that it wrote by chance, such as SQ
 import json
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any
+from urllib.parse import quote
 
 from agentenv_trl.core.errors import logger
 
@@ -16,21 +17,17 @@ _WORD = re.compile(r"\w+")
 
 
 def reports_fault(faults: re.Pattern[str] | None, message: str, sent: list[Any]) -> bool:
-    """Whether the pattern matches the error, and still does without what the error may quote from `sent`."""
+    """Whether the pattern has a match in the error that needs a word which is not in `sent`."""
     if faults is None or not faults.search(message):
         return False
-    # A server may escape what it quotes, which turns a line break into a letter of the next word.
-    texts = [
-        (form.casefold(), is_key) for text, is_key in _texts_in(sent) for form in (text, json.dumps(text.casefold()))
-    ]
-    written = "\n".join(text for text, _ in texts)
+    # A server may escape what it quotes, and an escape such as %20 then joins the next word.
+    forms = (str, repr, json.dumps, partial(quote, errors="replace"))
+    written = "\n".join(form(text) for text in _texts_in(sent) for form in forms).casefold()
     said = _words(message)
     quoted = said & _words(written)
-    if not faults.search(_without(said - quoted, message)):
-        # The match needs the server's words too, so only a value that appears whole is taken to be quoted.
-        values = (_words(text) for text, is_key in texts if not is_key)
-        quoted = {word for words in values if words <= said for word in words}
-    matches = (match[0].casefold() for match in faults.finditer(_without(quoted, message)))
+    if faults.search(_without(said - quoted, message)):
+        message = _without(quoted, message)  # The model's words suffice for a match, so look for another one.
+    matches = (match[0].casefold() for match in faults.finditer(message))
     if any(not match or match not in written for match in matches):
         return True
     _warn_once(faults.pattern)
@@ -54,15 +51,12 @@ def _without(words: set[str], message: str) -> str:
     return _WORD.sub(lambda word: "_" if word[0].casefold() in words else word[0], message)
 
 
-def _texts_in(values: list[Any]) -> Iterator[tuple[str, bool]]:
-    """Each plain value and key, and whether it is a key. A refused call's arguments can be too deep for recursion."""
+def _texts_in(values: list[Any]) -> Iterator[str]:
+    """Each key and each plain value. A refused call's arguments can be too deep for recursion."""
     waiting = list(values)
     while waiting:
         value = waiting.pop()
-        if isinstance(value, dict):
-            yield from ((str(key), True) for key in value)
-            waiting += value.values()
-        elif isinstance(value, list | tuple):
-            waiting += value
+        if isinstance(value, dict | list | tuple):
+            waiting += value.items() if isinstance(value, dict) else value
         else:
-            yield str(value), False
+            yield str(value)
