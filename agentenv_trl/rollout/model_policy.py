@@ -89,8 +89,9 @@ class ModelPolicy(Policy):
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         self._sampler.close(self._rollout)
         answered = [each for tokens in self._conversations.values() for each in tokens.segments if each.completion.ids]
-        if answered:  # An agent that got no reply still needs a row in the batch, and gets its task's prompt below.
+        if answered:
             return messages, answered
+        # An agent that got no reply still needs a row in the batch, so it is treated like a world's rollout.
         messages = self._renderer.shown(messages)
         unread = messages[self._tokens.messages_read :]
         has_last_results = bool(unread) and unread[-1]["role"] == "tool" and not self._stopped

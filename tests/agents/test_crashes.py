@@ -1,10 +1,11 @@
 """Which of an agent's failures are the model's loss, and which are faults."""
 
 import asyncio
+import errno
 import itertools
 import pickle
+import socket
 import threading
-import time
 from unittest import mock
 from urllib.error import URLError
 
@@ -39,7 +40,10 @@ def wrapped(inner):
     return outer
 
 
-@pytest.mark.parametrize("error", [KeyError("a"), SystemExit(1), StopIteration(), BrokenPipeError(), TimeoutError()])
+@pytest.mark.parametrize(
+    "error",
+    [KeyError("a"), SystemExit(1), StopIteration(), BrokenPipeError(), TimeoutError(), URLError(FileNotFoundError())],
+)
 def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
     (outcome, trained), name = outcome_of(raising(error), crash_reward=-1), type(error).__name__
     assert (outcome.reward, outcome.solved, outcome.ending, outcome.fault) == (-1, False, "crashed", None)
@@ -55,6 +59,9 @@ def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
         (httpx.ConnectError("down"), "connection_lost"),
         (httpx.ConnectTimeout("with no request"), "connection_lost"),
         (URLError(ConnectionRefusedError()), "connection_lost"),
+        (URLError(socket.gaierror()), "connection_lost"),
+        (URLError(TimeoutError()), "connection_lost"),
+        (URLError(OSError(errno.EHOSTUNREACH, "No route to host")), "connection_lost"),
         (wrapped(openai.APIConnectionError(request=httpx.Request("GET", "http://127.0.0.1"))), "connection_lost"),
         (openai.APITimeoutError(httpx.Request("GET", "http://127.0.0.1/grader")), "connection_lost"),
         (ExceptionGroup("tasks", [ValueError(), ConnectionResetError()]), "connection_lost"),
@@ -145,76 +152,6 @@ def test_a_rollout_past_its_deadline_is_cut_off(kind, asks, reward):
     assert trained.run.rewards == [reward] * 2
     assert (outcome.crash or outcome.fault).cause == ("DeadlineError" if asks else "agent_timeout")
     assert ended.acquire(timeout=60) and ended.acquire(timeout=60)
-
-
-def test_a_run_that_blocks_the_loop_loses_alone_and_the_next_step_goes_on():
-    release, replied = threading.Event(), []
-
-    async def blocking_tool():
-        release.wait()
-
-    async def run(task, endpoint):
-        replied.append(await asyncio.to_thread(ask, endpoint))
-        if len(replied) == 1:
-            await asyncio.Event().wait()
-        if len(replied) == 2:
-            await asyncio.create_task(blocking_tool())
-        return 1
-
-    try:
-        trained = train_agent(run, ["5"], {"run_timeout": 5}, steps=2)
-    finally:
-        release.set()
-    assert set(trained.run.rewards[:2]) == {0, None} and trained.run.rewards[2:] == [1, 1]
-    assert trained.env.counts["unscored/loop_blocked"] == trained.env.counts["crashes/DeadlineError"] == 1
-
-
-@pytest.mark.parametrize(
-    ("others", "own", "result"),
-    [(400, 300, (1, None)), (400, 700, (0, None)), (5000, 700, (None, "loop_blocked"))],
-)
-def test_the_time_that_another_run_holds_the_loop_is_no_loss(others, own, result, monkeypatch):
-    clock, skipped, arrived = time.perf_counter, [], itertools.count()
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
-    both_replied, block_ended = asyncio.Barrier(2), asyncio.Event()
-
-    async def run(task, endpoint):
-        await asyncio.to_thread(ask, endpoint)
-        is_blocker = next(arrived) == 0
-        await both_replied.wait()
-        if is_blocker:
-            skipped.append(others)
-            block_ended.set()
-            return 2
-        await block_ended.wait()
-        skipped.append(own)
-        return bool(await asyncio.to_thread(ask, endpoint))
-
-    with chat_server(lambda request: "5") as server, AgentEnv.agent(run, TASKS, max_fault_rate=None) as env:
-        results = evaluate(env, **server.options, rollouts=2, progress=False).results
-    assert {(each.reward, each.fault) for each in results} == {(2, None), result}
-
-
-def test_a_loop_that_was_busy_while_the_policy_answered_excuses_no_delay(monkeypatch):
-    clock, skipped, loops = time.perf_counter, [], []
-    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
-
-    async def other_work():
-        skipped.append(5000)
-
-    def answer(request):
-        asyncio.run_coroutine_threadsafe(other_work(), loops[0]).result()
-        return "5"
-
-    async def run(task, endpoint):
-        loops.append(asyncio.get_running_loop())
-        await asyncio.to_thread(ask, endpoint)
-        skipped.append(700)
-        return bool(await asyncio.to_thread(ask, endpoint))
-
-    with chat_server(answer) as server, AgentEnv.agent(run, TASKS) as env:
-        (result,) = evaluate(env, **server.options, rollouts=1, progress=False).results
-    assert (result.ending, result.reward) == ("crashed", 0)
 
 
 def test_a_run_needs_no_deadline():

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from errno import EHOSTUNREACH, ENETUNREACH
+from socket import gaierror
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.error import URLError
 
@@ -86,7 +88,7 @@ class AgentBackend(Backend):
             if kinds & _REQUEST_TIMEOUTS and _url_of(each).startswith(self.server.base_url):
                 return SetupError(_CLIENT_TIMED_OUT)
             # A pipe breaks when a local program dies, which the model's code can bring about.
-            if kinds & _CONNECTION_ERRORS and not isinstance(each, BrokenPipeError):
+            if (kinds & _CONNECTION_ERRORS and not isinstance(each, BrokenPipeError)) or _is_unreachable(each):
                 lost = WorldError(f"{type(each).__name__}: {each}", "connection_lost")
                 lost.__cause__ = error
                 return lost
@@ -95,6 +97,13 @@ class AgentBackend(Backend):
     async def close(self) -> None:
         if self._server is not None:
             await self._server.close()
+
+
+def _is_unreachable(error: BaseException) -> bool:
+    """Python has no `ConnectionError` for a host that cannot be found, has no route or never answers."""
+    if isinstance(error, URLError):
+        return isinstance(error.reason, TimeoutError)
+    return isinstance(error, gaierror) or (isinstance(error, OSError) and error.errno in (EHOSTUNREACH, ENETUNREACH))
 
 
 def _url_of(error: Any) -> str:

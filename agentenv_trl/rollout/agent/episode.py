@@ -106,7 +106,7 @@ class AgentEpisode(Episode):
             if running.returned.done():
                 self._settle(*running.returned.result())
             elif seconds_left() <= 0:
-                if await running.is_blocked() or running.seconds_held_up >= limit:
+                if await running.is_excused(limit):
                     self._settle(None, WorldError(_LOOP_BLOCKED, "loop_blocked"))
                 elif seconds_left() <= 0:  # Another run's block may have ended just now, which gives its time back.
                     self._settle(None, DeadlineError(f"the agent ran for more than run_timeout={limit:g} s"))

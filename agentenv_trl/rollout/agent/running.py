@@ -21,6 +21,8 @@ else:
     from asyncio import SelectorEventLoop as EventLoop
 
 _current_run: ContextVar["AgentRun | None"] = ContextVar("agent_run", default=None)
+_FAIR_USE_SECONDS = 5.0
+"""A run that has had the loop for longer is a blocker too. Runaway runs would otherwise excuse one another."""
 
 
 class _AgentsLoop(EventLoop):
@@ -29,8 +31,8 @@ class _AgentsLoop(EventLoop):
     It is not the episodes' loop, where an agent that blocks would stop the endpoint and every deadline.
     """
 
-    holder: "AgentRun | None" = None
-    """The run whose code is running now."""
+    hold: "tuple[AgentRun | None, float] | None" = None
+    """The run whose code is running now, and since when."""
     held_seconds = 0.0
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
@@ -38,11 +40,13 @@ class _AgentsLoop(EventLoop):
         return super().call_soon(self._timed, callback, args, context=context)
 
     def _timed(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self.holder, started = _current_run.get(), time.perf_counter()
+        if (run := _current_run.get()) is not None:
+            run.resumes()
+        self.hold = run, (started := time.perf_counter())
         try:
             callback(*args)
         finally:
-            seconds, run, self.holder = time.perf_counter() - started, self.holder, None
+            seconds, self.hold = time.perf_counter() - started, None
             if run is not None:
                 run.held_seconds += seconds
             self.held_seconds += seconds
@@ -60,6 +64,7 @@ class AgentRun:
         self.held_seconds = 0.0
         self._not_counted = 0.0
         """The loop's busy time that was no delay to this run."""
+        self._held_up = 0.0
         self.returned = asyncio.create_task(self._run(function))
 
     async def _run(self, function: Callable[[], Any]) -> Returned:
@@ -69,21 +74,37 @@ class AgentRun:
         if not inspect.isawaitable(value):  # A lambda or a decorator may also hide an `async def`.
             return value, error
         self._home = _agents_loop(os.getpid())
-        self._not_counted = self._home.held_seconds
+        self._not_counted = self._others_seconds()
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(value), self._home))
+
+    def _others_seconds(self) -> float:
+        """How long other runs have had the loop since this one began, apart from its waits for the policy."""
+        if self._home is None:
+            return 0.0
+        holder, since = self._home.hold or (self, 0.0)
+        ongoing = 0.0 if holder is self else time.perf_counter() - since
+        return self._home.held_seconds + ongoing - self.held_seconds - self._not_counted
+
+    def resumes(self) -> None:
+        self._held_up = self._others_seconds()
 
     @property
     def seconds_held_up(self) -> float:
-        """How long other runs have had the loop while this one could have used it."""
-        return 0.0 if self._home is None else self._home.held_seconds - self._not_counted - self.held_seconds
+        """The others' time up to this run's last step. A run that hangs takes no step, so it earns no more time."""
+        return min(self._held_up, self._others_seconds())
 
     @contextlib.contextmanager
     def waiting_for_policy(self) -> Iterator[None]:
-        before = self.seconds_held_up
+        before = self._others_seconds()
         yield
-        self._not_counted += self.seconds_held_up - before
+        self._not_counted += self._others_seconds() - before
 
-    async def is_blocked(self) -> bool:
+    async def is_excused(self, limit: float) -> bool:
+        """Whether this run missed its deadline through other runs' fault."""
+        was_held_up = await self._is_blocked() or self.seconds_held_up >= limit
+        return was_held_up and self.held_seconds <= _FAIR_USE_SECONDS
+
+    async def _is_blocked(self) -> bool:
         """Whether another run blocks this one's loop. Later runs get a new loop in place of a blocked one."""
         if (home := self._home) is None:
             return False
@@ -93,4 +114,4 @@ class AgentRun:
             return False
         if home is _agents_loop(os.getpid()):
             _agents_loop.cache_clear()
-        return home.holder is not self
+        return (hold := home.hold) is None or hold[0] is not self

@@ -1,0 +1,120 @@
+"""Async agents share an event loop. One that blocks it must cost the others no loss, and gain nothing itself."""
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+
+import openai
+import pytest
+
+from agentenv_trl import AgentEnv, evaluate
+from tests.agents.support import TASKS, ask, train_agent
+from tests.support.chat_server import chat_server
+
+
+@pytest.fixture
+def spend(monkeypatch):
+    """Moves the clock on by so many seconds. On the agents' loop, that is a block."""
+    clock, skipped = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
+    return skipped.append
+
+
+def results_of(run, rollouts=2, answer=lambda request: "5"):
+    with chat_server(answer) as server, AgentEnv.agent(run, TASKS, max_fault_rate=None) as env:
+        results = evaluate(env, **server.options, rollouts=rollouts, progress=False).results
+    return {(each.reward, each.fault) for each in results}
+
+
+def test_a_run_that_blocks_the_loop_loses_alone_and_the_next_step_goes_on():
+    release, replied = threading.Event(), []
+
+    async def blocking_tool():
+        release.wait()
+
+    async def run(task, endpoint):
+        replied.append(await asyncio.to_thread(ask, endpoint))
+        if len(replied) == 1:
+            await asyncio.Event().wait()
+        if len(replied) == 2:
+            await asyncio.create_task(blocking_tool())
+        return 1
+
+    try:
+        trained = train_agent(run, ["5"], {"run_timeout": 5}, steps=2)
+    finally:
+        release.set()
+    assert set(trained.run.rewards[:2]) == {0, None} and trained.run.rewards[2:] == [1, 1]
+    assert trained.env.counts["unscored/loop_blocked"] == trained.env.counts["crashes/DeadlineError"] == 1
+
+
+@pytest.mark.parametrize(
+    ("others", "own", "result"),
+    [(400, 300, (1, None)), (400, 700, (0, None)), (5000, 0, (None, "loop_blocked")), (5000, 100, (0, None))],
+)
+def test_another_runs_block_is_no_loss_unless_this_run_blocks_too(others, own, result, spend):
+    arrived, both_replied, block_ended = itertools.count(), asyncio.Barrier(2), asyncio.Event()
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        is_blocker = next(arrived) == 0
+        await both_replied.wait()
+        if is_blocker:
+            spend(others)
+            block_ended.set()
+            return 2
+        await block_ended.wait()
+        spend(own)
+        return bool(await asyncio.to_thread(ask, endpoint))
+
+    assert results_of(run) == {(2, None), result}
+
+
+def test_a_run_that_hangs_is_not_excused_by_a_block_that_has_ended(spend):
+    arrived, waiting, block_ended = itertools.count(), asyncio.Event(), threading.Event()
+
+    def wake_the_deadline(endpoint):
+        block_ended.wait()
+        with contextlib.suppress(openai.AuthenticationError):
+            ask(endpoint)
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        if next(arrived) == 0:
+            await waiting.wait()
+            spend(5000)
+            asyncio.get_running_loop().call_soon(block_ended.set)
+            return 2
+        threading.Thread(target=wake_the_deadline, args=[endpoint]).start()
+        waiting.set()
+        return await asyncio.Event().wait()
+
+    assert results_of(run) == {(2, None), (0, None)}
+
+
+def test_a_block_while_the_policy_answered_excuses_no_delay(spend):
+    loops, blocking, answered = [], threading.Event(), threading.Event()
+
+    async def block_until_after_the_answer():
+        spend(5000)
+        blocking.set()
+        answered.wait()
+
+    def answer(request):
+        asyncio.run_coroutine_threadsafe(block_until_after_the_answer(), loops[0])
+        blocking.wait()
+        return "5"
+
+    def ask_and_tell(endpoint):
+        ask(endpoint)
+        answered.set()
+
+    async def run(task, endpoint):
+        loops.append(asyncio.get_running_loop())
+        await asyncio.to_thread(ask_and_tell, endpoint)
+        await asyncio.to_thread(spend, 700)
+        return bool(await asyncio.to_thread(ask, endpoint))
+
+    assert results_of(run, 1, answer) == {(0, None)}
