@@ -47,8 +47,9 @@ class Fault:
         return self.cause == "setup"
 
     def __str__(self) -> str:
-        where = f" in {self.tool}" if self.tool else ""
-        return f"{self.cause}{where}: {self.message}"
+        label = f"{self.cause} in {self.tool}" if self.tool else self.cause
+        # The cause of an agent's crash is the exception's type, with which the message already begins.
+        return self.message if self.message.partition(":")[0].endswith(label) else f"{label}: {self.message}"
 
 
 def is_mistake(error: Exception, declared: tuple[type[BaseException], ...]) -> bool:

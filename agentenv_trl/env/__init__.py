@@ -27,6 +27,7 @@ from agentenv_trl.rollout.agent.protocol import Endpoint
 from agentenv_trl.rollout.manual import Play
 from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import TraceWriter
+from agentenv_trl.signatures import accepts
 from agentenv_trl.tasks.bundle import LocalSource, TaskInput, load_bundle, load_table, load_tasks
 from agentenv_trl.tasks.readers import READERS
 from agentenv_trl.tasks.references import find_named
@@ -229,6 +230,8 @@ class AgentEnv:
                 return cls.local(source, tasks, **options)
             if tasks is not None:
                 raise SetupError(f"{source} brings its own tasks, so leave out `tasks`.")
+            if accepts(make, ["task", "endpoint"], {}) and not accepts(make, [], options):
+                raise SetupError(f"{source} makes no AgentEnv. For an agent, name `env = AgentEnv.agent(run, tasks)`.")
             if not isinstance(env := make(**options), cls):
                 raise SetupError(f"{source} must return an AgentEnv, not {env!r:.60}.")
             return env

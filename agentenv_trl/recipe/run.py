@@ -288,6 +288,7 @@ class Run:
             self.say(f"{', '.join(lacking)}: no expert, so the warm start there {instead}.")
         if len(lacking) == len(backends) and not options.from_scratch:
             return []
+        self.say(f"Playing {count:,} games for the warm start. --warm_start_games can lower that.")
         stand_in = play_at_random if options.from_scratch else None
         return expert_games(self._teacher, count, seed=self.config.seed, stand_in=stand_in)
 

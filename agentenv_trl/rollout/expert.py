@@ -19,6 +19,8 @@ _MAX_MOVES = 10_000
 
 
 def require_expert(source: Source) -> None:
+    if source.is_agent:
+        raise SetupError(f"{source.backend.name} is an agent, and has no expert. Let a model or `random` play it.")
     if not source.backend.has_expert:
         raise SetupError(
             f"{source.backend.name} has no expert. Define `expert(self, rng)` on the world: "

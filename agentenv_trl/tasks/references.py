@@ -71,7 +71,7 @@ def _world_in(module: ModuleType, name: str | None, reference: str) -> type[Worl
         if len(own) != 1:
             envs = [key for key, value in vars(module).items() if type(value).__name__ == "AgentEnv"]
             example = next(iter([*own.values(), *envs]), "MyWorld")
-            raise SetupError(f"{reference} defines {len(own)} worlds. Name one, as in `{reference}:{example}`.")
+            raise SetupError(f"{reference} defines {len(own)} worlds. Name what to use, as in `{reference}:{example}`.")
         name = own.popitem()[1]
     world: object = module
     for key in name.split("."):

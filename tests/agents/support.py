@@ -19,7 +19,11 @@ ADD = {
     "function": {
         "name": "add",
         "description": "Add two numbers.",
-        "parameters": {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}},
+        "parameters": {
+            "type": "object",
+            "required": ["a", "b"],
+            "properties": {"a": {"type": "integer"}, "b": {"type": "integer"}},
+        },
     },
 }
 CALL = '<tool_call>\n{"name":"add",  "arguments":{"b":3,"a" : 2}}\n</tool_call>'

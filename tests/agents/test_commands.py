@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from agentenv_trl import AgentEnv, check, evaluate, good_episodes, read_traces, report
+from agentenv_trl import AgentEnv, SetupError, check, evaluate, good_episodes, read_traces, report
 from agentenv_trl.inspect.reports.transcripts import _rollout
 from agentenv_trl.worlds.wordle import reduced_tasks
 from recipes.grpo_wordle_agent import play_wordle
@@ -19,6 +19,8 @@ from tests.support.training import tiny_model, tiny_tokenizer
 from tests.support.wordle_player import wordle_player
 
 _counter = itertools.count()
+_PLAIN_CRASH = "crashes", "warning", "All runs with plain replies crashed, the first with TypeError"
+_CALL_CRASH = "crashes", "warning", "All runs with calls crashed, the first with ZeroDivisionError"
 
 
 @pytest.mark.parametrize(
@@ -28,7 +30,9 @@ _counter = itertools.count()
         (lambda task, endpoint: task.missing, "episodes", "failed", "AttributeError"),
         (lambda task, endpoint: ask(endpoint, n=2), "episodes", "failed", "n=2"),
         (lambda task, endpoint: ask(endpoint) and None, "episodes", "failed", "every path"),
-        (lambda task, endpoint: ask(endpoint).missing, "crashes", "warning", "All 2 runs crashed"),
+        (lambda task, endpoint: ask(endpoint).missing, "crashes", "warning", "All runs crashed"),
+        (lambda task, endpoint: bool(ask(endpoint, tools=[ADD]).choices[0].message.tool_calls[0]), *_PLAIN_CRASH),
+        (lambda task, endpoint: 1 / (not ask(endpoint, tools=[ADD]).choices[0].message.tool_calls), *_CALL_CRASH),
         (lambda task, endpoint: ask(endpoint) and -1, "crashes", "failed", "crash_reward"),
         (lambda task, endpoint: ask(endpoint) and next(_counter), "determinism", "warning", "another way"),
     ],
@@ -146,6 +150,11 @@ def test_an_agent_and_a_world_train_in_one_batch():
     trained.assert_loss_is_on_the_sampled_tokens()
 
 
+def test_naming_the_agent_in_place_of_its_environment_is_explained():
+    with pytest.raises(SetupError, match=r"AgentEnv\.agent\(run, tasks\)"):
+        AgentEnv.open("recipes.grpo_wordle_agent:play_wordle")
+
+
 def test_the_train_command_takes_a_file_with_an_agent(tmp_path):
     (tmp_path / "mine.py").write_text(
         f"import sys; sys.path.append({str(ROOT)!r})\n"
@@ -156,6 +165,7 @@ def test_the_train_command_takes_a_file_with_an_agent(tmp_path):
     command = [sys.executable, "-m", "agentenv_trl", "train", "mine.py:env", "--output_dir", "run", *sizes.split()]
     done = subprocess.run([*command, "--model", "scratch"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "Playing 200 games for the warm start" in done.stdout
     summary = json.loads((tmp_path / "run/summary.json").read_text())
     assert summary["steps"] == 2 and summary["warm_start"]["games"] and (tmp_path / "run/report.html").exists()
     assert {trace.fault for trace in read_traces(tmp_path / "run")} == {None}

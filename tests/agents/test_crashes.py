@@ -48,6 +48,7 @@ def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
     (outcome, trained), name = outcome_of(raising(error), crash_reward=-1), type(error).__name__
     assert (outcome.reward, outcome.solved, outcome.ending, outcome.fault) == (-1, False, "crashed", None)
     assert outcome.crash.cause == name and "raise error" in outcome.reason
+    assert str(outcome.crash).count(name) == 1
     assert trained.env.counts[f"crashes/{name}"] == 2 and trained.run.log[f"crash_rate/{name}"] == 1
     trained.assert_loss_is_on_the_sampled_tokens()
 

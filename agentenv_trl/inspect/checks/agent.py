@@ -43,9 +43,11 @@ def episodes(probe: AgentProbe) -> Verdict:
     if not (faults := [(run.task, run.fault) for run in probe.runs if run.fault is not None]):
         return Verdict("passed", f"{len(probe.runs)} runs reached the endpoint and were scored.")
     task, fault = faults[0]
-    lasting = fault.fatal or fault.cause == "invalid_score" or len(faults) == len(probe.runs)
-    fix = "Return a reward on every path." if fault.cause == "invalid_score" else "Mend the agent, or what it needs."
-    return Verdict("failed" if lasting else "warning", f"Task {task.id!r}: {fault}{line_of(fault.traceback)}", fix)
+    if fault.cause == "invalid_score":
+        return Verdict("failed", f"Task {task.id!r}: {fault}", "Return a reward from `run` on every path.")
+    lasting = fault.fatal or len(faults) == len(probe.runs)
+    cause = f"Task {task.id!r}: {fault}{line_of(fault.traceback)}"
+    return Verdict("failed" if lasting else "warning", cause, "Mend the agent, or what it needs.")
 
 
 def crashes(probe: AgentProbe) -> Verdict:
@@ -54,10 +56,13 @@ def crashes(probe: AgentProbe) -> Verdict:
     if (lowest := min(run.reward or 0.0 for run in runs)) < crash_reward:
         cause = f"A run earned {lowest:g}, and a crash earns {crash_reward:g}."
         return Verdict("failed", cause, "Set `crash_reward` to the lowest reward, or below.")
+    # Calls reach an agent's tools and plain replies its scoring, so a bug in either shows in just one half of the runs.
+    groups = {"runs": probe.runs, "runs with calls": probe.runs[::2], "runs with plain replies": probe.runs[1::2]}
+    for name, some in groups.items():
+        if (first := some[0].crash) and all(run.crash for run in some):
+            cause = f"All {name} crashed, the first with {first.message:.300}{line_of(first.traceback)}"
+            return Verdict("warning", cause, "If good replies crash it too, every rollout loses. Mend the agent.")
     crashed = [run.crash for run in runs if run.crash is not None]
-    if len(crashed) == len(runs):
-        cause = f"All {len(runs)} runs crashed, the first with {crashed[0].message:.300}{line_of(crashed[0].traceback)}"
-        return Verdict("warning", cause, "If good replies crash it too, every rollout loses. Mend the agent.")
     kinds = "".join(f", {count} with {kind}" for kind, count in Counter(each.cause for each in crashed).items())
     return Verdict("passed", f"{len(crashed)} of {len(runs)} runs crashed{kinds}.")
 

@@ -110,7 +110,10 @@ def _check_numbers(counts: Mapping[str, object], sampling: Sampling) -> None:
 
 def _check_choice(policy: str | None, model: Any, base_url: str | None) -> None:
     if (policy is None) == (model is None and base_url is None):
-        raise SetupError("Say who plays, with just one of: `policy` (expert or random), `model`, or `base_url`.")
+        raise SetupError(
+            "Say who plays, with just one of: `policy` (expert or random), `model`, or `base_url`. "
+            "The command takes them as --policy, --model and --base-url."
+        )
     if policy is not None and policy not in SCRIPTED:
         raise SetupError(f"`policy` is expert or random, not {policy!r}.")
     if base_url is not None and not isinstance(model, str | None):

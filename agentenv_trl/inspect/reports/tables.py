@@ -13,7 +13,7 @@ from agentenv_trl.inspect.stats import Summary, grouped, summarize
 from agentenv_trl.rollout.traces import PHASES_OF_WAITING
 
 ENDINGS = {
-    "finished": "The world ended it",
+    "finished": "The world or the agent ended it",
     "done": "The model wrote <done>",
     "reply": "The model gave a reply",
     "max_calls": "Out of calls",
