@@ -56,8 +56,10 @@ def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, mes
         (".*upstream", {"page": "x" * 1_000_000}, "upstream is down"),
         ("^Upstream rate limit", {"query": "SELECT 1 LIMIT 5"}, "Upstream rate limit while running SELECT 1 LIMIT 5"),
         ("Service (is )?unavailable", {"kind": "service"}, "Service unavailable"),
+        ("429", {"query": "shoes under $29", "id": 14290}, "HTTP 429"),
+        ("upstream", {"upstream_id": 1}, "upstream is down"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_words_that_the_model_wrote_by_chance_hide_no_fault(pattern, sent, message):
     assert reports_fault(re.compile(pattern), message, [sent])
