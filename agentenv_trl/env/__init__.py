@@ -230,7 +230,7 @@ class AgentEnv:
                 return cls.local(source, tasks, **options)
             if tasks is not None:
                 raise SetupError(f"{source} brings its own tasks, so leave out `tasks`.")
-            if accepts(make, ["task", "endpoint"], {}) and not accepts(make, [], options):
+            if accepts(make, [], {"task": None, "endpoint": None}) and not accepts(make, [], options):
                 raise SetupError(f"{source} makes no AgentEnv. For an agent, name `env = AgentEnv.agent(run, tasks)`.")
             if not isinstance(env := make(**options), cls):
                 raise SetupError(f"{source} must return an AgentEnv, not {env!r:.60}.")

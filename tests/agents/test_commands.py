@@ -19,8 +19,8 @@ from tests.support.training import tiny_model, tiny_tokenizer
 from tests.support.wordle_player import wordle_player
 
 _counter = itertools.count()
-_PLAIN_CRASH = "crashes", "warning", "All runs with plain replies crashed, the first with TypeError"
-_CALL_CRASH = "crashes", "warning", "All runs with calls crashed, the first with ZeroDivisionError"
+_PLAIN_CRASH = "crashes", "warning", "All runs with plain replies crashed (1), the first with TypeError"
+_CALL_CRASH = "crashes", "warning", "All runs with calls crashed (1), the first with ZeroDivisionError"
 
 
 @pytest.mark.parametrize(
@@ -150,9 +150,15 @@ def test_an_agent_and_a_world_train_in_one_batch():
     trained.assert_loss_is_on_the_sampled_tokens()
 
 
+def make_env(size=3, level=1):
+    return AgentEnv.agent(with_openai, TASKS)
+
+
 def test_naming_the_agent_in_place_of_its_environment_is_explained():
     with pytest.raises(SetupError, match=r"AgentEnv\.agent\(run, tasks\)"):
         AgentEnv.open("recipes.grpo_wordle_agent:play_wordle")
+    with pytest.raises(TypeError, match="sise"):
+        AgentEnv.open(f"{__name__}:make_env", sise=4)
 
 
 def test_the_train_command_takes_a_file_with_an_agent(tmp_path):

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from agentenv_trl import AgentEnv, evaluate
+from agentenv_trl.rollout.agent.running import _agents_loop
 from tests.agents.support import TASKS, ask, train_agent
 from tests.support.chat_server import chat_server
 
@@ -17,13 +18,14 @@ from tests.support.chat_server import chat_server
 @pytest.fixture
 def spend(monkeypatch):
     """Moves the clock on by so many seconds. On the agents' loop, that is a block."""
+    _agents_loop.cache_clear()  # A loop remembers the worst run of earlier tests.
     clock, skipped = time.perf_counter, []
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
     return skipped.append
 
 
-def results_of(run, rollouts=2, answer=lambda request: "5"):
-    with chat_server(answer) as server, AgentEnv.agent(run, TASKS, max_fault_rate=None) as env:
+def results_of(run, rollouts=2, answer=lambda request: "5", **options):
+    with chat_server(answer) as server, AgentEnv.agent(run, TASKS, max_fault_rate=None, **options) as env:
         results = evaluate(env, **server.options, rollouts=rollouts, progress=False).results
     return {(each.reward, each.fault) for each in results}
 
@@ -70,6 +72,46 @@ def test_another_runs_block_is_no_loss_unless_this_run_blocks_too(others, own, r
         return bool(await asyncio.to_thread(ask, endpoint))
 
     assert results_of(run) == {(2, None), result}
+
+
+def test_many_runaway_runs_do_not_excuse_one_another(spend):
+    all_replied = asyncio.Barrier(8)
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        await all_replied.wait()
+        for _ in range(300):
+            spend(0.01)
+            await asyncio.sleep(0)
+        await asyncio.to_thread(ask, endpoint)
+        await asyncio.Event().wait()
+
+    assert results_of(run, 8, run_timeout=10) == {(0, None)}
+
+
+def test_a_run_that_still_blocks_the_loop_has_no_excuse(spend):
+    arrived, both_replied, block_ended = itertools.count(), asyncio.Barrier(2), asyncio.Event()
+    release = threading.Event()
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        is_first = next(arrived) == 0
+        await both_replied.wait()
+        if is_first:
+            spend(5000)
+            block_ended.set()
+            return 2
+        await block_ended.wait()
+        await asyncio.to_thread(int)  # The first run's result gets out before the loop is blocked again.
+        spend(100)
+        with contextlib.suppress(openai.AuthenticationError):
+            ask(endpoint)
+        return release.wait()
+
+    try:
+        assert results_of(run) == {(2, None), (0, None)}
+    finally:
+        release.set()
 
 
 def test_a_run_that_hangs_is_not_excused_by_a_block_that_has_ended(spend):

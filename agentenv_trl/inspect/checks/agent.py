@@ -56,11 +56,11 @@ def crashes(probe: AgentProbe) -> Verdict:
     if (lowest := min(run.reward or 0.0 for run in runs)) < crash_reward:
         cause = f"A run earned {lowest:g}, and a crash earns {crash_reward:g}."
         return Verdict("failed", cause, "Set `crash_reward` to the lowest reward, or below.")
-    # Calls reach an agent's tools and plain replies its scoring, so a bug in either shows in just one half of the runs.
+    # Only half of the runs make calls, so a broken tool crashes only that half. Only the others are sure to reply.
     groups = {"runs": probe.runs, "runs with calls": probe.runs[::2], "runs with plain replies": probe.runs[1::2]}
     for name, some in groups.items():
         if (first := some[0].crash) and all(run.crash for run in some):
-            cause = f"All {name} crashed, the first with {first.message:.300}{line_of(first.traceback)}"
+            cause = f"All {name} crashed ({len(some)}), the first with {first.message:.300}{line_of(first.traceback)}"
             return Verdict("warning", cause, "If good replies crash it too, every rollout loses. Mend the agent.")
     crashed = [run.crash for run in runs if run.crash is not None]
     kinds = "".join(f", {count} with {kind}" for kind, count in Counter(each.cause for each in crashed).items())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import math
 import os
 import sys
 import time
@@ -22,7 +23,6 @@ else:
 
 _current_run: ContextVar["AgentRun | None"] = ContextVar("agent_run", default=None)
 _FAIR_USE_SECONDS = 5.0
-"""A run that has had the loop for longer is a blocker too. Runaway runs would otherwise excuse one another."""
 
 
 class _AgentsLoop(EventLoop):
@@ -34,6 +34,8 @@ class _AgentsLoop(EventLoop):
     hold: "tuple[AgentRun | None, float] | None" = None
     """The run whose code is running now, and since when."""
     held_seconds = 0.0
+    most_seconds = 0.0
+    """The most that any one run has had the loop."""
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         """Every step of every task comes through here, in the context of the run that started the task."""
@@ -41,7 +43,7 @@ class _AgentsLoop(EventLoop):
 
     def _timed(self, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
         if (run := _current_run.get()) is not None:
-            run.resumes()
+            run.note_delay()
         self.hold = run, (started := time.perf_counter())
         try:
             callback(*args)
@@ -49,7 +51,13 @@ class _AgentsLoop(EventLoop):
             seconds, self.hold = time.perf_counter() - started, None
             if run is not None:
                 run.held_seconds += seconds
+                self.most_seconds = max(self.most_seconds, run.held_seconds)
             self.held_seconds += seconds
+
+    def ongoing(self) -> "tuple[AgentRun | None, float]":
+        """The run whose code is running now, and for how many seconds so far."""
+        run, since = self.hold or (None, math.inf)
+        return run, max(0.0, time.perf_counter() - since)
 
 
 @cache
@@ -81,11 +89,10 @@ class AgentRun:
         """How long other runs have had the loop since this one began, apart from its waits for the policy."""
         if self._home is None:
             return 0.0
-        holder, since = self._home.hold or (self, 0.0)
-        ongoing = 0.0 if holder is self else time.perf_counter() - since
-        return self._home.held_seconds + ongoing - self.held_seconds - self._not_counted
+        holder, ongoing = self._home.ongoing()
+        return self._home.held_seconds + (0.0 if holder is self else ongoing) - self.held_seconds - self._not_counted
 
-    def resumes(self) -> None:
+    def note_delay(self) -> None:
         self._held_up = self._others_seconds()
 
     @property
@@ -100,18 +107,18 @@ class AgentRun:
         self._not_counted += self._others_seconds() - before
 
     async def is_excused(self, limit: float) -> bool:
-        """Whether this run missed its deadline through other runs' fault."""
-        was_held_up = await self._is_blocked() or self.seconds_held_up >= limit
-        return was_held_up and self.held_seconds <= _FAIR_USE_SECONDS
+        """Whether other runs made this one miss its deadline. Runaway runs must not excuse one another."""
+        if (home := self._home) is None or not (await _is_blocked(home) or self.seconds_held_up >= limit):
+            return False
+        holder, ongoing = home.ongoing()
+        is_blocking = holder is self and ongoing >= GRACE_SECONDS
+        return not is_blocking and self.held_seconds <= min(_FAIR_USE_SECONDS, max(home.most_seconds, ongoing) / 10)
 
-    async def _is_blocked(self) -> bool:
-        """Whether another run blocks this one's loop. Later runs get a new loop in place of a blocked one."""
-        if (home := self._home) is None:
-            return False
-        ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), home))
-        await asyncio.wait([ping], timeout=GRACE_SECONDS)
-        if ping.done():
-            return False
-        if home is _agents_loop(os.getpid()):
-            _agents_loop.cache_clear()
-        return (hold := home.hold) is None or hold[0] is not self
+
+async def _is_blocked(loop: _AgentsLoop) -> bool:
+    """Later runs get a new loop in place of a blocked one."""
+    ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop))
+    await asyncio.wait([ping], timeout=GRACE_SECONDS)
+    if not ping.done() and loop is _agents_loop(os.getpid()):
+        _agents_loop.cache_clear()
+    return not ping.done()
