@@ -38,6 +38,12 @@ def test_arguments_of_any_depth_are_read():
         ("upstream.*", "\x01upstream\ud800", r"No page '\x01upstream\ud800', sorry"),
         ("限流", "限流", "页面限流不存在"),
         ("upstream.*", "select upstream from nowhere", 'near "upstream": syntax error'),
+        ("upstream", "upstream", "No page 'upstream': cannot open page_upstream.md"),
+        ("upstream", "upstream/upstream", "404 for /search?q=upstream%2Fupstream"),
+        ("upstream", "x" * 40 + "upstream please", "input_value='xxx...upstream please'"),
+        ("限流", "限流", "页面限流不存在: 限流"),
+        ("⚠", "⚠", "No page ⚠"),
+        ("429", "0429", "No order 429"),
     ],
 )
 def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, message):
@@ -56,8 +62,8 @@ def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, mes
         (".*upstream", {"page": "x" * 1_000_000}, "upstream is down"),
         ("^Upstream rate limit", {"query": "SELECT 1 LIMIT 5"}, "Upstream rate limit while running SELECT 1 LIMIT 5"),
         ("Service (is )?unavailable", {"kind": "service"}, "Service unavailable"),
-        ("429", {"query": "shoes under $29", "id": 14290}, "HTTP 429"),
-        ("upstream", {"upstream_id": 1}, "upstream is down"),
+        ("HTTP 429", {"query": "shoes under $29", "id": 14290}, "HTTP 429"),
+        ("upstream is down", {"upstream_id": 1}, "upstream is down"),
     ],
     ids=range(11),
 )

@@ -28,8 +28,8 @@ def reports_fault(faults: re.Pattern[str] | None, message: str, sent: list[Any])
     if faults.search(_without(said - quoted, message)):
         message = _without(quoted, message)  # The model's words suffice for a match, so look for another one.
     matches = (match[0].casefold() for match in faults.finditer(message))
-    # A quotation can also be part of a longer word, as in text without spaces.
-    if any(_words(match) <= said or match not in written for match in matches):
+    # Part of a word counts as written, because a server may cut a quotation or join it to its own text.
+    if any(not match or match not in written for match in matches):
         return True
     _warn_once(faults.pattern)
     return False
