@@ -10,7 +10,6 @@ import openai
 import pytest
 
 from agentenv_trl import AgentEnv, evaluate
-from agentenv_trl.rollout.agent.running import _agents_loop
 from tests.agents.support import TASKS, ask, train_agent
 from tests.support.chat_server import chat_server
 
@@ -18,7 +17,6 @@ from tests.support.chat_server import chat_server
 @pytest.fixture
 def spend(monkeypatch):
     """Moves the clock on by so many seconds. On the agents' loop, that is a block."""
-    _agents_loop.cache_clear()  # A loop remembers the worst run of earlier tests.
     clock, skipped = time.perf_counter, []
     monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(skipped))
     return skipped.append
@@ -74,8 +72,33 @@ def test_another_runs_block_is_no_loss_unless_this_run_blocks_too(others, own, r
     assert results_of(run) == {(2, None), result}
 
 
-def test_many_runaway_runs_do_not_excuse_one_another(spend):
+def test_a_run_that_many_short_blocks_delay_is_no_loss(spend):
+    arrived, ended = itertools.count(), itertools.count(1)
+    all_replied, blocks_ended = asyncio.Barrier(8), asyncio.Event()
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        is_blocker = next(arrived) > 0
+        await all_replied.wait()
+        spend(4 if is_blocker else 0.5)
+        if not is_blocker:
+            await blocks_ended.wait()
+            return bool(await asyncio.to_thread(ask, endpoint))
+        if next(ended) == 7:
+            blocks_ended.set()
+        return 2
+
+    assert results_of(run, 8, run_timeout=10) == {(2, None), (None, "loop_blocked")}
+
+
+@pytest.mark.parametrize("earlier_block", [0, 40])
+def test_many_runaway_runs_do_not_excuse_one_another(earlier_block, spend):
     all_replied = asyncio.Barrier(8)
+
+    async def earlier_run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        spend(earlier_block)
+        return 1
 
     async def run(task, endpoint):
         await asyncio.to_thread(ask, endpoint)
@@ -86,6 +109,7 @@ def test_many_runaway_runs_do_not_excuse_one_another(spend):
         await asyncio.to_thread(ask, endpoint)
         await asyncio.Event().wait()
 
+    assert results_of(earlier_run, 1) == {(1, None)}
     assert results_of(run, 8, run_timeout=10) == {(0, None)}
 
 

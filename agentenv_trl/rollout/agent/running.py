@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -34,8 +34,8 @@ class _AgentsLoop(EventLoop):
     hold: "tuple[AgentRun | None, float] | None" = None
     """The run whose code is running now, and since when."""
     held_seconds = 0.0
-    most_seconds = 0.0
-    """The most that any one run has had the loop."""
+    _peaks: Sequence[tuple[float, float]] = ()
+    """The loop's `held_seconds` and the run's after a step. A pair goes once a later run has held the loop longer."""
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         """Every step of every task comes through here, in the context of the run that started the task."""
@@ -49,10 +49,15 @@ class _AgentsLoop(EventLoop):
             callback(*args)
         finally:
             seconds, self.hold = time.perf_counter() - started, None
+            self.held_seconds += seconds
             if run is not None:
                 run.held_seconds += seconds
-                self.most_seconds = max(self.most_seconds, run.held_seconds)
-            self.held_seconds += seconds
+                higher = [(ended, held) for ended, held in self._peaks if held > run.held_seconds]
+                self._peaks = [*higher, (self.held_seconds, run.held_seconds)]
+
+    def most_held(self, since: float) -> float:
+        """The longest that one run has had the loop, among runs with a step after `held_seconds` was `since`."""
+        return max([self.ongoing()[1], *(held for ended, held in self._peaks if ended > since)])
 
     def ongoing(self) -> "tuple[AgentRun | None, float]":
         """The run whose code is running now, and for how many seconds so far."""
@@ -69,6 +74,7 @@ def _agents_loop(process: int) -> _AgentsLoop:
 class AgentRun:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._home: _AgentsLoop | None = None
+        self._joined_at = 0.0
         self.held_seconds = 0.0
         self._not_counted = 0.0
         """The loop's busy time that was no delay to this run."""
@@ -82,7 +88,7 @@ class AgentRun:
         if not inspect.isawaitable(value):  # A lambda or a decorator may also hide an `async def`.
             return value, error
         self._home = _agents_loop(os.getpid())
-        self._not_counted = self._others_seconds()
+        self._joined_at, self._not_counted = self._home.held_seconds, self._others_seconds()
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(value), self._home))
 
     def _others_seconds(self) -> float:
@@ -112,7 +118,7 @@ class AgentRun:
             return False
         holder, ongoing = home.ongoing()
         is_blocking = holder is self and ongoing >= GRACE_SECONDS
-        return not is_blocking and self.held_seconds <= min(_FAIR_USE_SECONDS, max(home.most_seconds, ongoing) / 10)
+        return not is_blocking and self.held_seconds <= min(_FAIR_USE_SECONDS, home.most_held(self._joined_at) / 2)
 
 
 async def _is_blocked(loop: _AgentsLoop) -> bool:
