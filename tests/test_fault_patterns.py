@@ -44,6 +44,8 @@ def test_arguments_of_any_depth_are_read():
         ("限流", "限流", "页面限流不存在: 限流"),
         ("⚠", "⚠", "No page ⚠"),
         ("429", "0429", "No order 429"),
+        ("429", "$29", "404 for /search?q=%2429"),
+        (r"upstream \w+", "upstream down", "No page 'upstream down': cannot open page_upstream down.md"),
     ],
 )
 def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, message):
@@ -62,10 +64,12 @@ def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, mes
         (".*upstream", {"page": "x" * 1_000_000}, "upstream is down"),
         ("^Upstream rate limit", {"query": "SELECT 1 LIMIT 5"}, "Upstream rate limit while running SELECT 1 LIMIT 5"),
         ("Service (is )?unavailable", {"kind": "service"}, "Service unavailable"),
-        ("HTTP 429", {"query": "shoes under $29", "id": 14290}, "HTTP 429"),
+        ("HTTP 429", {"id": 14290}, "HTTP 429"),
+        ("429", {"query": "shoes under $29"}, "HTTP 429"),
+        (r"\b50[23]\b", {"query": "値"}, "HTTP 502"),
         ("upstream is down", {"upstream_id": 1}, "upstream is down"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_words_that_the_model_wrote_by_chance_hide_no_fault(pattern, sent, message):
     assert reports_fault(re.compile(pattern), message, [sent])

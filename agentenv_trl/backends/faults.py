@@ -20,16 +20,17 @@ def reports_fault(faults: re.Pattern[str] | None, message: str, sent: list[Any])
     """Whether the pattern has a match in the error that needs a word which is not in `sent`."""
     if faults is None or not faults.search(message):
         return False
+    texts = list(_texts_in(sent))
     # A server may escape what it quotes, and an escape such as %20 then joins the next word.
     forms = (str, repr, json.dumps, partial(quote, errors="replace"))
-    written = "\n".join(form(text) for text in _texts_in(sent) for form in forms).casefold()
     said = _words(message)
-    quoted = said & _words(written)
+    quoted = said & _words("\n".join(form(text) for text in texts for form in forms))
+    readings = [message]
     if faults.search(_without(said - quoted, message)):
-        message = _without(quoted, message)  # The model's words suffice for a match, so look for another one.
-    matches = (match[0].casefold() for match in faults.finditer(message))
+        readings.append(_without(quoted, message))  # The model's words suffice for a match, so look for another one.
     # Part of a word counts as written, because a server may cut a quotation or join it to its own text.
-    if any(not match or match not in written for match in matches):
+    written = "\n".join(texts).casefold()
+    if all(any(not hit[0] or hit[0].casefold() not in written for hit in faults.finditer(each)) for each in readings):
         return True
     _warn_once(faults.pattern)
     return False
