@@ -93,16 +93,21 @@ def test_a_run_that_many_short_blocks_delay_is_no_loss(spend):
 
 @pytest.mark.parametrize("earlier_block", [0, 40])
 def test_many_runaway_runs_do_not_excuse_one_another(earlier_block, spend):
-    all_replied = asyncio.Barrier(8)
+    all_replied, beats, left_running = asyncio.Barrier(8), asyncio.Queue(), []
+
+    async def heartbeat():
+        await beats.get()
 
     async def earlier_run(task, endpoint):
         await asyncio.to_thread(ask, endpoint)
         spend(earlier_block)
+        left_running.append(asyncio.create_task(heartbeat()))
         return 1
 
     async def run(task, endpoint):
         await asyncio.to_thread(ask, endpoint)
         await all_replied.wait()
+        beats.put_nowait(None)
         for _ in range(300):
             spend(0.01)
             await asyncio.sleep(0)

@@ -52,8 +52,10 @@ class _AgentsLoop(EventLoop):
             self.held_seconds += seconds
             if run is not None:
                 run.held_seconds += seconds
-                higher = [(ended, held) for ended, held in self._peaks if held > run.held_seconds]
-                self._peaks = [*higher, (self.held_seconds, run.held_seconds)]
+                # A task that outlives its run must not carry that run's old blocks into later batches.
+                peak = seconds if run.returned.done() else run.held_seconds
+                higher = [(ended, held) for ended, held in self._peaks if held > peak]
+                self._peaks = [*higher, (self.held_seconds, peak)]
 
     def most_held(self, since: float) -> float:
         """The longest that one run has had the loop, among runs with a step after `held_seconds` was `since`."""
