@@ -46,6 +46,11 @@ def test_arguments_of_any_depth_are_read():
         ("429", "0429", "No order 429"),
         ("429", "$29", "404 for /search?q=%2429"),
         (r"upstream \w+", "upstream down", "No page 'upstream down': cannot open page_upstream down.md"),
+        ("upstream.*", "upstream", "No such file or directory: 'page_upstream'"),
+        (r"upstream \S+", "upstream down", 'No key "page_upstream down"'),
+        ("upstream.*", "upstream", r"Cannot open C:\pages\upstream, sorry"),
+        ("upstream.*", "name LIKE '%upstream%'", "No row has upstream in it"),
+        ("403", "d3@3", "404 for /d3%403"),
     ],
 )
 def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, message):
@@ -68,8 +73,10 @@ def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, mes
         ("429", {"query": "shoes under $29"}, "HTTP 429"),
         (r"\b50[23]\b", {"query": "値"}, "HTTP 502"),
         ("upstream is down", {"upstream_id": 1}, "upstream is down"),
+        ("HTTP 403", {"page": "http://example.com/d3@3/d3.js"}, "HTTP 403"),
+        ("40[13]", {"page": "d3@3"}, "HTTP 403 for /d3%403"),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_words_that_the_model_wrote_by_chance_hide_no_fault(pattern, sent, message):
     assert reports_fault(re.compile(pattern), message, [sent])

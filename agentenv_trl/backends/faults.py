@@ -13,7 +13,9 @@ from urllib.parse import quote
 
 from agentenv_trl.core.errors import logger
 
-_WORD = re.compile(r"\w+")
+# A word keeps the sign of an escape before it, so that the %403 of an escaped "@3" is not taken for the status 403.
+_ESCAPE_SIGNS = "%\\"
+_WORD = re.compile(rf"[{re.escape(_ESCAPE_SIGNS)}]?\w+")
 
 
 def reports_fault(faults: re.Pattern[str] | None, message: str, sent: list[Any]) -> bool:
@@ -22,14 +24,16 @@ def reports_fault(faults: re.Pattern[str] | None, message: str, sent: list[Any])
         return False
     texts = list(_texts_in(sent))
     # A server may escape what it quotes, and an escape such as %20 then joins the next word.
-    forms = (str, repr, json.dumps, partial(quote, errors="replace"))
+    forms = (repr, json.dumps, partial(quote, errors="replace"))
+    escaped = _words("\n".join(form(text) for text in texts for form in forms))
+    plain = {word.lstrip(_ESCAPE_SIGNS) for word in _words("\n".join(texts))}
     said = _words(message)
-    quoted = said & _words("\n".join(form(text) for text in texts for form in forms))
+    quoted = {word for word in said if word in escaped or word.lstrip(_ESCAPE_SIGNS) in plain}
     readings = [message]
     if faults.search(_without(said - quoted, message)):
         readings.append(_without(quoted, message))  # The model's words suffice for a match, so look for another one.
     # Part of a word counts as written, because a server may cut a quotation or join it to its own text.
-    written = "\n".join(texts).casefold()
+    written = "\n".join(mark + text + mark for text in texts for mark in "'\"").casefold()
     if all(any(not hit[0] or hit[0].casefold() not in written for hit in faults.finditer(each)) for each in readings):
         return True
     _warn_once(faults.pattern)
