@@ -91,6 +91,32 @@ def test_a_run_that_many_short_blocks_delay_is_no_loss(spend):
     assert results_of(run, 8, run_timeout=10) == {(2, None), (None, "loop_blocked")}
 
 
+@pytest.mark.parametrize("blocks", [1, 60])
+def test_a_run_that_a_finished_runs_task_delays_is_no_loss(blocks, spend):
+    runs, left_running = itertools.count(), []
+    waiting, blocks_ended = asyncio.Event(), asyncio.Event()
+
+    async def upload():
+        await waiting.wait()
+        for _ in range(blocks):
+            spend(30 / blocks)
+            await asyncio.sleep(0)
+        blocks_ended.set()
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        if next(runs) == 0:
+            left_running.append(asyncio.create_task(upload()))
+            return 2
+        spend(0.5)
+        waiting.set()
+        await blocks_ended.wait()
+        return bool(await asyncio.to_thread(ask, endpoint))
+
+    assert results_of(run, 1) == {(2, None)}
+    assert results_of(run, 1, run_timeout=10) == {(None, "loop_blocked")}
+
+
 @pytest.mark.parametrize("earlier_block", [0, 40])
 def test_many_runaway_runs_do_not_excuse_one_another(earlier_block, spend):
     all_replied, beats, left_running = asyncio.Barrier(8), asyncio.Queue(), []

@@ -7,7 +7,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -25,6 +26,27 @@ _current_run: ContextVar["AgentRun | None"] = ContextVar("agent_run", default=No
 _FAIR_USE_SECONDS = 5.0
 
 
+class _Period:
+    """How long each run had the loop between one run's start and the next one's.
+
+    A period links only to the next, so it is freed once every run that saw it has ended.
+    """
+
+    def __init__(self) -> None:
+        self.held: dict[AgentRun, float] = defaultdict(float)
+        self.next: _Period | None = None
+
+    def most_held_since(self) -> float:
+        """The longest that one run has had the loop, in this period and all later ones."""
+        totals: dict[AgentRun, float] = defaultdict(float)
+        period: _Period | None = self
+        while period is not None:
+            for run, seconds in period.held.copy().items():  # The agents' thread may add to it meanwhile.
+                totals[run] += seconds
+            period = period.next
+        return max(totals.values(), default=0.0)
+
+
 class _AgentsLoop(EventLoop):
     """All async agents share it, since frameworks keep clients that are tied to one loop.
 
@@ -34,8 +56,10 @@ class _AgentsLoop(EventLoop):
     hold: "tuple[AgentRun | None, float] | None" = None
     """The run whose code is running now, and since when."""
     held_seconds = 0.0
-    _peaks: Sequence[tuple[float, float]] = ()
-    """The loop's `held_seconds` and the run's after a step. A pair goes once a later run has held the loop longer."""
+
+    def __init__(self) -> None:
+        self._period = _Period()
+        super().__init__()
 
     def call_soon(self, callback: Callable[..., object], *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
         """Every step of every task comes through here, in the context of the run that started the task."""
@@ -52,14 +76,12 @@ class _AgentsLoop(EventLoop):
             self.held_seconds += seconds
             if run is not None:
                 run.held_seconds += seconds
-                # A task that outlives its run must not carry that run's old blocks into later batches.
-                peak = seconds if run.returned.done() else run.held_seconds
-                higher = [(ended, held) for ended, held in self._peaks if held > peak]
-                self._peaks = [*higher, (self.held_seconds, peak)]
+                self._period.held[run] += seconds
 
-    def most_held(self, since: float) -> float:
-        """The longest that one run has had the loop, among runs with a step after `held_seconds` was `since`."""
-        return max([self.ongoing()[1], *(held for ended, held in self._peaks if ended > since)])
+    def start_period(self) -> _Period:
+        period = self._period.next = _Period()
+        self._period = period
+        return period
 
     def ongoing(self) -> "tuple[AgentRun | None, float]":
         """The run whose code is running now, and for how many seconds so far."""
@@ -76,7 +98,7 @@ def _agents_loop(process: int) -> _AgentsLoop:
 class AgentRun:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._home: _AgentsLoop | None = None
-        self._joined_at = 0.0
+        self._first_period = _Period()
         self.held_seconds = 0.0
         self._not_counted = 0.0
         """The loop's busy time that was no delay to this run."""
@@ -90,8 +112,11 @@ class AgentRun:
         if not inspect.isawaitable(value):  # A lambda or a decorator may also hide an `async def`.
             return value, error
         self._home = _agents_loop(os.getpid())
-        self._joined_at, self._not_counted = self._home.held_seconds, self._others_seconds()
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(value), self._home))
+        self._first_period, self._not_counted = self._home.start_period(), self._others_seconds()
+        try:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(value), self._home))
+        finally:
+            self._first_period = _Period()  # A task that outlives this run would otherwise keep every later period.
 
     def _others_seconds(self) -> float:
         """How long other runs have had the loop since this one began, apart from its waits for the policy."""
@@ -116,11 +141,13 @@ class AgentRun:
 
     async def is_excused(self, limit: float) -> bool:
         """Whether other runs made this one miss its deadline. Runaway runs must not excuse one another."""
-        if (home := self._home) is None or not (await _is_blocked(home) or self.seconds_held_up >= limit):
+        home, first_period = self._home, self._first_period
+        if home is None or not (await _is_blocked(home) or self.seconds_held_up >= limit):
             return False
         holder, ongoing = home.ongoing()
         is_blocking = holder is self and ongoing >= GRACE_SECONDS
-        return not is_blocking and self.held_seconds <= min(_FAIR_USE_SECONDS, home.most_held(self._joined_at) / 2)
+        worst = max(ongoing, first_period.most_held_since())
+        return not is_blocking and self.held_seconds <= min(_FAIR_USE_SECONDS, worst / 2)
 
 
 async def _is_blocked(loop: _AgentsLoop) -> bool:
