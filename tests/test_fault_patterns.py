@@ -50,6 +50,8 @@ def test_arguments_of_any_depth_are_read():
         (r"upstream \S+", "upstream down", 'No key "page_upstream down"'),
         ("upstream.*", "upstream", r"Cannot open C:\pages\upstream, sorry"),
         ("upstream.*", "name LIKE '%upstream%'", "No row has upstream in it"),
+        (r"\brate limit\b", ["rate", "limit"], r"No command rate limit\nTry --help"),
+        (r"\bupstream\b.*", "upstream", r"No page upstream\nTry again"),
         ("403", "d3@3", "404 for /d3%403"),
     ],
 )

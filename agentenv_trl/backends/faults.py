@@ -54,7 +54,8 @@ def _words(text: str) -> set[str]:
 
 
 def _without(words: set[str], message: str) -> str:
-    return _WORD.sub(lambda word: "_" if word[0].casefold() in words else word[0], message)
+    """An escape's sign stays, since a pattern may need the word boundary that it makes."""
+    return _WORD.sub(lambda word: re.sub(r"\w+", "_", word[0]) if word[0].casefold() in words else word[0], message)
 
 
 def _texts_in(values: list[Any]) -> Iterator[str]:
