@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import threading
 import time
+import weakref
 
 import openai
 import pytest
@@ -215,3 +217,20 @@ def test_a_block_while_the_policy_answered_excuses_no_delay(spend):
         return bool(await asyncio.to_thread(ask, endpoint))
 
     assert results_of(run, 1, answer) == {(0, None)}
+
+
+def test_the_loop_keeps_no_crashed_runs_objects():
+    class History:
+        pass
+
+    alive, all_replied = weakref.WeakSet(), asyncio.Barrier(8)
+
+    async def run(task, endpoint):
+        alive.add(history := History())
+        await asyncio.to_thread(ask, endpoint)
+        await all_replied.wait()
+        raise ValueError(history)
+
+    assert results_of(run, 8) == {(0, None)}
+    gc.collect()
+    assert len(alive) <= 1  # The first crash is logged, and pytest keeps the record.

@@ -33,16 +33,16 @@ class _Period:
     """
 
     def __init__(self) -> None:
-        self.held: dict[AgentRun, float] = defaultdict(float)
+        self.held: dict[object, float] = defaultdict(float)
         self.next: _Period | None = None
 
     def most_held_since(self) -> float:
         """The longest that one run has had the loop, in this period and all later ones."""
-        totals: dict[AgentRun, float] = defaultdict(float)
+        totals: dict[object, float] = defaultdict(float)
         period: _Period | None = self
         while period is not None:
-            for run, seconds in period.held.copy().items():  # The agents' thread may add to it meanwhile.
-                totals[run] += seconds
+            for key, seconds in period.held.copy().items():  # The agents' thread may add to it meanwhile.
+                totals[key] += seconds
             period = period.next
         return max(totals.values(), default=0.0)
 
@@ -76,7 +76,7 @@ class _AgentsLoop(EventLoop):
             self.held_seconds += seconds
             if run is not None:
                 run.held_seconds += seconds
-                self._period.held[run] += seconds
+                self._period.held[run.key] += seconds
 
     def start_period(self) -> _Period:
         period = self._period.next = _Period()
@@ -98,6 +98,8 @@ def _agents_loop(process: int) -> _AgentsLoop:
 class AgentRun:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._home: _AgentsLoop | None = None
+        self.key = object()
+        """Stands for this run in a period, which must not keep the run's exception and the agent's objects alive."""
         self._first_period = _Period()
         self.held_seconds = 0.0
         self._not_counted = 0.0
