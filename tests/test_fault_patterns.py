@@ -53,6 +53,8 @@ def test_arguments_of_any_depth_are_read():
         (r"\brate limit\b", ["rate", "limit"], r"No command rate limit\nTry --help"),
         (r"\bupstream\b.*", "upstream", r"No page upstream\nTry again"),
         ("403", "d3@3", "404 for /d3%403"),
+        ("upstream.*", "upstreamé", r"Cannot open C:\\pages\\upstream\u00e9.md"),
+        ("upstream.*", "upstreamé", r"no row LIKE '%upstream\u00e9%'"),
     ],
 )
 def test_nor_is_one_that_quotes_it_in_part_or_in_another_form(pattern, sent, message):

@@ -26,13 +26,15 @@ def reports_fault(faults: re.Pattern[str] | None, message: str, sent: list[Any])
     # A server may escape what it quotes, and an escape such as %20 then joins the next word.
     forms = (repr, json.dumps, partial(quote, errors="replace"))
     escaped = _words("\n".join(form(text) for text in texts for form in forms))
-    plain = {word.lstrip(_ESCAPE_SIGNS) for word in _words("\n".join(texts))}
+    # A sign that the model itself wrote, as in LIKE '%name%', begins no escape.
+    own = escaped | {word.lstrip(_ESCAPE_SIGNS) for word in _words("\n".join(texts))}
     said = _words(message)
-    quoted = {word for word in said if word in escaped or word.lstrip(_ESCAPE_SIGNS) in plain}
+    quoted = {word for word in said if word in own or word.lstrip(_ESCAPE_SIGNS) in own}
     readings = [message]
     if faults.search(_without(said - quoted, message)):
         readings.append(_without(quoted, message))  # The model's words suffice for a match, so look for another one.
     # Part of a word counts as written, because a server may cut a quotation or join it to its own text.
+    # So do the quotation marks that a server puts round it.
     written = "\n".join(mark + text + mark for text in texts for mark in "'\"").casefold()
     if all(any(not hit[0] or hit[0].casefold() not in written for hit in faults.finditer(each)) for each in readings):
         return True
@@ -54,7 +56,7 @@ def _words(text: str) -> set[str]:
 
 
 def _without(words: set[str], message: str) -> str:
-    """An escape's sign stays, since a pattern may need the word boundary that it makes."""
+    """Masks each of the words with `_`. An escape's sign stays, since a pattern may need its word boundary."""
     return _WORD.sub(lambda word: re.sub(r"\w+", "_", word[0]) if word[0].casefold() in words else word[0], message)
 
 
