@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from agentenv_trl import AgentEnv, evaluate
+from agentenv_trl.rollout.agent.running import AgentRun, _Period
 from tests.agents.support import TASKS, ask, train_agent
 from tests.support.chat_server import chat_server
 
@@ -117,6 +118,32 @@ def test_a_run_that_a_finished_runs_task_delays_is_no_loss(blocks, spend):
 
     assert results_of(run, 1) == {(2, None)}
     assert results_of(run, 1, run_timeout=10) == {(None, "loop_blocked")}
+
+
+def test_a_worker_that_an_earlier_run_started_excuses_no_runaway(spend):
+    jobs, left_running = asyncio.Queue(), []
+
+    async def worker():
+        for _ in range(3000):
+            await jobs.get()
+            spend(0.01)
+            jobs.task_done()
+
+    async def earlier_run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        left_running.append(asyncio.create_task(worker()))
+        return 1
+
+    async def run(task, endpoint):
+        await asyncio.to_thread(ask, endpoint)
+        spend(0.5)
+        for _ in range(3000):
+            jobs.put_nowait(None)
+            await jobs.join()
+        return bool(await asyncio.to_thread(ask, endpoint))
+
+    assert results_of(earlier_run, 1) == {(1, None)}
+    assert results_of(run, 1, run_timeout=10) == {(0, None)}
 
 
 @pytest.mark.parametrize("earlier_block", [0, 40])
@@ -234,3 +261,20 @@ def test_the_loop_keeps_no_crashed_runs_objects():
     assert results_of(run, 8) == {(0, None)}
     gc.collect()
     assert len(alive) <= 1  # The first crash is logged, and pytest keeps the record.
+
+
+def test_a_task_that_outlives_its_run_keeps_no_record_of_later_runs():
+    left_running = []
+
+    async def leave_a_task():
+        left_running.append(asyncio.create_task(asyncio.Event().wait()))
+
+    async def periods_after(runs):
+        for _ in range(runs):
+            await AgentRun(leave_a_task if not left_running else lambda: asyncio.sleep(0)).returned
+        gc.collect()
+        return sum(type(each) is _Period for each in gc.get_objects())
+
+    before = asyncio.run(periods_after(2))
+    assert asyncio.run(periods_after(100)) < before + 10
+    left_running[0].get_loop().call_soon_threadsafe(left_running[0].cancel)

@@ -27,7 +27,7 @@ _FAIR_USE_SECONDS = 5.0
 
 
 class _Period:
-    """How long each run had the loop between one run's start and the next one's.
+    """How long each run had the loop during one period. A new period begins whenever a run starts.
 
     A period links only to the next, so it is freed once every run that saw it has ended.
     """
@@ -76,7 +76,9 @@ class _AgentsLoop(EventLoop):
             self.held_seconds += seconds
             if run is not None:
                 run.held_seconds += seconds
-                self._period.held[run.key] += seconds
+                # A finished run's task may be a worker that serves a runaway run, so only its blocks are an excuse.
+                if not run.returned.done() or seconds >= self.slow_callback_duration:
+                    self._period.held[run.key] += seconds
 
     def start_period(self) -> _Period:
         period = self._period.next = _Period()
