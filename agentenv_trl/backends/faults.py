@@ -26,7 +26,7 @@ def reports_fault(faults: re.Pattern[str] | None, message: str, sent: list[Any])
     # A server may escape what it quotes, and an escape such as %20 then joins the next word.
     forms = (repr, json.dumps, partial(quote, errors="replace"))
     escaped = _words("\n".join(form(text) for text in texts for form in forms))
-    # A sign that the model itself wrote, as in LIKE '%name%', begins no escape.
+    # A sign need not begin an escape: the model or the server may write one, as in LIKE '%name%' or a Windows path.
     own = escaped | {word.lstrip(_ESCAPE_SIGNS) for word in _words("\n".join(texts))}
     said = _words(message)
     quoted = {word for word in said if word in own or word.lstrip(_ESCAPE_SIGNS) in own}

@@ -75,7 +75,8 @@ def test_another_runs_block_is_no_loss_unless_this_run_blocks_too(others, own, r
     assert results_of(run) == {(2, None), result}
 
 
-def test_a_run_that_many_short_blocks_delay_is_no_loss(spend):
+@pytest.mark.parametrize("steps", [1, 400])
+def test_a_run_that_many_short_blocks_delay_is_no_loss(steps, spend):
     arrived, ended = itertools.count(), itertools.count(1)
     all_replied, blocks_ended = asyncio.Barrier(8), asyncio.Event()
 
@@ -83,7 +84,9 @@ def test_a_run_that_many_short_blocks_delay_is_no_loss(spend):
         await asyncio.to_thread(ask, endpoint)
         is_blocker = next(arrived) > 0
         await all_replied.wait()
-        spend(4 if is_blocker else 0.5)
+        for _ in range(steps):
+            spend((4 if is_blocker else 0.5) / steps)
+            await asyncio.sleep(0)
         if not is_blocker:
             await blocks_ended.wait()
             return bool(await asyncio.to_thread(ask, endpoint))
@@ -122,6 +125,7 @@ def test_a_run_that_a_finished_runs_task_delays_is_no_loss(blocks, spend):
 
 def test_a_worker_that_an_earlier_run_started_excuses_no_runaway(spend):
     jobs, left_running = asyncio.Queue(), []
+    arrived, both_replied = itertools.count(), asyncio.Barrier(2)
 
     async def worker():
         for _ in range(3000):
@@ -136,14 +140,18 @@ def test_a_worker_that_an_earlier_run_started_excuses_no_runaway(spend):
 
     async def run(task, endpoint):
         await asyncio.to_thread(ask, endpoint)
-        spend(0.5)
+        is_runaway = next(arrived) == 0
+        await both_replied.wait()
+        if not is_runaway:
+            spend(4)
+            return 2
         for _ in range(3000):
             jobs.put_nowait(None)
             await jobs.join()
         return bool(await asyncio.to_thread(ask, endpoint))
 
     assert results_of(earlier_run, 1) == {(1, None)}
-    assert results_of(run, 1, run_timeout=10) == {(0, None)}
+    assert results_of(run, run_timeout=10) == {(2, None), (0, None)}
 
 
 @pytest.mark.parametrize("earlier_block", [0, 40])

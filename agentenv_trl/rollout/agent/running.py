@@ -73,12 +73,12 @@ class _AgentsLoop(EventLoop):
             callback(*args)
         finally:
             seconds, self.hold = time.perf_counter() - started, None
+            if run is not None and run.returned.done() and seconds < self.slow_callback_duration:
+                seconds = 0.0  # A finished run's task may be a worker that serves a runaway, so only its blocks count.
             self.held_seconds += seconds
             if run is not None:
                 run.held_seconds += seconds
-                # A finished run's task may be a worker that serves a runaway run, so only its blocks are an excuse.
-                if not run.returned.done() or seconds >= self.slow_callback_duration:
-                    self._period.held[run.key] += seconds
+                self._period.held[run.key] += seconds
 
     def start_period(self) -> _Period:
         period = self._period.next = _Period()
