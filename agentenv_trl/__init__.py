@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl.core.errors import Fault, SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
@@ -64,6 +65,7 @@ __all__ = [
     "AgentGRPOTrainer",
     "Artifact",
     "Call",
+    "Crash",
     "Ending",
     "Endpoint",
     "Fault",

@@ -121,7 +121,7 @@ def play(
     template_kwargs = _json_object(chat_template_kwargs)
     with _open(source, tasks, option) as env:
         outcome = agentenv_trl.play(env, task, model=model, chat_template_kwargs=template_kwargs)
-    raise typer.Exit(0 if outcome.fault is None else 1)
+    raise typer.Exit(0 if outcome.failure is None else 1)
 
 
 @app.command("eval")

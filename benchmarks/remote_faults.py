@@ -27,7 +27,7 @@ import httpx
 
 from agentenv_trl import AgentEnv, Outcome, Task, World, tool
 from agentenv_trl.core import runtime
-from agentenv_trl.core.threads import retire_idle_workers
+from agentenv_trl.core.threads import retire_idle_threads
 from benchmarks.figures import report
 from benchmarks.remote_servers import ServerProcess, plain_app, run
 
@@ -81,7 +81,7 @@ def serve_adder(kind: str, port: int) -> None:
 
     @app.get("/usage")
     async def held() -> dict[str, int]:
-        retire_idle_workers()  # as they would be after a minute. A thread that is stuck stays, and is counted.
+        retire_idle_threads()  # as they would be after a minute. A thread that is stuck stays, and is counted.
         repeated = sum(count > 1 for count in _steps.values())
         return {**usage(), "sessions": app.state.server.active_sessions, "steps sent twice": repeated}
 

@@ -1,15 +1,14 @@
 """Worlds made of a table's rows, plain functions as tools, and reward functions."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import Messages
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, ToolError
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import NO_SCORE, Score, checked_score
 from agentenv_trl.core.task import Message, Task
@@ -24,8 +23,6 @@ Function = Callable[..., Any]
 Rewards = str | Function | Sequence[str | Function] | Mapping[str | Function, float] | None
 
 _TRAINERS_OWN = {"completion_ids", "trainer_state", "environments", "log_extra", "log_metric"}
-# The errors of `requests`, `httpx`, `aiohttp` and `openai` do not derive from Python's own, so we go by their names.
-_NO_CONNECTION = {"ConnectionError", "NetworkError", "ConnectTimeout", "ClientConnectionError", "APIConnectionError"}
 
 
 class Reward(NamedTuple):
@@ -39,20 +36,24 @@ class Reward(NamedTuple):
 class Questions(World):
     needs_reply = True
 
-    def __init__(self, rewards: Sequence[Reward], user: SimulatedUser | None = None) -> None:
-        self._rewards, self._user = rewards, user
+    def __init__(self, rewards: Sequence[Reward], user: SimulatedUser | None, has_judge: bool) -> None:
+        self._rewards, self._user, self._has_judge = rewards, user, has_judge
         self._said: list[tuple[int, Message]] = []
         """The plain messages so far, each with the number of calls that came before it."""
 
     def score(self, reply: str) -> Any:
-        """As in TRL, a function gives `None` for a row that it does not apply to."""
-        values = [(reward, self._apply(reward, reply)) for reward in self._rewards]
-        if not (scores := [(reward, checked_score(value)) for reward, value in values if value is not None]):
+        """A function gives `None` where it has no reward. The first one says whether the task was solved."""
+        if not self._rewards:
             return NO_SCORE
+        values = [(reward, self._apply(reward, reply)) for reward in self._rewards]
+        scores = [(reward, checked_score(value)) for reward, value in values if value is not None]
+        if not (scores or self._has_judge):
+            raise CrashError("every reward function gave None. Return a number for every reply", "no_reward")
+        self._context.incomplete = len(scores) < len(values)
         metrics = {reward.name: score.reward for reward, score in scores} if len(self._rewards) > 1 else {}
         return Score(
             sum(reward.weight * score.reward for reward, score in scores),
-            scores[0][1].solved,
+            values[0][1] is not None and scores[0][1].solved,
             metrics | {name: value for _, score in scores for name, value in score.metrics.items()},
             "\n".join(score.reason for _, score in scores if score.reason),
         )
@@ -98,12 +99,16 @@ def _result(value: Any) -> Any:
 
 
 class DatasetBackend(ClassBackend):
-    advice = {**ClassBackend.advice, "score_error": "have the reward function return a low reward for such a reply"}
-
     def __init__(
-        self, name: str, functions: Sequence[Function], rewards: Sequence[Reward], user: SimulatedUser | None
+        self,
+        name: str,
+        functions: Sequence[Function],
+        rewards: Sequence[Reward],
+        user: SimulatedUser | None,
+        has_judge: bool,
     ) -> None:
-        super().__init__(Questions if user is None else Conversations, {"rewards": rewards, "user": user})
+        keywords = {"rewards": rewards, "user": user, "has_judge": has_judge}
+        super().__init__(Questions if user is None else Conversations, keywords)
         self.name, self._functions = name, functions
         self._tools = tuple(map(_as_tool, functions))
         if len({tool.name for tool in self._tools}) < len(self._tools):
@@ -113,7 +118,7 @@ class DatasetBackend(ClassBackend):
         return type(self), (self.name, self._functions, *self.world_kwargs.values())
 
     def definition(self) -> dict[str, Any]:
-        return {**self.world_kwargs, "tools": self._functions}
+        return {"rewards": self.world_kwargs["rewards"], "user": self.world_kwargs["user"], "tools": self._functions}
 
 
 def functions_named(given: Iterable[str | Function] | str | Function, what: str) -> list[Function]:
@@ -169,23 +174,16 @@ def _as_tool(function: Function) -> Tool:
         raise SetupError(f"The tool name {options['name']!r} is reserved. Choose another with @tool(name=...).")
     tool = describe(function, options["name"], options["timeout"], options["mistakes"] or (Exception,), has_self=False)
 
-    @contextmanager
-    def guard(world: World) -> Iterator[None]:
+    def check_calls_left(world: World) -> None:
         if world.task.max_calls is not None and len(world.calls) >= world.task.max_calls - 1:
             raise ToolError("You have no calls left.")
-        try:
-            yield
-        except Exception as error:
-            if options["mistakes"] or _NO_CONNECTION.isdisjoint(kind.__name__ for kind in type(error).__mro__):
-                raise
-            raise WorldError(repr(error), "tool_error") from error
 
     def call(world: World, /, **arguments: Any) -> Any:
-        with guard(world):
-            return function(**arguments)
+        check_calls_left(world)
+        return function(**arguments)
 
     async def call_async(world: World, /, **arguments: Any) -> Any:
-        with guard(world):
-            return await function(**arguments)
+        check_calls_left(world)
+        return await function(**arguments)
 
     return replace(tool, function=call_async if inspect.iscoroutinefunction(function) else call)

@@ -18,7 +18,7 @@ from agentenv_trl.backends.waiting import WaitingLine
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Context, World
+from agentenv_trl.core.world import World
 
 __all__ = ["Fleet", "FleetWorld", "Lease", "Simulator"]
 
@@ -85,12 +85,12 @@ class Fleet(AbstractContextManager["Fleet"]):
             lease = self._leases[slot] = Lease(self, slot)
             return lease
 
-    async def lease_when_free(self, context: Context) -> "Lease":
+    async def lease_when_free(self) -> "Lease":
         """Take a slot for an episode that can wait, once the episodes that came before it have theirs."""
         notice = f"All {self.slots} slots of the fleet are in use, so episodes wait. More `slots` would be faster."
         with self._line.join() as ticket:
             while True:
-                await self._line.wait_for_turn(ticket, context, lambda: notice)
+                await self._line.wait_for_turn(ticket, lambda: notice)
                 with self._lock:
                     if self._free:  # another thread may have taken the slot
                         return self.lease()
@@ -153,10 +153,10 @@ class Lease:
                 raise WorldError(f"slot {self.slot} was reset from outside, in the middle of its game", "slot_reset")
             return self.fleet._driver.step(self.slot, action)
 
-    async def check_overrun(self, seconds: float) -> None:
-        """Raise a fault if most of a call's `seconds` went to other slots. Any slot may have hung a shared step."""
-        if (held_up := self.fleet._driver.seconds_held_up(self.slot)) > seconds / 2:
-            message = f"slot {self.slot} waited {held_up:.1f} s for a call of the simulator that other slots are in"
+    async def check_overrun(self) -> None:
+        """Raise a fault if the slot's command never ran. Any slot of the call that is running may have hung it."""
+        if self.fleet._driver.is_queued(self.slot):
+            message = f"slot {self.slot} waited for a call of the simulator that other slots are in"
             raise WorldError(message, "simulator_timeout")
 
     def release(self) -> None:
@@ -201,7 +201,7 @@ class FleetWorld(World):
         fleet = self.fleet
         if self._context.can_wait and isinstance(fleet, Fleet) and not (self._lease and self._lease.fleet is fleet):
             self._release_lease()
-            self._hold_lease(await fleet.lease_when_free(self._context))
+            self._hold_lease(await fleet.lease_when_free())
 
     def _hold_lease(self, lease: Lease) -> Lease:
         self._release_lease()  # a world's `reset` may choose another fleet than its class's

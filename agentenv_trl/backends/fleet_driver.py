@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from agentenv_trl.core.deadline import Deadline, current
 from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.failures import as_crash
 
 if TYPE_CHECKING:
     import numpy as np
@@ -51,6 +53,11 @@ class _Command(NamedTuple):
     value: Any
     future: "Future[Any]"
     sent: float
+    deadline: Deadline | None
+
+    @classmethod
+    def of(cls, value: Any) -> "_Command":
+        return cls(value, Future(), time.monotonic(), current.get())
 
 
 _Batch = dict[int, _Command]
@@ -69,7 +76,6 @@ class Driver:
         self._misses: dict[int, int] = {}  # the slots in use, and how many steps each has just sat out
         self._awaited: set[int] = set()  # those of them that the next step waits for
         self._held: set[int] = set()
-        self._running: tuple[_Batch, float] = {}, 0.0  # the simulator's latest call, and when it began
         self._first_call = self._last_call = 0.0
         self._closed = False
         self._thread: threading.Thread | None = None
@@ -78,7 +84,7 @@ class Driver:
         self._slow_resets: dict[Iterator[Any], _Batch] = {}
 
     def reset(self, starts: Mapping[int, Any]) -> "list[Future[Any]]":
-        commands = {slot: _Command(start, Future(), time.monotonic()) for slot, start in starts.items()}
+        commands = {slot: _Command.of(start) for slot, start in starts.items()}
         with self._changed:
             self._start_thread()
             dropped = [command for slot in commands for command in self._drain(slot)]
@@ -90,7 +96,7 @@ class Driver:
         return [command.future for command in commands.values()]
 
     def step(self, slot: int, action: Any) -> "Future[Any]":
-        command = _Command(action, Future(), time.monotonic())
+        command = _Command.of(action)
         with self._changed:
             self._start_thread()
             if slot not in self._misses:
@@ -105,14 +111,9 @@ class Driver:
                 self._changed.notify()
         return command.future
 
-    def seconds_held_up(self, slot: int) -> float:
-        """How long the slot's unanswered command has waited for other slots, in the queue or in a call they share."""
+    def is_queued(self, slot: int) -> bool:
         with self._changed:
-            (batch, began), now = self._running, time.monotonic()
-            if slot in batch and not batch[slot].future.done():
-                return (began if len(batch) == 1 else now) - batch[slot].sent
-            queued = self._resets.get(slot) or next(iter(self._queues.get(slot, ())), None)
-            return 0 if queued is None else now - queued.sent
+            return slot in self._resets or slot in self._queues
 
     def vacate(self, slot: int) -> None:
         with self._changed:
@@ -216,7 +217,8 @@ class Driver:
         mask = np.zeros(self._slots, dtype=bool)
         for slot, command in batch.items():
             values[slot], mask[slot] = command.value, True
-        self._running = batch, time.monotonic()
+            if command.deadline is not None:  # Its time in the queue does not count.
+                command.deadline.add(time.monotonic() - command.sent)
         return getattr(self._simulator, method)(values, mask)
 
     def _resetting(self, batch: _Batch) -> Iterator[Any]:
@@ -255,15 +257,13 @@ def _hand_out(batch: _Batch, results: Any) -> None:
 
 @contextlib.contextmanager
 def _failing_together(batch: _Batch) -> Iterator[None]:
-    """We cannot tell which rollout broke a shared call, so the failure is a fault for all, and never a mistake."""
+    """We cannot tell which rollout broke a shared call, so it is a crash for all in it, and never a mistake."""
     try:
         yield
     except (SetupError, WorldError) as error:
         _fail(batch.values(), error)
     except BaseException as error:
-        fault = WorldError(f"the simulator raised {error!r}", "simulator_error")
-        fault.__cause__ = error
-        _fail(batch.values(), fault)
+        _fail(batch.values(), as_crash(error))
 
 
 def _fail(commands: Iterable[_Command], error: BaseException) -> None:

@@ -5,23 +5,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentenv_trl.backends.fleet import FleetWorld
-from agentenv_trl.backends.janitor import make_workspace
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.folder import TemporaryFolder
+from agentenv_trl.core.janitor import make_workspace
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Context, World, overrides
 from agentenv_trl.kit.signals import SignalAwareExecutor
-from agentenv_trl.rollout.health import CLASS_ADVICE
 from agentenv_trl.signatures import accepts, is_reserved, marked_tools
 from agentenv_trl.tasks.workspace import Workspace
 
 
 class ClassBackend(Backend):
-    advice = CLASS_ADVICE
-
     def __init__(self, world: type[World], world_kwargs: Mapping[str, Any] | None = None) -> None:
         if not (isinstance(world, type) and issubclass(world, World)):
             raise SetupError(f"Expected a subclass of World, not {world!r}. Pass the class itself, not an instance.")

@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
+from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import logger
-from agentenv_trl.core.world import Context
 
 
 class WaitingLine:
@@ -36,31 +35,15 @@ class WaitingLine:
         for ticket in itertools.islice(self._tickets, self._free_places()):
             ticket.set()
 
-    async def wait_for_turn(self, ticket: asyncio.Event, context: Context, notice: Callable[[], str]) -> None:
+    async def wait_for_turn(self, ticket: asyncio.Event, notice: Callable[[], str]) -> None:
         """Return once there is a free place for this ticket, and for all that stand before it."""
         while ticket not in itertools.islice(self._tickets, self._free_places()):
             self.warn_once(notice)
             ticket.clear()
-            with reset_deadline_paused(context):
+            with deadline.paused():
                 await ticket.wait()
 
     def warn_once(self, notice: Callable[[], str]) -> None:
         if not self._has_warned:
             self._has_warned = True
             logger.warning(notice())
-
-
-@contextlib.contextmanager
-def reset_deadline_paused(context: Context, since: float | None = None) -> Iterator[None]:
-    """Time in this block does not count against `reset_timeout`. Nor does the time from `since` (a loop time)."""
-    deadline, now = context.reset_deadline, asyncio.get_running_loop().time
-    if deadline is None or deadline.expired():
-        yield
-        return
-    due, since = deadline.when(), since or now()
-    deadline.reschedule(math.inf)
-    try:
-        yield
-    finally:
-        if context.reset_deadline is deadline:  # it is gone if the episode was aborted meanwhile
-            deadline.reschedule(due and due + now() - since)

@@ -1,6 +1,6 @@
 """A backend says where worlds run, and what is known about them before one is built."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from agentenv_trl.core.content import shorten
@@ -19,8 +19,6 @@ class Backend:
     has_expert = False
     hears_replies = False
     """Whether its worlds have an `on_reply` of their own, which must also hear the last reply."""
-    advice: Mapping[str, str] = {}
-    """For a fault's cause, what to do if the model can bring it about. It ends the sentence "To score it, ..."."""
 
     def row(self, task: Task) -> dict[str, Any]:
         """The task's row in a dataset, less the columns that route it."""
@@ -53,6 +51,13 @@ class Backend:
     def needs_reply(self, task: Task) -> bool:
         """Whether replies go to the world's `on_reply`. The model is then also offered the tool `end_turn`."""
         return bool(task.turns)
+
+    def has_own_end(self, task: Task) -> bool:
+        """Whether the game ends by its own rules, so that a model which stops earlier has walked away."""
+        return False
+
+    def prepare(self, afresh: bool = False) -> None:
+        """Called on the user's thread before episodes start. With `afresh`, a new training run or evaluation begins."""
 
     def word_mistake(self, error: Exception) -> str:
         """What the model reads after a mistake."""

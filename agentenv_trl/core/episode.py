@@ -1,7 +1,7 @@
-"""One play of one task. This module decides whether a failure is the model's mistake or the world's fault.
+"""One play of one task.
 
 An episode is one task on the background loop, which serves requests in the order that they came. Its public methods
-may be called from any thread. The futures that they return never fail: a failure becomes a `Fault` in the outcome.
+may be called from any thread. The futures that they return never fail: a failure goes into the outcome.
 """
 
 import asyncio
@@ -15,8 +15,10 @@ from typing import Any, Protocol
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import Messages, ToolCall, defuse, fit_reply, shorten
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, ToolError, classify, is_mistake, is_outage
+from agentenv_trl.core.errors import ToolError, WorldError
+from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
+from agentenv_trl.core.ranking import Standing
 from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.score import NO_SCORE, Score, checked_score
@@ -28,6 +30,7 @@ from agentenv_trl.core.world import Call, World
 OVER = "The episode is over."
 _RETRY_SECONDS = 0.1
 ABORTED = Fault("aborted", "the episode was closed before it ended")
+_CHOSEN_ENDINGS = (Ending.REPLY, Ending.DONE, Ending.MALFORMED, Ending.STOPPED)
 
 # A request holds the work, the future for its answer, and the answer to give if the episode ends first.
 _Request = tuple[Callable[[], Awaitable[Any]], AwaitableFuture[Any], Any]
@@ -68,6 +71,8 @@ class Episode:
         self.outcome: AwaitableFuture[Outcome] = AwaitableFuture()
         self.closed: AwaitableFuture[None] = AwaitableFuture()
         self.ending: Ending | None = None
+        self.is_incomplete = False
+        """Once it is scored, whether its world said so. See `Context.incomplete`."""
         self.turn = 0
         """How many of the user's turns have been answered."""
         self.turn_prompt: str | None = None
@@ -82,13 +87,13 @@ class Episode:
         self.other_tools: dict[str, Callable[[Any], Awaitable[Any]]] = {}
         """Tools that a trainer brings. `step` hands them the arguments, and shows the model what they return."""
         self._backend, self._settings = supervisor.backend, supervisor.settings
+        self._rule = self._settings.rule
         self._takes_replies = self._backend.needs_reply(task)
         self._new_runner = partial(WorldRunner, self._backend, task, can_wait)
         self._runner = self._new_runner()
         self._history: list[Call | Message] = []
         self._reply = self._observation = ""
-        self._fault: Fault | None = None
-        self._overran = False
+        self._failure: Fault | Crash | None = None
         self._seconds = dict.fromkeys(("queue", "reset", "tools", "score"), 0.0)
         self._requests: list[_Request] = []
         self._wakeup: asyncio.Future[None] | None = None
@@ -138,6 +143,11 @@ class Episode:
         """Run `function(world)` between calls, as a method of the world. It gives `None` if the episode is over."""
         return self._request(partial(self._with_world, function), None)
 
+    def fail(self, error: Exception) -> AwaitableFuture[Outcome]:
+        """End with a failure of the policy's, such as the outage of a served model."""
+        runtime.post(self._fail, error, "policy")
+        return self.outcome
+
     def abort(self) -> AwaitableFuture[None]:
         """Tear down without a score. A method that is running gets a moment to finish."""
         runtime.post(self._abort)
@@ -165,17 +175,22 @@ class Episode:
         if self._wakeup is not None and not self._wakeup.done():
             self._wakeup.set_result(None)
 
-    def _end(self, ending: Ending, fault: Fault | None = None) -> None:
-        if not self.over or (fault is not None and self._fault is None):
-            self.ending, self._fault = ending, fault
+    def _end(self, ending: Ending) -> None:
+        self.ending = self.ending or ending
+        self._wake()
+
+    def _end_with(self, failure: Fault | Crash) -> None:
+        """The first failure counts. It overrides an ordinary ending, since a score can still fail."""
+        if self._failure is None and not self.outcome.done():
+            self.ending, self._failure = Ending.FAULT if isinstance(failure, Fault) else Ending.CRASHED, failure
         self._wake()
 
     def _fail(self, error: BaseException, phase: str, tool: str | None = None) -> None:
-        self._end(Ending.FAULT, classify(error, phase, tool))
+        self._end_with(self._rule.classify(error, phase, tool))
 
     def _abort(self) -> None:
         if not self.over:
-            self._end(Ending.FAULT, ABORTED)
+            self._end_with(ABORTED)
         if not self.outcome.done():
             grace = 0 if self._runner.waits_for_a_place else GRACE_SECONDS
             asyncio.get_running_loop().call_later(grace, self._interrupt)
@@ -192,7 +207,7 @@ class Episode:
             self._refuse_requests()
             outcome = self._conclude(await self._score())
         except asyncio.CancelledError:
-            self._end(Ending.FAULT, ABORTED)
+            self._end_with(ABORTED)
         except Exception as error:
             self._fail(error, "internal")
         self._teardowns.append(self.supervisor.tear_down(self._runner))
@@ -225,9 +240,10 @@ class Episode:
                 self._observation = self._as_prompt(await self._runner.open(self._settings.reset_timeout))
                 return
             except Exception as error:
-                fault = classify(error, "reset")
+                fault = self._rule.classify(error, "reset")
+            assert isinstance(fault, Fault)
             if fault.fatal or attempt == self._settings.reset_retries:
-                self._end(Ending.FAULT, fault)
+                self._end_with(fault)
                 return
             self.supervisor.log.failure("reset_retries", fault, self.task)
             self._teardowns.append(self.supervisor.tear_down(self._runner))
@@ -267,13 +283,11 @@ class Episode:
         try:
             result = await self._run_tool(name, tool, arguments)
         except Exception as error:
-            mistake = is_mistake(error, tool.mistakes if tool else ()) or self._blames_overrun(error)
+            mistake = self._rule.is_mistake(error, tool.mistakes if tool else ())
             result = self._backend.word_mistake(error) if mistake else OVER
             if not mistake:
                 self._fail(error, "tool", name)
-            elif isinstance(error, DeadlineError):
-                self._overran = True
-            if mistake and (overdue := executor.overdue) is not None:
+            elif (overdue := executor.overdue) is not None:
                 await asyncio.wait([overdue], timeout=GRACE_SECONDS)  # If it ends soon, the calls stay in order.
         context.calling, seconds = None, time.perf_counter() - started
         self._seconds["tools"] += seconds
@@ -281,10 +295,6 @@ class Episode:
         for calls in (self.calls, self._history, context.calls):
             calls.append(call)
         return call.result
-
-    def _blames_overrun(self, error: Exception) -> bool:
-        """A call that was cut off half way can break its world in any way. If the model caused that, it is scored."""
-        return self._overran and not (isinstance(error, SetupError) or is_outage(error))
 
     async def _run_tool(self, name: str, tool: Tool | None, arguments: Any) -> str:
         if tool is None:  # A forbidden tool gets the same words, which reveal nothing about it.
@@ -325,7 +335,7 @@ class Episode:
         try:
             prompt = await self._take_reply(text)
         except Exception as error:
-            if isinstance(error, ToolError) or self._blames_overrun(error):
+            if isinstance(error, ToolError):
                 self._end(Ending.REPLY)  # Outside a call, the model cannot be told to try again.
             else:
                 self._fail(error, "reply")
@@ -360,20 +370,16 @@ class Episode:
 
     def _miss_reply(self, timeout: float) -> None:
         if not self.over:
-            self._fail(DeadlineError(f"no reply within {timeout:g} s"), "reply")
+            self._fail(WorldError(f"no reply within {timeout:g} s", "reply_timeout"), "reply")
 
     async def _score(self) -> Score | None:
-        if self._fault is not None:
+        if self._failure is not None:
             return None
         started = time.perf_counter()
         try:
-            function = partial(self._runner.world.score, self._reply)
-            value = await self._runner.executor.run(function, self._settings.score_timeout)
+            value = await self._runner.score(self._reply, self._settings.score_timeout)
             return None if value is NO_SCORE else checked_score(value, sum(self.rewards))
         except Exception as error:
-            if self._blames_overrun(error):
-                self.supervisor.log.failure("overruns", classify(error, "score"), self.task)
-                return Score(min(0.0, sum(self.rewards)), solved=False)
             self._fail(error, "score")
             return None
         finally:
@@ -393,23 +399,32 @@ class Episode:
 
     def _conclude(self, score: Score | None) -> Outcome:
         self._runner.context.end()
-        return Outcome(
+        self.is_incomplete = self._runner.context.incomplete
+        outcome = Outcome(
             self.task,
             self.ending or Ending.FAULT,
-            score.reward if score else self._settings.fault_reward if self._fault else None,
-            None if score is None else score.solved,
-            {} if score is None else score.metrics,
-            self._fault,
-            self._reply,
-            self._turns_left_open(),
-            self._observation,
-            tuple(self.calls),
-            self._seconds,
-            tuple(self._history),
-            "" if score is None else score.reason,
+            reward=None if score is None else score.reward,
+            solved=None if score is None else score.solved,
+            metrics={} if score is None else score.metrics,
+            reply=self._reply,
+            turns_left_open=self._turns_left_open(),
+            observation=self._observation,
+            calls=tuple(self.calls),
+            seconds=self._seconds,
+            history=tuple(self._history),
+            reason="" if score is None else score.reason,
+            standing=self._standing(),
         )
+        return outcome if self._failure is None else outcome.after(self._failure, self._settings, sum(self.rewards))
+
+    def _standing(self) -> Standing:
+        if self.is_incomplete:
+            return Standing.INCOMPLETE
+        if self._runner.context.finished or not self._backend.has_own_end(self.task):
+            return Standing.COMPLETE
+        return Standing.INCOMPLETE if self.ending in _CHOSEN_ENDINGS else Standing.CUT_OFF
 
     def _turns_left_open(self) -> int:
-        if not self._takes_replies or self.ending in (Ending.FAULT, Ending.FINISHED):
+        if not self._takes_replies or self.ending in (Ending.FAULT, Ending.CRASHED, Ending.FINISHED):
             return 0
         return max(int(self.turn_prompt is not None), 1 + len(self.task.turns) - self.turn)

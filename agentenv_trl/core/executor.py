@@ -6,9 +6,10 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agentenv_trl.core import runtime
-from agentenv_trl.core.errors import DeadlineError
-from agentenv_trl.core.threads import Returned, Worker, capture, capture_async
+from agentenv_trl.core import deadline, runtime
+from agentenv_trl.core.deadline import Deadline
+from agentenv_trl.core.failures import as_crash
+from agentenv_trl.core.threads import JobThread, Returned, capture, capture_async
 
 MAX_PINNED_THREADS = 2048
 
@@ -21,7 +22,7 @@ class SerialExecutor:
 
     def __init__(self, pinned: bool = False, timed: bool = True) -> None:
         self._pinned, self.timed = pinned, timed
-        self._home: Worker | None = None
+        self._home: JobThread | None = None
         self._home_busy: asyncio.Future[Returned] | None = None
         self._running: asyncio.Future[Returned] | None = None
 
@@ -32,13 +33,13 @@ class SerialExecutor:
 
     async def run(self, function: Callable[..., Any], timeout: float | None) -> Any:
         """Call `function`, without arguments. Past `timeout`, it is cancelled or, if it blocks, left behind."""
-        timeout = timeout if self.timed else None
-        if inspect.iscoroutinefunction(function):
-            value = await self._await(function(), timeout)
-        else:
-            value = await self._wait(self._start_thread(function), timeout)
-        # A decorator may hide an `async def` behind a plain function.
-        return await self._await(value, timeout) if inspect.iscoroutine(value) else value
+        with Deadline(timeout if self.timed else None) as limit:
+            if inspect.iscoroutinefunction(function):
+                value = await self._await(function(), limit)
+            else:
+                value = await self._wait(self._start_thread(function, limit), limit)
+            # A decorator may hide an `async def` behind a plain function.
+            return await self._await(value, limit) if inspect.iscoroutine(value) else value
 
     def release(self) -> None:
         if (home := self._home) is None:
@@ -56,41 +57,44 @@ class SerialExecutor:
         """Whether an overdue method still holds the world's own thread. Other methods borrow a thread until then."""
         return self._home_busy is not None and not self._home_busy.done()
 
-    def _start_thread(self, function: Callable[[], Any]) -> "asyncio.Future[Returned]":
-        worker = self._home if self._home is not None and not self._is_stuck else Worker.lease()
+    def _start_thread(self, function: Callable[[], Any], limit: Deadline) -> "asyncio.Future[Returned]":
+        thread = self._home if self._home is not None and not self._is_stuck else JobThread.lease(prefers_main=True)
         if self._home is None and self._pinned and self._homes.acquire(blocking=False):
-            self._home = worker
-        borrowed = worker is not self._home
+            self._home = thread
+        borrowed = thread is not self._home
         returned: asyncio.Future[Returned] = asyncio.get_running_loop().create_future()
         if not borrowed:
             self._home_busy = returned
 
         def job() -> None:
+            token = deadline.current.set(limit)
             result = capture(function)
+            deadline.current.reset(token)
             if borrowed:
-                worker.release()
+                thread.release()
             runtime.post(returned.set_result, result)
 
-        worker.submit(job)
+        thread.submit(job)
         return returned
 
-    async def _await(self, awaitable: Awaitable[Any], timeout: float | None) -> Any:
+    async def _await(self, awaitable: Awaitable[Any], limit: Deadline) -> Any:
         # A task of its own keeps the deadline even if the method ignores cancellation.
         task = asyncio.create_task(capture_async(awaitable))
         try:
-            return await self._wait(task, timeout)
+            return await self._wait(task, limit)
         finally:
             task.cancel()
 
-    async def _wait(self, running: "asyncio.Future[Returned]", timeout: float | None) -> Any:
+    async def _wait(self, running: "asyncio.Future[Returned]", limit: Deadline) -> Any:
         self._running = running
-        await asyncio.wait([running], timeout=timeout)
+        either: list[asyncio.Future[Any]] = [running, limit.passed]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not running.done():
-            raise DeadlineError(f"no answer within {timeout:g} s")
+            raise limit.error()
         self._running = None
         value, error = running.result()
         if error is None:
             return value
         if isinstance(error, Exception) and not isinstance(error, StopIteration):
             raise error
-        raise RuntimeError(f"the world raised {error!r}") from error
+        raise as_crash(error)

@@ -1,13 +1,15 @@
 """How an episode ended, and what it earned."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from agentenv_trl.core.content import Messages, assistant_message, joined
-from agentenv_trl.core.errors import Fault
+from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.images import pictures_of, with_pictures
+from agentenv_trl.core.ranking import Standing
+from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Message, Task
 from agentenv_trl.core.world import Call
 
@@ -21,7 +23,7 @@ class Ending(StrEnum):
     TOKEN_BUDGET = "token_budget"
     MALFORMED = "malformed"
     STOPPED = "stopped"  # the caller asked for the score of an open episode
-    CRASHED = "crashed"  # an agent raised an exception, or passed its deadline
+    CRASHED = "crashed"
     FAULT = "fault"
 
 
@@ -44,8 +46,21 @@ class Outcome:
     history: tuple[Call | Message, ...] = field(default=(), repr=False)
     """The calls, the plain replies and the user's later messages, in order."""
     reason: str = ""
-    crash: Fault | None = None
-    """The exception that ended an agent and was scored as a loss. Its `cause` is the name of the type."""
+    crash: Crash | None = None
+    standing: Standing = field(default=Standing.COMPLETE, repr=False)
+
+    @property
+    def failure(self) -> Fault | Crash | None:
+        return self.fault or self.crash
+
+    def after(self, failure: Fault | Crash, settings: Settings, earned: float = 0.0) -> Self:
+        """The outcome once it has failed. A crash forfeits what the episode had `earned`, and keeps its penalties."""
+        if isinstance(failure, Fault):
+            unscored = replace(self, reward=settings.fault_reward, solved=None, metrics={}, crash=None)
+            return replace(unscored, ending=Ending.FAULT, fault=failure, standing=Standing.UNSCORED)
+        lost = replace(self, reward=settings.crash_reward + min(0.0, earned), solved=False, metrics={})
+        reason = failure.traceback or failure.message
+        return replace(lost, ending=Ending.CRASHED, crash=failure, reason=reason, standing=Standing.CRASHED)
 
     @property
     def prompt(self) -> Messages:

@@ -3,15 +3,14 @@
 import asyncio
 import copy
 import inspect
-import math
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, cast
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import MAX_PICTURE_BYTES, as_text
-from agentenv_trl.core.errors import DeadlineError, ToolError, is_mistake
+from agentenv_trl.core.deadline import within
+from agentenv_trl.core.errors import ToolError
 from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
@@ -38,26 +37,21 @@ class WorldRunner:
 
     @property
     def waits_for_a_place(self) -> bool:
-        return self.context.reset_deadline is not None and self.context.reset_deadline.when() == math.inf
+        return self.context.reset_deadline is not None and self.context.reset_deadline.is_paused
 
     async def open(self, timeout: float | None) -> str:
         """Build and reset the world within `timeout` in all, and return its observation."""
         task, step = self.context.task, partial(self.executor.run, timeout=None)
         if task.config:  # a world that changes its config must not change the next rollout's
             task = self.context.task = task.model_copy(update={"config": copy.deepcopy(task.config)})
-        deadline = self.context.reset_deadline = asyncio.timeout(timeout if self.executor.timed else None)
         try:
-            async with deadline:
+            async with within(timeout if self.executor.timed else None) as self.context.reset_deadline:
                 await step(self._build_async if inspect.iscoroutinefunction(self._backend.make) else self._build)
                 if preparation := self._backend.preparation(self.world, self.context):
                     await step(preparation)
                 if overrides(type(self.world), "reset"):
                     await step(partial(self.world.reset, task))
                 observation = await step(self.world.observe) if self._backend.observes(task) else None
-        except TimeoutError:
-            if deadline.expired():
-                raise DeadlineError(f"no answer within {timeout:g} s") from None
-            raise
         finally:
             self.context.reset_deadline = None
         self._opened = True
@@ -65,22 +59,26 @@ class WorldRunner:
 
     async def call(self, tool: Tool, arguments: dict[str, Any], timeout: float | None) -> str:
         """Run a tool with arguments that it has parsed, and return its result as text."""
-        started = time.monotonic()
-        try:
-            value = await self.executor.run(partial(tool.function, self.world, **arguments), timeout)
-        except TimeoutError as error:
-            if is_mistake(error, tool.mistakes) and self.context.check_overrun is not None:
-                await self.context.check_overrun(time.monotonic() - started)
-            raise
-        return _as_result(value)
+        return _as_result(await self._run(partial(tool.function, self.world, **arguments), timeout))
 
     async def reply(self, text: str, timeout: float | None) -> str | None:
         """Hand the model's reply to the world, and return the user's next message as text."""
         if overrides(type(self.world), "on_reply"):
-            prompt = await self.executor.run(partial(self.world.on_reply, text), timeout)
+            prompt = await self._run(partial(self.world.on_reply, text), timeout)
         else:
             prompt = self.world.on_reply(text)
         return None if prompt is None else _as_result(prompt)
+
+    async def score(self, reply: str, timeout: float | None) -> Any:
+        return await self._run(partial(self.world.score, reply), timeout)
+
+    async def _run(self, function: Callable[[], Any], timeout: float | None) -> Any:
+        try:
+            return await self.executor.run(function, timeout)
+        except TimeoutError:
+            if self.context.check_overrun is not None:
+                await self.context.check_overrun()
+            raise
 
     def _build(self) -> None:
         self._world = cast(World, self._backend.make())

@@ -3,16 +3,22 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from agentenv_trl.core.content import shorten
-from agentenv_trl.core.errors import MAX_MESSAGE_CHARS, WorldError
+from agentenv_trl.core.errors import MAX_MESSAGE_CHARS, CrashError
 
 MAX_REWARD = 1e15
-"""Larger rewards are clamped: TRL squares them in float32, and a model must not go unscored by a huge argument."""
+"""Larger rewards are clamped: TRL squares them in float32, where they would overflow."""
 
-NO_SCORE: Any = object()
-"""What a backend's world scores when the reward is left to the trainer's reward functions. It is no fault."""
+
+class _NoScore(Enum):  # A member of an enum is still itself after it has been sent to another process.
+    NO_SCORE = auto()
+
+
+NO_SCORE: Any = _NoScore.NO_SCORE
+"""What a backend's world scores when the reward is left to a judge or to the trainer's reward functions."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ def checked_score(value: Any, earned: float = 0.0) -> Score:
 
 def checked_reward(value: Any) -> float:
     if not math.isfinite(reward := _number(value, "score")):
-        raise WorldError(f"the score is {reward}; it must be a finite number", "invalid_score")
+        raise CrashError(f"the score is {reward}; it must be a finite number", "invalid_score")
     return _clamped(reward)
 
 
@@ -48,5 +54,5 @@ def _clamped(number: float) -> float:
 
 def _number(value: Any, what: str) -> float:
     if not hasattr(value, "__float__") or isinstance(value, str):
-        raise WorldError(f"the {what} is {value!r:.80}; it must be a number", "invalid_score")
+        raise CrashError(f"the {what} is {value!r:.80}; it must be a number", "invalid_score")
     return float(_clamped(value) if isinstance(value, int) else value)

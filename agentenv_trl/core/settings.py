@@ -1,12 +1,27 @@
 """The keywords that every kind of `AgentEnv` shares."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from agentenv_trl.core.failures import FailureRule, Faults
 
 Seconds = Annotated[float, Field(gt=0)] | None
 _Count = Annotated[int, Field(ge=1)] | None
+
+
+def _as_faults(given: Any) -> Faults:
+    listed = given if isinstance(given, list | tuple | set) else () if given is None else (given,)
+    try:
+        faults = tuple(re.compile(each) if isinstance(each, str) else each for each in listed)
+    except re.error as error:
+        raise ValueError(f"it is not a regular expression ({error})") from None
+    for each in faults:
+        if not (issubclass(each, BaseException) if isinstance(each, type) else isinstance(each, re.Pattern)):
+            raise ValueError("give exception types, such as [ConnectionError], or patterns for a server's messages")
+    return faults
 
 
 class Settings(BaseModel):
@@ -29,5 +44,11 @@ class Settings(BaseModel):
     max_observation_chars: _Count = 100_000
     max_fault_rate: Annotated[float, Field(ge=0, le=1)] | None = 0.5
     fault_reward: float | None = None
+    faults: Annotated[Faults, BeforeValidator(_as_faults)] = ()
+    crash_reward: float = 0.0
     trace_dir: Path | None = None
     judge: Any = None
+
+    @property
+    def rule(self) -> FailureRule:
+        return FailureRule(self.faults)

@@ -1,5 +1,6 @@
 """Threads for blocking code. There is no cap, so a hung call starves nobody, and all are daemons, so exit is prompt."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Awaitable, Callable
@@ -12,10 +13,13 @@ Returned = tuple[Any, BaseException | None]
 """Errors travel as values: asyncio would let a SystemExit end the loop, and cannot raise a StopIteration."""
 
 _IDLE_SECONDS = 60
-_idle: dict["Worker", None] = {}  # an ordered set; its single operations are atomic
+_idle: dict["JobThread", None] = {}  # an ordered set; its single operations are atomic
+_idle_main: dict["JobThread", None] = {}
+"""A worker process offers its main thread here, which is the only one that can set signal handlers."""
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+    os.register_at_fork(after_in_child=_idle_main.clear)
 
 
 def capture(function: Callable[[], Any]) -> Returned:
@@ -32,12 +36,16 @@ async def capture_async(awaitable: Awaitable[Any]) -> Returned:
         return None, error
 
 
-class Worker:
+class JobThread:
     """A thread that runs jobs in order for whoever leased it."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_main: bool = False) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._work, name="agentenv-world", daemon=True)
+        self._pool = _idle_main if is_main else _idle
+        if is_main:
+            self._thread = threading.current_thread()
+            return
+        self._thread = threading.Thread(target=self.work, name="agentenv-world", daemon=True)
         try:
             self._thread.start()
         except RuntimeError:
@@ -46,11 +54,11 @@ class Worker:
                 raise
 
     @staticmethod
-    def lease() -> "Worker":
-        try:
-            return _idle.popitem()[0]
-        except KeyError:
-            return Worker()
+    def lease(prefers_main: bool = False) -> "JobThread":
+        for pool in (_idle_main, _idle) if prefers_main else (_idle,):
+            with contextlib.suppress(KeyError):
+                return pool.popitem()[0]
+        return JobThread()
 
     def submit(self, job: Callable[[], object]) -> None:
         if self._thread.ident is None:
@@ -60,14 +68,14 @@ class Worker:
 
     def release(self) -> None:
         """Offer the thread to others. Call this only when it has no job left but the one that is calling."""
-        _idle[self] = None
+        self._pool[self] = None
 
     def retire(self) -> None:
         if self._thread.ident is not None:
             self._jobs.put(None)
             self._thread.join()
 
-    def _work(self) -> None:
+    def work(self) -> None:
         while True:
             try:
                 job = self._jobs.get(timeout=_IDLE_SECONDS)
@@ -81,9 +89,9 @@ class Worker:
             del job  # or an idle thread would keep the last world alive
 
 
-def retire_idle_workers() -> None:
+def retire_idle_threads() -> None:
     while _idle:
-        Worker.lease().retire()
+        JobThread.lease().retire()
 
 
 class ElasticExecutor(ThreadPoolExecutor):
@@ -92,15 +100,15 @@ class ElasticExecutor(ThreadPoolExecutor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> "Future[T]":
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
-        worker = Worker.lease()
+        thread = JobThread.lease()
 
         def job() -> None:
             value, error = capture(lambda: fn(*args, **kwargs))
-            worker.release()
+            thread.release()
             if error is None:
                 future.set_result(value)
             else:
                 future.set_exception(error)
 
-        worker.submit(job)
+        thread.submit(job)
         return future

@@ -1,6 +1,5 @@
 """What an author writes: a world, with its state, its tools and its score."""
 
-import asyncio
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from agentenv_trl.core.deadline import Deadline
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.score import Score, checked_reward
@@ -36,17 +36,19 @@ class Context:
     task: Task
     can_wait: bool = False
     """Whether the episode may wait for a place on a full server. In lockstep, that wait would never end."""
-    reset_deadline: asyncio.Timeout | None = None
-    """The deadline of the reset that is running. A backend moves it to infinity while it waits for a place."""
+    reset_deadline: Deadline | None = None
+    """The deadline of the reset that is running. It is paused while the episode waits for a place."""
     calls: list[Call] = field(default_factory=list)
     replies: list[str] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     workspace: TemporaryFolder = field(default_factory=TemporaryFolder)
     calling: str | None = None
     """The tool that is running, if any."""
-    check_overrun: Callable[[float], Awaitable[None]] | None = None
-    """Gets the seconds after which a call timed out, and raises a `WorldError` if the model did not cause the delay."""
+    check_overrun: Callable[[], Awaitable[None]] | None = None
+    """Runs after a missed deadline, and raises a `WorldError` if the world's server or simulator was out of reach."""
     finished: bool = False
+    incomplete: bool = False
+    """Whether the model's own move cut its game short, or a part of its reward is missing."""
     on_finish: Callable[[], None] | None = None
     on_end: list[Callable[[], object]] = field(default_factory=list)
     """Quick callbacks for when the episode has no more use for the world, before anyone learns its outcome."""

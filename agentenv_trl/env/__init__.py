@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend
@@ -17,7 +17,15 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.env.catalog import Catalog, is_streaming
-from agentenv_trl.env.options import checked_agent_options, checked_settings, checked_weights, made, take_settings
+from agentenv_trl.env.options import (
+    Runner,
+    checked_agent_options,
+    checked_settings,
+    checked_weights,
+    made,
+    on_runner,
+    take_settings,
+)
 from agentenv_trl.extras import require
 from agentenv_trl.kit import graders
 from agentenv_trl.kit.user import SimulatedUser
@@ -59,22 +67,15 @@ class AgentEnv:
         tasks: TaskInput | None = None,
         *,
         world_kwargs: Mapping[str, Any] | None = None,
-        runner: Literal["threads", "ray"] = "threads",
+        runner: Runner = "threads",
         runner_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Self:
         """Worlds from a `World` class, a built-in's name, `module:Class` or a bundle's folder."""
         checked = checked_settings(settings)
-        if runner not in ("threads", "ray") or (runner_kwargs and runner == "threads"):
-            raise SetupError(f'`runner` is "threads" or "ray", and only "ray" takes `runner_kwargs`; got {runner!r}.')
         bundle = load_bundle(source, tasks)
-        backend: Backend = ClassBackend(bundle.world, {**bundle.world_kwargs, **(world_kwargs or {})})
-        if runner == "ray":
-            require("ray", "ray")
-            from agentenv_trl.backends.ray.backend import RayBackend
-
-            backend = RayBackend(backend, checked, dict(runner_kwargs or {}))
-        return cls._of(backend, bundle.tasks, checked, bundle.stream)
+        backend = ClassBackend(bundle.world, {**bundle.world_kwargs, **(world_kwargs or {})})
+        return cls._of(on_runner(backend, checked, runner, runner_kwargs), bundle.tasks, checked, bundle.stream)
 
     @classmethod
     def from_dataset(
@@ -89,6 +90,8 @@ class AgentEnv:
         max_calls: int | None = None,
         user: SimulatedUser | None = None,
         name: str = "Dataset",
+        runner: Runner = "threads",
+        runner_kwargs: Mapping[str, Any] | None = None,
         **settings: Any,
     ) -> Self:
         """A table of questions, with plain functions as tools.
@@ -107,14 +110,15 @@ class AgentEnv:
         if not (max_calls is None or (type(max_calls) is int and max_calls >= 0)):
             raise SetupError(f"`max_calls` must be a whole number, not {max_calls!r}.")
         rewards = checked_rewards(reward)
-        backend = DatasetBackend(name, functions_named(tools, "tools"), rewards, made(SimulatedUser, user, "user"))
+        user, has_judge = made(SimulatedUser, user, "user"), checked.judge is not None
+        backend = DatasetBackend(name, functions_named(tools, "tools"), rewards, user, has_judge)
         # An episode ends at a task's `max_calls`, so one more is allowed. It is refused, and never run.
         limit = None if max_calls is None else max_calls + 1
         functions = [each.function for each in rewards]
         is_number = graders.is_number if graders.numeric in functions else None
         table = Table(prompt, answer, system_prompt, limit, any(map(graders.is_built_in, functions)), is_number)
         tasks, stream = load_table(rows, table)
-        return cls._of(backend, tasks, checked, stream)
+        return cls._of(on_runner(backend, checked, runner, runner_kwargs), tasks, checked, stream)
 
     @classmethod
     def reasoning_gym(cls, dataset: str, config: Mapping[str, Any] | None = None, **options: Any) -> Self:
@@ -185,14 +189,13 @@ class AgentEnv:
         """Your own agent. `run(task, endpoint)` points its OpenAI client at `endpoint`, and returns the reward.
 
         Args:
-            crash_reward: What an exception earns once the policy has replied.
-            faults: Types of exception that are not the model's doing, and leave the rollout unscored.
+            runner: `"processes"` gives each run a process of its own. With `"threads"`, runs share your objects.
             run_timeout: The seconds that one run may take, less its waits for the policy.
             max_turns: The most requests that one run gets an answer to.
         """
         settings = take_settings(options := {"max_turns": AGENT_MAX_TURNS} | options)
-        backend = AgentBackend(run, checked_agent_options(options))
-        bundle = load_bundle(NoWorld, [] if tasks is None else tasks)
+        checked, bundle = checked_agent_options(options), load_bundle(NoWorld, [] if tasks is None else tasks)
+        backend = AgentBackend(run, checked, settings, bundle.tasks)
         return cls._of(backend, bundle.tasks, settings, bundle.stream)
 
     @classmethod
@@ -208,7 +211,6 @@ class AgentEnv:
         """A plain TRL environment class and its dataset, with overlap, deadlines, clean-up and unscored faults.
 
         Args:
-            faults: Exception types that leave a rollout unscored when a tool raises them. Others reach the model.
             observe: Whether `reset` returns text for the prompt. By default, yes unless it is annotated `-> None`.
             reuse: Whether an instance plays one episode after another. By default, yes unless the class has `close`.
         """
@@ -324,6 +326,8 @@ class AgentEnv:
     @cached_property
     def factory(self) -> Any:
         """For `environment_factory`: one class, or a dict of classes if tasks differ in their tools."""
+        for source in self.sources:  # A trainer is about to load its model.
+            source.prepare()
         classes = self._catalog.classes
         return dict(classes) if len(classes) > 1 else next(iter(classes.values()))
 

@@ -9,6 +9,7 @@ import pickle
 import threading
 import uuid
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,9 +21,11 @@ from agentenv_trl.core.content import joined
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome, prompt_suffix
+from agentenv_trl.core.ranking import Standing
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
+from agentenv_trl.env.ranking import Ranker, batch_being_scored
 from agentenv_trl.rollout.blocks import as_blocks, without_optional
 from agentenv_trl.rollout.health import FaultMonitor, Health, raise_if_fatal
 from agentenv_trl.rollout.schemas import difference
@@ -59,6 +62,8 @@ class BatchCounter:
 
     def __init__(self) -> None:
         self.batches = 0
+        self.rankers: defaultdict[str, Ranker] = defaultdict(Ranker)
+        """By the name of the world."""
         self._monitor = FaultMonitor()
         self._lock = threading.Lock()
         self._open = self._most_open = 0
@@ -124,6 +129,7 @@ class BaseEnvironment:
     _toolset: ClassVar[Toolset]
     _episode: Episode | None = None
     _unreported = False
+    _is_ranked_by_trainer = False
 
     def __init__(self) -> None:
         for name, tool in self._toolset.items():
@@ -142,6 +148,7 @@ class BaseEnvironment:
                 "or give the model a tool to reply with: `offer_end_turn=True`."
             )
         self._episode = episode = source.start(task, self._leave(), can_wait=bool(_batch_can_wait.get()))
+        self._is_ranked_by_trainer = is_resetting_batch()
         if is_resetting_batch():
             return None
         if source.settings.judge is not None and END_TURN not in self._toolset:
@@ -159,7 +166,7 @@ class BaseEnvironment:
 
     @classmethod
     def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
-        """A wrapped class overrides this, to keep its faulted instances away from the reward functions."""
+        """A wrapped class overrides this, to keep its failed instances away from the reward functions."""
         return functions
 
     def _task_for(self, row: dict[str, Any]) -> Task:
@@ -202,8 +209,19 @@ class BaseEnvironment:
 
 class Environment(BaseEnvironment):
     def get_reward(self) -> float | None:
-        """The score, or `fault_reward` if the world broke. This never waits for the teardown."""
-        return self._report().reward
+        """The score as training uses it, or `fault_reward` after a fault. This never waits for the teardown."""
+        outcome = self._report()
+        if self._is_ranked_by_trainer:
+            return outcome.reward
+        source = self._spec.source
+        ranker = self._spec.counter.rankers[source.name]
+        ranker.see(outcome)
+        if outcome.standing not in (Standing.CRASHED, Standing.INCOMPLETE):
+            return outcome.reward
+        if (environments := batch_being_scored()) is None:
+            return ranker.reward(outcome, None)
+        scores = [playing[1].end() for playing in map(playing_in, environments) if playing and playing[0] is source]
+        return ranker.reward(outcome, [runtime.wait(each) for each in scores])
 
 
 class _EnvironmentType(type):

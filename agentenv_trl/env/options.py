@@ -2,15 +2,19 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
+from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.extras import require
 from agentenv_trl.keywords import checked_keywords
 from agentenv_trl.kit.judge import Judge
 from agentenv_trl.rollout.agent.backend import AgentOptions
+from agentenv_trl.workers.processes import ProcessBackend
 
 T = TypeVar("T")
+Runner = Literal["threads", "processes", "ray"]
 _UNKNOWN, _WRONG = "AgentEnv has no option {name!r}.", "{name}={value!r}: {why}."
 
 
@@ -35,6 +39,22 @@ def checked_agent_options(keywords: dict[str, Any]) -> AgentOptions:
 
 def take_settings(options: dict[str, Any]) -> Settings:
     return checked_settings({name: options.pop(name) for name in Settings.model_fields if name in options})
+
+
+def on_runner(backend: Backend, settings: Settings, runner: Runner, keywords: Mapping[str, Any] | None) -> Backend:
+    """The backend that plays these worlds where `runner` says."""
+    if runner == "processes":
+        return ProcessBackend(backend, settings, dict(keywords or {}))
+    if runner == "ray":
+        require("ray", "ray")
+        from agentenv_trl.backends.ray.backend import RayBackend
+
+        return RayBackend(backend, settings, dict(keywords or {}))
+    if runner != "threads" or keywords:
+        raise SetupError(
+            f'`runner` is "threads", "processes" or "ray", and only the last two take `runner_kwargs`; got {runner!r}.'
+        )
+    return backend
 
 
 def checked_weights(names: list[str], weights: Mapping[str, float] | Sequence[float]) -> dict[str, float]:

@@ -1,6 +1,7 @@
-"""Helps the user's reward functions: gives them the outcomes, and keeps faulted rollouts away from them."""
+"""Helps the user's reward functions: gives them the outcomes, and keeps failed rollouts away from them."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,9 @@ from agentenv_trl.backends.wrap.view import View
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.core.ranking import Standing, ranked
 from agentenv_trl.env.factory import BaseEnvironment, playing_in
+from agentenv_trl.env.ranking import GET_REWARD
 
 RewardFunction = Callable[..., Any]
 
@@ -33,9 +36,10 @@ def _end_all(environments: Sequence[object]) -> list[Outcome | None]:
 
 
 def skip_faults(function: RewardFunction) -> RewardFunction:
-    """A reward function that never sees a faulted rollout, and gives it `None`. For TRL's own `GRPOTrainer`.
+    """A reward function that never sees a failed rollout. For TRL's own `GRPOTrainer`.
 
-    In its lists, a sound rollout stands in for each faulted one, so they keep the length of the batch.
+    A fault gets `None`, and a crash ranks last in its group. In the function's lists, a sound rollout stands in for
+    each failed one, so they keep the length of the batch.
     """
     if not _is_function(function):
         raise SetupError(f"skip_faults takes one reward function, not {function!r:.80}. Apply it to each in a list.")
@@ -58,7 +62,7 @@ def _is_function(function: object) -> bool:
 
 
 def calls_get_reward(function: RewardFunction) -> bool:
-    return getattr(function, "__qualname__", "") == "GRPOTrainer.__init__.<locals>.get_reward"
+    return getattr(function, "__qualname__", "") == GET_REWARD
 
 
 class _Guard:
@@ -68,41 +72,53 @@ class _Guard:
         self._function, self.__name__ = function, name
 
     def __call__(self, **columns: Any) -> Any:
-        faulted, columns = _sound_columns(columns)
-        return _without(faulted, None if columns is None else self._function(**columns))
+        batch = _Batch(columns)
+        return batch.ranked(None if batch.columns is None else self._function(**batch.columns))
 
 
 class _AsyncGuard(_Guard):
     async def __call__(self, **columns: Any) -> Any:
-        faulted, columns = _sound_columns(columns)
-        return _without(faulted, None if columns is None else await self._function(**columns))
+        batch = _Batch(columns)
+        return batch.ranked(None if batch.columns is None else await self._function(**batch.columns))
 
 
-def _without(faulted: list[bool], rewards: Any) -> Any:
-    if rewards is None and faulted and all(faulted):
-        return [None] * len(faulted)
-    if not any(faulted) or len(rewards) != len(faulted):  # TRL explains a wrong length
+class _Batch:
+    def __init__(self, columns: dict[str, Any]) -> None:
+        self._environments = columns.get("environments") or []  # AsyncGRPOTrainer passes none
+        self._outcomes = _end_all(self._environments)
+        self._failed = [each is not None and each.failure is not None for each in self._outcomes]
+        self.columns = _sound_columns(columns, self._failed) if self._environments else columns
+        """The function's arguments, or `None` if every rollout failed."""
+
+    def ranked(self, rewards: Any) -> Any:
+        if self.columns is None:
+            return [None] * len(self._failed)
+        if not self._environments or len(rewards) != len(self._failed):  # TRL explains a wrong length
+            return rewards
+        rewards = [None if failed else reward for failed, reward in zip(self._failed, rewards, strict=True)]
+        groups: defaultdict[tuple[type, str], dict[int, Standing]] = defaultdict(dict)
+        for place, (environment, outcome) in enumerate(zip(self._environments, self._outcomes, strict=True)):
+            if outcome is not None:
+                groups[type(environment), outcome.task.id][place] = outcome.standing
+        for group in groups.values():
+            its_rewards = ranked([rewards[place] for place in group], list(group.values()))
+            for place, reward in zip(group, its_rewards, strict=True):
+                rewards[place] = reward
         return rewards
-    return [None if fault else reward for fault, reward in zip(faulted, rewards, strict=True)]
 
 
-def _sound_columns(columns: dict[str, Any]) -> tuple[list[bool], Any]:
-    """Which rollouts faulted, and the function's arguments: `None` if they all did."""
-    environments = columns.get("environments")
-    if not environments:  # AsyncGRPOTrainer passes none
-        return [], columns
-    faulted = [outcome is not None and outcome.fault is not None for outcome in _end_all(environments)]
-    if all(faulted):
-        return faulted, None
-    sound = faulted.index(False)
-    places = [sound if fault else place for place, fault in enumerate(faulted)]
+def _sound_columns(columns: dict[str, Any], failed: list[bool]) -> dict[str, Any] | None:
+    if all(failed):
+        return None
+    sound = failed.index(False)
+    places = [sound if has_failed else place for place, has_failed in enumerate(failed)]
     columns = {
         name: [column[place] for place in places] if isinstance(column, list) and len(column) == len(places) else column
         for name, column in columns.items()
         if name != ROUTE
     }
     _unwrap(columns)
-    return faulted, columns
+    return columns
 
 
 def _unwrap(columns: dict[str, Any]) -> None:

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from agentenv_trl.backends.wrap.backend import ROUTE, Hold, WrapBackend
-from agentenv_trl.backends.wrap.view import View, read_faulted
+from agentenv_trl.backends.wrap.view import View, read_failed
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.errors import classify
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
 from agentenv_trl.env.factory import BaseEnvironment, Environment, is_resetting_batch
 from agentenv_trl.env.rewards import skip_faults_in_all
 from agentenv_trl.rollout.source import Source
+
+_FAILED = (Ending.FAULT, Ending.CRASHED)
 
 
 class WrappedEnvironment(BaseEnvironment):
@@ -37,8 +38,8 @@ class WrappedEnvironment(BaseEnvironment):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r} before its first reset")
         runtime.wait(self._episode.opened)
         instance = self._agentenv_hold.instance
-        if instance is None or self._episode.ending is Ending.FAULT:
-            return read_faulted(instance, name)
+        if instance is None or self._episode.ending in _FAILED:
+            return read_failed(instance, name, is_unscored=self._episode.ending is Ending.FAULT)
         return getattr(View(instance), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -77,7 +78,7 @@ class WrappedEnvironment(BaseEnvironment):
             runtime.post(backend.pool.in_background, _give_back(backend, episode, hold, done))
         # TRL's own trainers wait for each observation in turn, and would then wait for the sum of all `close` calls.
         one_by_one = backend.observes(episode.task) and not is_resetting_batch()
-        closes = not backend.pool.reuse or episode.ending is Ending.FAULT
+        closes = not backend.pool.reuse or episode.ending in _FAILED
         return None if one_by_one and closes else self._agentenv_left[1]
 
 
@@ -100,7 +101,7 @@ async def _give_back(backend: WrapBackend, episode: Episode, hold: Hold, done: A
         if hold.instance is not None:
             await backend.pool.give_back(hold.instance)
     except Exception as error:
-        episode.supervisor.log.failure("failed_teardowns", classify(error, "close"), episode.task)
+        episode.supervisor.log.failure("failed_teardowns", backend.rule.classify(error, "close"), episode.task)
     finally:
         done.set_result(None)
 

@@ -169,7 +169,9 @@ def _print_outcome(outcome: Outcome) -> None:
     reward = "No reward" if outcome.reward is None else f"Reward {outcome.reward:g}"
     facts = [reward, "solved" if outcome.solved else "not solved", f"ending: {outcome.ending}"]
     _print(", ".join([*facts, *(f"{name}: {value:g}" for name, value in outcome.metrics.items())]), "bold")
-    if outcome.reason:
+    if outcome.crash is not None:
+        _print(f"Crashed: {outcome.crash}", "bold red")
+    elif outcome.reason:
         _print(outcome.reason)
 
 

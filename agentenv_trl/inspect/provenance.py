@@ -39,7 +39,10 @@ def record(env: AgentEnv, task_ids: Collection[str] | None = None, weights: str 
 
 
 def _world(source: Source, tasks: list[Task]) -> dict[str, str]:
-    given = source.settings.model_dump(exclude_defaults=True) | source.backend.definition()
+    given = source.settings.model_dump(exclude_defaults=True, exclude={"faults"})
+    if faults := source.settings.faults:  # Stored runs record a lone pattern as it is.
+        given["faults"] = faults[0] if len(faults) == 1 else faults
+    given |= source.backend.definition()
     world, keywords, address = given.pop("world", None), given.pop("world_kwargs", {}), given.pop("address", None)
     values = {f"the keyword {name}": value for name, value in keywords.items() if not CREDENTIAL.fullmatch(name)}
     values |= {

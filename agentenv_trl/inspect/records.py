@@ -13,6 +13,7 @@ from typing import Any
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.traces import FILES, NO_STEP, STEP_PHASES, STEPS_FILE, VERSION, unscored_cause
 
 
@@ -53,6 +54,8 @@ class Trace:
     time: float = field(default=0.0, repr=False)
     run_number: int = 1
     """Which of the folder's training runs of this world it belongs to. A resumed run keeps its number."""
+    crash: str | None = None
+    """The type of its crash, if it crashed."""
 
     def transcript(self) -> Transcript:
         with self.path.open("rb") as file:
@@ -141,6 +144,7 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
         path=path,
         offset=offset,
         time=row["time"],
+        crash=row.get("crash") or ("unknown" if row["ending"] == Ending.CRASHED else None),
     )
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from agentenv_trl.trl.warm_start import Conversation
 
 Traces = str | os.PathLike[str] | Iterable[Trace]
-_CUT_SHORT = (Ending.MALFORMED, Ending.TOKEN_BUDGET, Ending.CRASHED)
+_CUT_SHORT = (Ending.MALFORMED, Ending.TOKEN_BUDGET)
 
 
 def good_episodes(
@@ -38,7 +38,7 @@ def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> 
     conversations: dict[str, Conversation] = {}
     for trace in _read(traces):
         good = trace.solved if min_reward is None else trace.fault is None and (trace.reward or 0) >= min_reward
-        if good and trace.ending not in _CUT_SHORT and split in (None, trace.split):
+        if good and not trace.crash and trace.ending not in _CUT_SHORT and split in (None, trace.split):
             transcript = trace.transcript()
             if any(message.get("content") or message.get("tool_calls") for message in transcript.completion):
                 messages = transcript.prompt + until_rewritten(transcript.completion)

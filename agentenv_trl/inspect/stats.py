@@ -44,6 +44,8 @@ class Summary:
     endings: dict[str, int]
     unscored: dict[str, int]
     """By cause."""
+    crashes: dict[str, int]
+    """By type. They are among the scored rollouts."""
     metrics: dict[str, Estimate]
     """The world's own, each over the rollouts that have it."""
 
@@ -77,6 +79,7 @@ def summarize(results: Sequence[Played]) -> Summary:
         flat_groups=flat_share(results),
         endings=dict(Counter(result.ending for result in results if result.fault is None).most_common()),
         unscored=dict(Counter(result.fault for result in results if result.fault is not None).most_common()),
+        crashes=dict(Counter(result.crash for result in results if result.crash is not None).most_common()),
         metrics={name: mean_estimate(list(its.values())) for name, its in metrics_by_task(results).items()},
     )
 

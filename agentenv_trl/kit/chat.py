@@ -1,8 +1,13 @@
-"""A model behind an OpenAI-compatible endpoint that takes part in a world. Its failures are faults."""
+"""A model behind an OpenAI-compatible endpoint that takes part in a world.
+
+Its server's failure is a fault. A healthy server that gives no usable answer to this conversation is a crash.
+"""
 
 import asyncio
 import json
+import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,11 +16,11 @@ from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
-from agentenv_trl.core import runtime
-from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core import deadline, runtime
+from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.keywords import checked_keywords
-from agentenv_trl.rollout.client import Client, ContextFullError
+from agentenv_trl.rollout.client import Client, ContextFullError, RefusedError
 
 T = TypeVar("T")
 TaskText = str | Callable[[Task], str]
@@ -27,7 +32,7 @@ OVER_BUDGET = "call_budget"
 # Where the chat template opens `<think>`, the answer has only the closing tag. JSON may quote that tag.
 _REASONING = re.compile(r"\A(?!\s*[{`]).*?</think>|\A\s*<think>.*", re.DOTALL)
 _LEAST_CHARS = 200
-_LONG_CHARS = 4_000
+_PING = [{"role": "user", "content": "Say OK."}]
 
 
 class ChatOptions(BaseModel):
@@ -37,7 +42,7 @@ class ChatOptions(BaseModel):
     concurrency: Annotated[int, Field(ge=1)] = 64
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 120
     retries: Annotated[int, Field(ge=0)] = 2
-    max_chars: Annotated[int, Field(ge=_LEAST_CHARS)] = 100_000
+    max_chars: Annotated[int, Field(ge=_LEAST_CHARS)] | None = None
     request: Request = {}
 
 
@@ -73,6 +78,9 @@ class CallBudget:
 
 _budgets: list[CallBudget] = []
 
+if hasattr(os, "register_at_fork"):  # A worker that was forked during the checks may go on to train.
+    os.register_at_fork(after_in_child=_budgets.clear)
+
 
 @contextmanager
 def budgeted(budget: CallBudget) -> Iterator[None]:
@@ -84,21 +92,31 @@ def budgeted(budget: CallBudget) -> Iterator[None]:
 
 
 class ChatModel:
-    """`role` names it in messages, and starts the causes of its faults."""
+    """`role` names it in messages, and starts the causes of its faults. `crash` is the type of its crashes."""
 
-    def __init__(self, role: str, keywords: dict[str, Any]) -> None:
+    def __init__(self, role: str, crash: str, keywords: dict[str, Any]) -> None:
         unknown, wrong = f"A {role} has no option {{name!r}}.", f"The {role}'s `{{name}}` is wrong: {{why}}."
         self.role, self.options = role, checked_keywords(ChatOptions, keywords, unknown=unknown, wrong=wrong)
         self.usage: Counter[str] = Counter()
+        self._crash = crash
+        self._connect()
+
+    def _connect(self) -> None:
+        self._process = os.getpid()
         self._client = Client(self.options.base_url, self.options.api_key, retries=self.options.retries)
         self._slots = asyncio.Semaphore(self.options.concurrency)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatModel, (self.role, dict(self.options))
+        return ChatModel, (self.role, self._crash, dict(self.options))
 
     def definition(self) -> dict[str, Any]:
         """The options that decide its answers."""
-        return self.options.model_dump(include={"model", "max_chars", "request"})
+        # Stored runs record 100,000 where no limit was given, and must still match.
+        return {
+            "model": self.options.model,
+            "max_chars": self.options.max_chars or 100_000,
+            "request": self.options.request,
+        }
 
     async def ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> Answer[T]:
         """The first answer that `read` takes without a `ValueError`. This can be awaited on any loop.
@@ -108,7 +126,9 @@ class ChatModel:
         return await asyncio.wrap_future(runtime.submit(self._ask(write, read)))
 
     async def _ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> Answer[T]:
-        chars, failures, tokens, is_tight = self.options.max_chars, 0, 0, False
+        if self._process != os.getpid():  # A forked process cannot use its parent's connections.
+            self._connect()
+        chars, failures, tokens, is_tight = self.options.max_chars or sys.maxsize, 0, 0, False
         while True:
             request = {"model": self.options.model, **write(chars)}
             length = min(chars, sum(len(message["content"]) for message in request["messages"]))
@@ -125,15 +145,28 @@ class ChatModel:
                 if "max_tokens" in request:  # Servers count this against the context, so it goes first.
                     is_tight = True
                 elif (chars := length // 2) < _LEAST_CHARS:
-                    raise WorldError(f"the {self.role}'s context is too small: {error}", f"{self.role}_error") from None
+                    raise self._fault(f"the {self.role}'s context is too small: {error}") from None
+            except RefusedError as error:
+                raise CrashError(f"the {self.role} refused this conversation: {error}", self._crash) from None
+            except SetupError as error:
+                raise self._fault(str(error)) from None
+            except WorldError as error:
+                raise error if error.cause == OVER_BUDGET else self._fault(str(error)) from None
             except (ValueError, TimeoutError) as error:
-                failures += 1
-                # A `SetupError` is the server's refusal, which the client has already tried again where that can help.
-                if failures <= self.options.retries and not isinstance(error, SetupError):
-                    continue
-                if length <= _LONG_CHARS:
-                    raise self._fault(error) from None
-                chars = length // 4  # Not every server says that a text is too long. Some crash, stall or babble.
+                if (failures := failures + 1) > self.options.retries:
+                    raise await self._unanswered(error) from None
+
+    async def _unanswered(self, error: Exception) -> Exception:
+        if not isinstance(error, TimeoutError):
+            return CrashError(f"the {self.role}'s answer is unusable: {error}", self._crash)
+        message = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
+        try:  # A conversation can talk a model into writing without end, so we ask whether the server is well.
+            await self._send({"model": self.options.model, "messages": _PING, "max_tokens": 16})
+        except RefusedError:
+            pass
+        except (SetupError, WorldError, TimeoutError, ContextFullError):
+            return WorldError(message, f"{self.role}_timeout")
+        return CrashError(message, self._crash)
 
     async def _complete(self, request: Request) -> dict[str, Any]:
         if not _budgets:
@@ -145,18 +178,19 @@ class ChatModel:
         return budget.answers[key]
 
     async def _send(self, request: Request) -> dict[str, Any]:
-        async with self._slots, asyncio.timeout(self.options.timeout):
-            self.usage["calls"] += 1
-            response = await self._client.complete(request, also_optional=("response_format", "temperature"))
+        with deadline.paused():
+            await self._slots.acquire()
+        try:
+            async with deadline.within(self.options.timeout):
+                self.usage["calls"] += 1
+                response = await self._client.complete(request, also_optional=("response_format", "temperature"))
+        finally:
+            self._slots.release()
         self.usage.update(_token_counts(response))
         return response
 
-    def _fault(self, error: Exception) -> WorldError:
-        if isinstance(error, TimeoutError):
-            message = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
-            return WorldError(message, f"{self.role}_timeout")
-        problem = str(error) if isinstance(error, SetupError) else f"the {self.role}'s answer is unusable: {error}"
-        return WorldError(problem, f"{self.role}_error")
+    def _fault(self, message: str) -> WorldError:
+        return WorldError(message, f"{self.role}_error")
 
 
 def _said_in(response: dict[str, Any]) -> Said:

@@ -24,8 +24,9 @@ def grader(name: str) -> Grader:
     if name != "math":
         return exact if name == "exact" else numeric
     require("math_verify", "math")
-    from agentenv_trl.kit.math_grader import symbolic
+    from agentenv_trl.kit.math_grader import symbolic, workers
 
+    workers.prepare()
     return symbolic
 
 

@@ -71,7 +71,7 @@ class Judge:
         if not (isinstance(weight, int | float) and 0 < weight < math.inf):
             raise SetupError(f"A judge's `weight` must be a positive number, not {weight!r}.")
         self.rubric, self.compare, self.weight = rubric, compare, weight
-        self._model = ChatModel("judge", {"model": model, "base_url": base_url, **options})
+        self._model = ChatModel("judge", "no_verdict", {"model": model, "base_url": base_url, **options})
 
     @property
     def usage(self) -> Counter[str]:
@@ -82,7 +82,7 @@ class Judge:
         return {"rubric": self.rubric, "compare": self.compare, "weight": self.weight, **self._model.definition()}
 
     async def score(self, task: Task, transcript: Messages | str) -> Score:
-        """Score chat messages, or one reply to the task's prompt. With no usable verdict, raise a `WorldError`."""
+        """Score chat messages, or one reply to the task's prompt. Let any exception pass: it is a fault or a crash."""
         return (await self.rank(task, [transcript]))[0]
 
     async def rank(self, task: Task, transcripts: Sequence[Messages | str]) -> list[Score]:

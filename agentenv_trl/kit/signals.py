@@ -17,7 +17,7 @@ from concurrent.futures import Future, wait
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
-from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.errors import CrashError, SetupError, logger
 from agentenv_trl.core.executor import SerialExecutor
 
 P = ParamSpec("P")
@@ -25,8 +25,8 @@ T = TypeVar("T")
 
 _REFUSAL = "only works in main thread"
 _FIX = (
-    "Python allows that only on the main thread, and a world has a thread of its own. Put "
-    "`@agentenv_trl.on_main_thread` on the method or function that does it, or turn that time limit off: "
+    "Python allows that only on the main thread, and a world has a thread of its own. Pass "
+    '`runner="processes"`, put `@agentenv_trl.on_main_thread` on the function that does it, or turn its limit off: '
     "math-verify takes `parse(..., parsing_timeout=None)` and `verify(..., timeout_seconds=None)`."
 )
 _RESEND_SECONDS = 0.1
@@ -92,7 +92,7 @@ def _run_waiting_call(number: int, frame: FrameType | None) -> None:
 
 
 class SignalAwareExecutor(SerialExecutor):
-    """Python refuses a handler with a `ValueError`, which could pass for the model's mistake. This makes it a fault."""
+    """Python refuses a handler with a `ValueError`, which could pass for the model's mistake. This makes it a crash."""
 
     __slots__ = ()
 
@@ -107,7 +107,7 @@ class SignalAwareExecutor(SerialExecutor):
         except Exception as error:
             if (refusal := _refusal_behind(error)) is None:
                 raise
-            raise WorldError(f"It sets a signal handler. {_FIX}", "signal_handler") from refusal
+            raise CrashError(f"It sets a signal handler. {_FIX}", "signal_handler") from refusal
 
 
 def _watch(function: Callable[[], T], method: Callable[..., Any]) -> T:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.kit.chat import ChatModel, Request, Said, TaskText, text_for
 from agentenv_trl.kit.excerpts import Line, excerpt
@@ -43,7 +43,7 @@ class SimulatedUser:
         if script is None and not (persona or goal):
             raise SetupError("Tell the SimulatedUser whom to play, with a `persona` or a `goal`.")
         self.persona, self.goal, self.script = persona, goal, script
-        self._model = ChatModel("user", options) if script is None else None
+        self._model = ChatModel("user", "no_answer", options) if script is None else None
 
     @property
     def usage(self) -> Counter[str]:
@@ -72,7 +72,7 @@ class Conversation:
         ]
 
     async def answer(self, reply: str) -> str | None:
-        """The user's next message, or `None` if they leave. If the user fails, this raises a `WorldError`."""
+        """The user's next message, or `None` if they leave."""
         self._replies.append(reply)
         if self._model is None:
             return await self._follow_script()
@@ -85,10 +85,7 @@ class Conversation:
         script = self._user.script or ()
         if not callable(script):
             return script[len(self._replies) - 1] if len(self._replies) <= len(script) else None
-        try:
-            return await asyncio.to_thread(script, self._task, list(self._replies))
-        except Exception as error:
-            raise WorldError(f"the user's script raised {error!r}", "user_error") from error
+        return await asyncio.to_thread(script, self._task, list(self._replies))
 
     def _request(self, chars: int) -> Request:
         persona, goal = (text_for(text, self._task) for text in (self._user.persona, self._user.goal))
@@ -105,5 +102,5 @@ class Conversation:
 
 
 def _as_it_is(said: Said) -> str:
-    """An agent can talk the user into silence or into rambling, so neither may leave it unscored."""
+    """An agent can talk the user into silence or into rambling, and is scored on what follows."""
     return said.text

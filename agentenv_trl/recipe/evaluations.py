@@ -50,7 +50,7 @@ def figures(logged: Mapping[str, Any], games: Sequence[Any]) -> dict[str, Any]:
 def _values(game: Any) -> dict[str, Any]:
     endings = {"malformed_call_rate": game.ending == "malformed", "out_of_tokens_rate": game.ending == "token_budget"}
     always = {"solve_rate": game.solved, "reward": game.reward, "unscored_rate": game.fault is not None}
-    return always if game.fault else always | endings
+    return always if game.fault else always | endings | {"crash_rate": game.crash is not None}
 
 
 def describe(name: str, kept: Mapping[str, Any]) -> str:

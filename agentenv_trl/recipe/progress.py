@@ -9,7 +9,16 @@ from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, TrackioCallback
 
-_SHOWN = ("reward", "solve_rate", "unscored_rate", "malformed_call_rate", "loss", "grad_norm", "world_wait_seconds")
+_SHOWN = (
+    "reward",
+    "solve_rate",
+    "unscored_rate",
+    "crash_rate",
+    "malformed_call_rate",
+    "loss",
+    "grad_norm",
+    "world_wait_seconds",
+)
 
 
 class _Lines(TrainerCallback):  # type: ignore[misc]

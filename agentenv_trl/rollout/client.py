@@ -1,4 +1,7 @@
-"""Talks to an OpenAI-compatible server. A failure is a `SetupError`, which stops a run unless the caller catches it."""
+"""Talks to an OpenAI-compatible server.
+
+The server's own failure is tried again, and is then a `WorldError`. What no later try could mend is a `SetupError`.
+"""
 
 import asyncio
 import contextlib
@@ -8,12 +11,15 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.errors import SetupError, WorldError, logger
 
 if TYPE_CHECKING:
     import openai
 
 _RETRIES = 5  # the `openai` package makes these itself, and waits as long as the server asks
+_RETRY_SECONDS = 0.25
+_FAILED_FINISHES = ("error", "abort")
+_REFUSALS = (400, 413, 422)
 _RATE_LIMIT_SECONDS = 900
 _RATE_LIMIT_PAUSE = 5.0
 # With these values a server samples from the whole distribution. We send them because vLLM would otherwise apply the
@@ -29,6 +35,10 @@ _TOO_LONG = re.compile(
 
 class ContextFullError(Exception):
     """The conversation no longer fits the server's context."""
+
+
+class RefusedError(SetupError):
+    """The server is well, and will not take this request."""
 
 
 class Client:
@@ -80,14 +90,22 @@ class Client:
         """Get a chat completion. If the server refuses a field that we can do without, ask again without it."""
         optional = [*(field for field, value in _NEUTRAL.items() if request.get(field) == value), *_OPTIONAL]
         optional += also_optional
+        failures = 0
         while True:
             left_out = self._refused & {"max_tokens", *optional}
             body = {field: value for field, value in request.items() if field not in left_out}
             if "max_tokens" in request and "max_tokens" in left_out:
                 body["max_completion_tokens"] = request["max_tokens"]
             response = await self._send_patiently("chat/completions", body)
-            if response.status_code not in (400, 413, 422):
-                return self._json(response)
+            if response.status_code not in _REFUSALS:
+                if (problem := _reported_failure(content := self._json(response))) is None:
+                    return content
+                if _TOO_LONG.search(problem):
+                    raise ContextFullError(problem)
+                if (failures := failures + 1) > self._retries:
+                    raise WorldError(f"{self._shown} reported a failure: {problem}", "model_error")
+                await asyncio.sleep(_RETRY_SECONDS * failures)
+                continue
             if response.status_code == 413 or _TOO_LONG.search(response.text):
                 raise ContextFullError(response.text[:300])
             renamed = ["max_tokens"] if "max_completion_tokens" in response.text else []
@@ -126,10 +144,10 @@ class Client:
         except openai.APIStatusError as error:
             return error.response
         except openai.APIConnectionError as error:
-            raise SetupError(
-                f"Cannot reach {self._shown}: {str(error.__cause__ or '') or error.message}. "
-                "Check that the server is up, and that `base_url` is right."
-            ) from error
+            problem = f"Cannot reach {self._shown}: {str(error.__cause__ or '') or error.message}."
+            if self._answered_at:
+                raise WorldError(problem, "connection_lost") from error
+            raise SetupError(f"{problem} Check that the server is up, and that `base_url` is right.") from error
 
     def _json(self, response: Any) -> dict[str, Any]:
         if not response.is_success:
@@ -139,7 +157,7 @@ class Client:
                 return content
         raise SetupError(f"The server's answer is no JSON object: {response.text!r:.200}. Check `base_url`.")
 
-    def _error(self, response: Any) -> SetupError:
+    def _error(self, response: Any) -> Exception:
         fix = {
             **dict.fromkeys((401, 403), "Give its key as `api_key`, or in OPENAI_API_KEY."),
             404: "Check `model`, and that `base_url` ends as the API does, mostly in /v1.",
@@ -149,13 +167,27 @@ class Client:
             fix = "Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser, such as hermes."
         elif field := next((field for field in _NEUTRAL if _mentions(response.text, field)), None):
             fix = f"If this server does not support `{field}`, leave it at {_NEUTRAL[field]}."
-        text = response.text[:400].strip()
-        return SetupError(f"{self._shown} answered {response.status_code}: {text}\n{fix}".strip())
+        message = f"{self._shown} answered {response.status_code}: {response.text[:400].strip()}\n{fix}".strip()
+        if response.status_code >= 500 or response.status_code == 408:
+            return WorldError(message, "model_error")
+        return (RefusedError if response.status_code in _REFUSALS else SetupError)(message)
 
     async def close(self) -> None:
         """Close the connections. The client can still be used, and then opens new ones."""
         api, self._api = self._api, self._new_api()
         await api.close()
+
+
+def _reported_failure(content: Mapping[str, Any]) -> str | None:
+    """A gateway has already sent the status 200 when the model behind it fails, so it says so in the body."""
+    match content:
+        case {"error": error} if error:
+            return f"{error!s:.300}"
+        case {"choices": [{"finish_reason": reason} as choice, *_]} if reason in _FAILED_FINISHES:
+            return f"the reply ended with {reason!r}: {choice.get('error', '')!s:.300}".removesuffix(": ")
+        case {"choices": [_, *_]}:
+            return None
+    return "its answer has no choices"
 
 
 def _mentions(text: str, field: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentenv_trl.core.content import Messages, defuse
 from agentenv_trl.core.episode import Action
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply, out_of_tokens
 from agentenv_trl.rollout.answers import Answer
@@ -125,12 +125,13 @@ class EndpointPolicy(Policy):
     async def _ask_with_images_if_taken(self, tools: Tools, room: int) -> Answer:
         try:
             return await self._ask(tools, room)
-        except SetupError as error:
+        except (SetupError, WorldError) as error:  # Some servers refuse an image with the status 500.
             if not images_in(self._sent):
                 raise
             self._sent, self._refused_images = without_optional_images(self._sent), True
             if images_in(self._sent):
-                raise SetupError(f"{error}\nThe request held images, which need a vision model.") from None
+                error.args = (f"{error}\nThe request held images, which need a vision model.",)
+                raise
         return await self._ask(tools, room)
 
     def _request(self, messages: Messages, room: int) -> dict[str, Any]:

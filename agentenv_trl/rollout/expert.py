@@ -1,6 +1,5 @@
 """The world's own scripted expert, as a policy."""
 
-import inspect
 import random
 from collections.abc import AsyncGenerator, Generator
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.episode import Action, Episode
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.expert import advance
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Move, World
@@ -29,7 +29,7 @@ def require_expert(source: Source) -> None:
 
 
 class ExpertPolicy(Policy):
-    """The expert's generator runs as a method of the world, so one that crashes is a fault."""
+    """The expert's generator runs as a method of the world, and its failure is a fault."""
 
     def __init__(self, episode: Episode, rng: random.Random) -> None:
         self._episode, self._rng = episode, rng
@@ -55,31 +55,3 @@ class ExpertPolicy(Policy):
 
 async def play_expert(episode: Episode, rng: random.Random) -> Outcome:
     return (await play(episode, ExpertPolicy(episode, rng))).outcome
-
-
-def advance(script: Any, result: str | None) -> Any:
-    """The expert's next move, or `None` at its end. For an async expert, a coroutine that gives that."""
-    return _advance_async(script, result) if inspect.isasyncgen(script) else _advance(script, result)
-
-
-def _advance(script: Any, result: str | None) -> Move | None:
-    try:
-        return _checked(script.send(result))
-    except StopIteration:
-        return None
-
-
-async def _advance_async(script: Any, result: str | None) -> Move | None:
-    try:
-        return _checked(await script.asend(result))
-    except StopAsyncIteration:
-        return None
-
-
-def _checked(move: object) -> Move:
-    match move:
-        case str():
-            return move
-        case (str(name), dict(arguments)):
-            return name, arguments
-    raise SetupError(f'An expert yields `"tool", {{arguments}}` or a reply, not {move!r:.80}.')

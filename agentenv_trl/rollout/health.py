@@ -1,10 +1,12 @@
 """Failures are counted and logged, and too many of them stop the run."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from agentenv_trl.core.errors import Fault, SetupError, logger
+from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.failures import Crash, Failure, Fault
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
@@ -12,21 +14,10 @@ from agentenv_trl.core.task import Task
 MIN_WINDOW = 16
 LASTING_WINDOWS = 3
 
-CLASS_ADVICE = {
-    "tool_error": "raise ToolError, or name the exception in @tool(mistakes=...)",
-    "tool_timeout": "use @tool(mistakes=TimeoutError)",
-    "reply_error": "raise ToolError in `on_reply`",
-    "score_error": "have `score` return a low reward for such a play",
-    "simulator_error": "have the tool raise ToolError for such an action, before it steps the slot",
-    "simulator_timeout": "have the tool raise ToolError for such an action, before it steps the slot",
-}
-"""The `Backend.advice` for worlds that are classes with `@tool` methods."""
-
 _EFFECTS = {
     "unscored": "an episode is unscored",
     "reset_retries": "a reset failed and is tried again",
-    "overruns": "the score failed after a call had missed its deadline, so the episode earns 0",
-    "crashes": "the agent crashed after the policy had replied, which is scored as a loss",
+    "crashes": "an episode crashed, which is scored as a loss",
     "refused_requests": "the endpoint refused a request",
     "failed_teardowns": "a teardown failed, and the reward stands",
 }
@@ -38,7 +29,7 @@ _WHY_TURNS_STAY_OPEN = {
 
 
 class TooManyFaultsError(RuntimeError):
-    """So many episodes faulted that going on would waste the run."""
+    """So many episodes faulted, or crashed in one way, that going on would waste the run."""
 
 
 class FailureLog:
@@ -48,17 +39,16 @@ class FailureLog:
         self.counts: Counter[str] = Counter()
         self._world = world
         self._seen: Counter[tuple[object, ...]] = Counter()
+        self._lowest_reward, self._best_crash = math.inf, -math.inf
 
     def outcome(self, outcome: Outcome) -> None:
         self.counts["episodes"] += 1
         if outcome.fault is not None and outcome.fault.cause == "aborted":
             self.counts["aborted"] += 1
-        elif outcome.fault is not None:
-            self.unscored(outcome)
-        elif outcome.crash is not None:
-            self.counts[f"crashes/{outcome.crash.cause}"] += 1
-            self.failure("crashes", outcome.crash, outcome.task)
-        elif outcome.turns_left_open:
+            return
+        self.failed(outcome)
+        self._compare_with_crashes(outcome)
+        if outcome.turns_left_open:
             self.counts["turns_left_open"] += outcome.turns_left_open
             if self._is_due("turns_left_open"):
                 logger.warning(
@@ -68,18 +58,22 @@ class FailureLog:
                     _WHY_TURNS_STAY_OPEN.get(outcome.ending, f"Its ending was {outcome.ending.value!r}."),
                 )
 
-    def unscored(self, outcome: Outcome) -> None:
-        if outcome.fault is not None:
-            self.counts[f"unscored/{outcome.fault.cause}"] += 1
-            self.failure("unscored", outcome.fault, outcome.task)
+    def failed(self, outcome: Outcome) -> None:
+        """Count the outcome's fault or crash, if it has one."""
+        for effect, failure in (("unscored", outcome.fault), ("crashes", outcome.crash)):
+            if failure is not None:
+                self.counts[f"{effect}/{failure.cause}"] += 1
+                self.failure(effect, failure, outcome.task)
 
-    def failure(self, effect: str, fault: Fault, task: Task) -> None:
+    def failure(self, effect: str, failure: Failure, task: Task) -> None:
         self.counts[effect] += 1
-        exception = fault.message.partition(":")[0] if fault.cause.endswith("_error") else ""
-        kind = (effect, fault.cause, fault.tool, exception if exception.isidentifier() else "")
+        exception = failure.message.partition(":")[0] if failure.cause.endswith("_error") else ""
+        kind = (effect, failure.cause, failure.tool, exception if exception.isidentifier() else "")
         if self._is_due(*kind):
-            detail = f"\n{fault.traceback}".rstrip() if self._seen[kind] == 1 else f" ({self._seen[kind]} so far)"
-            logger.warning("%s, task %r: %s. %s%s", self._world, task.id, _EFFECTS[effect], fault, detail)
+            remedy = f"\n{_remedy(failure)}" if effect == "crashes" else ""
+            first = f"{remedy}\n{failure.traceback}".rstrip()
+            detail = first if self._seen[kind] == 1 else f" ({self._seen[kind]} so far)"
+            logger.warning("%s, task %r: %s. %s%s", self._world, task.id, _EFFECTS[effect], failure, detail)
 
     def cut_observation(self, length: int, task: Task) -> None:
         self.counts["cut_observations"] += 1
@@ -98,12 +92,18 @@ class FailureLog:
                 self._world,
             )
 
-    def crashing_pays(self, reward: float, crash_reward: float) -> None:
-        if self._is_first("crashing_pays"):
+    def _compare_with_crashes(self, outcome: Outcome) -> None:
+        if outcome.reward is None or outcome.fault is not None:
+            return
+        if outcome.crash is None:
+            self._lowest_reward = min(self._lowest_reward, outcome.reward)
+        else:
+            self._best_crash = max(self._best_crash, outcome.reward)
+        if self._best_crash > self._lowest_reward and self._is_first("crashing_pays"):
             logger.warning(
-                "%s returned a reward of %g, and a crash earns %g, so evaluations flatter a model that crashes it. "
-                "Set `crash_reward` to the lowest reward, or below.",
-                *(self._world, reward, crash_reward),
+                "%s gave a reward of %g, and a crash earned %g. Training ranks a crash last, but the mean reward "
+                "flatters a model that crashes. Set `crash_reward` to the lowest reward, or below.",
+                *(self._world, self._lowest_reward, self._best_crash),
             )
 
     def _is_first(self, kind: str) -> bool:
@@ -120,11 +120,14 @@ class Health(NamedTuple):
     world: str
     limit: float | None
     fault: Fault | None
-    advice: Mapping[str, str] = CLASS_ADVICE
+    crash: Crash | None = None
 
 
 class FaultMonitor:
-    """Stops a run whose first batch wholly fails, or in which one world's fault rate stays above its limit."""
+    """Stops a run whose first batch wholly fails, or in which one world's failures stay above its limit.
+
+    All faults count together, and each type of crash by itself.
+    """
 
     def __init__(self) -> None:
         self._first_batch = True
@@ -136,21 +139,22 @@ class FaultMonitor:
         first, self._first_batch = self._first_batch, False
         watched = [rollout for rollout in batch if rollout.limit is not None]
         # One episode is somebody playing by hand: a GRPO batch has at least two.
-        if first and len(watched) == len(batch) > 1 and all(rollout.fault for rollout in batch):
-            raise TooManyFaultsError(f"All {len(batch)} rollouts of the first batch failed. {_explain(batch)}")
+        if first and len(failures := _commonest_failures(watched)) == len(batch) > 1:
+            raise TooManyFaultsError(f"All {len(batch)} rollouts of the first batch failed. {_explain(failures)}")
         for rollout in watched:
             self._windows[rollout.world].append(rollout)
         for world in [world for world, window in self._windows.items() if len(window) >= MIN_WINDOW]:
             self._check_window(world, self._windows.pop(world))
 
     def _check_window(self, world: str, window: list[Health]) -> None:
-        rate = sum(rollout.fault is not None for rollout in window) / len(window)
-        limit = window[0].limit or 0
+        failures, limit = _commonest_failures(window), window[0].limit or 0
+        rate = len(failures) / len(window)
         self._bad_windows[world] = self._bad_windows[world] + 1 if rate > limit else 0
         if self._bad_windows[world] >= LASTING_WINDOWS:
+            kind = "crash" if isinstance(failures[0], Crash) else "fault"
             raise TooManyFaultsError(
-                f"{world}'s fault rate has stayed above max_fault_rate={limit:g}, and is now {rate:.0%}. "
-                f"{_explain(window)}"
+                f"{world}'s {kind} rate has stayed above max_fault_rate={limit:g}, and is now {rate:.0%}. "
+                f"{_explain(failures)}"
             )
 
 
@@ -160,11 +164,25 @@ def raise_if_fatal(faults: Sequence[Fault | None]) -> None:
             raise SetupError(fault.message)
 
 
-def _explain(rollouts: Sequence[Health]) -> str:
-    faults = [(rollout.fault, rollout.advice) for rollout in rollouts if rollout.fault is not None]
-    cause, count = Counter(fault.cause for fault, _ in faults).most_common(1)[0]
-    example, advice = next((fault, advice) for fault, advice in faults if fault.cause == cause)
-    fix = f"To go on, raise `{cause}`." if cause in Settings.model_fields else "To go on, fix the world."
-    if cause in advice:
-        fix += f" If the model is to blame, it should be scored. To score it, {advice[cause]}."
+def _commonest_failures(rollouts: Sequence[Health]) -> Sequence[Failure]:
+    """The faults, or the crashes of one type if those are more."""
+    crashes: defaultdict[str, list[Failure]] = defaultdict(list)
+    for rollout in rollouts:
+        if rollout.crash is not None:
+            crashes[rollout.crash.cause].append(rollout.crash)
+    faults: list[Failure] = [rollout.fault for rollout in rollouts if rollout.fault is not None]
+    return max([faults, *crashes.values()], key=len)
+
+
+def _explain(failures: Sequence[Failure]) -> str:
+    cause, count = Counter(failure.cause for failure in failures).most_common(1)[0]
+    example = next(failure for failure in failures if failure.cause == cause)
+    deadline = example.as_fault().cause if isinstance(example, Crash) else cause
+    fix = f"To go on, raise `{deadline}`." if deadline in Settings.model_fields else "To go on, fix the world."
+    if isinstance(example, Crash):
+        fix += " If the model is to blame, and should learn from these losses, pass `max_fault_rate=None`."
     return f"The commonest cause ({count} times) is {example}\n{fix}\n{example.traceback}".rstrip()
+
+
+def _remedy(crash: Failure) -> str:
+    return f"If the model cannot cause this, leave such episodes unscored with `faults={crash.cause!r}`."

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from agentenv_trl.core.content import Messages, ToolCall, assistant_message
 from agentenv_trl.core.episode import Action, Episode
+from agentenv_trl.core.errors import WorldError
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.rollout.agent.episode import AgentEpisode
 from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply
@@ -108,7 +109,12 @@ async def play(
     await episode.begin(prompt, policy.defuse)
     opening = len(episode.messages)
     while not episode.over:
-        await episode.step(await policy.act(episode.messages, tools))
+        try:
+            action = await policy.act(episode.messages, tools)
+        except WorldError as error:
+            await episode.fail(error)
+        else:
+            await episode.step(action)
     messages, segments = policy.finish(episode.messages, tools)
     return Trajectory(messages[:opening], messages[opening:], await episode.outcome, segments)
 

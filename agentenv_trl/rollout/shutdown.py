@@ -1,30 +1,35 @@
-"""Whatever is still open at exit, or at SIGTERM, is closed first."""
+"""Whatever is still open at exit, at SIGTERM or at SIGHUP, is closed first."""
 
 import asyncio
 import atexit
+import concurrent.futures.thread
+import contextlib
 import os
 import signal
 import threading
 from collections.abc import Iterable
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from agentenv_trl.core import runtime
-from agentenv_trl.core.threads import retire_idle_workers
+from agentenv_trl.core.errors import logger
+from agentenv_trl.core.threads import retire_idle_threads
 
 
 class Closeable(Protocol):
     async def close(self) -> None: ...
 
 
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_BLOCKED_SECONDS = 10
+
 _open: set[Closeable] = set()
 
 
 def register(resource: Closeable) -> None:
     _open.add(resource)
-    # SIGTERM would end the process without any clean-up. A handler of the program's own is left alone.
-    if _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, _exit)
+    # These signals would end the process without any clean-up. A handler of the program's own is left alone.
+    _swap_handlers(signal.SIG_DFL, _exit)
 
 
 def close(resources: Iterable[Closeable]) -> None:
@@ -32,10 +37,15 @@ def close(resources: Iterable[Closeable]) -> None:
     still_open = [resource for resource in resources if resource in _open]
     if not still_open:
         return
-    runtime.run(_close_together(still_open))
+    closing = runtime.submit(_close_together(still_open))
+    if _finishes(closing):
+        runtime.wait(closing)
+    else:
+        logger.warning("Cannot close: an `async def` method of a world blocks the event loop. Make it a plain `def`.")
     _open.difference_update(still_open)
-    retire_idle_workers()
-    _restore_sigterm()
+    retire_idle_threads()
+    if not _open:
+        _swap_handlers(_exit, signal.SIG_DFL)
 
 
 def close_all() -> None:
@@ -50,20 +60,39 @@ def _exit(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
-def _restore_sigterm() -> None:
-    if not _open and _on_main_thread() and signal.getsignal(signal.SIGTERM) is _exit:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+def _finishes(closing: "concurrent.futures.Future[None]") -> bool:
+    """Wait for it, for as long as the loop still runs."""
+    if runtime.is_on_loop():
+        return True
+    while not concurrent.futures.wait([closing], _BLOCKED_SECONDS).done:
+        if not runtime.answers(runtime.loop(), _BLOCKED_SECONDS):
+            return False
+    return True
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def _swap_handlers(old: Any, new: Any) -> None:
+    for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        if signal.getsignal(number) is old:
+            signal.signal(number, new)
 
 
 def _forget_after_fork() -> None:
     _open.clear()
-    _restore_sigterm()
+    _swap_handlers(_exit, signal.SIG_DFL)
+
+
+def _abandon_hung_calls() -> None:
+    """At exit Python joins the threads of every `ThreadPoolExecutor`, and a hung tool may be in one.
+
+    The threads that user code starts from ours are daemons, which are meant not to be waited for.
+    """
+    joined: Any = getattr(concurrent.futures.thread, "_threads_queues", {})
+    for thread in [thread for thread in joined if thread.daemon]:
+        del joined[thread]
 
 
 atexit.register(close_all)
+with contextlib.suppress(AttributeError, RuntimeError):  # Only this hook runs before that of `concurrent.futures`.
+    threading._register_atexit(_abandon_hung_calls)  # type: ignore[attr-defined]
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_after_fork)

@@ -120,6 +120,11 @@ class Source:
             self._toolsets[key, task.role, task.access] = toolset
         return toolset
 
+    def prepare(self, afresh: bool = False) -> None:
+        """Call this before a model loads, and with `afresh` when training or an evaluation begins."""
+        if not self.supervisor.is_closed:
+            self.backend.prepare(afresh)
+
     def start(self, task: Task, after: AwaitableFuture[None] | None = None, can_wait: bool = False) -> Episode:
         """Begin an episode without waiting for it. Its reset starts once the teardown `after` has finished.
 
@@ -127,15 +132,19 @@ class Source:
         """
         if self.supervisor.is_closed:
             raise SetupError("This AgentEnv is closed. Train inside its `with` block, or make a new one.")
+        self.prepare()
         return (AgentEpisode if self.is_agent else Episode)(self.supervisor, task, self.toolset(task), after, can_wait)
 
     def health(self, outcome: Outcome) -> Health:
-        return Health(self.name, self.settings.max_fault_rate, outcome.fault, self.backend.advice)
+        # Agents often raise on an untrained model's replies, which is the very thing that training mends.
+        crash = outcome.crash if outcome.crash and outcome.crash.phase != "agent" else None
+        return Health(self.name, self.settings.max_fault_rate, outcome.fault, crash)
 
     def result(self, outcome: Outcome, group: str) -> Result:
         fault = unscored_cause(outcome.fault.cause if outcome.fault else None, outcome.reward)
         task_id, metrics = self.task_id(outcome.task), tuple(outcome.metrics.items())
-        return Result(self.name, task_id, group, outcome.ending.value, outcome.reward, outcome.solved, fault, metrics)
+        ending, crash = outcome.ending.value, outcome.crash.cause if outcome.crash else None
+        return Result(self.name, task_id, group, ending, outcome.reward, outcome.solved, fault, metrics, crash)
 
     def tools_shown(self, outcome: Outcome) -> list[dict[str, Any]]:
         return outcome.tools if isinstance(outcome, AgentOutcome) else self.toolset(outcome.task).schemas

@@ -11,7 +11,7 @@ from typing import Any
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.episode import ABORTED, Episode
-from agentenv_trl.core.errors import classify, logger
+from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.settings import Settings
@@ -67,7 +67,7 @@ class EpisodeSupervisor:
         except asyncio.CancelledError:
             verdict = ABORTED
         except Exception as error:
-            verdict = classify(error, "judge")
+            verdict = self.settings.rule.classify(error, "judge")
         seconds = outcome.seconds["score"] + time.perf_counter() - started
         outcome = replace(outcome, seconds={**outcome.seconds, "score": seconds})
         return judging.with_verdict(self.settings, outcome, verdict)
@@ -82,7 +82,7 @@ class EpisodeSupervisor:
         try:
             await runner.close(self.settings.close_timeout, close_again=partial(self.tear_down, runner))
         except Exception as error:
-            self.log.failure("failed_teardowns", classify(error, "close"), runner.context.task)
+            self.log.failure("failed_teardowns", self.settings.rule.classify(error, "close"), runner.context.task)
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._close())

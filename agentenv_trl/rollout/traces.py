@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from agentenv_trl.core.content import Messages
-from agentenv_trl.core.errors import Fault, logger
+from agentenv_trl.core.errors import logger
+from agentenv_trl.core.failures import Fault
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.rollout.blocks import data_url, is_image, with_blocks
 
@@ -33,6 +34,7 @@ PHASES_OF_WAITING = ("queue", "reset", "tools", "score")
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _NO_FAULT = Fault("", "")
+_LATER_COLUMNS = ("reason", "crash")
 _BLOCK = 1 << 16
 _writing = threading.Lock()
 
@@ -69,6 +71,7 @@ class Result(NamedTuple):
     fault: str | None
     metrics: tuple[tuple[str, float], ...] = ()
     """The world's, as pairs, so that results can be sorted and hashed."""
+    crash: str | None = None
 
 
 def unscored_cause(fault: str | None, reward: float | None) -> str | None:
@@ -84,12 +87,14 @@ class TraceWriter:
         self.lost = 0
         """Episodes that could not be written."""
         self._run = uuid.uuid4().hex[:12]
-        self._has_reasons: bool | None = None
+        self._missing_columns: set[str] | None = None
 
     def __call__(self, played: Played) -> None:
         rank = _rank()
         try:
-            row = _row(played, self._run, rank) | ({"reason": played.outcome.reason} if self._takes_reasons() else {})
+            row = _row(played, self._run, rank)
+            for column in self._columns_left_out():
+                del row[column]
             # Arrow refuses a lone surrogate, which a model can spell in JSON.
             line = (_as_json(row) + "\n").encode(errors="replace")
             with _writing:
@@ -103,12 +108,13 @@ class TraceWriter:
                     *(self.folder, self.lost, error),
                 )
 
-    def _takes_reasons(self) -> bool:
-        """A folder that was begun without the column `reason` goes on without it, or `datasets` could not load it."""
-        if self._has_reasons is None:
-            first_lines = (_first_line(path) for path in self.folder.glob(FILES))
-            self._has_reasons = all(b',"reason":' in line for line in first_lines if line.endswith(b"\n"))
-        return self._has_reasons
+    def _columns_left_out(self) -> set[str]:
+        """A folder that was begun without a column goes on without it, or `datasets` could not load it."""
+        if self._missing_columns is None:
+            first_lines = [line for line in map(_first_line, self.folder.glob(FILES)) if line.endswith(b"\n")]
+            keys = {column: f',"{column}":'.encode() for column in _LATER_COLUMNS}
+            self._missing_columns = {column for column, key in keys.items() for line in first_lines if key not in line}
+        return self._missing_columns
 
     def write_step(self, step: int, seconds: Mapping[str, float]) -> None:
         """Add a training step's seconds. They go into a CSV file, which a search for the traces' JSON does not find."""
@@ -163,6 +169,8 @@ def _row(played: Played, run: str, rank: int) -> dict[str, Any]:
         "prompt": _messages_as_json(outcome.prompt if played.prompt is None else played.prompt),
         "completion": _messages_as_json(outcome.completion if played.completion is None else played.completion),
         "tools": _as_json(list(played.tools)),
+        "reason": outcome.reason,
+        "crash": outcome.crash.cause if outcome.crash else "",
     }
 
 

@@ -98,5 +98,6 @@ def _facts(source: Source, task: Task) -> TaskFacts:
         max_calls=task.max_calls,
         observes=source.backend.observes(task),
         needs_reply=source.backend.needs_reply(task),
+        has_own_end=source.backend.has_own_end(task),
         timeouts=timeouts,
     )

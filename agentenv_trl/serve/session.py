@@ -130,7 +130,7 @@ class Session(Environment):  # type: ignore[misc]
         """An observation's `done`, `reward` and `metadata`. With `scored`, wait for a finished episode's score."""
         assert self._playing is not None
         source, episode = self._playing
-        if report.ending is None or not (scored or report.ending == Ending.FAULT):
+        if report.ending is None or not (scored or report.ending in (Ending.FAULT, Ending.CRASHED)):
             return {"done": report.ending is not None, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
         outcome = await episode.outcome
         if not self._recorded:
@@ -139,7 +139,11 @@ class Session(Environment):  # type: ignore[misc]
         if outcome.fault is not None:
             report.fault = outcome.fault.cause
             return _failure(f"The world failed ({outcome.fault.cause}). The server's log says why.", report)
-        report.solved, report.metrics, report.reason = outcome.solved, dict(outcome.metrics), outcome.reason
+        report.solved, report.metrics = outcome.solved, dict(outcome.metrics)
+        if outcome.crash is not None:  # Its reason is a traceback, which may quote the task's `config`.
+            report.crash = outcome.crash.cause
+        else:
+            report.reason, report.incomplete = outcome.reason, episode.is_incomplete
         return {"done": True, "reward": outcome.reward, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
 
     def _leave(self) -> AwaitableFuture[None] | None:

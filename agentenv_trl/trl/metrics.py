@@ -10,6 +10,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
 from agentenv_trl.core.outcome import Ending
+from agentenv_trl.core.ranking import Standing
 from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.source import Source
 from agentenv_trl.rollout.traces import Result, TraceWriter
@@ -32,6 +33,7 @@ class Summary(NamedTuple):
 
     health: Health
     result: Result
+    standing: Standing
     values: dict[str, float]
 
 
@@ -49,16 +51,15 @@ def _summarize(source: Source, rollout: Rollout, group: str) -> Summary:
             "turns_answered": rollout.episode.turn,
             "turns_left_open": outcome.turns_left_open,
             "segments": len(rollout.played.segments),
+            CRASHED: outcome.crash is not None,
         }
-        if source.is_agent:
-            values[CRASHED] = outcome.crash is not None
         if outcome.crash is not None:
             values[f"{CRASHED}/{outcome.crash.cause}"] = 1
         values |= {f"world{world}/{name}": value for name, value in outcome.metrics.items()}
     if outcome.solved is not None and outcome.reward is not None:
         values |= {"solve_rate": outcome.solved, f"solve_rate{world}": outcome.solved}
         values |= {f"reward{world}": outcome.reward} if world else {}
-    return Summary(source.health(outcome), source.result(outcome, group), values)
+    return Summary(source.health(outcome), source.result(outcome, group), outcome.standing, values)
 
 
 def _add_rollouts(metrics: Metrics, summaries: Iterable[Summary]) -> None:
@@ -84,8 +85,10 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         self._batches = 0
         self.on_step_begin()
 
-    def add_batch(self, trainer: Any, rollouts: Sequence[Rollout], timing: Timing, metrics: Metrics) -> list[int]:
-        """Gather every rank's outcomes, so that all log the same and stop together. Returns the unscored rows."""
+    def add_batch(
+        self, trainer: Any, rollouts: Sequence[Rollout], timing: Timing, metrics: Metrics
+    ) -> dict[int, Summary]:
+        """Gather every rank's outcomes, so that all log the same and stop together. Returns them by row."""
         mine = self._record(trainer, rollouts, waited=sum(timing.waits.values()) / len(rollouts))
         by_rank, timings = zip(*gather_object([(mine, timing)]), strict=True)
         summaries = {row: summary for rank in by_rank for row, summary in rank.items()}
@@ -94,7 +97,7 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         self.evaluated += [summary.result for summary in summaries.values() if not trainer.model.training]
         self._monitor.check([summary.health for summary in summaries.values()])
         self._batches += 1
-        return [row for row, each in summaries.items() if each.health.fault is not None and each.result.reward is None]
+        return summaries
 
     def _record(self, trainer: Any, rollouts: Sequence[Rollout], waited: float) -> dict[int, Summary]:
         """Write this rank's traces, and return its summaries by row. A plain TRL class has neither."""

@@ -1,6 +1,7 @@
 """The rewards that depend on a whole group, which may be spread over several ranks."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -9,6 +10,7 @@ from accelerate.utils import gather_object
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.core.ranking import Standing, ranked
 from agentenv_trl.rollout import judging
 from agentenv_trl.rollout.policy import together
 from agentenv_trl.trl.rollouts import Rollout
@@ -20,19 +22,44 @@ def defer_judging(rollouts: Sequence[Rollout]) -> None:
             source.supervisor.judged_in_groups.add(rollout.episode)
 
 
-def settle_groups(rollouts: Sequence[Rollout], size: int, is_training: bool) -> None:
-    """Every rank must call this. One gather tells them all which of the further steps the batch needs."""
+def judge_groups(rollouts: Sequence[Rollout], size: int) -> None:
+    """Every rank must call this."""
     waiting = [
         (each.row, judging.transcript(each.episode, each.played.outcome))
         for each in rollouts
         if each.source and each.episode in each.source.supervisor.awaiting_verdicts
     ]
-    has_crash = is_training and any(each.played.outcome.crash for each in rollouts)
-    waiting_by_rank, crash_by_rank = zip(*gather_object([(waiting, has_crash)]), strict=True)
-    if any(waiting_by_rank):
-        _rank_groups({each.row: each for each in rollouts}, chain(*waiting_by_rank), size)
-    if any(crash_by_rank):
-        _put_crashes_last(rollouts, size)
+    if transcripts := gather_object(waiting):
+        _rank_groups({each.row: each for each in rollouts}, transcripts, size)
+
+
+def rank_rewards(rewards: Any, weights: Sequence[float], standings: Mapping[int, Standing], size: int) -> Any:
+    """Apply `ranked` to each column of all ranks' rewards, since TRL may normalise each by itself.
+
+    `standings` lacks the rows of plain TRL classes, whose rewards stay as they are.
+    """
+    rows = rewards.tolist()
+    for start in range(0, len(rows), size):
+        if start not in standings:
+            continue
+        group = rows[start : start + size]
+        its_standings = _with_missing_parts(group, [standings[row] for row in range(start, start + len(group))])
+        for column, weight in enumerate(weights):
+            sign = math.copysign(1, weight)
+            for row, reward in zip(group, ranked([sign * row[column] for row in group], its_standings), strict=True):
+                row[column] = math.nan if reward is None else sign * reward
+    return rewards.new_tensor(rows)
+
+
+def _with_missing_parts(group: list[list[float]], standings: list[Standing]) -> list[Standing]:
+    """A rollout is incomplete if it lacks a reward that another of its group has."""
+    given = [{column for column, reward in enumerate(row) if math.isfinite(reward)} for row in group]
+    scored = [columns for columns, standing in zip(given, standings, strict=True) if standing is not Standing.UNSCORED]
+    expected = set[int]().union(*scored)
+    return [
+        Standing.INCOMPLETE if columns != expected and standing in (Standing.COMPLETE, Standing.CUT_OFF) else standing
+        for columns, standing in zip(given, standings, strict=True)
+    ]
 
 
 def _rank_groups(mine: dict[int, Rollout], transcripts: Iterable[tuple[int, Any]], size: int) -> None:
@@ -51,17 +78,7 @@ def _rank_groups(mine: dict[int, Rollout], transcripts: Iterable[tuple[int, Any]
         if rollout := mine.get(row):
             supervisor = rollout.episode.supervisor
             _rescore(rollout, judging.with_verdict(supervisor.settings, rollout.played.outcome, verdict))
-            supervisor.log.unscored(rollout.played.outcome)
-
-
-def _put_crashes_last(rollouts: Sequence[Rollout], size: int) -> None:
-    """An agent's crash earns no more than the worst of its group."""
-    rewards = gather_object([None if each.played.outcome.fault else each.played.outcome.reward for each in rollouts])
-    for rollout in rollouts:
-        if rollout.played.outcome.crash is not None:
-            start = rollout.row // size * size
-            worst = min(reward for reward in rewards[start : start + size] if reward is not None)
-            _rescore(rollout, replace(rollout.played.outcome, reward=worst))
+            supervisor.log.failed(rollout.played.outcome)
 
 
 def _rescore(rollout: Rollout, outcome: Outcome) -> None:

@@ -36,7 +36,7 @@ from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.fast_learning import ALL_OFF, choose_scorer, why_every_rollout_counts
 from agentenv_trl.trl.images import TRLS_INPUTS, RowImages, seeing
 from agentenv_trl.trl.metrics import RunLog, Timing
-from agentenv_trl.trl.ranking import defer_judging, settle_groups
+from agentenv_trl.trl.ranking import defer_judging, judge_groups, rank_rewards
 from agentenv_trl.trl.regrouping import regroup
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
 from agentenv_trl.trl.rows import GROUP, Collator
@@ -132,6 +132,8 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             raise SetupError(f'`sampler` is "auto" or "trl", not {sampler!r}.')
         check_settings(given.get("args"), given.get("train_dataset"), adaptive_sampling, refill)
         _check_rewards(given.get("args"), world_weight, turn_advantages)
+        for worlds in set(filter(None, map(source_of, _factories(given)))):
+            worlds.prepare(afresh=True)
         processor = given.get("processing_class") if isinstance(given.get("processing_class"), ProcessorMixin) else None
         given["processing_class"] = _checked_processing_class(given)
         with acceptable_to_trl(given["processing_class"] if _needs_tools(given) else None):
@@ -247,7 +249,11 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
                 batch["advantages"] *= batch[GROUP].new_tensor([not each for each in played.is_equal])[batch[GROUP]]
         elif self.refill:
             self._advisor.say("Not refilling, because a batch holds images.")
-        return by_turn(played, self._turns, self) if self.turn_advantages and self.model.training else played
+        return (
+            by_turn(played, self._turns, self._standings, self)
+            if self.turn_advantages and self.model.training
+            else played
+        )
 
     def _needs_lockstep(self) -> bool:
         if self.sampler == "trl":
@@ -277,10 +283,14 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             if not sampler.takes_images and on_any_rank(any(each.policy.needs_other_sampler for each in rollouts)):
                 raise _ImagesForVllmError
             played = time.perf_counter()
-            settle_groups(rollouts, group_size(self), self.model.training)
+            judge_groups(rollouts, group_size(self))
             sampler.waited["score"] += time.perf_counter() - played
             timing = Timing(time.perf_counter() - started, sampler.waited)
-            self._unscored = self._log.add_batch(self, rollouts, timing, metrics)
+            summaries = self._log.add_batch(self, rollouts, timing, metrics)
+            self._standings = {row: each.standing for row, each in summaries.items()}
+            self._unscored = [
+                row for row, each in summaries.items() if each.health.fault and each.result.reward is None
+            ]
             if not self.off_the_record:
                 facts = gather_object([Facts.of(each.played) for each in rollouts])
                 self._advisor.played(facts, self.max_completion_length, self._renderer.context_length)
@@ -373,7 +383,9 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             rewards = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         # TRL leaves a rollout out of its group only if every reward function does.
         rewards[self._unscored] = torch.nan
-        return rewards
+        if not self.model.training:  # An evaluation reports what was earned.
+            return rewards
+        return rank_rewards(rewards, self.reward_weights.tolist(), self._standings, self.num_generations)
 
     def _is_overridden(self, name: str) -> bool:
         """Whether a subclass, another base class or a patch has a method of this name."""

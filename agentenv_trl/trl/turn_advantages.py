@@ -4,13 +4,15 @@ A turn's return is its rollout's total reward, less what the world gave before t
 mean return at the same turn. Where no world gives rewards on the way, every turn gets TRL's own advantage.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import gather_object
 from trl.trainer.utils import nanstd
 
+from agentenv_trl.core.ranking import Standing
+from agentenv_trl.trl.ranking import rank_rewards
 from agentenv_trl.trl.rollouts import Rollout
 from agentenv_trl.trl.task_sampling import Round, equal_groups
 
@@ -33,13 +35,14 @@ class Turns(NamedTuple):
         return cls(loss_mask, lengths, earned if is_scored else [0.0] * len(earned))
 
 
-def by_turn(played: Round, turns: Sequence[Turns], trainer: Any) -> Round:
+def by_turn(played: Round, turns: Sequence[Turns], standings: Mapping[int, Standing], trainer: Any) -> Round:
     """`turns` are this rank's. Every rank must call this."""
     earned = gather_object([each.earned_before for each in turns])
     most, size = max(map(len, earned)), trainer.num_generations
     before = torch.tensor([each + each[-1:] * (most - len(each)) for each in earned], dtype=torch.float32)
     # The column for the end is left out, unless it is the only one.
     returns = (torch.tensor(played.rewards)[:, None] - trainer.world_weight * before)[:, : max(1, most - 1)]
+    returns = rank_rewards(returns, [1.0] * returns.size(1), standings, size)
     is_equal = equal_groups(returns, size)
     advantages = _normalised(returns.view(-1, size, returns.size(1)), trainer.scale_rewards)
     advantages[torch.tensor([bool(each) for each in is_equal])] = 0

@@ -84,7 +84,7 @@ def expert_games(
             played = list(zip(chunk, runtime.run(together(plays)), strict=True))
             monitor.check([source.health(game.outcome) for (source, _), game in played])
             for (source, _), game in played:
-                if game.outcome.fault is None and game.completion:
+                if game.outcome.failure is None and game.completion:
                     messages, tools = game.prompt + until_rewritten(game.completion), source.tools_shown(game.outcome)
                     conversations.append(Conversation(messages=messages, tools=tools, prompt_length=len(game.prompt)))
                 if source.backend.has_expert and game.outcome.solved is not None:

@@ -113,7 +113,7 @@ class Sql(World):
         if status < 0:  # stopped by the system, for passing a limit
             raise ToolError(sql_runner.TOO_COSTLY)
         if status:
-            raise WorldError(f"the query's process failed: {output[-500:]}", "database_error")
+            raise RuntimeError(f"the query's process failed: {output[-500:]}")
         answer = json.loads(output)
         if "error" in answer:
             raise ToolError(answer["error"])

@@ -47,7 +47,9 @@ def workspace_of_a_killed_process(folder, **options):
 
 
 def has_ended(process):
+    """Wait for the end of a process, or of the one with this id."""
     with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(process) if isinstance(process, int) else process
         for _ in range(WAIT):  # an orphan stays a zombie where nothing reaps it, and `wait` would not return
             if process.status() == psutil.STATUS_ZOMBIE:
                 return True

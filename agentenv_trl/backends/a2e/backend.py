@@ -25,17 +25,8 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.tasks.workspace import check_collect, destination
 
-_ADVICE = {
-    "host_error": 'pass the error\'s code to AgentEnv.a2e, as in `mistakes=["runtime_error"]`',
-    "tool_timeout": 'pass `mistakes=["timeout"]` to AgentEnv.a2e',
-    "tool_error": "raise ToolError in the action's function",
-    "batch_error": 'pass `batch_step="off"` to AgentEnv.a2e, and the error\'s code in `mistakes`',
-}
-
 
 class HostBackend(Backend):
-    advice = _ADVICE
-
     def __init__(
         self, address: Address, options: Options, definitions: list[Definition], new_link: Callable[[Pool], Link]
     ) -> None:
@@ -66,6 +57,9 @@ class HostBackend(Backend):
 
     def needs_reply(self, task: Task) -> bool:
         return bool(task.turns) or self._options.needs_reply
+
+    def has_own_end(self, task: Task) -> bool:
+        return not self.needs_reply(task)
 
     async def close(self) -> None:
         if (link := self._links.pop(os.getpid(), None)) is not None:

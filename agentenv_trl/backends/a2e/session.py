@@ -16,6 +16,7 @@ from agentenv_trl.backends.a2e.options import SessionOptions
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.connections import BRIEF_SECONDS, client_settings
 from agentenv_trl.core.content import MAX_MESSAGE_BYTES
+from agentenv_trl.core.deadline import within
 from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
 # Servers drop an idle connection after 5 s. A step sent just then would fail, and a step must never be sent twice.
@@ -244,7 +245,7 @@ def _decode(data: bytes) -> Message:
 @contextlib.asynccontextmanager
 async def _deadline(seconds: float, what: str) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(seconds):
+        async with within(seconds):
             yield
     except TimeoutError:
         raise DeadlineError(f"no answer to {what} within {seconds:g} s") from None

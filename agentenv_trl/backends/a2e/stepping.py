@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, checked, protocol_error
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.session import Session
-from agentenv_trl.core.errors import WorldError, logger
+from agentenv_trl.core.errors import CrashError, WorldError, logger
 
 Scope = Literal["host", "session", "off"]
 """A batch may name any episode on the host, or only one session's episodes. With "off" there are no batches."""
@@ -28,8 +28,6 @@ class Stepper:
     def __init__(self, scope: Scope, timeout: float) -> None:
         self.scope = scope
         self._batching, self._timeout = scope != "off", timeout
-        self.batched: set[str] = set()
-        """The episodes whose steps are in a batch that the host has not answered."""
         self._waiting: list[_Step] = []
         self._batches: set[asyncio.Task[None]] = set()
 
@@ -61,7 +59,7 @@ class Stepper:
             self._batching = False
             logger.warning("A2E: going on with single steps, since %s", error)
             if not error.unserved:  # some may have run, so none is sent again
-                results[:] = [WorldError(str(error), "batch_error")] * len(steps)
+                results[:] = [CrashError(str(error), "batch_error")] * len(steps)
         except Exception as error:
             results[:] = [error] * len(steps)
         for step, result in zip(steps, results, strict=True):
@@ -70,23 +68,13 @@ class Stepper:
 
     async def _send(self, steps: list[_Step]) -> list[Message | Exception]:
         episode_ids, actions = [step.episode_id for step in steps], [step.action for step in steps]
-        self.batched.update(episode_ids)
-        try:
-            reply = await steps[0].session.request(
-                "env/batch_step/req", self._timeout, episode_ids=episode_ids, actions=actions
-            )
-        except TimeoutError:
-            raise slow_batch() from None
-        finally:
-            self.batched.difference_update(episode_ids)
+        reply = await steps[0].session.request(
+            "env/batch_step/req", self._timeout, episode_ids=episode_ids, actions=actions
+        )
         results = reply.get("results")
         if not isinstance(results, list) or [type(result) for result in results] != [dict] * len(steps):
             raise protocol_error(f"no list of {len(steps)} results in answer to a batch step")
         return [HostError("env/step/req", result) if result.get("type") == "error" else result for result in results]
-
-
-def slow_batch() -> WorldError:
-    return WorldError("a batch of steps missed `tool_timeout`, and any of them may be the slow one", "batch_error")
 
 
 async def find_scope(pool: Pool, reset: Message, reset_timeout: float) -> Scope:

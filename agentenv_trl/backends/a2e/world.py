@@ -17,10 +17,10 @@ from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
 from agentenv_trl.backends.a2e.pool import Pool
 from agentenv_trl.backends.a2e.pushes import Inbox, call_back
 from agentenv_trl.backends.a2e.session import Session
-from agentenv_trl.backends.a2e.stepping import Scope, Stepper, slow_batch
+from agentenv_trl.backends.a2e.stepping import Scope, Stepper
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.settings import Settings
@@ -31,7 +31,9 @@ from agentenv_trl.tasks.workspace import Artifact
 MISTAKES = frozenset({"tool_error", "tool_denied", "unknown_tool", "unknown_action", "schema_violation"})
 """The error codes that are always the model's doing."""
 _MAX_MISTAKE_CHARS = 900
-_BREAKDOWNS = frozenset({"sandbox_crash", "out_of_memory", "timeout", "unauthorized", "version_mismatch"})
+_REFUSED_CONNECTION = frozenset({"unauthorized", "version_mismatch"})
+_BREAKDOWNS = frozenset({"sandbox_crash", "out_of_memory", "timeout", *_REFUSED_CONNECTION})
+"""With one of these codes, a tool's failure is not an ordinary result."""
 
 
 class ToolResult(BaseModel):
@@ -61,7 +63,7 @@ class Link:
     """What all of a process's episodes on one host share."""
 
     def __init__(self, pool: Pool, options: Options, settings: Settings, scope: Scope, data_root: str | None) -> None:
-        self.pool, self.options = pool, options
+        self.pool, self.options, self.rule = pool, options, settings.rule
         self.reset_timeout = settings.reset_timeout or LONGEST_WAIT
         self.tool_timeout = settings.tool_timeout or LONGEST_WAIT
         self.stepper = Stepper(scope, self.tool_timeout)
@@ -105,7 +107,7 @@ class HostWorld(World):
         link, on_push = self._link, self._options.on_push
         self._inbox = Inbox(None if on_push is None else partial(on_push, task))
         self._session, self._connected = await link.pool.acquire(), True
-        self._context.check_overrun = self._check_overrun
+        self._context.check_overrun = self._session.check_alive
         request = reset_request(self._options, task)
         if link.roots is not None:
             self._data = DataPlane(self._request, link.roots.take(), link.reset_timeout)
@@ -128,12 +130,9 @@ class HostWorld(World):
         try:
             text = OVER if self._over else await move()
         except HostError as error:
-            if self._done:  # a push ended the game while the request was on its way
-                text = OVER
-            elif error.code in MISTAKES | self._options.mistakes:
-                raise self._mistake(error.text or error.code) from error
-            else:
-                raise
+            if not self._done:
+                raise self._failure(error.code, error.text, is_mistake=error.code in MISTAKES) from None
+            text = OVER  # a push ended the game while the request was on its way
         # Updates go first. They happened first, and a long result is cut from its end.
         return "\n".join([*self._inbox.read(), text])
 
@@ -157,9 +156,15 @@ class HostWorld(World):
         if result.success:
             return as_text(result.summary if result.summary and not result.data else result.data)
         why = as_text(result.error or result.data or "The tool failed.")
-        if result.error_code in _BREAKDOWNS - self._options.mistakes:
-            raise WorldError(f"the host's tool failed with {result.error_code}: {why:.1000}", "host_error")
-        raise self._mistake(why)
+        raise self._failure(result.error_code or "", why, is_mistake=result.error_code not in _BREAKDOWNS)
+
+    def _failure(self, code: str, text: str, is_mistake: bool) -> Exception:
+        """The exception for the host's error on a move of the model's."""
+        self._link.rule.check_message(text)
+        if is_mistake or code in self._options.mistakes:
+            return self._mistake(text or code)
+        message = f"the host answered with {code}: {text:.1000}"
+        return WorldError(message, "host_error") if code in _REFUSED_CONNECTION else CrashError(message, code)
 
     async def score(self, reply: str) -> Score | float:
         if self._link.stepper.scope == "host" and self._all_answered:
@@ -210,11 +215,6 @@ class HostWorld(World):
     def _over(self) -> bool:
         return self._done or self._truncated or not self._all_answered
 
-    async def _check_overrun(self, seconds: float) -> None:
-        if self._episode_id in self._link.stepper.batched:
-            raise slow_batch()
-        await self._session.check_alive()
-
     async def _request(self, kind: str, deadline: float | None = None, /, **fields: Any) -> Message:
         with self._in_flight():
             return await self._session.request(kind, deadline, **fields)
@@ -229,6 +229,7 @@ class HostWorld(World):
             self._all_answered = all_answered
             raise
         except (TimeoutError, asyncio.CancelledError):
+            self._context.incomplete = True
             self.finish()  # the host may still run the request, so the game ends even if this is a mistake
             raise
         self._all_answered = all_answered

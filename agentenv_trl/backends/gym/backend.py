@@ -37,8 +37,6 @@ class Registered:
 
 
 class GymBackend(ClassBackend):
-    advice = {"tool_error": "catch the error in a `gymnasium.Wrapper`, and raise ToolError"}
-
     def __init__(
         self, name: str, make: Callable[..., Any], actions: Sequence[str] | None, unfinished_reward: float, slots: Any
     ) -> None:
@@ -64,6 +62,9 @@ class GymBackend(ClassBackend):
         _, make, _, unfinished_reward, _ = self._arguments
         made_by = vars(make) if is_dataclass(make) else make
         return {"env": made_by, "unfinished_reward": unfinished_reward}
+
+    def has_own_end(self, task: Task) -> bool:
+        return True
 
     async def close(self) -> None:
         if fleet := self.world_kwargs.get("fleet"):

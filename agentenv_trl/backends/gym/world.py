@@ -78,7 +78,10 @@ def _rounded(value: Any) -> Any:
 
 @functools.cache
 def _warn_that_giving_up_wins() -> None:
-    logger.warning("This game's steps cost reward, so giving up at once wins. Set a negative `unfinished_reward`.")
+    logger.warning(
+        "This game's steps cost reward, so giving up at once wins in a group that finishes no game. "
+        "Set a negative `unfinished_reward`."
+    )
 
 
 class GymWorld(World):

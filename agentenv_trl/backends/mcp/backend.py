@@ -27,21 +27,17 @@ from agentenv_trl.signatures import accepts, check_arguments
 from agentenv_trl.tasks.workspace import Workspace
 
 _FUNCTIONS = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}
-_DEFINING = (*_FUNCTIONS, "faults", "path_arguments", "baseline", "needs_reply", "timeout_is_mistake")
+_DEFINING = (*_FUNCTIONS, "path_arguments", "baseline", "needs_reply", "timeout_is_mistake")
 
 
 class McpBackend(Backend):
-    advice = {
-        "tool_timeout": "pass `timeout_is_mistake=True`",
-        "score_error": "have `score` return a low reward for such a play, such as one that left no file",
-        "connection_lost": "disable the tool that ends the server, with an access rule",
-    }
-
     def __init__(
-        self, servers: dict[str, Server], options: Options, files: Sequence[Files], timeout: float | None
+        self, servers: dict[str, Server], options: Options, files: Sequence[Files], settings: Settings
     ) -> None:
         """`files` holds those of the first task, and those of one more if the tasks differ in them."""
-        self._arguments, self._servers = (servers, options, files, timeout), servers
+        self._arguments, self._servers = (servers, options, files, settings), servers
+        self._rule = settings.rule
+        self._first_overruns: dict[str, object] = {}
         self.name, self.has_expert = options.name or "+".join(servers), options.expert is not None
         self._options = options.model_copy(update={name: _function(options, name) for name in _FUNCTIONS})
         shared = _shared(servers, options.shared)
@@ -50,7 +46,7 @@ class McpBackend(Backend):
         self._pool = Pool(own, shared, options.baseline)
         self._stages_late = len(files) > 1 and not options.reads_files_at_start
         self._starts_ahead = options.start_ahead and (len(files) == 1 or self._stages_late)
-        self._listings = runtime.run(self._discover(files[0], timeout))
+        self._listings = runtime.run(self._discover(files[0], settings.reset_timeout))
         in_workspace = {name for name, each in own.items() if each.takes_real_paths}
         self._routes, self._tools = _offer(self._listings, in_workspace, (TimeoutError,) * options.timeout_is_mistake)
 
@@ -59,7 +55,8 @@ class McpBackend(Backend):
 
     def definition(self) -> dict[str, Any]:
         servers = {name: server.model_dump(exclude={"env", "headers"}) for name, server in self._servers.items()}
-        return {"servers": servers} | {name: getattr(self._options, name) for name in _DEFINING}
+        no_faults = {} if self._rule.faults else {"faults": None}  # Stored runs record it so.
+        return {"servers": servers, **no_faults} | {name: getattr(self._options, name) for name in _DEFINING}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools
@@ -68,7 +65,7 @@ class McpBackend(Backend):
         return bool(task.turns) or self._options.needs_reply
 
     async def make(self) -> McpWorld:
-        return McpWorld(self._options, self._routes)
+        return McpWorld(self._options, self._routes, self._rule, self._first_overruns)
 
     def executor(self) -> SerialExecutor:
         return SignalAwareExecutor()
@@ -76,6 +73,7 @@ class McpBackend(Backend):
     def preparation(self, world: Any, context: Context) -> Callable[[], object]:
         async def use(instance: Instance) -> Instance:
             world.instance, context.workspace = instance, instance.workspace
+            context.check_overrun = world.check_overrun
             await instance.check(self._listings)
             return instance
 
@@ -124,7 +122,7 @@ def connect(servers: Servers, tasks: list[Task], settings: Settings, keywords: d
     if options.score is None and settings.judge is None:
         raise SetupError("Give a function `score(world, reply)`, as `score=` or `-o score=file.py:name`, or a `judge`.")
     files = list(dict.fromkeys(task.files for task in tasks))[:2]
-    return McpBackend(read_servers(servers), options, files, settings.reset_timeout)
+    return McpBackend(read_servers(servers), options, files, settings)
 
 
 def _function(options: Options, name: str) -> Callable[..., Any] | None:

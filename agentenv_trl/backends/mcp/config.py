@@ -36,7 +36,6 @@ class Options(BaseModel, frozen=True):
     reads_files_at_start: bool = True
     start_ahead: bool = True
     needs_reply: bool = False
-    faults: re.Pattern[str] | None = None
     path_arguments: re.Pattern[str] = re.compile(
         r"(?i)(path|file|file_?name|dir|director(y|ie)|folder|repo|repository|root|cwd|source|src|destination|dest)s?$"
     )

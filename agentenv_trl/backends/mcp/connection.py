@@ -5,7 +5,7 @@ import contextlib
 import json
 import os
 import shutil
-import tempfile
+import uuid
 from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,15 @@ from mcp import ClientSession, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
 
 from agentenv_trl.backends.mcp.config import Server, is_script
+from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.janitor import make_log
 
 _CONNECTION_CLOSED = -32000
 _PING_SECONDS = 10
 _BAD_REQUEST_STATUSES = (400, 413, 422)
+_HTTP_FAILURE = uuid.uuid4().hex
+"""It marks an error that we made from an HTTP status. No server can send it."""
 _MAX_PAGES = 1000
 _LOG_BYTES = 1000
 
@@ -28,7 +32,8 @@ class Connection:
 
     def __init__(self, name: str, server: Server, workspace: Path) -> None:
         self.name, self._server, self._workspace = name, server.filled(workspace), workspace
-        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        self._log = make_log()
+        self.is_program = server.url is None
         self._session: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
         self._http_error = self._last_words = ""
@@ -57,6 +62,8 @@ class Connection:
                 raise
         finally:
             self._calls_running -= 1
+        if refusal.data == _HTTP_FAILURE:
+            raise WorldError(f"the MCP server {self.name!r} failed a call with {refusal.message}", "server_error")
         await self.check_alive()
         raise ToolError(refusal.message)
 
@@ -68,7 +75,7 @@ class Connection:
     async def answers(self) -> bool:
         """Whether a ping is answered in time. A connection that has ended raises a `WorldError`."""
         try:
-            async with asyncio.timeout(_PING_SECONDS):
+            async with deadline.within(_PING_SECONDS):
                 await self._unless_lost(self._session.result().send_ping())
         except TimeoutError:
             return False
@@ -147,20 +154,21 @@ class Connection:
         if response.request.method != "POST" or (status := response.status_code) < 400:
             return
         request = json.loads(response.request.content)
-        if status in _BAD_REQUEST_STATUSES and request.get("method") == "tools/call":
-            await _turn_into_refusal(response, request["id"])
+        if request.get("method") == "tools/call":
+            await _turn_into_error(response, request["id"])
         else:
             self._http_error = f"It answered with HTTP status {status}."
 
 
-async def _turn_into_refusal(response: Any, request_id: Any) -> None:
-    """The model's arguments can cause such a status, so it must reach the model as the protocol's own error."""
+async def _turn_into_error(response: Any, request_id: Any) -> None:
+    """As the protocol's own error, a status ends this call alone. The model's arguments can cause a bad request."""
     new_response = type(response)  # The package's versions use different HTTP libraries.
     original = new_response(response.status_code, headers=response.headers, stream=response.stream)
     await original.aread()
     error = {
         "code": types.INVALID_PARAMS,
         "message": f"HTTP status {original.status_code}. {original.text:.1000}".strip(),
+        "data": None if original.status_code in _BAD_REQUEST_STATUSES else _HTTP_FAILURE,
     }
     refusal = new_response(200, json={"jsonrpc": "2.0", "id": request_id, "error": error})
     response.status_code, response.headers, response.stream = refusal.status_code, refusal.headers, refusal.stream

@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.backends.janitor import make_workspace
 from agentenv_trl.backends.mcp.config import WORKSPACE, Server
 from agentenv_trl.backends.mcp.connection import Connection
 from agentenv_trl.core.errors import WorldError
 from agentenv_trl.core.folder import TemporaryFolder
+from agentenv_trl.core.janitor import make_workspace
 from agentenv_trl.core.task import TaskFile
 from agentenv_trl.signatures import map_texts
 from agentenv_trl.tasks.workspace import Workspace

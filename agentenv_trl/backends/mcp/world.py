@@ -9,13 +9,13 @@ from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_trl.backends.faults import reports_fault
 from agentenv_trl.backends.mcp.config import Options
 from agentenv_trl.backends.mcp.connection import Connection
 from agentenv_trl.backends.mcp.pool import Instance
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import as_text, joined
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
+from agentenv_trl.core.failures import FailureRule
 from agentenv_trl.core.images import picture_in
 from agentenv_trl.core.score import NO_SCORE, Score
 from agentenv_trl.core.task import Task
@@ -37,8 +37,14 @@ class Route:
 class McpWorld(World):
     """In a `def`, `call` and `data` wait for their result. In an `async def`, await them."""
 
-    def __init__(self, options: Options, routes: Mapping[str, Route]) -> None:
-        self._options, self._routes = options, routes
+    def __init__(
+        self, options: Options, routes: Mapping[str, Route], rule: FailureRule, first_overruns: dict[str, object]
+    ) -> None:
+        """All worlds share `first_overruns`: for each server, whose call ran out of time since it last answered."""
+        self._options, self._routes, self._rule = options, routes, rule
+        self._first_overruns, self._key = first_overruns, object()
+        self._waiting_for: str | None = None
+        """The server of a call that has had no answer."""
         self._overran: set[str] = set()
         """The servers that may still be busy with a call that was cut off."""
         self.instance: Instance | None = None
@@ -83,20 +89,39 @@ class McpWorld(World):
             message = _text_of(result)
         except ToolError as error:
             message = str(error)
-        if reports_fault(self._options.faults, message, [arguments, *(call.arguments for call in self.calls)]):
-            raise WorldError(f"the tool failed on the server: {message:.1000}", "server_error")
+        self._rule.check_message(message)
         raise ToolError(self.instance.as_shown(message))
 
     async def _send(self, route: Route, arguments: dict[str, Any]) -> dict[str, Any]:
-        connection = self.connections[route.server]
-        if route.server in self._overran and not await connection.answers():
-            raise ToolError("The server is still busy with the call that ran out of time.")
-        self._overran.discard(route.server)
+        connection, self._waiting_for = self.connections[route.server], route.server
         try:
-            return await connection.call(route.name, arguments)
+            if route.server in self._overran and not await connection.answers():
+                raise ToolError("The server is still busy with the call that ran out of time.")
+            self._overran.discard(route.server)
+            result = await connection.call(route.name, arguments)
         except asyncio.CancelledError:
             self._overran.add(route.server)
             raise
+        except WorldError as error:
+            raise CrashError(str(error), "server_died") if self._is_own(route.server) else error from None
+        self._waiting_for = None
+        self._first_overruns.pop(route.server, None)
+        return result
+
+    def _is_own(self, server: str) -> bool:
+        """Whether it was started for this episode, so that nothing but the episode's calls can have broken it."""
+        assert self.instance is not None
+        return server in self.instance.connections and self.connections[server].is_program
+
+    async def check_overrun(self) -> None:
+        """Others use this server too. If it is stuck, the first call to run out of time is taken for the cause."""
+        if (server := self._waiting_for) is None or self._is_own(server):
+            return
+        first = self._first_overruns.setdefault(server, self._key)
+        if await self.connections[server].answers():
+            self._first_overruns.pop(server, None)
+        elif first is not self._key:
+            raise WorldError(f"the MCP server {server!r} is stuck in another episode's call", "server_busy")
 
     def _with_real_paths(self, value: Any, name: str = "") -> Any:
         """Only an argument with the name of a path is changed. Any other may be content, which must stay as it is."""
@@ -112,12 +137,27 @@ class McpWorld(World):
         return self._options.setup and self._options.setup(self)
 
     def score(self, reply: str) -> Any:
-        """A call of the score's can fail through what the model did, such as deleting a file. That earns 0."""
+        """A call of the score's can fail through what the model did, such as deleting a file. That is a loss."""
         try:
             value = NO_SCORE if self._options.score is None else self._options.score(self, reply)
         except ToolError as error:
-            return _refused(error)
-        return _zero_if_refused(value) if inspect.isawaitable(value) else value
+            return self._refused(error)
+        return self._zero_if_refused(value) if inspect.isawaitable(value) else value
+
+    async def _zero_if_refused(self, score: Any) -> Any:
+        try:
+            return await score
+        except ToolError as error:
+            return self._refused(error)
+
+    def _refused(self, error: ToolError) -> Score:
+        warnings.warn(
+            "A call that `score` made has failed, so its rollout earns 0. If the model did not cause that, mend "
+            "`score`. The traces give the error as the score's `reason`.",
+            stacklevel=1,
+        )
+        self._context.incomplete = True
+        return Score(0.0, metrics={"score_call_failed": 1}, reason=f"A call of the score's failed: {error}")
 
     def expert(self, rng: Any) -> Any:
         return self._options.expert and self._options.expert(self, rng)
@@ -125,22 +165,6 @@ class McpWorld(World):
     async def close(self) -> None:
         if self.instance is not None:
             await self.instance.stop()
-
-
-async def _zero_if_refused(score: Any) -> Any:
-    try:
-        return await score
-    except ToolError as error:
-        return _refused(error)
-
-
-def _refused(error: ToolError) -> Score:
-    warnings.warn(
-        "A call that `score` made has failed, so its rollout earns 0. If the model did not cause that, mend `score`. "
-        "The traces give the error as the score's `reason`.",
-        stacklevel=1,
-    )
-    return Score(0.0, metrics={"score_call_failed": 1}, reason=f"A call of the score's failed: {error}")
 
 
 def _wait_unless_on_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:

@@ -20,15 +20,7 @@ from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context, World
-from agentenv_trl.rollout.health import CLASS_ADVICE
 from agentenv_trl.signatures import marked_tools
-
-_ADVICE = {
-    "server_error": 'pass AgentEnv a pattern for the server\'s message, as in `mistakes="Illegal move"`',
-    "tool_timeout": "pass a RemoteWorld as `world`, and give its tool @tool(mistakes=TimeoutError)",
-    "tool_error": "raise ToolError in your RemoteWorld's tool",
-}
-_SERVED_ADVICE = {cause: f"change the world on the server: {fix}" for cause, fix in CLASS_ADVICE.items()}
 
 
 class RemoteBackend(Backend):
@@ -37,10 +29,11 @@ class RemoteBackend(Backend):
         self.has_expert = worlds.has_expert
         self.sessions, self._plans, self._worlds = sessions, {plan.task.id: plan for plan in plans}, worlds
         self.hears_replies = self._overrides("on_reply")
-        self.advice = _SERVED_ADVICE if any(plan.offer.served for plan in plans) else _ADVICE
 
     def definition(self) -> dict[str, Any]:
         options = self.sessions.options.model_dump(exclude_defaults=True)
+        if options.get("reward") == "last":  # Wherever the default gives a reward, it gives this one.
+            del options["reward"]
         return {**self._worlds.definition(), "address": self.sessions.address, **options}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
@@ -60,6 +53,10 @@ class RemoteBackend(Backend):
 
     def needs_reply(self, task: Task) -> bool:
         return bool(task.turns) or self._worlds.world.needs_reply or self.hears_replies or self._plan(task).needs_reply
+
+    def has_own_end(self, task: Task) -> bool:
+        plan = self._plan(task)
+        return plan.has_own_end if plan.offer.served else not (plan.offer.takes_reply or self.needs_reply(task))
 
     async def close(self) -> None:
         await self.sessions.close()

@@ -15,11 +15,13 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
 
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.connections import BRIEF_SECONDS
+from agentenv_trl.core import deadline
 from agentenv_trl.core.content import MAX_MESSAGE_BYTES
-from agentenv_trl.core.errors import WorldError
+from agentenv_trl.core.errors import CrashError, WorldError
 
 _OPEN_SECONDS = 30.0
 _PING_TIMEOUT = 120.0
@@ -66,6 +68,7 @@ class Connection:
         self.opened_at = time.monotonic()
         self._socket = socket
         self._failure: tuple[str, str] | None = None
+        self._was_too_big = False
         self._answer: asyncio.Future[str | bytes | None] | None = None
         self._reader = asyncio.create_task(self._read())
 
@@ -112,7 +115,7 @@ class Connection:
     async def check_alive(self) -> None:
         """Raise unless the server answers a ping. It does so during a slow step, but not on a half-open connection."""
         try:
-            async with asyncio.timeout(BRIEF_SECONDS):
+            async with deadline.within(BRIEF_SECONDS):
                 await (await self._socket.ping())
         except (ConnectionClosed, TimeoutError):
             raise self.drop(WorldError("the server no longer answers, even to a ping", "connection_lost")) from None
@@ -152,6 +155,8 @@ class Connection:
             raise
         finally:
             self._answer = None
+        if frame is None and self._was_too_big:  # The model can ask for a huge result.
+            raise CrashError(f"the answer takes more than {MAX_MESSAGE_BYTES >> 20} MiB", "answer_too_big")
         if frame is None:
             assert self._failure is not None
             raise WorldError(*self._failure)
@@ -174,6 +179,7 @@ class Connection:
                     return
                 self._answer.set_result(frame)
         except ConnectionClosed as closed:
+            self._was_too_big = closed.sent is not None and closed.sent.code == CloseCode.MESSAGE_TOO_BIG
             self.drop(WorldError(f"the connection was lost: {closed}", "connection_lost"))
             if self._answer is not None and not self._answer.done():
                 self._answer.set_result(None)

@@ -24,6 +24,7 @@ class TaskFacts(BaseModel):
     max_calls: int | None = None
     observes: bool = False
     needs_reply: bool = False
+    has_own_end: bool = False
     timeouts: dict[str, float] = {}
     """The deadlines of the tools that the server times itself."""
 
@@ -49,6 +50,10 @@ class Report(BaseModel):
     ending: str | None = None
     fault: str | None = None
     """Only the cause is sent, since a fault's message may quote the task's `config`."""
+    crash: str | None = None
+    """Its type."""
+    incomplete: bool = False
+    """Whether a part of the reward is missing, or the model's own move cut the game short."""
     solved: bool | None = None
     metrics: dict[str, float] = {}
     reason: str = ""

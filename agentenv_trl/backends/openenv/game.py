@@ -1,16 +1,16 @@
-"""Plays one game on any OpenEnv server. It sends the actions, sorts mistakes from faults, and adds up the reward."""
+"""Plays one game on any OpenEnv server. It sends the actions, reads the errors, and adds up the reward."""
 
 import asyncio
 from typing import Any
 
-from agentenv_trl.backends.faults import reports_fault
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
 from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tasks import Plan
 from agentenv_trl.backends.openenv.tools import STEP
+from agentenv_trl.core import deadline
 from agentenv_trl.core.content import as_text, joined
 from agentenv_trl.core.episode import OVER
-from agentenv_trl.core.errors import ToolError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.images import Picture, picture_in
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.tools import END_TURN
@@ -19,7 +19,8 @@ from agentenv_trl.signatures import check_arguments, invalid_arguments
 
 LIST_TOOLS = {"type": "list_tools"}
 _MAX_OPEN_TURNS = 100
-_BROKEN = ("timeout", "transport_error")
+_RAISED_IN_A_STEP = ("EXECUTION_ERROR", "VALIDATION_ERROR", "SESSION_ERROR")
+"""With these codes, a server passes on what the environment raised on the model's action."""
 
 
 class Game:
@@ -28,11 +29,10 @@ class Game:
         self.rewards: list[float] = []
         self.done = False
         self.sessions, self._context = sessions, context
-        self._options = sessions.options
+        self._options, self._rule = sessions.options, sessions.settings.rule
         self._key = object()
         self._connection: Connection | None = None
         self._opening: list[Any] | None = None
-        self._sent: list[Any] = []  # the arguments so far, which an error may quote
         self._replies_sent = 0
         self._scored = self._cut_short = False
 
@@ -43,7 +43,7 @@ class Game:
     async def open(self, arguments: dict[str, Any]) -> Step:
         await self.close()  # a subclass may reset twice, and must not wait for its own session
         self._connection, step = await self.sessions.start(self._key, arguments, self._context)
-        self._context.check_overrun = lambda _: self._open_connection.check_alive()
+        self._context.check_overrun = lambda: self._open_connection.check_alive()
         await self._check_opening(step)
         self._opening = [arguments]
         self.sessions.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
@@ -98,10 +98,18 @@ class Game:
         elif not self.done:
             await self._check_still_open()
         if self.done and not self.rewards:
-            raise WorldError("the game ended, and the server never gave a reward", "no_reward")
+            raise CrashError("the game ended, and the server never gave a reward", "no_reward")
         self._mark_scored()
-        reward = sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1]
-        return Score(reward, solved=None if self.done and not self._cut_short else False)
+        return Score(self._total(), solved=None if self.done and not self._cut_short else False)
+
+    def _total(self) -> float:
+        """OpenEnv does not say whether a step's reward is that step's own or the score so far."""
+        if self._options.reward is None and any(self.rewards[:-1]):
+            raise SetupError(
+                f"{self.sessions.address.url} pays before the last step of a game ({self.rewards!s:.100}). Pass "
+                'reward="sum" if each step earns its own reward, or reward="last" if each gives the score so far.'
+            )
+        return sum(self.rewards) if self._options.reward == "sum" else (self.rewards or [0.0])[-1]
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -111,8 +119,8 @@ class Game:
         return len(self._context.replies) > self._replies_sent
 
     def _end_as_it_stands(self) -> None:
-        """The model caused the end, so the game is scored. If this were a fault, the model could dodge a bad score."""
-        self.done = self._cut_short = self._context.finished = True
+        """The model caused the end, so the game is scored, and ranks no higher than one that was played out."""
+        self.done = self._cut_short = self._context.finished = self._context.incomplete = True
         self.rewards = self.rewards or [0.0]
 
     def _mark_scored(self) -> None:
@@ -139,7 +147,6 @@ class Game:
             raise ToolError(OVER)
         arguments = action.get("arguments") if action.get("type") == "call_tool" else action
         check_arguments(arguments)
-        self._sent.append(arguments)
         opening, self._opening = self._opening, None
         try:
             step = await self._send(action)
@@ -169,9 +176,11 @@ class Game:
             return ToolError(f"The action is invalid. {OVER}")
         if error.code == "EXECUTION_ERROR" and self._matches_mistakes(error.text):
             return ToolError(error.text)
-        if error.code == "EXECUTION_ERROR":
-            error.args = (f"{error} (if the model can cause this, match it with the option `mistakes`)",)
-        return self._drop(error)
+        self._drop(error)
+        if error.code not in _RAISED_IN_A_STEP:
+            return error
+        self._rule.check_message(error.text)
+        return CrashError(f"{error} (to let the model play on, match it with the option `mistakes`)", "server_error")
 
     def _problems(self, error: ServerError, action: dict[str, Any]) -> list[tuple[Any, Any]]:
         """What is wrong with the action. This is empty if the invalid object was the server's own."""
@@ -193,10 +202,11 @@ class Game:
             kind, message = None, result_text(result)
         else:
             return step
-        is_broken = kind in _BROKEN and not self._matches_mistakes(message)
-        if is_broken or reports_fault(self._options.faults, message, self._sent):
-            raise self._drop(WorldError(f"the tool failed on the server: {message:.1000}", "server_error"))
-        raise ToolError(message)
+        self._rule.check_message(message)
+        if kind not in ("timeout", "transport_error") or self._matches_mistakes(message):
+            raise ToolError(message)
+        outage = self._drop(WorldError(f"the tool failed on the server: {message:.1000}", "server_error"))
+        raise CrashError(str(outage), "server_timeout") if kind == "timeout" else outage
 
     def _matches_mistakes(self, message: str) -> bool:
         return bool(self._options.mistakes and self._options.mistakes.search(message))
@@ -208,12 +218,12 @@ class Game:
                 return
             await self.reply(reply)
             reply = ""
-        raise WorldError(f"the server wants more replies after {_MAX_OPEN_TURNS} empty ones", "no_reward")
+        raise CrashError(f"the server wants more replies after {_MAX_OPEN_TURNS} empty ones", "no_reward")
 
     async def _check_still_open(self) -> None:
         """An open game's last reward only counts if the server still has the game."""
         try:
-            async with asyncio.timeout(self.sessions.settings.tool_timeout):
+            async with deadline.within(self.sessions.settings.tool_timeout):
                 await self._open_connection.request({"type": "state"}, "state")
         except TimeoutError:
             raise WorldError("the server no longer answers", "connection_lost") from None

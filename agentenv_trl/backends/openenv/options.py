@@ -11,7 +11,8 @@ from agentenv_trl.backends.address import ConnectionOptions
 class Options(ConnectionOptions):
     server_kind = "an OpenEnv server"
 
-    reward: Literal["last", "sum"] = "last"
+    reward: Literal["last", "sum"] | None = None
+    """It must be given for a server that pays before its last step."""
     observe: bool | None = None
     """Whether the reset's observation joins the prompt. By default, where a task has no prompt of its own."""
     full_timeout: Annotated[float, Field(ge=0)] = 120
@@ -20,5 +21,3 @@ class Options(ConnectionOptions):
     probe_each_task: bool = False
     mistakes: re.Pattern[str] | None = None
     """Exceptions on the server whose message matches are the model's doing."""
-    faults: re.Pattern[str] | None = None
-    """A tool's errors whose message matches are not the model's doing."""

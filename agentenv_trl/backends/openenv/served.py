@@ -9,7 +9,7 @@ from agentenv_trl.backends.openenv.extension import KEY, Report, Request
 from agentenv_trl.backends.openenv.game import Game, call_action
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.episode import OVER
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.images import with_pictures
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.score import Score
@@ -75,6 +75,7 @@ class ServedGame(Game):
             raise self._drop(bad_reply("no reward for a finished episode"))
         self.rewards.append(step.reward)
         self._mark_scored()
+        self._context.incomplete |= report.incomplete
         # Our episode adds the rewards of the turns again.
         return Score(step.reward - sum(self._context.rewards), report.solved, report.metrics, report.reason)
 
@@ -118,6 +119,8 @@ class ServedGame(Game):
             report = Report.model_validate(step.metadata.get(KEY))
         except ValidationError:
             raise self._drop(bad_reply("an answer that is not a served world's")) from None
+        if report.crash is not None:
+            raise CrashError(f"the world on {self.sessions.address.url} crashed. Its log says why", report.crash)
         if report.fault is None:
             return report
         message = f"{self.sessions.address.url}: {step.metadata.get('error')}"

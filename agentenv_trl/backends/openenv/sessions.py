@@ -17,7 +17,8 @@ from agentenv_trl.backends.connections import BRIEF_SECONDS, backoff
 from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step
 from agentenv_trl.backends.openenv.options import Options
 from agentenv_trl.backends.openenv.seeds import SeedWatch
-from agentenv_trl.backends.waiting import WaitingLine, reset_deadline_paused
+from agentenv_trl.backends.waiting import WaitingLine
+from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.world import Context
@@ -58,9 +59,9 @@ class Sessions:
             self._full_since, self._most_games = None, 0
         with self._line.join() as ticket:
             if context is None:
-                return await self._start_when_free(arguments, ticket, None)
+                return await self._start_when_free(arguments, ticket, can_wait=False)
             self._games.add(game)
-            started = await self._start_when_free(arguments, ticket, context if context.can_wait else None)
+            started = await self._start_when_free(arguments, ticket, context.can_wait)
             self._playing.add(game)
             self._capacity = self._capacity and max(self._capacity, len(self._playing))  # a server may have replicas
         if context.can_wait:  # if a subclass's `close` never releases the session, the line must still move on
@@ -127,13 +128,13 @@ class Sessions:
         return sys.maxsize if self._capacity is None else max(0, self._capacity - len(self._playing))
 
     async def _start_when_free(
-        self, arguments: dict[str, Any], ticket: asyncio.Event, waiter: Context | None
+        self, arguments: dict[str, Any], ticket: asyncio.Event, can_wait: bool
     ) -> tuple[Connection, Step]:
-        """A `waiter` sleeps while our own games fill the server. It polls if others do, since they leave unseen."""
+        """A game that can wait sleeps while our own fill the server. It polls if others do, as they leave unseen."""
         pauses = backoff()
         while True:
-            if waiter is not None:
-                await self._line.wait_for_turn(ticket, waiter, self._notice)
+            if can_wait:
+                await self._line.wait_for_turn(ticket, self._notice)
             ticket.clear()
             tried_at = self._trying[ticket] = asyncio.get_running_loop().time()
             try:
@@ -144,9 +145,10 @@ class Sessions:
                 capacity = error.data.get("max_sessions")
             finally:
                 del self._trying[ticket]
-            self._handle_full(capacity, can_wait=waiter is not None)
-            paused = contextlib.nullcontext() if waiter is None else reset_deadline_paused(waiter, tried_at)
-            with paused, contextlib.suppress(TimeoutError):
+            self._handle_full(capacity, can_wait)
+            if can_wait and (limit := deadline.current.get()) is not None:  # The refused try was part of the wait.
+                limit.add(asyncio.get_running_loop().time() - tried_at)
+            with deadline.paused() if can_wait else contextlib.nullcontext(), contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(next(pauses)):
                     await ticket.wait()
 

@@ -30,6 +30,7 @@ class Plan:
     offer: ServerTools = _NOT_YET_PROBED
     observes: bool = False
     needs_reply: bool = False
+    has_own_end: bool = False
 
 
 def listed_plans(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[Plan]:
@@ -107,7 +108,7 @@ def _served(task_id: str, split: str, row: dict[str, Any], offers: dict[str, Ser
     task = Task(id=task_id, split=split, prompt=facts.prompt, turns=facts.turns, max_calls=facts.max_calls)
     if (key := json.dumps([row.get("tools"), facts.timeouts])) not in offers:
         offers[key] = ServerTools.listed(row.get("tools"), served=True, timeouts=facts.timeouts)
-    return Plan(task, {"task_id": task_id}, "", offers[key], facts.observes, facts.needs_reply)
+    return Plan(task, {"task_id": task_id}, "", offers[key], facts.observes, facts.needs_reply, facts.has_own_end)
 
 
 def _check_playable(task: Task) -> None:

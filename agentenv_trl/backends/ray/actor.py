@@ -12,10 +12,11 @@ import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from agentenv_trl.backends.ray.host import Answer, Request
-from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.deadline import Deadline
+from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
 from agentenv_trl.core.folder import delete_tree
 from agentenv_trl.core.runner import GRACE_SECONDS
+from agentenv_trl.workers.host import Answer, Request
 
 _SWEEP_SECONDS = 10
 
@@ -27,7 +28,6 @@ class Actor:
         self.episodes: dict[int, Callable[[], None]] = {}
         """For each episode placed here, its world's `finish`."""
         self.call_slots = asyncio.Semaphore(concurrency)
-        """Calls queue here. Their deadlines start only when they leave the queue."""
         self.start_ended = asyncio.Event()
         """Set once it has started, or has failed to."""
         self.started = self.overdue = self.retired = False
@@ -48,9 +48,13 @@ class Actor:
             raise copy.copy(self._lost.result())  # each episode's traceback needs an exception of its own
 
     async def ask(self, request: Request) -> Answer | None:
-        """The answer, or `None` if the actor cannot even say that the deadline has passed."""
         self._used = True
-        answer: Answer | None = await self._call("serve", request.timeout, request)
+        self.raise_if_lost()
+        try:
+            answer: Answer | None = await self._call("serve", request.timeout, request)
+        except WorldError as error:
+            # Any call that was running may have killed the actor. The episodes that were idle or queued cannot have.
+            raise CrashError(str(error), "worker_died") if error.cause == "actor_died" else error from None
         return answer
 
     async def responds(self) -> bool:
@@ -59,7 +63,7 @@ class Actor:
     def kill(self, why: str) -> None:
         self._lose(WorldError(f"its Ray actor was killed, since {why}", "actor_killed"))
 
-    def vacate(self, episode: int) -> None:
+    async def vacate(self, episode: int) -> None:
         self.episodes.pop(episode, None)
         if self.retired and not self.episodes:
             self.kill("it was retired")
@@ -67,9 +71,9 @@ class Actor:
     async def _call(self, method: str, timeout: float | None, *arguments: Any) -> Any:
         self.raise_if_lost()
         result = asyncio.wrap_future(getattr(self._handle, method).remote(*arguments).future())
-        limit = None if timeout is None else timeout + GRACE_SECONDS
         try:
-            await asyncio.wait([result, self._lost], timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+            with Deadline(None if timeout is None else timeout + GRACE_SECONDS) as limit:
+                await asyncio.wait([result, self._lost, limit.passed], return_when=asyncio.FIRST_COMPLETED)
             if result.done():
                 return result.result()
         except RayError as error:

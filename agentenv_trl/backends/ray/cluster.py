@@ -14,7 +14,7 @@ from ray._private import node, ray_constants
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.threads import Worker
+from agentenv_trl.core.threads import JobThread
 from agentenv_trl.rollout import shutdown
 
 _OBJECT_STORE_BYTES = 256 << 20  # calls and results are text; Ray would reserve 30% of the memory
@@ -34,7 +34,7 @@ class Connection:
     def __init__(self) -> None:
         self._users = 0
         self._address: str | None = None
-        self._thread: Worker | None = None
+        self._thread: JobThread | None = None
         """Set while the connection is ours. Linux kills Ray's processes when the thread that started them ends."""
         self._lock = asyncio.Lock()
 
@@ -61,7 +61,7 @@ class Connection:
                 await self._disconnect()
 
     async def _connect(self, address: str) -> None:
-        self._thread, self._address = self._thread or Worker.lease(), address
+        self._thread, self._address = self._thread or JobThread.lease(), address
         try:
             await self._on_thread(_start_private if address == "local" else partial(_init, address))
         except Exception as error:

@@ -10,6 +10,7 @@ from ray import cloudpickle
 
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.failures import FailureRule
 from agentenv_trl.tasks import folders
 
 
@@ -23,38 +24,38 @@ class PackedBackend:
     folder: str
 
     @classmethod
-    def pack(cls, backend: Backend) -> "PackedBackend":
+    def pack(cls, backend: Backend, rule: FailureRule) -> "PackedBackend":
         try:
-            by_name = cloudpickle.dumps(backend)
+            by_name = cloudpickle.dumps((backend, rule))
         except Exception as error:
             raise SetupError(
                 f"{backend.name} cannot be sent to a Ray actor: {error}. Its class and `world_kwargs` must pickle: "
                 "pass a URL or a path in place of a connection or a lock, and open it in `reset`."
             ) from error
-        return cls(by_name, _pack_whole(backend), [os.path.abspath(path) for path in sys.path], os.getcwd())
+        return cls(by_name, _pack_whole(backend, rule), [os.path.abspath(path) for path in sys.path], os.getcwd())
 
-    def unpack(self) -> Backend:
+    def unpack(self) -> tuple[Backend, FailureRule]:
         """Also adopt the trainer's `sys.path` and folder where they exist, so that imports and paths work alike."""
         sys.path += [path for path in self.paths if path not in sys.path and os.path.exists(path)]
         if os.path.isdir(self.folder):
             os.chdir(self.folder)
         try:
-            backend: Backend = cloudpickle.loads(self.by_name)
+            backend, rule = cloudpickle.loads(self.by_name)
         except (ImportError, AttributeError):
             if self.whole is None:
                 raise
-            backend = cloudpickle.loads(self.whole)
-        return backend
+            backend, rule = cloudpickle.loads(self.whole)
+        return backend, rule
 
 
-def _pack_whole(backend: Backend) -> bytes | None:
+def _pack_whole(backend: Backend, rule: FailureRule) -> bytes | None:
     with contextlib.ExitStack() as stack:
         for module in _authors_modules(getattr(backend, "world", object)):
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return bytes(cloudpickle.dumps(backend))
+            return bytes(cloudpickle.dumps((backend, rule)))
         except Exception:  # a module with a lock or a connection in it can still be imported
             return None
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from agentenv_trl.backends.ray.actor import Actor
 from agentenv_trl.backends.ray.cluster import connection
-from agentenv_trl.backends.ray.host import Host
+from agentenv_trl.backends.ray.host import ActorHost
 from agentenv_trl.backends.ray.packing import PackedBackend
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.keywords import checked_keywords
@@ -48,7 +48,7 @@ def checked_options(keywords: dict[str, Any]) -> Options:
 
 
 def _actor_class(options: Options) -> Any:
-    return ray.remote(**{**_DEFAULT_OPTIONS, **options.actor_options, **_FIXED_OPTIONS})(Host)
+    return ray.remote(**{**_DEFAULT_OPTIONS, **options.actor_options, **_FIXED_OPTIONS})(ActorHost)
 
 
 class Pool:
@@ -73,11 +73,11 @@ class Pool:
                 if not actor.started:
                     actor.raise_if_lost()
             except BaseException:
-                actor.vacate(episode)
+                await actor.vacate(episode)
                 raise
             if actor.started and actor.alive:
                 return actor
-            actor.vacate(episode)
+            await actor.vacate(episode)
             if actor.alive and not actor.overdue:  # it is used again once it has started
                 actor.overdue = True
                 logger.warning("A Ray actor has not started yet, so its episodes go to others. Is the cluster full?")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from agentenv_trl.backends.reasoning_gym.scorer import BATCH, batch_of, score_apart
+from agentenv_trl.backends.reasoning_gym.scorer import BATCH, batch_of, score_apart, workers
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.extras import require
 from agentenv_trl.keywords import did_you_mean
@@ -30,6 +30,7 @@ class Puzzles:
             batch_of(self._dataset, 0)
         except (TypeError, AssertionError, ValueError) as error:
             raise SetupError(f"reasoning-gym refuses this `config` for {name}: {error}") from None
+        workers.prepare()
 
     def row(self, index: int) -> Any:
         return batch_of(self._dataset, index // BATCH)[index % BATCH]

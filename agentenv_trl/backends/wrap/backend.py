@@ -5,7 +5,7 @@ import copy
 import inspect
 import re
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
@@ -15,7 +15,7 @@ from agentenv_trl.backends.wrap.instances import Instance, Pool, has_close
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import joined, shorten
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError, logger
+from agentenv_trl.core.errors import SetupError, ToolError, logger
 from agentenv_trl.core.images import picture_in
 from agentenv_trl.core.score import NO_SCORE
 from agentenv_trl.core.settings import Settings
@@ -25,7 +25,6 @@ from agentenv_trl.core.world import World
 from agentenv_trl.rollout.schemas import ShownTool
 from agentenv_trl.signatures import accepts
 
-Faults = type[Exception] | Sequence[type[Exception]]
 _NOT_TOOLS = ("reset", "get_reward", "close")
 _QUESTION = re.compile(
     r"(?i)(?:\w+_)?(?:prompt|question|problem|instruction|query|input|message|conversation|task|text)s?(?:_statement)?"
@@ -56,18 +55,15 @@ def row_tasks(dataset: Any, split: str) -> list[Task]:
 
 
 class WrapBackend(Backend):
-    advice = {"tool_error": "raise an exception whose type is not in `faults`"}
-
     def __init__(
         self,
         factory: Callable[[], Any],
         rows: Any,
         settings: Settings,
-        faults: Faults = (),
         observe: bool | None = None,
         reuse: bool | None = None,
     ) -> None:
-        self.factory, self.rows, self.faults, self._settings = factory, rows, _checked_faults(faults), settings
+        self.factory, self.rows, self.rule, self._settings = factory, rows, settings.rule, settings
         self._has_warned = False
         self.pool = Pool(settings.close_timeout)
         self.holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
@@ -84,7 +80,7 @@ class WrapBackend(Backend):
         self.pool.reuse = self._reuse = not has_close(cls) if reuse is None else reuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.factory, self.rows, self._settings, self.faults, self._observes, self._reuse)
+        return type(self), (self.factory, self.rows, self._settings, self._observes, self._reuse)
 
     def _find_class(self) -> type:
         factory = self.factory
@@ -116,7 +112,7 @@ class WrapBackend(Backend):
         return {**row, ROUTE: task.id} if "task_id" in row else row
 
     def definition(self) -> dict[str, Any]:
-        return {"world": self.cls, "environment": self.factory, "faults": self.faults}
+        return {"world": self.cls, "environment": self.factory, "faults": self._settings.faults}
 
     def warn_of_empty_prompt(self, row: Mapping[str, Any]) -> None:
         """Call this when `reset` gave no text. TRL then trains on an empty prompt, without a word."""
@@ -189,8 +185,8 @@ class WrappedWorld(World):
             result = await instance.run(partial(method, **arguments))
         except Exception as error:
             # Arguments that the method does not take are the model's doing, even where `TypeError` counts as a fault.
-            if isinstance(error, (SetupError, WorldError, *self._backend.faults)) and accepts(method, (), arguments):
-                raise _as_fault(error) from error
+            if not self._backend.rule.is_mistake(error, (Exception,)) and accepts(method, (), arguments):
+                raise
             instance.healthy = True
             raise ToolError(str(error)) from None
         instance.healthy = True
@@ -202,18 +198,11 @@ class WrappedWorld(World):
         self._instance.healthy = False
         reward = await self._instance.run(self._instance.target.get_reward)
         self._instance.healthy = True
-        return NO_SCORE if reward is None else reward
+        return reward
 
     async def close(self) -> None:
         if not self._held:
             await self._backend.pool.give_back(self._instance)
-
-
-def _checked_faults(faults: Any) -> tuple[type[Exception], ...]:
-    kinds = tuple(faults) if isinstance(faults, list | tuple | set) else (faults,)
-    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
-        raise SetupError(f"`faults` takes exception types, such as (ConnectionError,), not {faults!r}.")
-    return kinds
 
 
 def _tool(cls: type, attribute: str) -> Tool:
@@ -266,13 +255,6 @@ def unshown_question(row: Mapping[str, Any]) -> str | None:
         return None
     named = (name for name in row if name != "prompt" and _QUESTION.fullmatch(str(name).strip()))
     return next((name for name in named if isinstance(row[name], str | list) and row[name]), None)
-
-
-def _as_fault(error: Exception) -> Exception:
-    if isinstance(error, SetupError):
-        return SetupError(str(error))
-    cause = error.cause if isinstance(error, WorldError) else "tool_error"
-    return WorldError(f"{type(error).__name__}: {error}", cause)
 
 
 def _as_text(value: Any, where: str) -> str:

@@ -16,7 +16,7 @@ class Instance:
     def __init__(self) -> None:
         self.target: Any = None
         self.healthy = True
-        """False once a method has faulted or was cancelled. The object's state is then unknown, so it is not reused."""
+        """False once a method has failed or was cancelled. The object's state is then unknown, so it is not reused."""
         self.closed = False
         self._executor = SignalAwareExecutor(pinned=True)
         self._lock = asyncio.Lock()

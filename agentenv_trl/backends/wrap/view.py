@@ -75,7 +75,7 @@ class Unknown(float):
 UNKNOWN = Unknown(math.nan)
 
 
-def read_faulted(instance: Instance | None, name: str) -> Any:
-    """Read an attribute of a faulted instance without running its code. Numbers become NaN, so they earn nothing."""
+def read_failed(instance: Instance | None, name: str, is_unscored: bool) -> Any:
+    """Read an attribute of a failed instance without running its code. After a fault, numbers become NaN."""
     value = getattr(instance and instance.target, "__dict__", {}).get(name)
-    return UNKNOWN if value is None or isinstance(value, numbers.Number) else value
+    return UNKNOWN if value is None or (is_unscored and isinstance(value, numbers.Number)) else value

@@ -121,6 +121,7 @@ def check(
     with opened(source) as env:
         renderer = renderer_of(model, chat_template_kwargs)
         for each in env.sources:
+            each.prepare(afresh=True)
             probe = (agent.AgentProbe if each.is_agent else Probe)(each, quick)
             for name, function in _checks_for(probe, renderer, max_completion_length):
                 verdict = Verdict("skipped", "You asked to skip it.") if name in skip else _verdict(function, probe)

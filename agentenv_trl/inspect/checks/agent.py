@@ -10,7 +10,6 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict
 from agentenv_trl.inspect.checks.rewards import line_of
 from agentenv_trl.inspect.guessing import RandomPolicy
-from agentenv_trl.rollout.agent.backend import AgentBackend
 from agentenv_trl.rollout.agent.episode import AgentOutcome
 from agentenv_trl.rollout.policy import play
 
@@ -40,11 +39,12 @@ class AgentProbe(Probe):
 
 
 def episodes(probe: AgentProbe) -> Verdict:
+    for run in probe.runs:
+        if run.crash is not None and run.crash.cause == "invalid_score":
+            return Verdict("failed", f"Task {run.task.id!r}: {run.crash}", "Return a reward from `run` on every path.")
     if not (faults := [(run.task, run.fault) for run in probe.runs if run.fault is not None]):
         return Verdict("passed", f"{len(probe.runs)} runs reached the endpoint and were scored.")
     task, fault = faults[0]
-    if fault.cause == "invalid_score":
-        return Verdict("failed", f"Task {task.id!r}: {fault}", "Return a reward from `run` on every path.")
     lasting = fault.fatal or len(faults) == len(probe.runs)
     cause = f"Task {task.id!r}: {fault}{line_of(fault.traceback)}"
     return Verdict("failed" if lasting else "warning", cause, "Mend the agent, or what it needs.")
@@ -52,7 +52,7 @@ def episodes(probe: AgentProbe) -> Verdict:
 
 def crashes(probe: AgentProbe) -> Verdict:
     """Made-up replies may well crash a sound agent, so crashes alone only warn."""
-    runs, crash_reward = probe.scored_runs, cast(AgentBackend, probe.source.backend).options.crash_reward
+    runs, crash_reward = probe.scored_runs, probe.source.settings.crash_reward
     if (lowest := min(run.reward or 0.0 for run in runs)) < crash_reward:
         cause = f"A run earned {lowest:g}, and a crash earns {crash_reward:g}."
         return Verdict("failed", cause, "Set `crash_reward` to the lowest reward, or below.")

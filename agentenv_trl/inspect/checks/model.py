@@ -80,7 +80,7 @@ def budget(probe: Probe, renderer: "Renderer", limit: int | None) -> Verdict:
         return Verdict("failed", cause, "Shorten the prompt, or use a model with a longer context.")
     if probe.source.settings.old_result_chars is not None:
         raise CannotJudgeError("Prompts fit. With `old_result_chars`, a game may be longer than the context.")
-    games = [game for game in probe.expert_games if game.fault is None and game.completion]
+    games = [game for game in probe.expert_games if game.failure is None and game.completion]
     if not games:
         raise CannotJudgeError("The expert finished no game.")
     try:

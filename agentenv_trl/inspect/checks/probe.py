@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import ToolCall, as_text
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.errors import Fault
+from agentenv_trl.core.failures import Failure
 from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call
@@ -49,14 +49,14 @@ class _QuietLog(FailureLog):
 
     def __init__(self) -> None:
         super().__init__("")
-        self.failed_teardowns: list[Fault] = []
+        self.failed_teardowns: list[Failure] = []
 
     def outcome(self, outcome: Outcome) -> None:
         return None
 
-    def failure(self, effect: str, fault: Fault, task: Task) -> None:
+    def failure(self, effect: str, failure: Failure, task: Task) -> None:
         if effect == "failed_teardowns":
-            self.failed_teardowns.append(fault)
+            self.failed_teardowns.append(failure)
 
 
 class Probe:
@@ -170,18 +170,18 @@ class Probe:
                 tools = self.source.toolset(task)
                 worked = {repr(call): call for game in games for call in moves(game, telling(game)) if call[0] in tools}
                 games.append(game := self.random(task, seed, list(worked.values())[:4]))
-                if telling(game) or game.fault or not game.calls or self.source.backend.has_expert:
+                if telling(game) or game.failure or not game.calls or self.source.backend.has_expert:
                     break
         return games
 
     @cached_property
     def scripts(self) -> list[Outcome]:
         """Games to play again. An expert may draw on its world's luck, so its calls stand for its game."""
-        games = [game for game in self.random_games if game.fault is None]
+        games = [game for game in self.random_games if game.failure is None]
         if self.source.backend.has_expert:
-            games += [self.replay(game) for game in self.expert_games[:4] if game.fault is None]
+            games += [self.replay(game) for game in self.expert_games[:4] if game.failure is None]
         if not games:
-            raise CannotJudgeError("No episode came to its end without a fault.")
+            raise CannotJudgeError("No episode came to its end without a failure.")
         return games
 
     @cached_property
@@ -223,7 +223,7 @@ def telling(game: Outcome) -> list[Call]:
     """The calls that the world took up. Some servers refuse in ordinary results, and say so."""
     return [
         call
-        for call in game.calls[: -1 if game.fault else None]
+        for call in game.calls[: -1 if game.failure else None]
         if not call.mistake and "invalid" not in call.result.lower()
     ]
 

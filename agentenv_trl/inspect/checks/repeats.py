@@ -19,8 +19,8 @@ _KEEP_APART = "Build all state anew in `reset`, on `self`, and draw luck from `s
 
 
 def differs(first: Outcome, second: Outcome, stamps_count: bool = False) -> str | None:
-    """Where two games part, by default in more than an id or a time. A fault is another check's to report."""
-    if first.fault or second.fault:
+    """Where two games part, by default in more than an id or a time. A failure is another check's to report."""
+    if first.failure or second.failure:
         return None
     for (where, one), (_, other) in zip(_steps(first), _steps(second), strict=False):
         one, other = _WORKSPACE.sub("", one), _WORKSPACE.sub("", other)
@@ -61,7 +61,7 @@ def noise(probe: Probe) -> Verdict:
     for _ in range(_NOISY_REPEATS):
         probe.model_calls.answers.clear()
         for game, its in zip(games, rewards, strict=True):
-            its += [again.reward] if (again := probe.replay(game)).fault is None and again.reward is not None else []
+            its += [again.reward] if (again := probe.replay(game)).failure is None and again.reward is not None else []
     if not (spreads := [max(its) - min(its) for its in rewards if len(its) > 1]):
         raise CannotJudgeError("No game was scored twice.")
     known = [game.reward for game in (*probe.scripts, probe.idle(games[0].task)) if game.reward is not None]

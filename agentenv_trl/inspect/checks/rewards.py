@@ -6,6 +6,7 @@ from statistics import fmean
 
 from agentenv_trl.core.content import ToolCall
 from agentenv_trl.core.errors import ToolError
+from agentenv_trl.core.failures import Crash
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
@@ -18,16 +19,19 @@ _NONSENSE = "qzx vlorp"
 def episodes(probe: Probe) -> Verdict:
     tasks = probe.tasks(2 if probe.quick else 8)
     probe.random_games  # noqa: B018 (played first, so that `isolation` has a game from before any other)
-    faults = [(task, fault) for task in tasks if (fault := probe.idle(task).fault)]
-    if not faults:
+    failures = [(task, failure) for task in tasks if (failure := probe.idle(task).failure)]
+    if not failures:
         return Verdict("passed", f"{len(tasks)} tasks reset and scored.")
-    task, fault = faults[0]
-    fix = "`score` must also work when the model has done nothing." if "score" in fault.cause else "Mend the world."
+    task, failure = failures[0]
+    fault = failure.as_fault() if isinstance(failure, Crash) else failure
+    fix = "`score` must also work when the model has done nothing." if fault.phase == "score" else "Mend the world."
     if fault.cause.endswith("_timeout"):
         fix = f"Raise `{fault.cause}`, or make the world faster."
+    cause = f"Task {task.id!r}, with no call: {failure}{line_of(failure.traceback)}"
+    if failure.cause == "no_reward":  # A table's reward may give None for any wrong reply, which is scored as a loss.
+        return Verdict("warning", cause, fix)
     # Training lives with a world that fails now and then.
-    lasting = fault.fatal or probe.idle(task).fault is not None
-    cause = f"Task {task.id!r}, with no call: {fault}{line_of(fault.traceback)}"
+    lasting = fault.fatal or probe.idle(task).failure is not None
     return Verdict("failed" if lasting else "warning", cause + ("" if lasting else " It worked the next time."), fix)
 
 
@@ -37,19 +41,26 @@ def line_of(traceback: str) -> str:
 
 
 def arguments(probe: Probe) -> Verdict:
-    crashes: dict[str | None, str] = {}
-    calls, causes = 0, set()
-    for game in _provoking_games(probe, crashes):
+    broken: dict[str | None, str] = {}
+    calls, has_fault = 0, False
+    for game in _provoking_games(probe, broken):
         calls += len(game.calls)
-        if (fault := game.fault) and fault.tool not in crashes and _is_provoked(probe, game):
+        if (failure := game.failure) and failure.tool not in broken and _is_provoked(probe, game):
             what = spell(game.calls[-1]) if game.calls else f"The reply {game.reply!r}"
-            crashes[fault.tool] = f"{what} gave {fault}{line_of(fault.traceback)}"
-            causes.add(fault.cause)
-    if crashes:
-        ways = [way for cause, way in probe.source.backend.advice.items() if cause in causes]
-        fix = "An unscored rollout beats a lost one, so a model learns to crash the world. Narrow the argument's type."
-        fix += "".join(f" To score it instead, {way}." for way in ways)
-        return Verdict("failed", "\n".join(crashes.values()), fix)
+            broken[failure.tool] = f"{what} gave {failure}{line_of(failure.traceback)}"
+            has_fault |= game.fault is not None
+    if has_fault:
+        fix = (
+            "An unscored rollout beats a lost one, so a model learns to cause this fault. Keep `WorldError` and "
+            "`faults` for what the model cannot bring about."
+        )
+        return Verdict("failed", "\n".join(broken.values()), fix)
+    if broken:
+        fix = (
+            "A crash ends the episode as a loss. To let the model read the error and play on, narrow the argument's "
+            "type, raise `ToolError`, or name the error in `mistakes`."
+        )
+        return Verdict("warning", "\n".join(broken.values()), fix)
     if not calls:
         raise CannotJudgeError("There was no tool to call.")
     return Verdict("passed", f"{calls} made-up calls broke nothing.")
@@ -57,17 +68,17 @@ def arguments(probe: Probe) -> Verdict:
 
 def _is_provoked(probe: Probe, game: Outcome) -> bool:
     """Whether these moves fail again, where no moves do not."""
-    return probe.replay(game).fault is not None and probe.idle(game.task).fault is None
+    return probe.replay(game).failure is not None and probe.idle(game.task).failure is None
 
 
-def _provoking_games(probe: Probe, crashed: dict[str | None, str]) -> Iterator[Outcome]:
+def _provoking_games(probe: Probe, broken: dict[str | None, str]) -> Iterator[Outcome]:
     yield from probe.random_games
     yield from (probe.random(task, seed=100) for task in probe.tasks(8))
     played = [*(probe.expert_games if probe.source.backend.has_expert else ()), *probe.random_games]
     samples = {tool: task for task in reversed(probe.tasks(64)) for tool in probe.source.toolset(task).values()}
     for tool, task in samples.items():
         waiting = _edge_calls(probe, played, task, tool)
-        while waiting and tool.name not in crashed:
+        while waiting and tool.name not in broken:
             game = probe.play(task, waiting)
             yield game
             waiting = waiting[len(game.calls) :] if game.calls else []
@@ -92,9 +103,9 @@ def _is_valid(tool: Tool, call: ToolCall) -> bool:
 
 def expert(probe: Probe) -> Verdict:
     games = probe.expert_games
-    if broken := next((game for game in games if game.fault), None):
-        assert broken.fault is not None
-        cause = f"On task {broken.task.id!r}: {broken.fault}{line_of(broken.fault.traceback)}"
+    if broken := next((game for game in games if game.failure), None):
+        assert broken.failure is not None
+        cause = f"On task {broken.task.id!r}: {broken.failure}{line_of(broken.failure.traceback)}"
         return Verdict("failed", cause, "Mend the expert, or the tool that it called: a warm start plays these games.")
     solved = sum(bool(game.solved) for game in games)
     if not solved:
@@ -157,7 +168,7 @@ def baselines(probe: Probe) -> Verdict:
 
 
 def _scored(game: Outcome) -> bool:
-    return game.fault is None and game.reward is not None
+    return game.failure is None and game.reward is not None
 
 
 def _lead(game: Outcome, other: Outcome) -> float:

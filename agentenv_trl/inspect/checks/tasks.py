@@ -167,7 +167,7 @@ def _seed_matters(probe: Probe, task: Task) -> bool:
     if any(differs(game, probe.replay(game, other)) for other in others):
         return True
     varied = len({*map(task_content, probe.tasks(8))}) > 1
-    if task.config and game.fault is None and (game.solved or (varied and _start_alike(probe, others))):
+    if task.config and game.failure is None and (game.solved or (varied and _start_alike(probe, others))):
         return False
     raise CannotJudgeError("Splits differ in their seeds alone, and no made-up call showed what a seed changes.")
 

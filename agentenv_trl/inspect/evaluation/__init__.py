@@ -77,6 +77,8 @@ def evaluate(
         if policy == "expert":
             for worlds, _ in chosen.values():
                 require_expert(worlds)
+        for worlds in env.sources:
+            worlds.prepare(afresh=True)
         player = choose_player(policy, model, tokenizer, base_url, api_key, sampling)
         earlier, mixed = list[Trace](), list[str]()
         if path is not None:

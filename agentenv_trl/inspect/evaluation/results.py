@@ -65,6 +65,8 @@ class Evaluation:
             share = "not known: a group needs two scored rollouts"
             yield f"  equal groups  {share if flat is None else f'{flat:.1%}, which would teach GRPO nothing'}"
             yield f"  endings       {_counts(summary.endings)}"
+            if summary.crashes:
+                yield f"  crashes       {_counts(summary.crashes)}"
             if world in self.by_world:
                 yield from (f"  {name:<13} {mean:.3f}" for name, mean in summary.metrics.items())
         yield f"  unscored      {_counts(summary.unscored) or 'none'}"

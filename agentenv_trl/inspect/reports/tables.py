@@ -20,7 +20,6 @@ ENDINGS = {
     "max_turns": "Out of turns",
     "token_budget": "Out of tokens",
     "malformed": "A malformed call",
-    "crashed": "The agent crashed",
     "stopped": "Scored while still open",
 }
 _WAITS = {"queue": "Queue for a reset", "reset": "Reset", "tools": "Tools", "score": "Score"}
@@ -106,7 +105,7 @@ def _periods(series: Series) -> Iterator[Period]:
 def outcome_of(trace: Trace) -> str:
     """A row of the table of outcomes, and the value of the filter that lists its episodes."""
     if trace.fault is None:
-        return trace.ending
+        return f"crashed: {trace.crash}" if trace.crash else trace.ending
     return f"unscored: {trace.fault}" + (f" in {trace.fault_tool}" if trace.fault_tool else "")
 
 
@@ -117,7 +116,7 @@ def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
         rows.append(
             {
                 "key": outcome,
-                "label": ENDINGS.get(outcome, outcome) if scored else f"U{outcome[1:]}",
+                "label": ENDINGS.get(outcome, outcome[0].upper() + outcome[1:]),
                 "scored": scored,
                 "count": len(its),
                 "share": len(its) / len(traces),

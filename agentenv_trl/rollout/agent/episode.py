@@ -1,25 +1,24 @@
 """One run of an agent. Its requests wait in a queue, and the policy answers them one at a time."""
 
 import asyncio
-import contextlib
-import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
 from agentenv_trl.core.content import Messages
+from agentenv_trl.core.deadline import Deadline, paused
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.core.errors import DeadlineError, Fault, SetupError, WorldError, classify
+from agentenv_trl.core.errors import CrashError, DeadlineError, SetupError, WorldError
+from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome
-from agentenv_trl.core.score import Score, checked_score
+from agentenv_trl.core.score import Score
 from agentenv_trl.rollout.agent import protocol
 from agentenv_trl.rollout.agent.backend import AgentBackend
 from agentenv_trl.rollout.agent.history import History
 from agentenv_trl.rollout.agent.protocol import ChatRequest, ClientRequest, Reply, RequestError
-from agentenv_trl.rollout.agent.running import AgentRun
+from agentenv_trl.rollout.agent.running import AgentRunner, RunResult
 
 Answer = Callable[[ChatRequest], Awaitable[Reply]]
 
@@ -27,7 +26,10 @@ _NO_REQUEST = (
     "`run` returned before the policy had replied. Give its client `endpoint.base_url`, `endpoint.api_key` and "
     "`endpoint.model`."
 )
-_LOOP_BLOCKED = "Another run blocked the event loop that async agents share. Move blocking tools to a thread."
+_HUNG_UP = (
+    "the agent's client gave up waiting for the policy, which answers a whole batch at once. Give the client a longer "
+    "`timeout`, or none."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,8 @@ class _Exchange:
     response: "asyncio.Future[dict[str, Any] | RequestError]" = field(default_factory=asyncio.Future)
     clients: int = 0
     """How many tries are waiting for the response, or got it. None are left if all of them hung up."""
+    replies_before: int = 0
+    """How many replies had reached the agent when it last asked."""
 
 
 class AgentEpisode(Episode):
@@ -67,7 +71,9 @@ class AgentEpisode(Episode):
         """What was wrong with the last response. If the agent stops there, this is its ending."""
         self._unsupported: RequestError | None = None
         self._result: Score | None = None
-        self._crash: Fault | None = None
+        self._replies_delivered = 0
+        self._is_owed_a_reply = False
+        """Whether the agent has hung up on a request, and has had no reply to any since it sent that one."""
         super().__init__(*arguments)
 
     async def run(self, answer: Answer, make_safe: Callable[[str], str]) -> None:
@@ -77,46 +83,42 @@ class AgentEpisode(Episode):
             return
         self._make_safe = make_safe
         self.messages, self.calls = self._requests_read.transcript, self._requests_read.calls
-        task = self._runner.context.task  # This copy has a config of its own.
         endpoint = await self._agent.server.open(self)
-        running = AgentRun(partial(self._agent.run, task, endpoint))
-        running.returned.add_done_callback(lambda _: self._changed.set())
+        running = asyncio.create_task(cast(AgentRunner, self._runner.world).run(self.task, endpoint))
         try:
-            await self._answer_requests(answer, running)
+            with Deadline(self._agent.options.run_timeout) as limit:
+                await self._answer_requests(answer, running, limit)
         finally:
             self._agent.server.revoke(endpoint)
-            running.returned.cancel()
+            running.cancel()
             for exchange in (each for each in self._exchanges if not each.response.done()):
                 exchange.response.set_result(protocol.dead_key())
             self._exchanges, self._queue = [], deque()
             if not self.over:
                 self.abort()
 
-    async def _answer_requests(self, answer: Answer, running: AgentRun) -> None:
-        """Only the agent's own time counts against its deadline, so a busy GPU changes no reward."""
-        limit = self._agent.options.run_timeout or math.inf
-
-        def seconds_left() -> float:
-            # Without the cap, runs that keep the loop busy would put off one another's deadlines.
-            return limit + min(running.seconds_held_up, limit) - self._seconds["tools"]
-
+    async def _answer_requests(self, answer: Answer, running: "asyncio.Task[RunResult]", limit: Deadline) -> None:
+        for future in (running, limit.passed):
+            future.add_done_callback(lambda _: self._changed.set())
         while not self.over:
             self._changed.clear()
             started, turn = time.perf_counter(), self.turn
-            if running.returned.done():
-                self._settle(*running.returned.result())
-            elif seconds_left() <= 0:
-                if await running.is_excused(limit):
-                    self._settle(None, WorldError(_LOOP_BLOCKED, "loop_blocked"))
-                elif seconds_left() <= 0:  # Another run's block may have ended just now, which gives its time back.
-                    self._settle(None, DeadlineError(f"the agent ran for more than run_timeout={limit:g} s"))
+            if running.done():
+                try:
+                    self._settle(running.result())
+                except CrashError as error:  # Its worker has died.
+                    self._lose(self._rule.classify(error, "agent"))
+            elif limit.passed.done():
+                late = DeadlineError(f"the agent ran for more than run_timeout={limit.seconds:g} s")
+                self._lose(self._rule.classify(late, "agent"))
             elif self._queue:
                 exchange = self._queue.popleft()
-                with running.waiting_for_policy():
+                with paused():  # A busy GPU must change no reward.
                     exchange.response.set_result(await self._respond(exchange.request, answer))
+                if self.turn == turn:  # An agent can ask for refusals without end, so their time is its own.
+                    limit.add(started - time.perf_counter())
             else:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), seconds_left())
+                await self._changed.wait()
             if self.turn == turn:
                 self._seconds["tools"] += time.perf_counter() - started
 
@@ -128,6 +130,9 @@ class AgentEpisode(Episode):
             reply = await answer(request := self._requests_read.read(asked, self._make_safe))
         except RequestError as error:
             return error
+        except WorldError as error:
+            self._fail(error, "policy")
+            return protocol.dead_key()
         whole = protocol.completion(reply, self.turn)
         self._requests_read.add(request, reply, sent := whole["choices"][0]["message"])
         self.turn, self._reply = self.turn + 1, sent["content"] or ""
@@ -147,14 +152,17 @@ class AgentEpisode(Episode):
             self._queue.append(exchange)
             self._changed.set()
         exchange.clients += 1
+        exchange.replies_before = self._replies_delivered
         try:
             response = await asyncio.shield(exchange.response)
         except asyncio.CancelledError:
             exchange.clients -= 1
+            self._is_owed_a_reply |= exchange.replies_before == self._replies_delivered
             if not exchange.clients and exchange in self._queue:  # Nobody would read the reply.
                 self._queue.remove(exchange)
                 self._exchanges.remove(exchange)
             raise
+        self._replies_delivered, self._is_owed_a_reply = self._replies_delivered + 1, False
         if isinstance(response, RequestError):
             self._exchanges = [each for each in self._exchanges if each is not exchange]
             raise response
@@ -166,29 +174,23 @@ class AgentEpisode(Episode):
         if self._unsupported is not None:
             self.supervisor.log.failure("refused_requests", Fault(error.code, str(error)), self.task)
 
-    def _settle(self, value: Any, error: BaseException | None) -> None:
-        if error is not None and self._unsupported is not None:
+    def _settle(self, result: RunResult) -> None:
+        """The agent has returned or raised."""
+        has_raised = not isinstance(result, Score) and result.phase == "agent"
+        if self._is_owed_a_reply:
+            self._fail(WorldError(_HUNG_UP, "client_timeout"), "agent")
+        elif has_raised and self._unsupported is not None:
             self._fail(SetupError(f"The agent stopped on a request that was refused. {self._unsupported}"), "agent")
-        elif error is not None and (fault := self._agent.as_fault(error)) is not None:
-            self._fail(fault, "agent")
-        elif not self.turn:
-            self._fail(error or WorldError(_NO_REQUEST, "no_reply"), "agent")
-        elif error is not None:
-            self._crash = replace(classify(error, "agent"), cause=type(error).__name__)
-            self._result = Score(self._agent.options.crash_reward, False, reason=self._crash.traceback or str(error))
-            self._end(self._trouble or Ending.CRASHED)
+        elif not (self.turn or has_raised):
+            self._fail(WorldError(_NO_REQUEST, "no_reply"), "agent")
+        elif isinstance(result, Score):
+            self._result = result
+            self._end(self._trouble or Ending.FINISHED)
         else:
-            self._keep_score(value)
+            self._lose(result)
 
-    def _keep_score(self, value: Any) -> None:
-        try:
-            self._result = checked_score(value)
-        except Exception as error:
-            self._fail(error, "score")
-            return
-        if self._result.reward < self._agent.options.crash_reward:
-            self.supervisor.log.crashing_pays(self._result.reward, self._agent.options.crash_reward)
-        self._end(self._trouble or Ending.FINISHED)
+    def _lose(self, failure: Fault | Crash) -> None:
+        self._end_with(failure.as_fault() if isinstance(failure, Crash) and not self.turn else failure)
 
     def _wake(self) -> None:
         super()._wake()
@@ -198,10 +200,11 @@ class AgentEpisode(Episode):
         """The calls are the agent's own, and so is any limit on them."""
 
     async def _score(self) -> Score | None:
-        return None if self._fault else self._result
+        return None if self._failure else self._result
 
     def _conclude(self, score: Score | None) -> Outcome:
         outcome, history = super()._conclude(score), self._requests_read
         parts = {each.name: getattr(outcome, each.name) for each in fields(outcome)}
-        parts["crash"] = self._crash if score else None
+        if outcome.crash is not None and self._trouble is not None:
+            parts["ending"] = self._trouble
         return AgentOutcome(**parts, messages=list(history.transcript), opening=history.opening, tools=history.tools)

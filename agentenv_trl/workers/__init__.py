@@ -1,0 +1,1 @@
+"""Runs user code in other processes."""

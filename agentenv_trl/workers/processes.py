@@ -1,0 +1,74 @@
+"""`runner="processes"` for worlds: each episode has a worker to itself."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from agentenv_trl.core import deadline
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.errors import CrashError, DeadlineError
+from agentenv_trl.core.failures import FailureRule
+from agentenv_trl.core.runner import GRACE_SECONDS
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.workers.host import Answer, Host, Request
+from agentenv_trl.workers.places import checked_worker_limit
+from agentenv_trl.workers.pool import WorkerPool
+from agentenv_trl.workers.proxy import HostProcess, ProxyBackend
+from agentenv_trl.workers.worker import Worker
+
+
+class ProcessBackend(ProxyBackend):
+    def __init__(self, inner: Backend, settings: Settings, runner_kwargs: dict[str, Any]) -> None:
+        super().__init__(inner, settings, runner_kwargs)
+        rule = FailureRule(settings.faults, has_own_process=True)
+        self._pool = WorkerPool(partial(Host, inner, rule), checked_worker_limit(runner_kwargs))
+
+    def prepare(self, afresh: bool = False) -> None:
+        self._pool.prepare(afresh)
+
+    async def place(self, episode: int, finish: Callable[[], None], can_wait: bool) -> HostProcess:
+        worker = await self._pool.take(can_wait, self._settings.reset_timeout)
+        return _WorkerHost(self._pool, worker, episode, finish)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+
+class _WorkerHost:
+    def __init__(self, pool: WorkerPool, worker: Worker, episode: int, finish: Callable[[], None]) -> None:
+        self.call_slots = asyncio.Semaphore()
+        self.retired = False
+        self._pool, self._worker = pool, worker
+        self._watching = asyncio.create_task(self._watch(episode, finish))
+
+    @property
+    def alive(self) -> bool:
+        return self._worker.alive
+
+    async def ask(self, request: Request) -> Answer | None:
+        answer: Answer | None = await _unless_stuck(self._worker.call("serve", request), request.timeout)
+        return answer
+
+    async def responds(self) -> bool:
+        return await _unless_stuck(self._worker.is_clean(), 0) is not None
+
+    def kill(self, why: str) -> None:
+        self._worker.kill()
+
+    async def vacate(self, episode: int) -> None:
+        self._watching.cancel()
+        await self._pool.give_back(self._worker, is_reusable=not self.retired)
+
+    async def _watch(self, episode: int, finish: Callable[[], None]) -> None:
+        with contextlib.suppress(CrashError):  # The episode's next call reports the worker's death.
+            if await self._worker.call("next_finished") == episode:
+                finish()
+
+
+async def _unless_stuck(call: Awaitable[Any], timeout: float | None) -> Any:
+    with contextlib.suppress(DeadlineError):
+        async with deadline.within(None if timeout is None else timeout + GRACE_SECONDS):
+            return await call
+    return None
