@@ -6,13 +6,21 @@ PIP = -m pip install --disable-pip-version-check
 NEW_VENV = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.11")' \
 	&& $(PYTHON) -m venv
 
-.PHONY: train test lint benchmarks test-mcp2 test-vllm test-gpu test-colab
+.PHONY: train test test-slow test-all lint benchmarks test-mcp2 test-vllm test-gpu test-colab
 
 train: $(TRAIN_VENV)/installed
 	$(TRAIN_VENV)/bin/accelerate launch recipes/grpo_wordle.py $(ARGS)
 
-test: $(VENV)/installed-dev .venv-mcp-servers/installed
-	$(VENV)/bin/python -m pytest $(ARGS)
+# A file's tests stay in one process, so that they share its finished runs.
+PYTEST = $(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+test: $(VENV)/installed-dev
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/installed-dev .venv-mcp-servers/installed
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: test test-slow
 
 # The `serve` extra needs version 1 of `mcp`, and vLLM needs version 2. The tests above run on the first.
 test-mcp2: $(VENV)/installed-dev

@@ -1,6 +1,7 @@
 """python -m benchmarks [NAME ...]: each benchmark in a process of its own. Exits with 1 if a target is missed."""
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ parser.add_argument("names", nargs="*", help=f"all by default: {', '.join(NAMES)
 names = parser.parse_args().names or NAMES
 if unknown := set(names) - set(NAMES):
     parser.error(f"no benchmark {', '.join(unknown)}; choose from {', '.join(NAMES)}")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 missed = []
 for name in names:
     print(f"\n== {name}", flush=True)

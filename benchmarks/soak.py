@@ -1,16 +1,19 @@
-"""100,000 episodes with exceptions, hangs and failing teardowns: no wrong reward, and flat memory and threads."""
+"""100,000 episodes with exceptions, hangs and failing teardowns: no wrong reward, and flat memory and threads.
+
+Then a scripted policy tries to profit from such failures, on every backend.
+"""
 
 import asyncio
 import logging
 import threading
 
-from agentenv_trl import AgentEnv, Task, World, tool
+from agentenv_trl import AgentEnv, Task, World, WorldError, tool
 from benchmarks.figures import report
 from benchmarks.overhead import resident_bytes
 
 BATCH = 250
-UNSCORED = ("reset", "tool", "hang", "score", "nan")
-FATES = (*UNSCORED, "close", *["none"] * 19)
+REWARD_AFTER = {"reset": None, "outage": None, "tool": 0, "hang": 0, "score": 0, "nan": 0}
+FATES = (*REWARD_AFTER, "close", *["none"] * 18)
 TASKS = [
     Task(id=str(number), prompt="Go.", config={"fate": FATES[number % len(FATES)], "value": number})
     for number in range(1013)
@@ -34,6 +37,8 @@ class Unreliable(World):
     def add(self, amount: int) -> int:
         """Add."""
         self.fail_in("tool")
+        if self.task.config["fate"] == "outage":
+            raise WorldError("injected")
         self.total += amount
         return self.total
 
@@ -70,7 +75,7 @@ def play_batch(rollouts, first):
 
     asyncio.run(play_all())
     return sum(
-        rollout.get_reward() != (None if task.config["fate"] in UNSCORED else 2 * amount + task.config["value"])
+        rollout.get_reward() != REWARD_AFTER.get(task.config["fate"], 2 * amount + task.config["value"])
         for rollout, task, amount in plays
     )
 
@@ -88,6 +93,8 @@ def soak(episodes):
 
 
 def main(episodes=100_000):
+    from benchmarks.tricks import report_tricks  # It loads the trainers, which the test of `soak` does not need.
+
     logging.getLogger("agentenv_trl").setLevel(logging.ERROR)
     wrong, unclosed, samples = soak(episodes)
     memory, threads = zip(*samples, strict=True)
@@ -100,6 +107,7 @@ def main(episodes=100_000):
             report(
                 case, f"{max(threads[:2])} threads, then {more_threads:.2f} x that", "<= 1.1 x", more_threads <= 1.1
             ),
+            report_tricks(),
         ]
     )
 

@@ -15,7 +15,7 @@ from agentenv_trl.worlds.sudoku import sudoku_tasks
 from agentenv_trl.worlds.wordle import reduced_tasks
 
 FOR_SERVERS = {"token", "headers", "ca_file", "wake_timeout", "full_timeout", "max_connection_age"}
-FOR_SERVERS |= {"reward", "observe", "probe_each_task", "mistakes", "faults"}
+FOR_SERVERS |= {"reward", "observe", "probe_each_task", "mistakes"}
 
 
 @dataclass

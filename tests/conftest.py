@@ -1,7 +1,11 @@
+import gc
 import os
+
+import pytest
 
 # Before torch loads: the test models are tiny, and more threads only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
@@ -13,3 +17,17 @@ def pytest_addoption(parser):
     parser.addoption("--colab", action="store_true", help="also install over Colab's packages (make test-colab)")
     parser.addoption("--browsers", action="store_true", help="fail if Chromium or Firefox is missing (.ci/run)")
     parser.addoption("--gpu", action="store_true", help="fail if the GPU test finds no GPU (make test-gpu)")
+
+
+@pytest.hookimpl(tryfirst=True)  # `-m` must see the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "browser" in item.fixturenames:
+            item.add_marker("slow")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Each training collects garbage. Walking all that is already loaded would take most of its time."""
+    gc.collect()
+    gc.freeze()

@@ -85,6 +85,7 @@ def test_classes_and_dict_factories_play_in_a_spawned_process_and_are_torn_down_
 
 
 @pytest.mark.parametrize("ending", ["stop", "sigterm"])
+@pytest.mark.slow
 def test_the_worker_scores_rightly_leaves_faults_unscored_and_tears_down_when_it_ends(ending, tmp_path):
     amounts = {prompt: itertools.cycle([1, 2, CRASH]) for prompt in WORTH}
     hold, held, release = threading.Event(), threading.Event(), threading.Event()

@@ -260,6 +260,7 @@ def test_a_change_of_the_game_is_noticed(make, options):
         ("textarena:GuessTheNumber-v0", {}),
     ],
 )
+@pytest.mark.slow
 def test_each_works_in_check_eval_train_and_the_report(source, options, tmp_path):
     with AgentEnv.open(source, **options) as env:
         assert check(env).ok

@@ -14,6 +14,8 @@ from nbclient import NotebookClient
 
 from tests.support.recipes import ROOT, SMALL
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # The threads that could leak: ours, a server's and TRL's loop. The last stops when its trainer is collected.
 COUNT_LEAKS = """

@@ -46,6 +46,7 @@ def pip(*arguments):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_install_runs_a_grpo_step_from_an_empty_folder(kind, checkout, tmp_path):
     site, empty = tmp_path / "site", tmp_path / "empty"
     empty.mkdir()

@@ -24,6 +24,8 @@ from agentenv_trl.rollout.expert import play_expert
 from tests.support.killed import has_ended, workspace_of_a_killed_process
 from tests.support.mine import MINE_TASKS, Mine, assert_rewards_add_up
 
+pytestmark = pytest.mark.slow
+
 ray = pytest.importorskip("ray")
 WAIT = 60
 

@@ -17,6 +17,8 @@ from agentenv_trl.recipe.options import hardware_defaults
 from tests.support.recipes import ROOT, SMALL, run_recipe
 from tests.support.training import tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())

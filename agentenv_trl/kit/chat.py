@@ -129,6 +129,7 @@ class ChatModel:
         if self._process != os.getpid():  # A forked process cannot use its parent's connections.
             self._connect()
         chars, failures, tokens, is_tight = self.options.max_chars or sys.maxsize, 0, 0, False
+        server_failures = self._client.failures
         while True:
             request = {"model": self.options.model, **write(chars)}
             length = min(chars, sum(len(message["content"]) for message in request["messages"]))
@@ -154,12 +155,14 @@ class ChatModel:
                 raise error if error.cause == OVER_BUDGET else self._fault(str(error)) from None
             except (ValueError, TimeoutError) as error:
                 if (failures := failures + 1) > self.options.retries:
-                    raise await self._unanswered(error) from None
+                    raise await self._unanswered(error, self._client.failures > server_failures) from None
 
-    async def _unanswered(self, error: Exception) -> Exception:
+    async def _unanswered(self, error: Exception, server_has_failed: bool) -> Exception:
         if not isinstance(error, TimeoutError):
             return CrashError(f"the {self.role}'s answer is unusable: {error}", self._crash)
         message = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
+        if server_has_failed:  # The time may have gone on waiting out its errors.
+            return WorldError(message, f"{self.role}_timeout")
         try:  # A conversation can talk a model into writing without end, so we ask whether the server is well.
             await self._send({"model": self.options.model, "messages": _PING, "max_tokens": 16})
         except RefusedError:

@@ -56,6 +56,8 @@ class Client:
             raise SetupError("The API key holds characters that a header cannot. Copy it again.")
         self._url = url.copy_with(path=url.path.rstrip("/") or "/v1")
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
+        self.failures = 0
+        """How many answers had a status with which the server reports its own trouble. Each may have been retried."""
         self._api = self._new_api()
         self._retries = retries
         self._refused: set[str] = set()
@@ -70,7 +72,11 @@ class Client:
             default_query=dict(self._url.params),
             api_key=self._key or "unused",  # the package insists on a key, but `_send` leaves this one out
             timeout=openai.Timeout(1800, connect=10),
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"response": [self._count_failure]}),
         )
+
+    async def _count_failure(self, response: Any) -> None:
+        self.failures += response.status_code == 429 or response.status_code >= 500
 
     async def only_model(self) -> str:
         try:

@@ -14,6 +14,8 @@ from tests.agents.support import ADD, TASKS, ask, said
 from tests.agents.test_frameworks import with_openai
 from tests.training.test_templates import NAMES, UNPARSED, tokenizer_for
 
+pytestmark = pytest.mark.slow
+
 SUM = ("add", {"a": 2, "b": 3})
 
 

@@ -60,16 +60,16 @@ def test_no_exception_reaches_the_loop(error, name):
     with AgentEnv.local(Wild, ONE_TASK) as env:
         episode = env.episode("only")
         assert episode.call(name) == OVER
-        assert episode.result().fault.cause == "tool_error"
+        assert episode.result().crash is not None
         assert env.episode("only").result().reward == 1
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("-inf"), None, "1", Score(1, metrics={"a": "b"})])
-def test_a_score_that_is_no_number_is_a_fault(value):
+def test_a_score_that_is_no_number_is_a_crash(value):
     world = type("Odd", (World,), {"score": lambda self, reply: value})
-    with AgentEnv.local(world, ONE_TASK, fault_reward=-2) as env:
+    with AgentEnv.local(world, ONE_TASK, crash_reward=-2) as env:
         outcome = env.episode("only").result()
-    assert (outcome.reward, outcome.solved, outcome.fault.cause) == (-2, None, "invalid_score")
+    assert (outcome.reward, outcome.solved, outcome.crash.cause) == (-2, False, "invalid_score")
 
 
 @pytest.mark.parametrize("value", [-1e39, -(10**400)])
@@ -91,7 +91,7 @@ def test_a_runaway_call_that_is_a_mistake_never_leaves_the_model_unscored(return
         def runaway(self) -> bool:
             return release.wait(WAIT)
 
-        @tool
+        @tool(mistakes=sqlite3.Error)
         def query(self) -> float:
             return self.database.execute("select 0.5").fetchone()[0]
 
@@ -109,7 +109,7 @@ def test_a_runaway_call_that_is_a_mistake_never_leaves_the_model_unscored(return
         release.set()
 
 
-def test_deadlines_are_faults_unless_declared_mistakes(monkeypatch):
+def test_deadlines_are_crashes_unless_declared_mistakes(monkeypatch):
     monkeypatch.setattr("agentenv_trl.core.episode.GRACE_SECONDS", 0.01)
 
     class Slow(World):
@@ -146,7 +146,7 @@ def test_deadlines_are_faults_unless_declared_mistakes(monkeypatch):
         assert episode.result().reward == 0.5
         episode = env.episode("only")
         episode.call("deaf")
-        assert (episode.result().fault.cause, episode.result().fault.tool) == ("tool_timeout", "deaf")
+        assert (episode.result().crash.cause, episode.result().crash.tool) == ("DeadlineError", "deaf")
 
 
 def test_max_calls_counts_mistakes_too():
@@ -302,8 +302,8 @@ def test_after_a_missed_deadline_that_is_a_mistake_a_broken_world_is_still_score
             episode.call(name)
         outcome = episode.result(teardown=False)
         release.set()
-    assert (outcome.reward, outcome.fault, env.counts["overruns"]) == (0, None, 1)
-    assert all(call.mistake for call in outcome.calls)
+    assert (outcome.reward, outcome.fault, outcome.crash.cause) == (0, None, "AttributeError")
+    assert outcome.calls[0].mistake
 
 
 class Verbose(World):
@@ -332,9 +332,8 @@ def test_a_huge_exception_makes_a_short_trace_and_a_short_log(how, tmp_path, cap
     [line] = [path.read_text() for path in tmp_path.iterdir()]
     assert max(len(line), len(caplog.text)) < 50_000
     trace = json.loads(line)
-    assert how == "group" or (
-        trace["fault_message"].endswith("more characters]") and "in crash" in trace["fault_traceback"]
-    )
+    text = trace["reason"] if trace["crash"] else trace["fault_traceback"]
+    assert how == "group" or ("more characters]" in text and "in crash" in text)
 
 
 def test_a_huge_observation_or_later_prompt_is_cut_with_a_warning(caplog):
@@ -357,4 +356,4 @@ def test_a_job_for_the_executor_that_is_no_function_fails_at_once():
     with AgentEnv.local(Slip, counter_tasks()) as env:
         episode = env.episode("to-3")
         episode.call("slip")
-        assert episode.result().fault.cause == "tool_error"
+        assert episode.result().crash.cause == "TypeError"

@@ -15,9 +15,7 @@ def test_an_outage_passes_but_a_lasting_rate_stops():
     monitor = FaultMonitor()
     for faults in (0, 16, 16, 8, 9, 9):
         monitor.check(batch(faults))
-    with pytest.raises(
-        TooManyFaultsError, match=r"(?s)max_fault_rate=0\.5.*tool_error in read: OSError: gone.*ToolError"
-    ):
+    with pytest.raises(TooManyFaultsError, match=r"(?s)max_fault_rate=0\.5.*tool_error in read: OSError: gone"):
         monitor.check(batch(9))
 
 
@@ -33,12 +31,12 @@ def test_no_limit_never_stops():
     assert [monitor.check(batch(16, limit=None)) for _ in range(5)] == [None] * 5
 
 
-def test_every_fault_is_counted_and_the_log_stays_short(caplog):
+def test_every_failure_is_counted_and_the_log_stays_short(caplog):
     with probe_env() as env:
         for _ in range(100):
             episode = env.episode("task-0")
             episode.call("crash")
             episode.result()
-        assert env.counts["unscored/tool_error"] == 100
+        assert env.counts["crashes/RuntimeError"] == 100
     assert len(caplog.records) == 7
     assert caplog.text.count("Traceback") == 1

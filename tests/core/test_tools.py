@@ -159,15 +159,15 @@ def test_a_result_that_is_too_large_or_too_deep_to_show_is_no_way_to_go_unscored
     assert outcome.calls[0].result.startswith("Error: The result cannot be shown")
 
 
-def test_a_result_that_json_cannot_hold_is_a_fault(play):
+def test_a_result_that_json_cannot_hold_is_a_crash(play):
     play.call("give", kind="object")
-    assert play.result().fault.cause == "tool_error"
+    assert play.result().crash.cause == "TypeError"
 
 
-def test_a_result_that_shows_a_bug_of_the_world_is_a_fault():
+def test_a_result_that_shows_a_bug_of_the_world_is_a_crash():
     circle = {}
     circle["self"] = circle
-    assert [outcome_of_returning(value).reward for value in (circle, ValueError("db down"), "".upper)] == [None] * 3
+    assert all(outcome_of_returning(value).crash for value in (circle, ValueError("db down"), "".upper))
 
 
 def test_an_override_is_still_the_tool():

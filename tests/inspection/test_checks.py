@@ -174,6 +174,7 @@ def test_a_healthy_world_passes_and_leaves_no_mark(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow
 def test_built_in_worlds_pass(name):
     # Each SQL query starts a process, so that world gets a task of each split and no more.
     tasks = {task.split: task for task in find_world("sql", None).default_tasks()}.values() if name == "sql" else None

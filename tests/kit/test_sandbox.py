@@ -273,6 +273,7 @@ def test_what_the_code_does_is_scored_in_training():
     assert (run.rewards, run.rollouts[3].results) == ([1, 1, 0, 0], ["2"])
 
 
+@pytest.mark.slow
 def test_every_task_of_the_code_world_is_broken_and_its_expert_repairs_it():
     with AgentEnv.local("code") as env:
         assert {env.episode(task).result().reward for task in env.tasks} == {0}

@@ -10,6 +10,8 @@ import pytest
 from agentenv_trl import AgentEnv, Task, check, evaluate
 from tests.support.training import call, train
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[2] / ".venv-mcp-servers"
 NAMES = ["ada", "bo", "cy", "di"]
 

@@ -112,6 +112,7 @@ def installed(folder, name, version, source=""):
     (folder / f"{name}-{version}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
 
 
+@pytest.mark.slow
 def test_a_vllm_that_cannot_be_imported_and_the_torchao_of_colab_stop_no_run(tiny, tmp_path):
     installed(tmp_path, "vllm", "0.35.0", "raise ImportError('libcudart.so.13: cannot open shared object file')")
     installed(tmp_path, "torchao", "0.10.0")

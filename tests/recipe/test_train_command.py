@@ -177,6 +177,7 @@ def test_a_summary_without_intervals_or_options_resumes(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("kind", ["scratch", "adapter", "whole", "vision adapter"])
+@pytest.mark.slow
 def test_the_saved_folder_loads_and_plays_from_anywhere(kind, tiny, tmp_path, monkeypatch, capsys):
     if kind == "vision adapter":
         tiny_qwen3_5(tiny_tokenizer()).save_pretrained(tiny)
@@ -207,6 +208,7 @@ def test_a_checkpoint_of_the_text_only_class_resumes_with_its_weights(use_peft, 
     assert list(first) == list(second)
 
 
+@pytest.mark.slow
 def test_under_accelerate_both_trackers_show_our_metrics_in_the_output_folder(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     pytest.importorskip("trackio")

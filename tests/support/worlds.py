@@ -3,7 +3,7 @@
 import asyncio
 import threading
 
-from agentenv_trl import AgentEnv, Score, Task, ToolError, World, tool
+from agentenv_trl import AgentEnv, Score, Task, ToolError, World, WorldError, tool
 
 WAIT = 30
 """Seconds after which a test gives up on an event. Nothing should come near it."""
@@ -73,7 +73,7 @@ class Probe(World):
 
     @tool
     def crash(self) -> str:
-        """A fault."""
+        """A crash."""
         raise RuntimeError("secret internals")
 
     @tool(timeout=0.05)
@@ -85,7 +85,7 @@ class Probe(World):
     @tool
     def disconnect(self) -> str:
         """A lost connection."""
-        raise ConnectionResetError("peer went away")
+        raise WorldError("peer went away", "connection_lost")
 
     @tool
     def spoil(self, value: str) -> str:

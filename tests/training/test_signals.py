@@ -28,6 +28,7 @@ make_trainer(probe_env(world=Stuck), [call("echo", text="")], sys.argv[1]).train
 
 
 @pytest.mark.parametrize(("trainer", "ending"), [("ours", signal.SIGINT), ("trl", signal.SIGTERM)])
+@pytest.mark.slow
 def test_a_signal_in_mid_step_tears_every_episode_down_and_exits(trainer, ending):
     with subprocess.Popen([sys.executable, "-c", PROGRAM, trainer], stdout=subprocess.PIPE, text=True, cwd=ROOT) as run:
         assert run.stdout.readline() == "all hang\n"

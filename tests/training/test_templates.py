@@ -14,6 +14,8 @@ from agentenv_trl.rollout.renderer import Renderer
 from agentenv_trl.rollout.samplers.batched import LockstepSampler
 from tests.support.training import train
 
+pytestmark = pytest.mark.slow
+
 SUFFIX = "_chat_template"
 NAMES = [
     name.removesuffix(SUFFIX)
