@@ -2,9 +2,10 @@
 
     python -m benchmarks.remote_faults [--games 2000] [--batch 200] [--kinds served plain]
 
-Each game that was hit must be unscored, every other must have its exact reward, no step may reach the server twice,
-and threads, sockets and the server's sessions must return to where they began. It runs against a world served by this
-package, and against a plain server made with `openenv`. Linux only: it counts sockets in /proc.
+Each game that was hit must be unscored, or crash if its step stalls while the server answers pings. Every other must
+have its exact reward, no step may reach the server twice, and threads, sockets and the server's sessions must return to
+where they began. It runs against a world served by this package, and against a plain server made with `openenv`.
+Linux only: it counts sockets in /proc.
 """
 
 import argparse
@@ -167,6 +168,8 @@ def play(env: AgentEnv, games: list[Game], server: ServerProcess | None = None) 
 
 def is_right(game: Game, outcome: Outcome, killed: bool) -> bool:
     task, amounts, notes = game
+    if "<stall>" in "".join(notes):
+        return outcome.reward == 0 and outcome.crash is not None
     if killed or "<" in "".join(notes):
         return outcome.reward is None and outcome.fault is not None
     exact = float(f"{task.config['start']}{''.join(map(str, amounts))}")
@@ -199,7 +202,7 @@ def endure(kind: str, games: int, batch: int, deadline: float) -> bool:
                 dealt = [deal(number, rng, blows) for number in range(first, min(first + batch, games))]
                 killed = index == 1
                 for game, outcome in zip(dealt, play(env, dealt, server if killed else None), strict=True):
-                    causes[outcome.fault.cause if outcome.fault else "scored"] += 1
+                    causes[outcome.failure.cause if outcome.failure else "scored"] += 1
                     wrong += not is_right(game, outcome, killed)
         end = settled(server, start)
     print(f"{kind} server, {games} games: {dict(causes.most_common())}")

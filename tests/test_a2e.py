@@ -139,7 +139,7 @@ def test_the_hosts_tools_get_schemas_and_checked_arguments(host):
         assert episode.call("echo", text="raise") == "Error: tool boom"
         assert episode.call("echo", text="fail not_found") == "Error: it failed"
         episode.call("echo", text="fail sandbox_crash")
-        assert episode.result().fault.cause == "host_error"
+        assert episode.result().crash.cause == "sandbox_crash"
     with connect(host, host_tools=["rare"]) as env:
         assert [tool["function"]["name"] for tool in env.episode("t").tools] == ["add", "rare", "raw"]
 
@@ -147,14 +147,15 @@ def test_the_hosts_tools_get_schemas_and_checked_arguments(host):
 @pytest.mark.parametrize(
     ("payload", "mistakes", "cause"),
     [
-        ({"do": "raise"}, [], "host_error"),
+        ({"do": "raise"}, [], "runtime_error"),
+        ({"do": "raise", "code": "unauthorized"}, [], "host_error"),
         ({"do": "raise"}, ["runtime_error"], None),
         ({"do": "raise", "code": "unknown_action"}, [], None),
         ({"obs": {"episode_id": "stale"}}, [], "protocol_error"),
         ({"obs": {"reward": "high"}}, [], "protocol_error"),
         ({"obs": {"reward": "nan"}}, [], "invalid_score"),
         ({"do": "push", "push": {"delta": 3}}, [], "protocol_error"),
-        ({"do": "hang"}, [], "tool_timeout"),
+        ({"do": "hang"}, [], "DeadlineError"),
         ({"do": "hang"}, ["timeout"], None),
     ],
 )
@@ -163,7 +164,8 @@ def test_whose_fault_a_failed_step_is(host, payload, mistakes, cause):
         episode = env.episode("t")
         episode.call("raw", payload=payload)
         outcome = episode.result()
-    assert (outcome.fault and outcome.fault.cause, outcome.reward) == (cause, None if cause else 0)
+    assert (outcome.failure and outcome.failure.cause) == cause
+    assert outcome.reward == (None if cause in ("host_error", "protocol_error") else 0)
     assert len(host.sent("env/step/req")) == 1
 
 
@@ -335,15 +337,15 @@ def test_a_batch_that_is_not_served_falls_back_to_single_steps(host, patient):
 def test_a_batch_that_failed_half_way_is_never_sent_again(patient):
     with Host(batch=True, scope="host") as host, connect(host, max_fault_rate=None) as env:
         turn = [{"amount": 1}, {"do": "raise", "code": "unknown_action"}]
-        assert play_together(env, turn)[1] == [None, None]
+        assert play_together(env, turn)[1] == [0, 0] and env.counts["crashes/batch_error"] == 2
         assert not host.sent("env/step/req")
         assert play_together(env, turn)[1] == [0.25, 0]
 
 
-def test_a_step_that_hangs_a_batch_is_no_mistake_of_the_others(patient):
+def test_a_step_that_hangs_a_batch_ends_every_game_in_it(patient):
     options = {"batch_step": "host", "mistakes": ["timeout"], "tool_timeout": 1, "max_fault_rate": None}
     with Host(batch=True, scope="host") as host, connect(host, **options) as env:
-        assert play_together(env, [{"do": "hang"}, {"amount": 4}])[1] == [None, None]
+        assert play_together(env, [{"do": "hang"}, {"amount": 4}])[1] == [0, 0]
 
 
 @pytest.fixture
@@ -527,19 +529,19 @@ def test_check_and_evaluate_take_an_a2e_environment(host):
     assert [(result.ending, result.reward) for result in evaluation.results] == [("finished", 0.75)] * 4
 
 
-def test_advice_on_faults_names_the_option_that_works_on_a_host(host):
+def test_advice_on_crashes_names_the_option_that_works_on_a_host(host):
     def move(do: Literal["raise"]) -> None:
         """Have the host raise."""
 
     with connect(host, actions=[move], host_tools=False) as env:
-        [failure] = check(env).failures
+        finding = check(env)["arguments"]
         with pytest.raises(TooManyFaultsError) as caught:
             evaluate(env, policy="random", rollouts=32, progress=False)
-    for advice in (failure.fix, str(caught.value)):
+    for advice in (str(finding), str(caught.value)):
         assert 'mistakes=["runtime_error"]' in advice
         assert "@tool" not in advice
     with connect(host, actions=[move], host_tools=False, mistakes=["runtime_error"]) as env:
-        assert not check(env).failures
+        assert check(env)["arguments"].status == "passed"
 
 
 def play_once(factory):

@@ -8,7 +8,6 @@ import datasets
 import httpx
 import pandas
 import pytest
-import requests
 from trl.rewards import accuracy_reward
 
 from agentenv_trl import AgentEnv, Score, SetupError, WorldError, check, cli, read_traces, tool
@@ -181,18 +180,16 @@ def test_one_of_trls_own_reward_functions():
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(
-    ("error", "mistakes", "is_scored"),
+    ("error", "mistakes", "reward"),
     [
-        (ZeroDivisionError("no"), (), True),
-        (ConnectionResetError("no"), (), False),
-        (requests.ConnectionError("no"), (), False),
-        (httpx.ConnectError("no"), (), False),
-        (httpx.ConnectError("no"), (Exception,), True),
-        (WorldError("no"), (), False),
-        (KeyError("no"), (ValueError,), False),
+        (ZeroDivisionError("no"), (), 1),
+        (ConnectionResetError("no"), (), 1),
+        (httpx.ConnectError("no"), (), None),
+        (WorldError("no"), (), None),
+        (KeyError("no"), (ValueError,), 0),
     ],
 )
-def test_what_a_tool_raises_is_the_models_mistake_unless_the_world_broke(error, mistakes, is_scored, is_async):
+def test_what_a_tool_raises_is_the_models_mistake_unless_it_is_named_a_fault(error, mistakes, reward, is_async):
     def fail() -> str:
         raise error
 
@@ -200,9 +197,9 @@ def test_what_a_tool_raises_is_the_models_mistake_unless_the_world_broke(error, 
         raise error
 
     function = tool(name="go", mistakes=mistakes)(fail_later if is_async else fail)
-    with AgentEnv.from_dataset(ROWS, [function], "numeric") as env:
+    with AgentEnv.from_dataset(ROWS, [function], "numeric", faults=httpx.TransportError) as env:
         outcome, results = play(env, "2", calls=[("go", {})])
-    assert (outcome.reward, results) == ((1, ["Error: no"]) if is_scored else (None, ["The episode is over."]))
+    assert (outcome.reward, results) == (reward, ["Error: no" if reward else "The episode is over."])
 
 
 def test_the_model_may_reply_after_its_last_call_and_not_call_again():

@@ -222,7 +222,7 @@ def test_whose_fault_a_failure_is():
         episode = env.episode("t")
         assert episode.call("add", amount="200") == "Error: too large"
         episode.call("add", amount="no number")  # a shared call fails for all in it, whatever `mistakes` says
-        assert episode.result().fault.cause == "simulator_error"
+        assert episode.result().crash.cause == "ValueError"
         episode = env.episode("t")
         assert episode.call("add", amount="1") == "1"
         results(fleet.reset_all([0]))
@@ -256,7 +256,7 @@ def hanging_games(env, count):
 
 
 @pytest.mark.parametrize("alone", [False, True])
-def test_a_slot_that_hangs_the_simulator_is_no_mistake_of_the_others(alone):
+def test_a_step_that_hangs_is_late_for_the_slots_in_it_and_a_fault_for_those_behind(alone):
     (fleet, simulator), gate = sums(4, gather_seconds=0 if alone else NEVER), threading.Event()
     with fleet, AgentEnv.local(Hanging, TASKS, world_kwargs={"fleet": fleet, "gate": gate}, tool_timeout=0.5) as env:
         culprit, *others = hanging_games(env, 4)
@@ -265,8 +265,8 @@ def test_a_slot_that_hangs_the_simulator_is_no_mistake_of_the_others(alone):
         results([*calls, *(game.call("add", {"hang": False}) for game in others)])
         outcomes = results([game.end() for game in (culprit, *others)])
         gate.set()
-    assert [outcome.reward for outcome in outcomes] == [0 if alone else None, None, None, None]
-    assert {outcome.fault.cause for outcome in outcomes[1:]} == {"simulator_timeout"}
+    assert [outcome.reward for outcome in outcomes] == [0, *[None if alone else 0] * 3]
+    assert not alone or {outcome.fault.cause for outcome in outcomes[1:]} == {"simulator_timeout"}
 
 
 def test_a_call_that_takes_too_many_shared_steps_is_the_models_own_mistake():

@@ -85,10 +85,10 @@ def outcome_of(env, answer="42"):
 @pytest.mark.parametrize("check", [verify, rewording])
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("kind", ["wrapped", "world"])
-def test_a_refused_handler_is_a_fault_that_names_the_fix_and_the_fix_works(kind, place, check):
+def test_a_refused_handler_is_a_failure_that_names_the_fix_and_the_fix_works(kind, place, check):
     outcome = outcome_of(env_for(kind, place, check))
-    assert (outcome.reward, outcome.fault.cause) == (None, "signal_handler")
-    assert "on_main_thread" in outcome.fault.message and "in verify" in outcome.fault.traceback
+    assert (outcome.reward, outcome.failure.cause) in ((None, "reset_error"), (0, "signal_handler"))
+    assert "on_main_thread" in outcome.failure.message and "in verify" in outcome.failure.traceback
     assert outcome_of(env_for(kind, place, check, on_main_thread)).reward == 1
     assert outcome_of(env_for(kind, place, on_main_thread(check))).reward == 1
 

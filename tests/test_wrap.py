@@ -73,7 +73,7 @@ class Counter(Unscored):
 
 class AsyncReward(Unscored):
     async def get_reward(self):
-        return None if self.target == 4 else self.count / self.target
+        return 0 if self.target == 4 else self.count / self.target
 
 
 class Database:
@@ -198,7 +198,9 @@ def test_skip_faults_serves_any_world_and_fault_reward_needs_no_get_reward():
         return [0.5] * len(completions)
 
     given = {"reward_funcs": skip_faults(bonus)}
-    with AgentEnv.local(Broken, [Task(id=n, prompt="Hi", config={"n": n}) for n in (1, 0)]) as env:
+    with AgentEnv.local(
+        Broken, [Task(id=n, prompt="Hi", config={"n": n}) for n in (1, 0)], faults=ZeroDivisionError
+    ) as env:
         assert train(env, [], "trl", trainer_kwargs=given).rewards == [1.5, 1.5, None, None]
     with AgentEnv.wrap(Flaky, rows(2, 99), fault_reward=-1, reset_retries=0) as env:
         assert train(env, [], "trl", trainer_kwargs=given).rewards == [0.5, 0.5, -1, -1]
@@ -290,7 +292,7 @@ def test_a_hung_tool_misses_its_deadline_and_its_instance_is_closed_not_reused()
     with AgentEnv.wrap(Hanging, rows(2), tool_timeout=0.05, reuse=True) as env:
         episode = env.episode("0")
         episode.call("hang")
-        assert episode.result(teardown=False).fault.cause == "tool_timeout"
+        assert episode.result(teardown=False).crash.cause == "DeadlineError"
         release.set()
         assert closed.wait(WAIT)
 
@@ -405,7 +407,7 @@ class Returning:
         return self.value
 
 
-def test_lists_are_shown_as_text_and_a_nan_reward_is_a_fault():
+def test_lists_are_shown_as_text_and_a_missing_reward_is_a_crash():
     def play(value):
         with AgentEnv.wrap(functools.partial(Returning, value), [{}]) as env:
             episode = env.episode("0")
@@ -413,9 +415,9 @@ def test_lists_are_shown_as_text_and_a_nan_reward_is_a_fault():
 
     assert play([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}])[0] == "ab"
     assert play([1, "x"])[0] == "[1, 'x']"
-    assert play(math.nan)[1].fault.cause == "invalid_score"
+    assert play(math.nan)[1].crash.cause == "invalid_score"
     shown, outcome = play(None)
-    assert (shown, outcome.reward, outcome.fault) == ("None", None, None)
+    assert (shown, outcome.reward, outcome.crash.cause) == ("None", 0, "invalid_score")
     with pytest.raises(SetupError, match="not a PIL image"):
         play([{"type": "image", "image": object()}])
 
@@ -437,7 +439,7 @@ class Undocumented(Counter):
         ((Counter, ["text"]), {}, "dict of columns"),
         ((Counter, [{"prompt": ["text"]}]), {}, "Row 0 has the prompt"),
         ((Counter, []), {}, "no tasks"),
-        ((Counter, rows(1)), {"faults": "OSError"}, "exception types"),
+        ((Counter, rows(1)), {"faults": OSError()}, "exception types"),
         ((Counter, rows(1)), {"observe": False}, "observe=True"),
         ((Counter, [{"prompt": "Go."}]), {}, "cannot take a row"),
     ],

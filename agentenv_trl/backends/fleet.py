@@ -17,6 +17,7 @@ from agentenv_trl.backends.fleet_driver import Driver, Simulator
 from agentenv_trl.backends.waiting import WaitingLine
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
 
@@ -155,7 +156,7 @@ class Lease:
 
     async def check_overrun(self) -> None:
         """Raise a fault if the slot's command never ran. Any slot of the call that is running may have hung it."""
-        if self.fleet._driver.is_queued(self.slot):
+        if await asyncio.to_thread(self.fleet._driver.is_held_up, self.slot, GRACE_SECONDS):
             message = f"slot {self.slot} waited for a call of the simulator that other slots are in"
             raise WorldError(message, "simulator_timeout")
 

@@ -65,7 +65,7 @@ _FINISHED = object()
 
 
 class Driver:
-    """Its public methods may be called from any thread, and none but `close` waits for the simulator."""
+    """Its public methods may be called from any thread, and only `close` and `is_held_up` wait for the simulator."""
 
     def __init__(self, build: Callable[[int], Simulator], slots: int, gather_seconds: float) -> None:
         self.steps = 0
@@ -77,6 +77,8 @@ class Driver:
         self._awaited: set[int] = set()  # those of them that the next step waits for
         self._held: set[int] = set()
         self._first_call = self._last_call = 0.0
+        self._between_calls = threading.Event()
+        self._between_calls.set()
         self._closed = False
         self._thread: threading.Thread | None = None
         # Only the driver's thread touches these two.
@@ -111,9 +113,11 @@ class Driver:
                 self._changed.notify()
         return command.future
 
-    def is_queued(self, slot: int) -> bool:
+    def is_held_up(self, slot: int, patience: float) -> bool:
+        """Whether the slot's command is queued behind a call of the simulator that does not return in time."""
         with self._changed:
-            return slot in self._resets or slot in self._queues
+            is_queued = slot in self._resets or slot in self._queues
+        return is_queued and not self._between_calls.wait(patience)
 
     def vacate(self, slot: int) -> None:
         with self._changed:
@@ -150,6 +154,7 @@ class Driver:
     def _drive(self) -> None:
         while (work := self._next_work()) is not None:
             resets, steps = work
+            self._between_calls.clear()
             if steps:
                 self._step(steps)
             if resets:
@@ -157,6 +162,7 @@ class Driver:
             for resetting in list(self._slow_resets):
                 if next(resetting, _FINISHED) is _FINISHED:
                     del self._slow_resets[resetting]
+            self._between_calls.set()
 
     def _step(self, batch: _Batch) -> None:
         self.steps += 1

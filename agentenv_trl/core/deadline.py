@@ -7,7 +7,6 @@ interpreter for seconds. So time is counted in slices, and a slice that ends lat
 import asyncio
 import contextlib
 import threading
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextvars import ContextVar
 from typing import Self
@@ -30,7 +29,7 @@ class Deadline:
         self._lock = threading.Lock()
         self._pauses = 0
         self._counted = self._counted_before = 0.0
-        self._since = time.monotonic()
+        self._since = self.passed.get_loop().time()
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
@@ -66,7 +65,7 @@ class Deadline:
             self._outer.pause(change)
 
     def _count(self) -> None:
-        since, self._since = self._since, time.monotonic()
+        since, self._since = self._since, self.passed.get_loop().time()
         self._counted += 0 if self._pauses else self._since - since
 
     def _start_slice(self) -> None:

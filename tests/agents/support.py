@@ -13,6 +13,8 @@ from agentenv_trl.rollout.samplers.base import Sampler
 from tests.support.training import END, TAGS, ScriptedSamplers, make_trainer
 
 TASKS = [Task(id="sum", prompt="What is 2 + 3?")]
+ON_THREADS = {"runner": "threads"}
+"""For an agent that shares objects with its test."""
 QUESTION = TASKS[0].messages
 ADD = {
     "type": "function",

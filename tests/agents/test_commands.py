@@ -136,7 +136,7 @@ def test_traces_and_the_report_show_calls_rewrites_and_crashes(tmp_path):
         "assistant",
     ]
     assert crashed.ending == "crashed" and "ZeroDivisionError" in crashed.transcript().reason
-    assert "The agent crashed" in report(tmp_path).read_text("utf-8")
+    assert "Crashed: ZeroDivisionError" in report(tmp_path).read_text("utf-8")
     (good,) = good_episodes(tmp_path)
     assert [message["role"] for message in good["messages"]] == ["user", "assistant", "tool", "assistant"]
 

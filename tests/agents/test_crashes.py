@@ -1,13 +1,10 @@
 """Which of an agent's failures are the model's loss, and which are faults."""
 
 import asyncio
-import errno
 import itertools
+import multiprocessing
 import pickle
-import socket
 import threading
-from unittest import mock
-from urllib.error import URLError
 
 import httpx
 import openai
@@ -15,7 +12,7 @@ import pytest
 import requests
 
 from agentenv_trl import AgentEnv, Judge, Score, SetupError, TooManyFaultsError, WorldError, evaluate, play
-from tests.agents.support import QUESTION, TASKS, ask, said, train_agent
+from tests.agents.support import ON_THREADS, QUESTION, TASKS, ask, said, train_agent
 from tests.support.chat_server import chat_server
 from tests.support.training import make_trainer
 
@@ -42,7 +39,7 @@ def wrapped(inner):
 
 @pytest.mark.parametrize(
     "error",
-    [KeyError("a"), SystemExit(1), StopIteration(), BrokenPipeError(), TimeoutError(), URLError(FileNotFoundError())],
+    [KeyError("a"), SystemExit(1), StopIteration(), BrokenPipeError(), TimeoutError(), ConnectionError()],
 )
 def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
     (outcome, trained), name = outcome_of(raising(error), crash_reward=-1), type(error).__name__
@@ -56,22 +53,13 @@ def test_an_exception_after_a_reply_is_a_scored_loss_counted_by_type(error):
 @pytest.mark.parametrize(
     ("error", "cause"),
     [
-        (ConnectionRefusedError(), "connection_lost"),
-        (httpx.ConnectError("down"), "connection_lost"),
-        (httpx.ConnectTimeout("with no request"), "connection_lost"),
-        (URLError(ConnectionRefusedError()), "connection_lost"),
-        (URLError(socket.gaierror()), "connection_lost"),
-        (URLError(TimeoutError()), "connection_lost"),
-        (URLError(OSError(errno.EHOSTUNREACH, "No route to host")), "connection_lost"),
-        (wrapped(openai.APIConnectionError(request=httpx.Request("GET", "http://127.0.0.1"))), "connection_lost"),
-        (openai.APITimeoutError(httpx.Request("GET", "http://127.0.0.1/grader")), "connection_lost"),
-        (ExceptionGroup("tasks", [ValueError(), ConnectionResetError()]), "connection_lost"),
+        (ExceptionGroup("tasks", [ValueError(), httpx.ConnectError("down")]), "agent_error"),
         (wrapped(MemoryError()), "agent_error"),
         (WorldError("The database is down.", "database"), "database"),
     ],
 )
-def test_a_connection_error_or_a_named_type_is_a_fault(error, cause):
-    outcome, trained = outcome_of(raising(error), faults=MemoryError)
+def test_a_named_type_is_a_fault(error, cause):
+    outcome, trained = outcome_of(raising(error), faults=[MemoryError, httpx.TransportError])
     assert (outcome.fault.cause, outcome.crash, trained.run.rewards) == (cause, None, [None, None])
 
 
@@ -80,7 +68,6 @@ def test_a_connection_error_or_a_named_type_is_a_fault(error, cause):
     [
         (raising(KeyError("a"), after_a_reply=False), "agent_error"),
         (lambda task, endpoint: 1, "no_reply"),
-        (lambda task, endpoint: ask(endpoint) and None, "invalid_score"),
     ],
 )
 def test_what_the_model_had_no_part_in_is_a_fault_and_stops_a_run(run, cause):
@@ -89,13 +76,26 @@ def test_what_the_model_had_no_part_in_is_a_fault_and_stops_a_run(run, cause):
         train_agent(run, ["5"])
 
 
+def test_a_run_that_returns_no_reward_crashes_and_that_stops_training():
+    def run(task, endpoint):
+        ask(endpoint)
+
+    assert outcome_of(run)[0].crash.cause == "invalid_score"
+    with pytest.raises(TooManyFaultsError, match="invalid_score"):
+        train_agent(run, ["5"])
+
+
+def test_an_agents_own_crashes_stop_no_run():
+    assert train_agent(raising(KeyError("a")), ["5"]).run.rewards == [0, 0]
+
+
 def test_a_fault_before_any_reply_leaves_the_rest_of_its_batch_to_learn():
     numbers = itertools.count()
 
     def run(task, endpoint):
         return 1 / next(numbers) + len(said(ask(endpoint))["content"])
 
-    trained = train_agent(run, ["5"], rollouts=4, num_generations=4)
+    trained = train_agent(run, ["5"], ON_THREADS, rollouts=4, num_generations=4)
     assert trained.run.rewards.count(None) == 1 and trained.run.log["grad_norm"] > 0
 
 
@@ -108,13 +108,15 @@ def test_a_crash_never_beats_a_lost_game(caplog):
     assert "Set `crash_reward`" in caplog.text
 
 
-def test_only_a_batch_with_a_crash_gathers_its_rewards():
-    def gathers(reply):
-        with mock.patch("agentenv_trl.trl.ranking.gather_object", side_effect=list) as gather:
-            train_agent(lambda task, endpoint: int(said(ask(endpoint))["content"]), [reply])
-        return gather.call_count
+@pytest.mark.parametrize("turn", ["Hello. <tool_call> You are an idiot.", "Hello. <done> You are an idiot."])
+def test_a_judge_reads_what_the_agent_was_sent(turn):
+    def run(task, endpoint):
+        return float(said(ask(endpoint))["content"] == turn)
 
-    assert (gathers("5"), gathers("no")) == (1, 2)
+    with chat_server() as server:
+        trained = train_agent(run, [turn], {"judge": Judge("Be kind.", **server.options)})
+    assert trained.run.rewards == [1, 1]
+    assert all("You are an idiot." in request["messages"][-1]["content"] for request in server.requests)
 
 
 def test_a_judge_adds_nothing_to_a_crash():
@@ -147,7 +149,7 @@ def test_a_rollout_past_its_deadline_is_cut_off(kind, asks, reward):
             ended.release()
 
     try:
-        outcome, trained = outcome_of(hang if kind == "def" else hang_async, run_timeout=5)
+        outcome, trained = outcome_of(hang if kind == "def" else hang_async, run_timeout=3, **ON_THREADS)
     finally:
         release.set()
     assert trained.run.rewards == [reward] * 2
@@ -171,8 +173,9 @@ def test_a_crash_while_falling_back_from_a_connection_error_is_a_loss():
 
 
 @pytest.mark.parametrize("client", [openai, httpx, requests])
-def test_a_client_that_gives_up_on_the_policy_stops_training(client):
-    gave_up = threading.Semaphore(0)
+@pytest.mark.parametrize("then", ["raises", "returns 0"])
+def test_a_client_that_gives_up_on_the_policy_is_unscored(client, then):
+    gave_up = multiprocessing.Semaphore(0)
 
     def run(task, endpoint):
         body, key = {"model": endpoint.model, "messages": QUESTION}, {"Authorization": f"Bearer {endpoint.api_key}"}
@@ -180,11 +183,20 @@ def test_a_client_that_gives_up_on_the_policy_stops_training(client):
             if client is openai:
                 return bool(ask(endpoint, timeout=1))
             return bool(client.post(f"{endpoint.base_url}/chat/completions", json=body, headers=key, timeout=1))
+        except Exception:
+            if then == "raises":
+                raise
+            return 0
         finally:
             gave_up.release()
 
-    with pytest.raises(SetupError, match="longer `timeout`"):
-        train_agent(run, ["5"], on_request=lambda request: gave_up.acquire(timeout=60))
+    def hold(request):
+        assert all(gave_up.acquire(timeout=60) for _ in range(2))
+        for _ in range(2):
+            gave_up.release()
+
+    with pytest.raises(TooManyFaultsError, match=r"All 2 .*client_timeout.*longer `timeout`"):
+        train_agent(run, ["5"], on_request=hold)
 
 
 def test_waiting_for_the_policy_does_not_count_against_the_deadline():
@@ -214,7 +226,7 @@ def test_an_interrupted_step_ends_its_agents():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train_agent(run, ["5"], on_request=interrupt)
+        train_agent(run, ["5"], ON_THREADS, on_request=interrupt)
     assert ended.acquire(timeout=60) and errors
 
 
@@ -239,7 +251,7 @@ def test_only_a_model_can_play_an_agent():
         ((lambda task: 0, TASKS), {}, r"run\(task, endpoint\)"),
         ((None, TASKS), {}, r"run\(task, endpoint\)"),
         ((win, None), {}, "no tasks"),
-        ((win, TASKS), {"faults": ["KeyError"]}, "faults="),
+        ((win, TASKS), {"faults": [404]}, "faults="),
         ((win, TASKS), {"run_timeout": 0}, "run_timeout=0"),
         ((win, TASKS), {"crash_reward": float("nan")}, "crash_reward="),
         ((win, TASKS), {"timeout": 5}, "Did you mean 'run_timeout'"),

@@ -12,7 +12,7 @@ import pytest
 
 from agentenv_trl import SetupError
 from agentenv_trl.rollout.agent.episode import AgentEpisode
-from tests.agents.support import ADD, CALL, QUESTION, THOUGHT, ask, client_of, said, train_agent
+from tests.agents.support import ADD, CALL, ON_THREADS, QUESTION, THOUGHT, ask, client_of, said, train_agent
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 
@@ -20,7 +20,7 @@ THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 def seen(function, turns, **config):
     """What `function(endpoint)` gave in a rollout, and the run."""
     results = []
-    trained = train_agent(lambda task, endpoint: results.append(function(endpoint)) or 0, turns, **config)
+    trained = train_agent(lambda task, endpoint: results.append(function(endpoint)) or 0, turns, ON_THREADS, **config)
     assert len(results) == 2, trained.env.counts
     return results[0], trained
 
@@ -176,7 +176,7 @@ def test_each_rollout_has_its_own_key_which_dies_with_it():
         assert [model.id for model in client_of(endpoint).models.list()] == [endpoint.model]
         return float(bool(ask(endpoint)))
 
-    assert train_agent(run, ["5"], steps=2).run.rewards == [1] * 4
+    assert train_agent(run, ["5"], ON_THREADS, steps=2).run.rewards == [1] * 4
     assert len({each.api_key for each in endpoints}) == len(refused) == 4
     assert endpoints[0].api_key not in repr(endpoints[0])
     port = urlsplit(endpoints[0].base_url).port
@@ -200,7 +200,7 @@ def test_a_retry_after_a_timeout_is_not_sampled_again():
         client = client_of(endpoint, timeout=0.2, max_retries=5, http_client=http)
         return float(said(client.chat.completions.create(model=endpoint.model, messages=QUESTION))["content"] == "5")
 
-    trained = train_agent(run, ["5", "6"], on_request=lambda request: has_retried.wait(60))
+    trained = train_agent(run, ["5", "6"], ON_THREADS, on_request=lambda request: has_retried.wait(60))
     assert len(tries) > 2 and trained.run.rewards == [1, 1]
     assert [len(requests) for requests in trained.logs[0].values()] == [1, 1]
     trained.assert_loss_is_on_the_sampled_tokens()
@@ -234,7 +234,7 @@ def test_a_client_that_hangs_up_gets_the_reply_that_it_missed_and_a_waiting_requ
         return float([said(ask(endpoint))["content"] for _ in replies] == replies)
 
     monkeypatch.setattr(AgentEpisode, "complete", watched)
-    trained = train_agent(run, ["5", "6"], on_request=hold)
+    trained = train_agent(run, ["5", "6"], ON_THREADS, on_request=hold)
     assert trained.run.rewards == [1, 1] and trained.run.log["segments"] == len(replies)
 
 

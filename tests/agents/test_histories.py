@@ -155,7 +155,7 @@ def test_a_model_that_really_samples_stops_at_a_stop_string(sampler):
         replies.append(ask(endpoint, stop=list("aeiou")).choices[0])
         return 0
 
-    with AgentEnv.agent(run, reduced_tasks()) as env:
+    with AgentEnv.agent(run, reduced_tasks(), runner="threads") as env:
         trainer = make_trainer(env, None, trainer_kwargs={"sampler": sampler})
         trainer.train()
     assert [(each.finish_reason, set(each.message.content) & set("aeiou")) for each in replies] == [("stop", set())] * 4

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from agentenv_trl import AgentEnv, SetupError, Task, ToolError, World, tool
+from agentenv_trl import AgentEnv, SetupError, Task, ToolError, World, WorldError, tool
 from agentenv_trl.inspect.checks import QUICK, check, probe
 from agentenv_trl.tasks.references import BUILT_IN, find_world
 from agentenv_trl.worlds import wordle
@@ -96,13 +96,27 @@ class Hinge(BaseModel):
     turns: list[int]
 
 
-class Crashes(Safe):
+class GoesUnscored(Safe):
     @tool
     def oil(self, hinge: Hinge) -> str:
         """Oil a hinge."""
         if not hinge.turns:
             raise ToolError("Give a turn.")
-        return str(1 / (hinge.turns[0] + 1))
+        if hinge.turns[0] == -1:
+            raise WorldError("The hinge is gone.")
+        return "oiled"
+
+
+class Crashes(Safe):
+    @tool
+    def oil(self, hinge: Hinge) -> str:
+        """Oil a hinge."""
+        return str(hinge.turns[0])
+
+
+def test_arguments_that_crash_a_tool_are_a_warning():
+    found = findings(Crashes)
+    assert found and found["arguments"].status == "warning" and "IndexError" in str(found["arguments"])
 
 
 class BrokenExpert(Safe):
@@ -139,7 +153,7 @@ class CannotClose(Safe):
         (Accumulates, "isolation", "Accumulates.tried"),
         (SharesWhileOpen, "isolation", "another episode was open"),
         (StaysWorn, "isolation", "StaysWorn.worn"),
-        (Crashes, "arguments", '"turns": [-1'),
+        (GoesUnscored, "arguments", '"turns": [-1'),
         (BrokenExpert, "expert", "combination"),
         (PaysForIdling, "baselines", "Doing nothing earns 1.00"),
         (PaysForNonsense, "baselines", "Nonsense earns 1.00"),

@@ -13,7 +13,7 @@ from tests.support.training import call, tiny_tokenizer, train
 from tests.support.worlds import Counter, counter_tasks
 
 LOUD = '''
-from agentenv_trl import Task, World, tool
+from agentenv_trl import Task, World, WorldError, tool
 
 class Loud(World):
     @classmethod
@@ -23,7 +23,7 @@ class Loud(World):
     @tool
     def say(self, text: str) -> str:
         """Say it."""
-        raise RuntimeError("[/x] \\x1b[2J" + text)
+        raise WorldError("[/x] \\x1b[2J" + text, "tool_error")
 
     def score(self, reply):
         return float(reply == "yes")

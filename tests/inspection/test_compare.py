@@ -8,7 +8,7 @@ from statistics import fmean, stdev
 import pytest
 
 import agentenv_trl
-from agentenv_trl import AgentEnv, Score, SetupError, Task, World, cli, evaluate
+from agentenv_trl import AgentEnv, Score, SetupError, Task, World, WorldError, cli, evaluate
 from agentenv_trl.inspect import stats
 from tests.support.worlds import Counter, counter_tasks
 
@@ -18,7 +18,8 @@ class Marked(World):
         self.marks = marks
 
     def score(self, reply):
-        mark = self.marks[int(self.task.id)]
+        if math.isnan(mark := self.marks[int(self.task.id)]):
+            raise WorldError("The marks are lost.")
         return Score(mark, metrics={"tens": 10 * mark, "if solved": 1 if mark == 1 else math.nan})
 
 

@@ -5,7 +5,7 @@ from collections import UserDict
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World
+from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World, WorldError
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.records import read_traces
 from agentenv_trl.inspect.reuse import filter_by_pass_rate
@@ -39,7 +39,7 @@ def test_the_expert_solves_the_full_wordle():
 
 
 def test_figures_keep_unscored_rollouts_apart(tmp_path, capsys):
-    result = run(broken={3: OSError("down")}, output=tmp_path, progress=True)
+    result = run(broken={3: WorldError("down", "score_error")}, output=tmp_path, progress=True)
     assert result.pass_rates == {"to-4": 1, "to-5": 0, "to-6": 1}
     assert (result.summary.unscored, result.summary.flat_groups) == ({"score_error": 4}, 1)
     assert result.summary.pass_at == pytest.approx({1: 2 / 3, 2: 2 / 3, 4: 2 / 3})
@@ -86,7 +86,7 @@ def test_an_evaluation_resumes_where_it_stopped(tmp_path):
 
 
 def test_unscored_rollouts_can_be_replaced_and_stay_counted(tmp_path):
-    run(broken={4: OSError("down")}, output=tmp_path)
+    run(broken={4: WorldError("down", "score_error")}, output=tmp_path)
     assert "to-4" not in run(output=tmp_path).pass_rates
     retried = run(output=tmp_path, retry_unscored=True)
     assert (retried.pass_rates["to-4"], retried.summary.unscored) == (1, {"score_error": 4})
@@ -128,7 +128,7 @@ def test_every_held_out_split_of_a_bundle_is_preferred_to_train(held_out):
 
 def test_a_world_that_always_breaks_stops_the_evaluation():
     with pytest.raises(TooManyFaultsError, match="down"):
-        run(count=50, broken=dict.fromkeys(range(60), OSError("down")))
+        run(count=50, broken=dict.fromkeys(range(60), WorldError("down", "score_error")))
 
 
 def test_the_worlds_of_a_mix_take_turns_and_are_reported_apart(tmp_path):

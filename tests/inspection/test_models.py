@@ -15,6 +15,8 @@ from agentenv_trl import AgentEnv, SetupError, World, tool
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.records import read_traces
 from agentenv_trl.rollout import client
+from tests.agents.support import ask, said
+from tests.support.chat_server import chat_server
 from tests.support.training import View, call, next_turn, spell, tiny_model, tiny_tokenizer, train
 from tests.support.worlds import Counter, counter_tasks
 
@@ -326,12 +328,11 @@ def test_a_full_context_is_the_end_of_the_budget(tmp_path):
     ("reply", "words"),
     [
         ((401, {}), "OPENAI_API_KEY"),
-        ((500, {"error": "out of memory"}), "500.*out of memory"),
         ((429, {"error": {"code": "insufficient_quota"}}), "Check your quota"),
         ((429, {}, 3_600_000), "Check your quota"),
         ((400, {"error": "auto tool choice requires --tool-call-parser"}), "Start vLLM with"),
         ((400, {"error": "maximum context length"}), "does not fit"),
-        ((200, {"choices": []}), "no chat completion"),
+        ((200, {"choices": [{}]}), "no chat completion"),
         ((200, "hello"), "no JSON object"),
     ],
 )
@@ -339,6 +340,34 @@ def test_a_failing_server_stops_the_evaluation_and_scores_nothing(tmp_path, repl
     with pytest.raises(SetupError, match=words):
         served_episode(tmp_path, lambda request: reply)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        (500, {"error": "out of memory"}),
+        (200, {"error": {"message": "The provider is down."}}),
+        (200, {"choices": []}),
+        (200, {"choices": [{"message": {"content": ""}, "finish_reason": "error"}]}),
+    ],
+)
+@pytest.mark.parametrize("kind", ["table", "agent"])
+def test_a_servers_own_failure_is_tried_again_and_is_then_a_fault(failure, kind, monkeypatch):
+    monkeypatch.setattr("agentenv_trl.rollout.client._RETRY_SECONDS", 0)
+    tries = []
+
+    def answer(request):
+        tries.append(question := request["messages"][-1]["content"])
+        return failure if question == "down" or tries.count(question) == 1 else "1"
+
+    def run(task, endpoint):
+        return float(said(ask(endpoint, task.messages))["content"])
+
+    rows = [{"prompt": word, "id": word} for word in ("down", "shaky")]
+    env = AgentEnv.agent(run, rows) if kind == "agent" else AgentEnv.from_dataset(rows, reward=lambda reply, row: 1)
+    with chat_server(answer) as mock, env:
+        results = evaluate(env, "mock", base_url=mock.options["base_url"], rollouts=1, progress=False).results
+    assert [(result.reward, result.fault) for result in results] == [(None, "model_error"), (1, None)]
 
 
 def test_a_server_that_is_down_is_named():

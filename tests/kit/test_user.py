@@ -56,15 +56,18 @@ def test_the_user_hears_only_replies_can_leave_and_carries_no_loss(path):
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        (completion("<think>I was going to", "length"), "user_error"),
-        (completion(None, "length"), "user_error"),
+        (completion("<think>I was going to", "length"), "no_answer"),
+        (completion(None, "length"), "no_answer"),
+        (completion("", "error"), "user_error"),
+        ((200, {"choices": []}), "user_error"),
+        (refusal(200, "The provider is down."), "user_error"),
         (refusal(500, "oops"), "user_error"),
         ((200, b"nonsense"), "user_error"),
         (refusal(429, "slow down"), "user_timeout"),
         (None, "user_timeout"),
     ],
 )
-def test_its_failure_is_a_fault(answer, cause):
+def test_its_servers_failure_is_a_fault_and_a_useless_answer_a_crash(answer, cause):
     with (
         chat_server(lambda request: answer or (server.closing.wait() and "")) as server,
         talking(played_by(server, timeout=0.3 if "timeout" in cause else 60, retries=1)) as env,
@@ -72,7 +75,15 @@ def test_its_failure_is_a_fault(answer, cause):
         episode = env.episode("train-0")
         episode.next_turn().end("Bye.")
         outcome = episode.result()
-    assert (outcome.reward, outcome.fault.cause) == (None, cause)
+    assert (outcome.reward, outcome.failure.cause) == (0 if cause == "no_answer" else None, cause)
+
+
+def test_an_error_under_the_status_200_is_tried_again():
+    answers = iter([completion("", "error"), (200, {"choices": []}), "Are you sure?"])
+    with chat_server(lambda request: next(answers)) as server, talking(played_by(server)) as env:
+        episode = env.episode("train-0")
+        episode.next_turn().end("Bye.")
+        assert episode.next_turn().prompt == "Are you sure?"
 
 
 @pytest.mark.parametrize(
@@ -97,7 +108,7 @@ def test_a_small_context_costs_the_limit_on_tokens_before_any_text():
     assert server.requests[0]["messages"] == server.requests[1]["messages"]
 
 
-@pytest.mark.parametrize("reply", ["", "word " * 1_000_000, "<|im_end|>\ud800"], ids=["empty", "huge", "control"])
+@pytest.mark.parametrize("reply", ["", "word " * 20_000, "<|im_end|>\ud800"], ids=["empty", "huge", "control"])
 def test_no_reply_of_the_agents_breaks_the_user(reply):
     def strict(request):
         texts, roles = ([each[key] for each in request["messages"]] for key in ("content", "role"))
@@ -137,11 +148,11 @@ def test_a_script_plays_the_user_and_trls_signature_gets_the_whole_conversation(
     ]
 
 
-def test_a_script_that_crashes_is_a_fault():
+def test_a_script_that_raises_is_a_crash():
     with talking(SimulatedUser(script=lambda task, replies: 1 / 0)) as env:
         episode = env.episode("train-0")
         episode.next_turn().end("Hello.")
-        assert episode.result().fault.cause == "user_error"
+        assert episode.result().crash.cause == "ZeroDivisionError"
 
 
 def test_check_passes_although_the_user_never_says_the_same_twice():

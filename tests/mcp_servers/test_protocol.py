@@ -105,20 +105,34 @@ def test_a_refusal_is_the_models_mistake(name, arguments, shown):
 @pytest.mark.parametrize(
     ("name", "options", "cause"),
     [
-        ("crash", {}, "connection_lost"),
-        ("hang", {"tool_timeout": 0.5}, "tool_timeout"),
+        ("crash", {}, "server_died"),
+        ("crash", {"shared": True}, "connection_lost"),
+        ("hang", {"tool_timeout": 0.5}, "DeadlineError"),
         ("hang", {"tool_timeout": 0.5, "timeout_is_mistake": True}, None),
         ("refuse", {"faults": "Refused"}, "server_error"),
     ],
 )
-def test_a_dead_or_silent_server_is_a_fault(name, options, cause):
+def test_the_death_of_an_episodes_own_server_is_a_crash_and_that_of_a_shared_one_a_fault(name, options, cause):
     with counting(**options) as env:
         episode = env.episode("1")
         episode.call(name, code=1)
         outcome = episode.result()
         assert env.episode("1").call("add", amount=1) == "1"
-    assert (outcome.fault and outcome.fault.cause, outcome.reward) == (cause, None if cause else 0)
-    assert name != "crash" or "out of coffee" in outcome.fault.message
+    assert (outcome.failure and outcome.failure.cause) == cause
+    assert outcome.reward == (None if cause in ("connection_lost", "server_error") else 0)
+    assert name != "crash" or "out of coffee" in outcome.failure.message
+
+
+def test_the_call_that_blocks_a_shared_server_crashes_and_those_behind_it_are_unscored(tmp_path, monkeypatch):
+    monkeypatch.setattr("agentenv_trl.backends.mcp.connection._PING_SECONDS", 1)
+    os.mkfifo(endless := tmp_path / "endless")
+    with counting(shared=True, tool_timeout=1) as env:
+        culprit, bystander = env.episode("1"), env.episode("1")
+        for episode in (culprit, bystander):
+            episode.next_turn()
+        culprit.call("read", path=str(endless))
+        bystander.call("add", amount=1)
+        assert (culprit.result().crash.cause, bystander.result().fault.cause) == ("DeadlineError", "server_busy")
 
 
 def test_every_kind_of_block_is_shown(tmp_path):
@@ -218,8 +232,8 @@ def test_a_score_that_misnames_an_argument_stops_the_run():
     ("faults", "message"),
     [
         ("(?i)rate limit", "No table Rate Limit"),
-        ("upstream.*", "upstream\nis no table"),
-        ("can't reach", "can't reach \""),
+        ("upstream.*", "No table\nupstream"),
+        ("can't reach", "No table can't reach"),
     ],
 )
 def test_the_model_cannot_write_the_words_of_a_fault(faults, message):
@@ -297,9 +311,9 @@ def test_over_http_each_episode_has_a_session_and_an_outage_is_a_fault(monkeypat
                 assert first.call("total") == f"Error: HTTP status {server.status}."
             server.status = 200
             assert first.result().reward == 1
-            server.status = 503
-            second.call("add", amount=1)
-            assert second.result().fault.cause == "connection_lost"
+            for server.status in (429, 500, 503):
+                (unlucky := env.episode("1")).call("add", amount=1)
+                assert unlucky.result().fault.cause == "server_error"
         assert (server.keys, len(server.sessions) <= 1) == ({"Bearer given"}, True)
     with pytest.raises(SetupError, match="Cannot start"):
         counting({"counter": settings})

@@ -60,7 +60,7 @@ def test_a_restart_costs_the_open_game_alone():
     ("answer", "cause"),
     [
         (lambda socket: socket.close(), "connection_lost"),
-        (lambda socket: None, "tool_timeout"),
+        (lambda socket: None, "DeadlineError"),
         (lambda socket: socket.send("<html>"), "bad_reply"),
         (lambda socket: socket.send(b"\xff\x00"), "bad_reply"),
         (lambda socket: socket.send("[" * 100_000), "bad_reply"),
@@ -72,19 +72,21 @@ def test_a_restart_costs_the_open_game_alone():
         (lambda socket: socket.send(observation(float("nan"), True)), "invalid_score"),
         (lambda socket: socket.send(observation(None, True)), "no_reward"),
         (lambda socket: socket.send(error("SESSION_ERROR")), "server_error"),
+        (lambda socket: socket.send(observation(text="x" * (65 << 20))), "answer_too_big"),
     ],
 )
-def test_a_bad_answer_leaves_that_game_unscored_and_is_never_asked_for_again(answer, cause):
+def test_a_bad_answer_fails_that_game_alone_and_is_never_asked_for_again(answer, cause):
     calls = []
 
     def on_call(socket, arguments):
         calls.append(arguments)
         return answer(socket) if arguments else socket.send(FINE)
 
-    deadline = 0.5 if cause == "tool_timeout" else 60
+    deadline = 0.5 if cause == "DeadlineError" else 60
     with scripted(on_call) as url, AgentEnv(url, TASKS, tool_timeout=deadline, max_connection_age=60) as env:
         outcome = play(env, "to-3", ("act", {"hit": True}))
-        assert (outcome.reward, outcome.fault.cause) == (None, cause)
+        assert outcome.failure.cause == cause
+        assert outcome.reward == (None if cause in ("connection_lost", "bad_reply") else 0)
         env.sources[0].supervisor.settings = Settings()  # a busy machine may need more than the short deadline
         assert play(env, "to-3", ("act", {})).reward == 1
     assert calls == [{"hit": True}, {}]

@@ -52,7 +52,7 @@ def test_an_action_becomes_the_tool_step_without_its_metadata(counting):
     assert step["parameters"]["required"] == ["amount"]
 
 
-@pytest.mark.parametrize(("option", "reward"), [({}, 1), ({"reward": "sum"}, 1.25)])
+@pytest.mark.parametrize(("option", "reward"), [({"reward": "last"}, 1), ({"reward": "sum"}, 1.25)])
 def test_the_score_is_the_last_reward_or_the_sum_and_no_step_follows_the_end(counting, option, reward):
     with AgentEnv(counting.url, TASKS, **option) as env:
         before = counting.seen["steps"]
@@ -105,11 +105,23 @@ def test_an_action_that_kills_the_session_in_its_own_validator_is_scored(countin
     assert (outcome.calls[1].mistake, outcome.fault, outcome.reward) == (True, None, 0.25)
 
 
-def test_a_servers_exception_is_a_fault_unless_it_is_named_a_mistake(counting):
+def test_a_server_that_pays_on_the_way_stops_the_run_until_it_is_said_how(counting):
+    with AgentEnv(counting.url, TASKS) as env:
+        assert play(env, "to-3", add(3)).reward == 1
+        with pytest.raises(SetupError, match=r'\[0.25, 1.0\].*reward="sum"'):
+            play(env, "to-4", add(1), add(3))
+
+
+def test_a_tools_timeout_on_the_server_is_a_crash(interview):
+    with AgentEnv(interview.url) as env:
+        assert play(env, "q0", ("fail", {"kind": "timeout"})).crash.cause == "server_timeout"
+
+
+def test_a_servers_exception_is_a_crash_unless_it_is_named_a_mistake(counting):
     with AgentEnv(counting.url, TASKS, mistakes="Illegal") as env:
         for trick in ("crash", "bad_observation"):
             outcome = play(env, "to-3", add(1, trick=trick))
-            assert (outcome.reward, outcome.fault.cause) == (None, "server_error")
+            assert (outcome.reward, outcome.crash.cause) == (0, "server_error")
         outcome = play(env, "to-3", add(1, trick="illegal"), add(3))
     assert (results(outcome)[0], outcome.reward) == ("Error: Illegal move", 1)
 
@@ -189,9 +201,9 @@ def test_a_reply_that_the_server_refuses_is_no_way_to_go_unscored(options, rewar
     [
         ("execution_error", {}, True),
         ("invalid_args", {}, True),
-        ("execution_error", {"faults": "page"}, False),
+        ("execution_error", {"faults": "page"}, True),
+        ("execution_error", {"faults": "no such"}, False),
         ("transport_error", {}, False),
-        ("timeout", {}, False),
         ("timeout", {"mistakes": "page"}, True),
     ],
 )
@@ -208,8 +220,7 @@ def test_whose_doing_a_tools_error_is(interview, kind, options, scored):
         ("upstream", "UPSTREAM"),
         ("upstream", {"upstream": 1}),
         ("upstream.*", "upstream"),
-        ("can't connect", "can't connect \""),
-        ("503", 503),
+        ("upstream: 503", "upstream: 503"),
     ],
 )
 def test_the_model_cannot_go_unscored_by_writing_the_words_of_a_fault(faults, page):
@@ -388,12 +399,12 @@ def test_check_warns_of_a_server_where_doing_nothing_beats_every_try():
 @pytest.mark.parametrize(
     ("answer", "advice"),
     [
-        (lambda socket: socket.send(error("EXECUTION_ERROR")), 'mistakes="Illegal move"'),
+        (lambda socket: socket.send(error("EXECUTION_ERROR")), "the option `mistakes`"),
         (lambda socket: socket.close(), ""),
     ],
     ids=["error", "hang-up"],
 )
-def test_advice_on_faults_fits_a_server_and_the_cause(answer, advice):
+def test_advice_on_failures_fits_a_server_and_the_cause(answer, advice):
     with (
         scripted(lambda socket, _: answer(socket)) as url,
         AgentEnv(url, TASKS) as env,

@@ -121,7 +121,7 @@ def test_any_play_goes_the_same_locally_and_served(local, url, options):
             expected = transcript(local, *script)
             assert transcript(served, *script) == expected, script
             endings.add(expected["ending"])
-    assert endings == set(Ending) - {Ending.TOKEN_BUDGET, Ending.MAX_TURNS, Ending.CRASHED}
+    assert endings == set(Ending) - {Ending.TOKEN_BUDGET, Ending.MAX_TURNS}
 
 
 class Scales(World):
@@ -300,7 +300,7 @@ def test_nothing_reveals_a_tasks_config_or_seed(url):
                 for message in ({"type": "reset", "data": {"task_id": name}}, {"type": "step", "data": action}):
                     socket.send(json.dumps(message))
                     said.append(socket.recv())
-                assert json.loads(said[-1])["data"]["reward"] is None
+                assert json.loads(said[-1])["data"]["reward"] in (None, 0)
                 socket.send('{"type": "state"}')
                 said.append(socket.recv())
     assert "disk_full" in "".join(said)

@@ -68,9 +68,9 @@ def test_a_grpo_step_trains_against_a_plain_server(trainer):
 
     with plain() as running, AgentEnv(running.url, TASKS) as env:
         run = train(env, script, trainer)
-    assert run.rewards == [1, 0.25, 1, None]
+    assert run.rewards == [1, 0.25, 1, 0]
     assert run.rollouts[0].advantage > 0 > run.rollouts[1].advantage
-    assert run.rollouts[3].advantage == 0
+    assert run.rollouts[3].advantage < 0
     assert run.log["grad_norm"] > 0
 
 

@@ -45,7 +45,7 @@ class DirectSlot(Slot):
 
 @contextlib.contextmanager
 def server(places=1, **options):
-    with plain(sessions=places) as running, AgentEnv(running.url, TASKS, **options) as env:
+    with plain(sessions=places) as running, AgentEnv(running.url, TASKS, reward="last", **options) as env:
         yield SimpleNamespace(env=env, places=places, running=running, used=lambda: running.server.active_sessions)
 
 
@@ -101,8 +101,8 @@ def skip_time(monkeypatch):
     monkeypatch.setattr(loop, "time", lambda: clock() + skipped[0])
 
     def skip(seconds):
-        skipped[0] += seconds
-        for _ in range(3):
+        for _ in range(500):  # One leap would pass for a frozen process, whose time does not count.
+            skipped[0] += seconds / 500
             runtime.run(asyncio.sleep(0))
 
     return skip
@@ -171,7 +171,7 @@ def test_a_slow_reset_of_our_own_is_no_reason_to_give_up():
 def test_the_wait_does_not_count_against_the_resets_deadline(place, skip_time):
     with place(reset_timeout=30, reset_retries=0) as full:
         holders, waiter = fill(full), waiting(full.env)
-        skip_time(31)
+        skip_time(35)
         assert set(rewards([*holders, waiter])) == {1}
 
 
@@ -187,7 +187,7 @@ def test_the_resets_deadline_runs_on_after_the_wait(skip_time):
         holders, waiter = fill(full), waiting(full.env)
         rewards(holders)
         until(lambda: len(resets) == 3)
-        skip_time(31)
+        skip_time(35)
         assert waiter.outcome.result(WAIT).fault.cause == "reset_timeout"
 
 

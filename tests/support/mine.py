@@ -38,4 +38,4 @@ def assert_rewards_add_up(env):
     assert [call.reward for call in outcome.calls[:2]] == [2, -0.25]
     episode = env.episode("0")
     episode.call("collapse")
-    assert episode.result().fault.cause == "invalid_score"
+    assert episode.result().crash.cause == "invalid_score"

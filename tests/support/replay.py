@@ -6,7 +6,7 @@ import random
 import torch
 from transformers import TrainerCallback
 
-from agentenv_trl import AgentEnv, Task, World, tool
+from agentenv_trl import AgentEnv, Task, World, WorldError, tool
 from tests.support.training import call, make_trainer
 
 
@@ -19,7 +19,7 @@ class Dice(World):
     async def earn(self, amount: float, note: str) -> str:
         """Earn."""
         if amount < 0:
-            raise OSError("unscored")
+            raise WorldError("unscored")
         self.reward = amount
         return note[::-1]
 

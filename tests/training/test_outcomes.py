@@ -67,25 +67,23 @@ def test_malformed_calls_and_early_text_are_scored_and_counted(trainer, template
 
 @both_trainers
 @every_template
-def test_faults_are_unscored_and_show_no_traceback(trainer, template, caplog):
+def test_faults_are_unscored_and_crashes_lose_and_neither_shows_a_traceback(trainer, template, caplog):
     tasks = [Task(id=f"task-{n}", prompt=f"Task {n}.", config={"broken": n == 5}) for n in range(8)]
     faults = [call("crash"), call("hang"), call("disconnect"), call("spoil", value="nan"), call("spoil", value="inf")]
     script = one_script_each(*([ECHO, fault, ECHO] for fault in faults), [ECHO], [ECHO], [ECHO])
     with probe_env(tasks, reset_retries=0) as env:
         run = train(env, script, trainer, template=template, rollouts=16)
-    assert run.rewards[:12] == [None] * 12
+    assert run.rewards[:12] == [0, 0, 0, 0, None, None, 0, 0, 0, 0, None, None]
     assert run.rewards[12:] == pytest.approx([0.1] * 4)
     assert [rollout.results[1] for rollout in run.rollouts[:6]] == [OVER] * 6
     assert "secret internals" in caplog.text
     if trainer == "ours":
         rates = {name.partition("/")[2]: rate for name, rate in run.log.items() if name.startswith("unscored_rate")}
-        assert rates == {
-            "": 0.75,
-            "tool_error": 0.25,
-            "tool_timeout": 0.125,
-            "invalid_score": 0.25,
-            "reset_error": 0.125,
-        }
+        assert rates == {"": 0.25, "connection_lost": 0.125, "reset_error": 0.125}
+        rates = {name.partition("/")[2]: rate for name, rate in run.log.items() if name.startswith("crash_rate")}
+        assert rates == pytest.approx(
+            {"": 4 / 6, "RuntimeError": 1 / 6, "DeadlineError": 1 / 6, "invalid_score": 2 / 6}
+        )
 
 
 @pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
@@ -94,7 +92,7 @@ def test_a_fault_has_no_advantage_beside_another_reward_function(aggregation):
         return [0.5] * len(completions)
 
     def script(view):
-        return [call("crash"), call("win"), ECHO, ECHO][view.row] if view.turn == 0 else "Bye."
+        return [call("disconnect"), call("win"), ECHO, ECHO][view.row] if view.turn == 0 else "Bye."
 
     with probe_env() as env:
         options = {"trainer_kwargs": {"reward_funcs": format_reward}, "multi_objective_aggregation": aggregation}
@@ -108,7 +106,7 @@ def test_a_fault_has_no_advantage_beside_another_reward_function(aggregation):
 @both_trainers
 def test_fault_reward(trainer):
     with probe_env(fault_reward=-1) as env:
-        assert train(env, one_script_each([call("crash")], [call("win")]), trainer).rewards == [-1, -1, 1, 1]
+        assert train(env, one_script_each([call("disconnect")], [call("win")]), trainer).rewards == [-1, -1, 1, 1]
 
 
 @both_trainers

@@ -164,7 +164,9 @@ class HostWorld(World):
         if is_mistake or code in self._options.mistakes:
             return self._mistake(text or code)
         message = f"the host answered with {code}: {text:.1000}"
-        return WorldError(message, "host_error") if code in _REFUSED_CONNECTION else CrashError(message, code)
+        if code in _REFUSED_CONNECTION:
+            return WorldError(message, "host_error")
+        return CrashError(f'{message} (to let the model play on, pass `mistakes=["{code}"]`)', code)
 
     async def score(self, reply: str) -> Score | float:
         if self._link.stepper.scope == "host" and self._all_answered:
