@@ -269,6 +269,23 @@ def test_a_step_that_hangs_is_late_for_the_slots_in_it_and_a_fault_for_those_beh
     assert not alone or {outcome.fault.cause for outcome in outcomes[1:]} == {"simulator_timeout"}
 
 
+def test_time_in_the_queue_behind_a_slow_step_does_not_count():
+    class Patient(Hanging):
+        @tool(timeout=1)
+        async def wait_and_add(self) -> int:
+            """Take most of the deadline, and then step."""
+            await asyncio.sleep(0.7)
+            asyncio.get_running_loop().call_later(0.7, gate.set)
+            return await self.step_slot(1)
+
+    (fleet, simulator), gate = sums(2, gather_seconds=0), threading.Event()
+    with fleet, AgentEnv.local(Patient, TASKS, world_kwargs={"fleet": fleet, "gate": gate}) as env:
+        slow, bystander = hanging_games(env, 2)
+        slow.call("add", {"hang": True})
+        assert simulator.entered.wait(WAIT)
+        assert results([bystander.call("wait_and_add", {})]) == ["1"]
+
+
 def test_a_call_that_takes_too_many_shared_steps_is_the_models_own_mistake():
     with (
         Fleet(Sums, 2) as fleet,

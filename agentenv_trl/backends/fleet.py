@@ -17,7 +17,6 @@ from agentenv_trl.backends.fleet_driver import Driver, Simulator
 from agentenv_trl.backends.waiting import WaitingLine
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
-from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
 
@@ -154,12 +153,6 @@ class Lease:
                 raise WorldError(f"slot {self.slot} was reset from outside, in the middle of its game", "slot_reset")
             return self.fleet._driver.step(self.slot, action)
 
-    async def check_overrun(self) -> None:
-        """Raise a fault if the slot's command never ran. Any slot of the call that is running may have hung it."""
-        if await asyncio.to_thread(self.fleet._driver.is_held_up, self.slot, GRACE_SECONDS):
-            message = f"slot {self.slot} waited for a call of the simulator that other slots are in"
-            raise WorldError(message, "simulator_timeout")
-
     def release(self) -> None:
         fleet = self.fleet
         with fleet._lock:
@@ -206,7 +199,7 @@ class FleetWorld(World):
 
     def _hold_lease(self, lease: Lease) -> Lease:
         self._release_lease()  # a world's `reset` may choose another fleet than its class's
-        self._lease, self._context.check_overrun = lease, lease.check_overrun
+        self._lease = lease
         # The next batch may start while this episode's teardown still runs, so `close` would be too late.
         self._context.on_end.append(lease.release)
         return lease

@@ -8,9 +8,10 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, InvalidStateError
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from agentenv_trl.core.deadline import Deadline, current
+from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.failures import as_crash
 
@@ -52,12 +53,8 @@ class Simulator:
 class _Command(NamedTuple):
     value: Any
     future: "Future[Any]"
-    sent: float
-    deadline: Deadline | None
-
-    @classmethod
-    def of(cls, value: Any) -> "_Command":
-        return cls(value, Future(), time.monotonic(), current.get())
+    leave_queue: Callable[[], None]
+    """Starts its episode's deadline again."""
 
 
 _Batch = dict[int, _Command]
@@ -65,7 +62,7 @@ _FINISHED = object()
 
 
 class Driver:
-    """Its public methods may be called from any thread, and only `close` and `is_held_up` wait for the simulator."""
+    """Its public methods may be called from any thread, and none but `close` waits for the simulator."""
 
     def __init__(self, build: Callable[[int], Simulator], slots: int, gather_seconds: float) -> None:
         self.steps = 0
@@ -77,8 +74,6 @@ class Driver:
         self._awaited: set[int] = set()  # those of them that the next step waits for
         self._held: set[int] = set()
         self._first_call = self._last_call = 0.0
-        self._between_calls = threading.Event()
-        self._between_calls.set()
         self._closed = False
         self._thread: threading.Thread | None = None
         # Only the driver's thread touches these two.
@@ -86,9 +81,9 @@ class Driver:
         self._slow_resets: dict[Iterator[Any], _Batch] = {}
 
     def reset(self, starts: Mapping[int, Any]) -> "list[Future[Any]]":
-        commands = {slot: _Command.of(start) for slot, start in starts.items()}
         with self._changed:
             self._start_thread()
+            commands = {slot: self._command(slot, start) for slot, start in starts.items()}
             dropped = [command for slot in commands for command in self._drain(slot)]
             self._resets.update(commands)
             self._misses.update(dict.fromkeys(commands, 0))
@@ -98,11 +93,11 @@ class Driver:
         return [command.future for command in commands.values()]
 
     def step(self, slot: int, action: Any) -> "Future[Any]":
-        command = _Command.of(action)
         with self._changed:
             self._start_thread()
             if slot not in self._misses:
                 raise SetupError(f"Slot {slot} has not been reset. Reset it before its first step.")
+            command = self._command(slot, action)
             self._last_call, first = time.monotonic(), not self._queues
             if first:
                 self._first_call = self._last_call
@@ -113,11 +108,16 @@ class Driver:
                 self._changed.notify()
         return command.future
 
-    def is_held_up(self, slot: int, patience: float) -> bool:
-        """Whether the slot's command is queued behind a call of the simulator that does not return in time."""
+    def _command(self, slot: int, value: Any) -> _Command:
+        command = _Command(value, Future(), deadline.pause(partial(self._give_up, slot)))
+        command.future.add_done_callback(lambda _: command.leave_queue())
+        return command
+
+    def _give_up(self, slot: int) -> None:
         with self._changed:
-            is_queued = slot in self._resets or slot in self._queues
-        return is_queued and not self._between_calls.wait(patience)
+            dropped = self._drain(slot)
+        message = f"slot {slot} waited a whole deadline for a call of the simulator that other slots are in"
+        _fail(dropped, WorldError(message, "simulator_timeout"))
 
     def vacate(self, slot: int) -> None:
         with self._changed:
@@ -154,7 +154,8 @@ class Driver:
     def _drive(self) -> None:
         while (work := self._next_work()) is not None:
             resets, steps = work
-            self._between_calls.clear()
+            for command in (*resets.values(), *steps.values()):
+                command.leave_queue()
             if steps:
                 self._step(steps)
             if resets:
@@ -162,7 +163,6 @@ class Driver:
             for resetting in list(self._slow_resets):
                 if next(resetting, _FINISHED) is _FINISHED:
                     del self._slow_resets[resetting]
-            self._between_calls.set()
 
     def _step(self, batch: _Batch) -> None:
         self.steps += 1
@@ -223,8 +223,6 @@ class Driver:
         mask = np.zeros(self._slots, dtype=bool)
         for slot, command in batch.items():
             values[slot], mask[slot] = command.value, True
-            if command.deadline is not None:  # Its time in the queue does not count.
-                command.deadline.add(time.monotonic() - command.sent)
         return getattr(self._simulator, method)(values, mask)
 
     def _resetting(self, batch: _Batch) -> Iterator[Any]:

@@ -7,8 +7,9 @@ interpreter for seconds. So time is counted in slices, and a slice that ends lat
 import asyncio
 import contextlib
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Self
 
 from agentenv_trl.core.errors import DeadlineError
@@ -19,6 +20,12 @@ current: ContextVar["Deadline | None"] = ContextVar("deadline", default=None)
 """The innermost deadline of the running code. A thread that runs a world's method is handed it."""
 
 
+@dataclass(eq=False)
+class _Pause:
+    give_up: Callable[[], object] | None
+    slices: int = 0
+
+
 class Deadline:
     """Enter it on an event loop. It may then be paused from any thread. With `None` for `seconds`, it never passes."""
 
@@ -27,7 +34,7 @@ class Deadline:
         self.passed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._outer = current.get()
         self._lock = threading.Lock()
-        self._pauses = 0
+        self._pauses: set[_Pause] = set()
         self._counted = self._counted_before = 0.0
         self._since = self.passed.get_loop().time()
         self._timer: asyncio.TimerHandle | None = None
@@ -45,7 +52,7 @@ class Deadline:
 
     @property
     def is_paused(self) -> bool:
-        return self._pauses > 0
+        return bool(self._pauses)
 
     def error(self) -> DeadlineError:
         return DeadlineError(f"no answer within {self.seconds:g} s")
@@ -57,12 +64,24 @@ class Deadline:
         if self._outer is not None:
             self._outer.add(seconds)
 
-    def pause(self, change: int) -> None:
+    def pause(self, give_up: Callable[[], object] | None = None) -> Callable[[], None]:
+        """Stop this clock and those round it, until the function that is returned is called.
+
+        A queue may be stuck for good, so `give_up` is called if the pause lasts as long as the whole deadline.
+        """
+        pause, resume_outer = _Pause(give_up), None if self._outer is None else self._outer.pause(give_up)
         with self._lock:
             self._count()
-            self._pauses += change
-        if self._outer is not None:
-            self._outer.pause(change)
+            self._pauses.add(pause)
+
+        def resume() -> None:
+            with self._lock:
+                self._count()
+                self._pauses.discard(pause)
+            if resume_outer is not None:
+                resume_outer()
+
+        return resume
 
     def _count(self) -> None:
         since, self._since = self._since, self.passed.get_loop().time()
@@ -76,23 +95,30 @@ class Deadline:
         with self._lock:
             self._count()
             self._counted_before += min(self._counted, seconds / _SLICES)
-            self._counted = 0.0
+            self._counted, pauses = 0.0, list(self._pauses)
+        for each in pauses:
+            each.slices += 1
+            if each.slices == _SLICES + 1 and each.give_up is not None:
+                each.give_up()
         if self._counted_before < seconds * 0.999:  # A timer may fire a moment early.
             self._start_slice()
         else:
             self.passed.set_result(None)
 
 
+def pause(give_up: Callable[[], object] | None = None) -> Callable[[], None]:
+    """`Deadline.pause` for the running code, if it has a deadline."""
+    return (lambda: None) if (deadline := current.get()) is None else deadline.pause(give_up)
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Time in this block counts against none of the running code's deadlines."""
-    if (deadline := current.get()) is not None:
-        deadline.pause(+1)
+    resume = pause()
     try:
         yield
     finally:
-        if deadline is not None:
-            deadline.pause(-1)
+        resume()
 
 
 @contextlib.asynccontextmanager

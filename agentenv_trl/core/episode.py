@@ -422,7 +422,8 @@ class Episode:
             return Standing.INCOMPLETE
         if self._runner.context.finished or not self._backend.has_own_end(self.task):
             return Standing.COMPLETE
-        return Standing.INCOMPLETE if self.ending in _CHOSEN_ENDINGS else Standing.CUT_OFF
+        was_stalling = bool(self.calls) and self.calls[-1].mistake
+        return Standing.INCOMPLETE if self.ending in _CHOSEN_ENDINGS or was_stalling else Standing.CUT_OFF
 
     def _turns_left_open(self) -> int:
         if not self._takes_replies or self.ending in (Ending.FAULT, Ending.CRASHED, Ending.FINISHED):

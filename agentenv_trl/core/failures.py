@@ -19,7 +19,8 @@ Faults = tuple[type[BaseException] | re.Pattern[str], ...]
 
 _MAX_TRACEBACK_CHARS = 32_000
 _BEFORE_THE_FIRST_MOVE = ("reset", "expert")
-_MACHINE_IS_FULL = (errno.ENFILE, errno.ENOSPC, errno.ENOMEM, errno.EDQUOT)
+_MACHINE_IS_FULL = (errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
+"""Memory is not among these, since one huge request of the model's is refused in the same way."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ class Standing(StrEnum):
     """How a rollout's reward may compare with the others of its group."""
 
     COMPLETE = "complete"
-    CUT_OFF = "cut_off"  # a limit on tokens, calls or turns ended its game, which was no choice of the model's
+    CUT_OFF = "cut_off"  # a limit on tokens, calls or turns ended its game while the model was still playing
     INCOMPLETE = "incomplete"  # the model left its game, or a part of its reward is missing
     CRASHED = "crashed"
     UNSCORED = "unscored"

@@ -45,7 +45,7 @@ class Context:
     calling: str | None = None
     """The tool that is running, if any."""
     check_overrun: Callable[[], Awaitable[None]] | None = None
-    """Runs after a missed deadline, and raises a `WorldError` if the world's server or simulator was out of reach."""
+    """Runs after a missed deadline, and raises a `WorldError` if the world's server was out of reach."""
     finished: bool = False
     incomplete: bool = False
     """Whether the model's own move cut its game short, or a part of its reward is missing."""

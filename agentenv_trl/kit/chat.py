@@ -4,13 +4,13 @@ Its server's failure is a fault. A healthy server that gives no usable answer to
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.keywords import checked_keywords
-from agentenv_trl.rollout.client import Client, ContextFullError, RefusedError
+from agentenv_trl.rollout.client import Client, ContextFullError, had_trouble
 
 T = TypeVar("T")
 TaskText = str | Callable[[Task], str]
@@ -82,7 +82,7 @@ if hasattr(os, "register_at_fork"):  # A worker that was forked during the check
     os.register_at_fork(after_in_child=_budgets.clear)
 
 
-@contextmanager
+@contextlib.contextmanager
 def budgeted(budget: CallBudget) -> Iterator[None]:
     _budgets.append(budget)
     try:
@@ -129,7 +129,6 @@ class ChatModel:
         if self._process != os.getpid():  # A forked process cannot use its parent's connections.
             self._connect()
         chars, failures, tokens, is_tight = self.options.max_chars or sys.maxsize, 0, 0, False
-        server_failures = self._client.failures
         while True:
             request = {"model": self.options.model, **write(chars)}
             length = min(chars, sum(len(message["content"]) for message in request["messages"]))
@@ -147,29 +146,25 @@ class ChatModel:
                     is_tight = True
                 elif (chars := length // 2) < _LEAST_CHARS:
                     raise self._fault(f"the {self.role}'s context is too small: {error}") from None
-            except RefusedError as error:
-                raise CrashError(f"the {self.role} refused this conversation: {error}", self._crash) from None
-            except SetupError as error:
-                raise self._fault(str(error)) from None
+            except SetupError as error:  # A content filter refuses with the same statuses as a wrong set-up gets.
+                raise await self._unanswered(str(error), f"{self.role}_error") from None
             except WorldError as error:
                 raise error if error.cause == OVER_BUDGET else self._fault(str(error)) from None
-            except (ValueError, TimeoutError) as error:
+            except ValueError as error:
                 if (failures := failures + 1) > self.options.retries:
-                    raise await self._unanswered(error, self._client.failures > server_failures) from None
+                    raise CrashError(f"the {self.role}'s answer is unusable: {error}", self._crash) from None
+            except TimeoutError:  # A conversation can talk a model into writing without end.
+                if (failures := failures + 1) > self.options.retries:
+                    late = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
+                    raise await self._unanswered(late, f"{self.role}_timeout") from None
 
-    async def _unanswered(self, error: Exception, server_has_failed: bool) -> Exception:
-        if not isinstance(error, TimeoutError):
-            return CrashError(f"the {self.role}'s answer is unusable: {error}", self._crash)
-        message = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
-        if server_has_failed:  # The time may have gone on waiting out its errors.
-            return WorldError(message, f"{self.role}_timeout")
-        try:  # A conversation can talk a model into writing without end, so we ask whether the server is well.
-            await self._send({"model": self.options.model, "messages": _PING, "max_tokens": 16})
-        except RefusedError:
-            pass
-        except (SetupError, WorldError, TimeoutError, ContextFullError):
-            return WorldError(message, f"{self.role}_timeout")
-        return CrashError(message, self._crash)
+    async def _unanswered(self, message: str, cause: str) -> Exception:
+        """A crash if the server is well, so that the conversation must be to blame. Otherwise the fault `cause`."""
+        if not had_trouble.get():
+            with contextlib.suppress(SetupError, WorldError, TimeoutError, ContextFullError):
+                await self._send({"model": self.options.model, "messages": _PING, "max_tokens": 16})
+                return CrashError(message, self._crash)
+        return WorldError(message, cause)
 
     async def _complete(self, request: Request) -> dict[str, Any]:
         if not _budgets:

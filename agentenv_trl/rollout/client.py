@@ -9,6 +9,7 @@ import os
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.core.errors import SetupError, WorldError, logger
@@ -32,13 +33,17 @@ _TOO_LONG = re.compile(
     r"|(?:prompt|input) is too long|input token count|inputs. tokens|reduce the length"
 )
 
+had_trouble: ContextVar[bool] = ContextVar("had_trouble", default=False)
+"""Whether the server has reported trouble of its own to this task. The `openai` package may have tried again since."""
+
+
+async def _note_trouble(response: Any) -> None:
+    if response.status_code == 429 or response.status_code >= 500:
+        had_trouble.set(True)
+
 
 class ContextFullError(Exception):
     """The conversation no longer fits the server's context."""
-
-
-class RefusedError(SetupError):
-    """The server is well, and will not take this request."""
 
 
 class Client:
@@ -56,8 +61,6 @@ class Client:
             raise SetupError("The API key holds characters that a header cannot. Copy it again.")
         self._url = url.copy_with(path=url.path.rstrip("/") or "/v1")
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
-        self.failures = 0
-        """How many answers had a status with which the server reports its own trouble. Each may have been retried."""
         self._api = self._new_api()
         self._retries = retries
         self._refused: set[str] = set()
@@ -72,11 +75,8 @@ class Client:
             default_query=dict(self._url.params),
             api_key=self._key or "unused",  # the package insists on a key, but `_send` leaves this one out
             timeout=openai.Timeout(1800, connect=10),
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"response": [self._count_failure]}),
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"response": [_note_trouble]}),
         )
-
-    async def _count_failure(self, response: Any) -> None:
-        self.failures += response.status_code == 429 or response.status_code >= 500
 
     async def only_model(self) -> str:
         try:
@@ -176,7 +176,7 @@ class Client:
         message = f"{self._shown} answered {response.status_code}: {response.text[:400].strip()}\n{fix}".strip()
         if response.status_code >= 500 or response.status_code == 408:
             return WorldError(message, "model_error")
-        return (RefusedError if response.status_code in _REFUSALS else SetupError)(message)
+        return SetupError(message)
 
     async def close(self) -> None:
         """Close the connections. The client can still be used, and then opens new ones."""

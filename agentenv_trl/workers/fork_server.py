@@ -126,11 +126,13 @@ class _Server:
         self._poller.register(connection, select.POLLHUP)
 
     def _become_worker(self, connection: socket.socket) -> None:
-        isolation.leave_server()
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        janitor.leave_to_fork_server()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
         for each in (self._control, self._signals, self._signal_writer, *self._sockets.values()):
             each.close()
+        isolation.leave_server()
+        janitor.leave_to_fork_server()
         self._work(connection)
 
     def _bury_the_dead(self) -> None:

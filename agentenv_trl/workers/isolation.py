@@ -1,5 +1,6 @@
 """Cuts a forked process off from what belongs to its parent."""
 
+import concurrent.futures.thread
 import contextlib
 import ctypes
 import gc
@@ -8,7 +9,10 @@ import signal
 import socket
 import stat
 import sys
+import threading
 import warnings
+from queue import SimpleQueue
+from typing import Any
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STANDARD_STREAMS = (0, 1, 2)
@@ -16,10 +20,26 @@ _STANDARD_STREAMS = (0, 1, 2)
 
 def fork() -> int:
     flush_output()  # Both processes would write what is still in the buffers.
+    # The first argument of a pool's thread is a weak reference to the pool. A thread that has ended has none.
+    pools = {reference() for thread in _pool_threads() for reference in getattr(thread, "_args", ())[:1]}
     with warnings.catch_warnings():
         # Python warns of a fork beside threads. The child starts its own, and never uses ours.
         warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
+        pid = os.fork()
+    if not pid:
+        for pool in filter(None, pools):
+            _forget_threads(pool)
+    return pid
+
+
+def _pool_threads() -> list[threading.Thread]:
+    return list(getattr(concurrent.futures.thread, "_threads_queues", ()))
+
+
+def _forget_threads(pool: Any) -> None:
+    """A `ThreadPoolExecutor` would wait for ever for its threads, which no fork has. Frameworks keep such pools."""
+    pool._threads, pool._work_queue = set(), SimpleQueue()
+    pool._idle_semaphore, pool._shutdown_lock = threading.Semaphore(0), threading.Lock()
 
 
 def flush_output() -> None:
@@ -37,6 +57,7 @@ def leave_parent(keep: int) -> None:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     _disconnect(keep)
+    _reopen_files()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):
@@ -47,9 +68,8 @@ def leave_parent(keep: int) -> None:
 def leave_server() -> None:
     """Set up a worker."""
     os.setsid()
-    signal.set_wakeup_fd(-1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     adopt_orphans()
+    _reopen_files()
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     # Python reseeds its own generator after a fork. With these left alone, all workers would draw the same numbers.
     if numpy_random := sys.modules.get("numpy.random"):
@@ -63,7 +83,14 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def has_children() -> bool:
+def is_clean(folder: str) -> bool:
+    """Whether this worker is still in `folder`, and runs no process or thread that an episode left behind."""
+    idle_in_pools = _pool_threads()
+    others = [each for each in threading.enumerate() if each is not threading.main_thread() and not each.daemon]
+    return os.getcwd() == folder and all(each in idle_in_pools for each in others) and not _has_children()
+
+
+def _has_children() -> bool:
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -95,6 +122,19 @@ def _disconnect(keep: int) -> None:
     os.dup2(nothing := os.open(os.devnull, os.O_RDONLY), 0)
     if nothing:
         os.close(nothing)
+
+
+def _reopen_files() -> None:
+    """Forked processes share the position in an open file, so each would disturb the others' reading."""
+    import fcntl  # Windows has none.
+
+    for number in map(int, os.listdir("/dev/fd")) if sys.platform == "linux" else ():
+        with contextlib.suppress(OSError):
+            is_only_read = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if is_only_read and stat.S_ISREG(os.fstat(number).st_mode):
+                with open(f"/proc/self/fd/{number}", "rb", buffering=0) as own:
+                    own.seek(os.lseek(number, 0, os.SEEK_CUR))
+                    os.dup2(own.fileno(), number, inheritable=False)
 
 
 def _is_connection(number: int) -> bool:

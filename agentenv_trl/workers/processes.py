@@ -9,7 +9,7 @@ from typing import Any
 from agentenv_trl.core import deadline
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import CrashError, DeadlineError
-from agentenv_trl.core.failures import FailureRule
+from agentenv_trl.core.failures import ClassifiedError, FailureRule
 from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.workers.host import Answer, Host, Request
@@ -49,6 +49,8 @@ class _WorkerHost:
 
     async def ask(self, request: Request) -> Answer | None:
         answer: Answer | None = await _unless_stuck(self._worker.call("serve", request), request.timeout)
+        if answer is not None and isinstance(answer.error, ClassifiedError):
+            self.retired = True  # The failure may have damaged the worker.
         return answer
 
     async def responds(self) -> bool:

@@ -50,7 +50,7 @@ class Worker:
         raise CrashError(f"its worker process {self._end}", "worker_died")
 
     async def is_clean(self) -> bool:
-        """Whether it has no child process. This also shows that it has started, and that it still answers."""
+        """Whether it is as it began. This also shows that it has started, and that it still answers."""
         return bool(await self.call(_IS_CLEAN))
 
     def kill(self) -> None:
@@ -89,11 +89,12 @@ def serve(make_service: Callable[[], object], connection: socket.socket) -> None
 async def _answer_calls(service: object, connection: socket.socket) -> None:
     reader, writer = await asyncio.open_connection(sock=connection)
     running: set[asyncio.Task[None]] = set()
+    folder = os.getcwd()
 
     async def answer(call: Call) -> None:
         try:
             is_ours = call.method == _IS_CLEAN
-            value = not isolation.has_children() if is_ours else await getattr(service, call.method)(*call.arguments)
+            value = isolation.is_clean(folder) if is_ours else await getattr(service, call.method)(*call.arguments)
             message = encode(Return(call.number, value))
         except Exception as error:
             message = encode(Return(call.number, None, as_crash(error)))

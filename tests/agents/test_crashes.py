@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import pickle
 import threading
+from collections import Counter
 
 import httpx
 import openai
@@ -197,6 +198,32 @@ def test_a_client_that_gives_up_on_the_policy_is_unscored(client, then):
 
     with pytest.raises(TooManyFaultsError, match=r"All 2 .*client_timeout.*longer `timeout`"):
         train_agent(run, ["5"], on_request=hold)
+
+
+def test_an_exception_that_cancels_a_request_is_a_crash():
+    is_sampling, has_hung_up = multiprocessing.Event(), multiprocessing.Event()
+
+    async def run(task, endpoint):
+        client = openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        await client.chat.completions.create(model=endpoint.model, messages=QUESTION)
+        again = [{"role": "user", "content": "Again."}]
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(client.chat.completions.create(model=endpoint.model, messages=again))
+                await asyncio.to_thread(is_sampling.wait, 60)
+                raise KeyError("a")
+        finally:
+            has_hung_up.set()
+
+    asked = Counter()
+
+    def hold(request):
+        asked[request.rollout] += 1
+        if asked[request.rollout] == 2:
+            is_sampling.set()
+            has_hung_up.wait(60)
+
+    assert train_agent(run, ["5"], on_request=hold).run.rewards == [0, 0]
 
 
 def test_waiting_for_the_policy_does_not_count_against_the_deadline():

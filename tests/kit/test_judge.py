@@ -90,14 +90,16 @@ USELESS = {
     "too deep": lambda request: "[" * 100_000,
     "a crash": lambda request: refusal(500, "oops"),
     "a wrong key": lambda request: refusal(401, "who?"),
-    "a filter": lambda request: refusal(400, "content filter"),
+    "a filter": lambda request: refusal(400, "content filter") if "Go!" in str(request) else "OK",
+    "moderation": lambda request: refusal(403, "flagged") if "Go!" in str(request) else "OK",
+    "a wrong request": lambda request: refusal(400, "no such option"),
     "no quota": lambda request: refusal(429, "insufficient_quota"),
     "no context at all": lambda request: refusal(400, "maximum context length is 5"),
     "an error as its ending": lambda request: completion("", "error"),
     "an error in its body": lambda request: refusal(200, "The provider is down."),
 }
 OUTAGES = {"no choices", "odd usage", "a web page", "a crash", "a wrong key", "no quota", "no context at all"}
-OUTAGES |= {"an error as its ending", "an error in its body"}
+OUTAGES |= {"a wrong request", "an error as its ending", "an error in its body"}
 
 
 @pytest.mark.parametrize("kind", USELESS)
@@ -229,7 +231,7 @@ def test_a_passing_failure_does_not_shorten_a_long_transcript(first):
         assert outcome_of(env, "x" * 50_000).metrics["judge_cut"] == 0
 
 
-@pytest.mark.parametrize(("status", "requests"), [(401, 1), (500, 3)])
+@pytest.mark.parametrize(("status", "requests"), [(401, 2), (500, 3)])
 def test_retries_do_not_multiply(status, requests):
     with chat_server(lambda request: refusal(status, "no")) as server, judged(server) as env:
         assert outcome_of(env, "Go!").reward is None
@@ -335,6 +337,21 @@ def test_a_world_with_a_metric_called_judge_is_still_ranked():
 
     with chat_server() as server, judged(server, judge={"compare": True}, reward=own) as env:
         assert train(env, lambda view: "!" * view.row).rewards == pytest.approx([1, 1.1, 1.2, 1.3])
+
+
+def test_a_neighbours_rate_limit_excuses_no_transcript_that_stalls_the_judge():
+    refused = []
+
+    def answer(request):
+        if "Stall" in str(request):
+            return server.closing.wait() and ""
+        if "Go!" in str(request) and not refused:
+            return refused.append(request) or refusal(429, "slow down")
+        return by_last_words(request) if "response_format" in request else "OK"
+
+    with chat_server(answer) as server, judged(server, judge={"timeout": 2, "retries": 0}) as env:
+        run = train(env, lambda view: ["Stall", "Go!"][view.row], rollouts=2)
+    assert refused and run.rewards == pytest.approx([0, 0.1]) and env.counts["crashes/no_verdict"] == 1
 
 
 def test_a_rollout_that_spoils_its_groups_ranking_crashes_alone():

@@ -133,6 +133,13 @@ def test_running_out_of_tokens_is_no_choice():
     assert run.rewards == [0, -1]
 
 
+@pytest.mark.parametrize("limit", [{"max_tool_calling_iterations": 2}, {"max_completion_length": 300}])
+def test_stalling_with_refused_calls_is_a_choice(limit):
+    with blackjack() as env:
+        moves = [call("wait"), call("step", action="stick")]
+        assert train(env, lambda view: moves[view.row], rollouts=2, path="eager", **limit).rewards == [-1, -1]
+
+
 def test_a_crash_has_no_better_turn_either():
     class Tolls(Casino):
         @tool

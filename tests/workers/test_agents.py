@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -124,6 +125,21 @@ def test_a_worker_does_not_share_the_trainers_connections():
         assert results(run)[0].crash == "BrokenPipeError"
         ours.send(b"still ours")
         assert theirs.recv(100) == b"still ours"
+
+
+def test_each_worker_has_its_own_place_in_an_open_file_and_its_own_threads_in_a_pool(tmp_path):
+    (tmp_path / "digits").write_text("0123456789")
+    with open(tmp_path / "digits", "rb", buffering=0) as file, ThreadPoolExecutor(1) as pool:
+        everyone = multiprocessing.Barrier(2)
+
+        def run(task, endpoint):
+            ask(endpoint)
+            everyone.wait(WAIT)
+            return int(pool.submit(file.read, 1).result(WAIT))
+
+        assert pool.submit(file.read, 3).result() == b"012"
+        assert [result.reward for result in results(run, rollouts=2)] == [3, 3]
+        assert file.read(1) == b"3"
 
 
 async def exit_in_a_task():

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import threading
+from mmap import mmap
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def throw(error):
     raise error
 
 
-IN_REACH = {each.__name__: each for each in (os, signal, subprocess, threading, throw, ToolError, WorldError)}
+IN_REACH = {each.__name__: each for each in (mmap, os, signal, subprocess, threading, throw, ToolError, WorldError)}
 
 
 @pytest.fixture
@@ -71,6 +72,17 @@ def test_a_failure_follows_the_rule_and_spares_its_neighbours(machines, code, ki
         episode.call("run", code=code)
         assert getattr(episode.result(), kind).cause == cause
         assert (bystander.call("run", code="1 + 1"), bystander.result().reward) == ("2", 1)
+
+
+@pytest.mark.parametrize(
+    "code", ["1 / 0", "os.chdir('/')", "threading.Thread(target=threading.Event().wait).start()", "mmap(-1, 1 << 60)"]
+)
+def test_a_worker_that_may_be_damaged_is_not_used_again(machines, code):
+    with machines.episode("only") as episode:
+        first = episode.call("run", code="os.getpid()")
+        episode.call("run", code=code)
+        assert episode.result().fault is None
+    assert machines.episode("only").call("run", code="os.getpid()") != first
 
 
 def test_a_mistake_is_read_and_the_world_can_set_signal_handlers(machines):

@@ -37,7 +37,7 @@ class McpBackend(Backend):
         """`files` holds those of the first task, and those of one more if the tasks differ in them."""
         self._arguments, self._servers = (servers, options, files, settings), servers
         self._rule = settings.rule
-        self._first_overruns: dict[str, object] = {}
+        self._suspects: set[str] = set()
         self.name, self.has_expert = options.name or "+".join(servers), options.expert is not None
         self._options = options.model_copy(update={name: _function(options, name) for name in _FUNCTIONS})
         shared = _shared(servers, options.shared)
@@ -65,7 +65,7 @@ class McpBackend(Backend):
         return bool(task.turns) or self._options.needs_reply
 
     async def make(self) -> McpWorld:
-        return McpWorld(self._options, self._routes, self._rule, self._first_overruns)
+        return McpWorld(self._options, self._routes, self._rule, self._suspects)
 
     def executor(self) -> SerialExecutor:
         return SignalAwareExecutor()
@@ -73,7 +73,6 @@ class McpBackend(Backend):
     def preparation(self, world: Any, context: Context) -> Callable[[], object]:
         async def use(instance: Instance) -> Instance:
             world.instance, context.workspace = instance, instance.workspace
-            context.check_overrun = world.check_overrun
             await instance.check(self._listings)
             return instance
 

@@ -12,7 +12,7 @@ from typing import Any
 from agentenv_trl.backends.mcp.config import Options
 from agentenv_trl.backends.mcp.connection import Connection
 from agentenv_trl.backends.mcp.pool import Instance
-from agentenv_trl.core import runtime
+from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.content import as_text, joined
 from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.failures import FailureRule
@@ -37,16 +37,11 @@ class Route:
 class McpWorld(World):
     """In a `def`, `call` and `data` wait for their result. In an `async def`, await them."""
 
-    def __init__(
-        self, options: Options, routes: Mapping[str, Route], rule: FailureRule, first_overruns: dict[str, object]
-    ) -> None:
-        """All worlds share `first_overruns`: for each server, whose call ran out of time since it last answered."""
-        self._options, self._routes, self._rule = options, routes, rule
-        self._first_overruns, self._key = first_overruns, object()
-        self._waiting_for: str | None = None
-        """The server of a call that has had no answer."""
+    def __init__(self, options: Options, routes: Mapping[str, Route], rule: FailureRule, suspects: set[str]) -> None:
+        """All worlds share `suspects`: the servers that several use, and on which any call was cut off."""
+        self._options, self._routes, self._rule, self._suspects = options, routes, rule, suspects
         self._overran: set[str] = set()
-        """The servers that may still be busy with a call that was cut off."""
+        """The servers that may still be busy with a call of this episode's that was cut off."""
         self.instance: Instance | None = None
         self.connections: dict[str, Connection] = {}
 
@@ -93,35 +88,32 @@ class McpWorld(World):
         raise ToolError(self.instance.as_shown(message))
 
     async def _send(self, route: Route, arguments: dict[str, Any]) -> dict[str, Any]:
-        connection, self._waiting_for = self.connections[route.server], route.server
+        assert self.instance is not None
+        connection = self.connections[route.server]
+        # Nothing but this episode's calls can have broken a server that was started for it.
+        is_own = route.server in self.instance.connections and connection.is_program
         try:
-            if route.server in self._overran and not await connection.answers():
-                raise ToolError("The server is still busy with the call that ran out of time.")
-            self._overran.discard(route.server)
-            result = await connection.call(route.name, arguments)
+            await self._check_free(route.server)
+            return await connection.call(route.name, arguments)
         except asyncio.CancelledError:
             self._overran.add(route.server)
+            self._suspects.update([] if is_own else [route.server])
             raise
         except WorldError as error:
-            raise CrashError(str(error), "server_died") if self._is_own(route.server) else error from None
-        self._waiting_for = None
-        self._first_overruns.pop(route.server, None)
-        return result
+            raise CrashError(str(error), "server_died") if is_own else error from None
 
-    def _is_own(self, server: str) -> bool:
-        """Whether it was started for this episode, so that nothing but the episode's calls can have broken it."""
-        assert self.instance is not None
-        return server in self.instance.connections and self.connections[server].is_program
-
-    async def check_overrun(self) -> None:
-        """Others use this server too. If it is stuck, the first call to run out of time is taken for the cause."""
-        if (server := self._waiting_for) is None or self._is_own(server):
+    async def _check_free(self, server: str) -> None:
+        """Any call that was running may have blocked a server. One that was not yet sent cannot have."""
+        if server not in self._overran | self._suspects:
             return
-        first = self._first_overruns.setdefault(server, self._key)
-        if await self.connections[server].answers():
-            self._first_overruns.pop(server, None)
-        elif first is not self._key:
+        with deadline.paused():
+            is_free = await self.connections[server].answers()
+        if not is_free and server in self._overran:
+            raise ToolError("The server is still busy with the call that ran out of time.")
+        if not is_free:
             raise WorldError(f"the MCP server {server!r} is stuck in another episode's call", "server_busy")
+        self._overran.discard(server)
+        self._suspects.discard(server)
 
     def _with_real_paths(self, value: Any, name: str = "") -> Any:
         """Only an argument with the name of a path is changed. Any other may be content, which must stay as it is."""

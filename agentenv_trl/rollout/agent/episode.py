@@ -105,7 +105,7 @@ class AgentEpisode(Episode):
             started, turn = time.perf_counter(), self.turn
             if running.done():
                 try:
-                    self._settle(running.result())
+                    self._settle(*running.result())
                 except CrashError as error:  # Its worker has died.
                     self._lose(self._rule.classify(error, "agent"))
             elif limit.passed.done():
@@ -174,10 +174,10 @@ class AgentEpisode(Episode):
         if self._unsupported is not None:
             self.supervisor.log.failure("refused_requests", Fault(error.code, str(error)), self.task)
 
-    def _settle(self, result: RunResult) -> None:
-        """The agent has returned or raised."""
+    def _settle(self, result: Score | Fault | Crash, may_have_timed_out: bool) -> None:
+        """The agent has returned or raised. Its own exception may have cancelled a request, which is no timeout."""
         has_raised = not isinstance(result, Score) and result.phase == "agent"
-        if self._is_owed_a_reply:
+        if self._is_owed_a_reply and may_have_timed_out:
             self._fail(WorldError(_HUNG_UP, "client_timeout"), "agent")
         elif has_raised and self._unsupported is not None:
             self._fail(SetupError(f"The agent stopped on a request that was refused. {self._unsupported}"), "agent")

@@ -10,7 +10,7 @@ import inspect
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.executor import SerialExecutor
@@ -27,7 +27,13 @@ from agentenv_trl.workers.pool import WorkerPool
 from agentenv_trl.workers.worker import Worker
 
 Agent = Callable[[Task, Endpoint], Any]
-RunResult = Score | Fault | Crash
+
+
+class RunResult(NamedTuple):
+    end: Score | Fault | Crash
+    may_have_timed_out: bool
+    """False if the agent raised an exception that no timeout led to."""
+
 
 _TIDYING_SECONDS = 0.05
 """A client that is collected at the end of a run closes itself in a task, which gets this long."""
@@ -53,7 +59,8 @@ class InWorker(AgentRunner):
         sent = task.id if self._known_tasks.get(task.id) is task else task
         self._is_reusable = False
         answer: tuple[RunResult, bool] = await self._worker.call("run", sent, endpoint)
-        result, self._is_reusable = answer
+        result, has_no_task = answer
+        self._is_reusable = has_no_task and isinstance(result.end, Score)  # A failure may have damaged the worker.
         return result
 
     async def close(self) -> None:
@@ -70,7 +77,7 @@ class AgentService:
         self._loop: asyncio.AbstractEventLoop | None = None
 
     async def run(self, task: Task | str, endpoint: Endpoint) -> tuple[RunResult, bool]:
-        """The result, and whether the worker may run another: a task that is left running could act in that one."""
+        """The result, and whether it left no task running, which could act in the next run."""
         call = partial(self._agent, _own_copy(self._known_tasks[task] if isinstance(task, str) else task), endpoint)
         returned = await SerialExecutor().run(partial(self._run, call), None)
         return _result_of(returned, self._rule), not (self._loop and asyncio.all_tasks(self._loop))
@@ -141,8 +148,25 @@ def _own_copy(task: Task) -> Task:
 def _result_of(returned: Returned, rule: FailureRule) -> RunResult:
     value, error = returned
     if error is not None:
-        return rule.classify(error, "agent")
+        return RunResult(rule.classify(error, "agent"), _follows_a_timeout(error))
     try:
-        return checked_score(value)
+        return RunResult(checked_score(value), True)
     except Exception as invalid:
-        return rule.classify(invalid, "score")
+        return RunResult(rule.classify(invalid, "score"), True)
+
+
+def _follows_a_timeout(error: BaseException) -> bool:
+    """Every HTTP client raises an exception of its own, while it handles Python's."""
+    waiting: list[BaseException | None] = [error]
+    seen = set()
+    while waiting:
+        if (each := waiting.pop()) is not None and id(each) not in seen:
+            if isinstance(each, TimeoutError):
+                return True
+            seen.add(id(each))
+            waiting += [
+                each.__cause__,
+                each.__context__,
+                *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()),
+            ]
+    return False
