@@ -10,11 +10,12 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from agentenv_trl.core.errors import DeadlineError
 
 _SLICES = 16
+_lock = threading.Lock()
 
 current: ContextVar["Deadline | None"] = ContextVar("deadline", default=None)
 """The innermost deadline of the running code. A thread that runs a world's method is handed it."""
@@ -31,24 +32,25 @@ class Deadline:
 
     def __init__(self, seconds: float | None) -> None:
         self.seconds = seconds
-        self.passed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.has_passed = False
+        self.on_passing: Callable[[], object] | None = None
+        self._loop = asyncio.get_running_loop()
         self._outer = current.get()
-        self._lock = threading.Lock()
         self._pauses: set[_Pause] = set()
         self._counted = self._counted_before = 0.0
-        self._since = self.passed.get_loop().time()
+        self._since = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
-        self._token = current.set(self)
+        current.set(self)
         self._start_slice()
         return self
 
     def __exit__(self, *exception: object) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        with contextlib.suppress(ValueError):  # At exit, a coroutine may be closed from outside its own context.
-            current.reset(self._token)
+        self.on_passing = None
+        current.set(self._outer)
 
     @property
     def is_paused(self) -> bool:
@@ -57,9 +59,22 @@ class Deadline:
     def error(self) -> DeadlineError:
         return DeadlineError(f"no answer within {self.seconds:g} s")
 
+    async def wait_for(self, future: "asyncio.Future[Any]") -> None:
+        """Return once the future is done or the deadline has passed. Every call comes here, so it is kept cheap."""
+        if not (future.done() or self.has_passed):
+            woken = self._loop.create_future()
+
+            def wake(_: object = None) -> None:
+                if not woken.done():
+                    woken.set_result(None)
+
+            future.add_done_callback(wake)
+            self.on_passing = wake
+            await woken
+
     def add(self, seconds: float) -> None:
         """Give back time that turned out to be a wait. A negative number takes back a pause."""
-        with self._lock:
+        with _lock:
             self._counted_before -= seconds
         if self._outer is not None:
             self._outer.add(seconds)
@@ -70,12 +85,12 @@ class Deadline:
         A queue may be stuck for good, so `give_up` is called if the pause lasts as long as the whole deadline.
         """
         pause, resume_outer = _Pause(give_up), None if self._outer is None else self._outer.pause(give_up)
-        with self._lock:
+        with _lock:
             self._count()
             self._pauses.add(pause)
 
         def resume() -> None:
-            with self._lock:
+            with _lock:
                 self._count()
                 self._pauses.discard(pause)
             if resume_outer is not None:
@@ -84,15 +99,15 @@ class Deadline:
         return resume
 
     def _count(self) -> None:
-        since, self._since = self._since, self.passed.get_loop().time()
+        since, self._since = self._since, self._loop.time()
         self._counted += 0 if self._pauses else self._since - since
 
     def _start_slice(self) -> None:
         if self.seconds is not None:
-            self._timer = self.passed.get_loop().call_later(self.seconds / _SLICES, self._end_slice, self.seconds)
+            self._timer = self._loop.call_later(self.seconds / _SLICES, self._end_slice, self.seconds)
 
     def _end_slice(self, seconds: float) -> None:
-        with self._lock:
+        with _lock:
             self._count()
             self._counted_before += min(self._counted, seconds / _SLICES)
             self._counted, pauses = 0.0, list(self._pauses)
@@ -103,7 +118,9 @@ class Deadline:
         if self._counted_before < seconds * 0.999:  # A timer may fire a moment early.
             self._start_slice()
         else:
-            self.passed.set_result(None)
+            self.has_passed = True
+            if self.on_passing is not None:
+                self.on_passing()
 
 
 def pause(give_up: Callable[[], object] | None = None) -> Callable[[], None]:
@@ -124,20 +141,12 @@ def paused() -> Iterator[None]:
 @contextlib.asynccontextmanager
 async def within(seconds: float | None) -> AsyncIterator[Deadline]:
     """Like `asyncio.timeout`, but with a `Deadline`, and it raises a `DeadlineError`."""
-    is_open = True
-
-    def interrupt(_: object) -> None:
-        if is_open:
-            timeout.reschedule(0)
-
     try:
         async with asyncio.timeout(None) as timeout:
             with Deadline(seconds) as deadline:
-                deadline.passed.add_done_callback(interrupt)
+                deadline.on_passing = lambda: timeout.reschedule(0)
                 yield deadline
     except TimeoutError:
         if timeout.expired():
             raise deadline.error() from None
         raise
-    finally:
-        is_open = False

@@ -87,8 +87,7 @@ class SerialExecutor:
 
     async def _wait(self, running: "asyncio.Future[Returned]", limit: Deadline) -> Any:
         self._running = running
-        either: list[asyncio.Future[Any]] = [running, limit.passed]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        await limit.wait_for(running)
         if not running.done():
             raise limit.error()
         self._running = None

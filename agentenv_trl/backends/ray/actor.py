@@ -12,8 +12,8 @@ import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from agentenv_trl.core.deadline import Deadline
-from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
+from agentenv_trl.core.deadline import within
+from agentenv_trl.core.errors import CrashError, DeadlineError, SetupError, WorldError, logger
 from agentenv_trl.core.folder import delete_tree
 from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.workers.host import Answer, Request
@@ -72,8 +72,9 @@ class Actor:
         self.raise_if_lost()
         result = asyncio.wrap_future(getattr(self._handle, method).remote(*arguments).future())
         try:
-            with Deadline(None if timeout is None else timeout + GRACE_SECONDS) as limit:
-                await asyncio.wait([result, self._lost, limit.passed], return_when=asyncio.FIRST_COMPLETED)
+            with contextlib.suppress(DeadlineError):
+                async with within(None if timeout is None else timeout + GRACE_SECONDS):
+                    await asyncio.wait([result, self._lost], return_when=asyncio.FIRST_COMPLETED)
             if result.done():
                 return result.result()
         except RayError as error:

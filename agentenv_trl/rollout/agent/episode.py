@@ -98,8 +98,8 @@ class AgentEpisode(Episode):
                 self.abort()
 
     async def _answer_requests(self, answer: Answer, running: "asyncio.Task[RunResult]", limit: Deadline) -> None:
-        for future in (running, limit.passed):
-            future.add_done_callback(lambda _: self._changed.set())
+        running.add_done_callback(lambda _: self._changed.set())
+        limit.on_passing = self._changed.set
         while not self.over:
             self._changed.clear()
             started, turn = time.perf_counter(), self.turn
@@ -108,7 +108,7 @@ class AgentEpisode(Episode):
                     self._settle(*running.result())
                 except CrashError as error:  # Its worker has died.
                     self._lose(self._rule.classify(error, "agent"))
-            elif limit.passed.done():
+            elif limit.has_passed:
                 late = DeadlineError(f"the agent ran for more than run_timeout={limit.seconds:g} s")
                 self._lose(self._rule.classify(late, "agent"))
             elif self._queue:
