@@ -15,7 +15,6 @@ from typing import Any, Self
 from agentenv_trl.core.errors import DeadlineError
 
 _SLICES = 16
-_lock = threading.Lock()
 
 current: ContextVar["Deadline | None"] = ContextVar("deadline", default=None)
 """The innermost deadline of the running code. A thread that runs a world's method is handed it."""
@@ -36,6 +35,7 @@ class Deadline:
         self.on_passing: Callable[[], object] | None = None
         self._loop = asyncio.get_running_loop()
         self._outer = current.get()
+        self._lock = threading.RLock()
         self._pauses: set[_Pause] = set()
         self._counted = self._counted_before = 0.0
         self._since = self._loop.time()
@@ -50,7 +50,8 @@ class Deadline:
         if self._timer is not None:
             self._timer.cancel()
         self.on_passing = None
-        current.set(self._outer)
+        if current.get() is self:  # The collector may close an abandoned coroutine from any other context.
+            current.set(self._outer)
 
     @property
     def is_paused(self) -> bool:
@@ -74,7 +75,7 @@ class Deadline:
 
     def add(self, seconds: float) -> None:
         """Give back time that turned out to be a wait. A negative number takes back a pause."""
-        with _lock:
+        with self._lock:
             self._counted_before -= seconds
         if self._outer is not None:
             self._outer.add(seconds)
@@ -85,12 +86,12 @@ class Deadline:
         A queue may be stuck for good, so `give_up` is called if the pause lasts as long as the whole deadline.
         """
         pause, resume_outer = _Pause(give_up), None if self._outer is None else self._outer.pause(give_up)
-        with _lock:
+        with self._lock:
             self._count()
             self._pauses.add(pause)
 
         def resume() -> None:
-            with _lock:
+            with self._lock:
                 self._count()
                 self._pauses.discard(pause)
             if resume_outer is not None:
@@ -107,7 +108,7 @@ class Deadline:
             self._timer = self._loop.call_later(self.seconds / _SLICES, self._end_slice, self.seconds)
 
     def _end_slice(self, seconds: float) -> None:
-        with _lock:
+        with self._lock:
             self._count()
             self._counted_before += min(self._counted, seconds / _SLICES)
             self._counted, pauses = 0.0, list(self._pauses)

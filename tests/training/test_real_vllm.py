@@ -132,7 +132,7 @@ def test_an_agents_stop_strings_and_segments_keep_importance_ratios_near_one(tra
 
     tiny_model(tokenizer := tiny_tokenizer("qwen2_5"), width=64).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    logs = train_under_vllm(AgentEnv.agent(run, counter_tasks()), str(tmp_path), tokenizer)
+    logs = train_under_vllm(AgentEnv.agent(run, counter_tasks(), runner="threads"), str(tmp_path), tokenizer)
     assert len(replies) == 32 and not set("".join(replies)) & set("ae")
     assert all(log["segments"] > 1.5 for log in logs)
 
