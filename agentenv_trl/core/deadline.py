@@ -49,7 +49,7 @@ class Deadline:
     def __exit__(self, *exception: object) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self.on_passing = None
+        self._timer = self.on_passing = None  # The timer's context refers back to this deadline.
         if current.get() is self:  # The collector may close an abandoned coroutine from any other context.
             current.set(self._outer)
 
