@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from pathlib import Path
 
-from agentenv_trl import World, tool
+from agentenv_trl import World, WorldError, tool
 
 CRASH = 13
 
@@ -21,7 +21,7 @@ class Marks:
 
     def _add(self, amount):
         if amount == CRASH:
-            raise ConnectionError("the simulator is gone")
+            raise WorldError("the simulator is gone")
         self.count += amount
         return f"count = {self.count}"
 

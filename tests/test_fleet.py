@@ -286,6 +286,18 @@ def test_time_in_the_queue_behind_a_slow_step_does_not_count():
         assert results([bystander.call("wait_and_add", {})]) == ["1"]
 
 
+def test_a_slots_own_commands_are_no_queue():
+    class Hasty(Hanging):
+        @tool(timeout=0.3)
+        async def add_in_three_loops(self) -> None:
+            """Always have a command waiting."""
+            await asyncio.gather(*(self.add_forever() for _ in range(3)))
+
+    with Fleet(Sums, 1) as fleet, AgentEnv.local(Hasty, TASKS, world_kwargs={"fleet": fleet, "gate": None}) as env:
+        (episode := env.episode("t")).call("add_in_three_loops")
+        assert episode.result().crash.cause == "DeadlineError"
+
+
 def test_a_call_that_takes_too_many_shared_steps_is_the_models_own_mistake():
     with (
         Fleet(Sums, 2) as fleet,

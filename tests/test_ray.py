@@ -176,19 +176,19 @@ def test_a_world_plays_in_an_actor_as_it_does_here(shared, tmp_path):
         episode.next_turn().end("second")
         broken = env.episode("a")
         broken.call("add", point={"x": -3})
-        fault, rng = broken.result().fault, random.Random(0)
-        assert "raise {-1" in fault.traceback
+        crash, rng = broken.result().crash, random.Random(0)
+        assert "raise {-1" in crash.traceback
         final = start(env).end(Ending.REPLY, "last").result(WAIT)
         by_expert = [runtime.run(play_expert(start(env), rng)) for _ in range(2)]
-        return episode.result(), str(fault), by_expert, final
+        return episode.result(), str(crash), by_expert, final
 
     tasks = [Task(id="a", prompt="Go.", files=[{"src": tmp_path / "new.txt"}])]
     with AgentEnv.local(Furnished, tasks) as here, on_ray(Furnished, tasks) as there:
-        outcome, fault, by_expert, _ = played = play(there)
+        outcome, crash, by_expert, _ = played = play(there)
         assert played == play(here)
     assert "[('new.txt', 'new'), ('old.txt', 'old')]" in outcome.observation
     assert (outcome.reward, outcome.metrics["calls"], outcome.metrics["mistakes"]) == (0.2, 6, 4)
-    assert fault == "tool_error in add: RuntimeError: broken"
+    assert crash == "RuntimeError: broken (in add)"
     assert [each.ending for each in by_expert] == ["finished"] * 2
 
 
@@ -250,8 +250,9 @@ def test_a_dead_actor_costs_only_its_own_rollouts_and_is_replaced(shared, tmp_pa
         episodes[0].call("crash")
         outcomes = [episode.result() for episode in episodes]
         assert sum(doomed) == 3
-        assert [outcome.reward is None for outcome in outcomes] == doomed
-        assert env.counts["unscored/actor_died"] == env.counts["failed_teardowns"] == 3
+        assert [outcome.failure is not None for outcome in outcomes] == doomed
+        assert outcomes[0].crash.cause == "worker_died"
+        assert (env.counts["unscored/actor_died"], env.counts["failed_teardowns"]) == (2, 3)
         processes = {whereabouts(episode)[0] for episode in [env.episode("a"), env.episode("a")]}
         assert len(processes) == 2 and places[0][0] not in processes
     assert len(list(tmp_path.iterdir())) == 5  # with the two that were still open
@@ -263,7 +264,7 @@ def test_a_call_past_its_deadline_kills_the_actor(shared):
     episode = shared.episode("a")
     process, _ = whereabouts(episode)
     assert episode.call("spin") == "The episode is over."
-    assert episode.result().fault.cause == "tool_timeout"
+    assert episode.result().crash.cause == "DeadlineError"
     assert has_ended(process)
     assert shared.episode("a").result().reward == 0
 
@@ -309,8 +310,8 @@ class Brittle(World):
 def test_checks_and_evaluations_reach_a_world_in_an_actor(shared):
     with on_ray(Brittle) as env:
         assert evaluate(env, policy="expert", progress=False).pass_rates == {"a": 1}
-        (failure,) = check(env).failures
-    assert (failure.name, 'push({"force": -1}) gave actor_died' in failure.cause) == ("arguments", True)
+        finding = check(env)["arguments"]
+    assert 'push({"force": -1}) gave worker_died' in finding.cause
 
 
 SOURCE = """

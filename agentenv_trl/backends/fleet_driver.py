@@ -73,6 +73,7 @@ class Driver:
         self._misses: dict[int, int] = {}  # the slots in use, and how many steps each has just sat out
         self._awaited: set[int] = set()  # those of them that the next step waits for
         self._held: set[int] = set()
+        self._latest: dict[int, Future[Any]] = {}  # of each slot's last command
         self._first_call = self._last_call = 0.0
         self._closed = False
         self._thread: threading.Thread | None = None
@@ -109,8 +110,12 @@ class Driver:
         return command.future
 
     def _command(self, slot: int, value: Any) -> _Command:
-        command = _Command(value, Future(), deadline.pause(partial(self._give_up, slot)))
+        """Its wait in the queue is left out of its episode's deadline, unless it waits for that slot's own commands."""
+        is_behind_its_own = slot in self._latest and not self._latest[slot].done()
+        leave_queue = (lambda: None) if is_behind_its_own else deadline.pause(partial(self._give_up, slot))
+        command = _Command(value, Future(), leave_queue)
         command.future.add_done_callback(lambda _: command.leave_queue())
+        self._latest[slot] = command.future
         return command
 
     def _give_up(self, slot: int) -> None:

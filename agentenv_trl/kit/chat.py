@@ -20,7 +20,7 @@ from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.keywords import checked_keywords
-from agentenv_trl.rollout.client import Client, ContextFullError, had_trouble
+from agentenv_trl.rollout.client import Client, ContextFullError, RefusedError, had_trouble
 
 T = TypeVar("T")
 TaskText = str | Callable[[Task], str]
@@ -136,6 +136,7 @@ class ChatModel:
                 request.pop("max_tokens", None)
             # At a temperature of 0, the same request would get the same useless answer.
             request |= {"temperature": 1, "seed": request.get("seed", 0) + failures} if failures else {}
+            had_trouble.set(False)
             try:
                 response = await self._complete(request | self.options.request)
                 tokens += sum(_token_counts(response).values())
@@ -146,8 +147,10 @@ class ChatModel:
                     is_tight = True
                 elif (chars := length // 2) < _LEAST_CHARS:
                     raise self._fault(f"the {self.role}'s context is too small: {error}") from None
-            except SetupError as error:  # A content filter refuses with the same statuses as a wrong set-up gets.
+            except RefusedError as error:
                 raise await self._unanswered(str(error), f"{self.role}_error") from None
+            except SetupError as error:
+                raise self._fault(str(error)) from None
             except WorldError as error:
                 raise error if error.cause == OVER_BUDGET else self._fault(str(error)) from None
             except ValueError as error:
@@ -156,14 +159,15 @@ class ChatModel:
             except TimeoutError:  # A conversation can talk a model into writing without end.
                 if (failures := failures + 1) > self.options.retries:
                     late = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
+                    if had_trouble.get():  # The time went on waiting out the server's errors.
+                        raise WorldError(late, f"{self.role}_timeout") from None
                     raise await self._unanswered(late, f"{self.role}_timeout") from None
 
     async def _unanswered(self, message: str, cause: str) -> Exception:
         """A crash if the server is well, so that the conversation must be to blame. Otherwise the fault `cause`."""
-        if not had_trouble.get():
-            with contextlib.suppress(SetupError, WorldError, TimeoutError, ContextFullError):
-                await self._send({"model": self.options.model, "messages": _PING, "max_tokens": 16})
-                return CrashError(message, self._crash)
+        with contextlib.suppress(SetupError, WorldError, TimeoutError, ContextFullError):
+            await self._send({"model": self.options.model, "messages": _PING, "max_tokens": 16} | self.options.request)
+            return CrashError(message, self._crash)
         return WorldError(message, cause)
 
     async def _complete(self, request: Request) -> dict[str, Any]:

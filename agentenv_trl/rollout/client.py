@@ -46,6 +46,10 @@ class ContextFullError(Exception):
     """The conversation no longer fits the server's context."""
 
 
+class RefusedError(SetupError):
+    """The server will not take this request. A content filter answers so."""
+
+
 class Client:
     def __init__(self, base_url: str, api_key: str | None, retries: int = _RETRIES) -> None:
         import httpx  # It is slow to import.
@@ -176,7 +180,7 @@ class Client:
         message = f"{self._shown} answered {response.status_code}: {response.text[:400].strip()}\n{fix}".strip()
         if response.status_code >= 500 or response.status_code == 408:
             return WorldError(message, "model_error")
-        return SetupError(message)
+        return (RefusedError if response.status_code in (403, *_REFUSALS) else SetupError)(message)
 
     async def close(self) -> None:
         """Close the connections. The client can still be used, and then opens new ones."""

@@ -65,6 +65,9 @@ class Host:
             pass
         return episode
 
+    async def ping(self) -> None:
+        """An answer shows that this loop still runs, and so still keeps the deadlines."""
+
     async def serve(self, request: Request) -> Answer:
         if request.phase == "reset":
             on_finish = partial(runtime.post, self._tell_finished, request.episode)

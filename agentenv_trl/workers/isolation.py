@@ -85,7 +85,9 @@ def adopt_orphans() -> None:
 
 def is_clean(folder: str) -> bool:
     """Whether this worker is still in `folder`, and runs no process or thread that an episode left behind."""
-    idle_in_pools = _pool_threads()
+    # An idle thread of a pool waits in the function that it began with, and a busy one is in a job's.
+    running = {ident: frame.f_code.co_name for ident, frame in sys._current_frames().items()}
+    idle_in_pools = [each for each in _pool_threads() if running.get(each.ident or 0) == "_worker"]
     others = [each for each in threading.enumerate() if each is not threading.main_thread() and not each.daemon]
     return os.getcwd() == folder and all(each in idle_in_pools for each in others) and not _has_children()
 

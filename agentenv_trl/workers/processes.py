@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from agentenv_trl.core import deadline
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.errors import CrashError, DeadlineError
+from agentenv_trl.core.errors import CrashError
 from agentenv_trl.core.failures import ClassifiedError, FailureRule
-from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.workers.host import Answer, Host, Request
 from agentenv_trl.workers.places import checked_worker_limit
@@ -47,14 +45,14 @@ class _WorkerHost:
     def alive(self) -> bool:
         return self._worker.alive
 
-    async def ask(self, request: Request) -> Answer | None:
-        answer: Answer | None = await _unless_stuck(self._worker.call("serve", request), request.timeout)
-        if answer is not None and isinstance(answer.error, ClassifiedError):
+    async def ask(self, request: Request) -> Answer:
+        answer: Answer = await self._worker.call("serve", request)
+        if isinstance(answer.error, ClassifiedError):
             self.retired = True  # The failure may have damaged the worker.
         return answer
 
-    async def responds(self) -> bool:
-        return await _unless_stuck(self._worker.is_clean(), 0) is not None
+    async def ping(self) -> object:
+        return await self._worker.call("ping")
 
     def kill(self, why: str) -> None:
         self._worker.kill()
@@ -67,10 +65,3 @@ class _WorkerHost:
         with contextlib.suppress(CrashError):  # The episode's next call reports the worker's death.
             if await self._worker.call("next_finished") == episode:
                 finish()
-
-
-async def _unless_stuck(call: Awaitable[Any], timeout: float | None) -> Any:
-    with contextlib.suppress(DeadlineError):
-        async with deadline.within(None if timeout is None else timeout + GRACE_SECONDS):
-            return await call
-    return None

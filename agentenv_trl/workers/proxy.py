@@ -9,9 +9,11 @@ from functools import cache, partial
 from typing import Any, Protocol
 
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.errors import DeadlineError, ToolError
+from agentenv_trl.core.deadline import within
+from agentenv_trl.core.errors import CrashError, DeadlineError, SetupError, ToolError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.failures import as_crash
+from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
@@ -32,10 +34,8 @@ class HostProcess(Protocol):
     @property
     def alive(self) -> bool: ...
 
-    async def ask(self, request: Request) -> Answer | None:
-        """The answer, or `None` if the process cannot even say that the deadline has passed."""
-
-    async def responds(self) -> bool: ...
+    async def ask(self, request: Request) -> Answer: ...
+    async def ping(self) -> object: ...
     def kill(self, why: str) -> None: ...
     async def vacate(self, episode: int) -> None: ...
 
@@ -117,10 +117,10 @@ class ProxyWorld(World):
         if (host := self._host) is None:
             return
         try:
-            if self._interrupted and host.alive and not await host.responds():
+            if self._interrupted and host.alive and await _is_stuck(host):
                 host.kill("an aborted call would not end")
             if host.alive or overrides(self._real, "close"):  # a `close` that cannot run counts as failed
-                answer = await host.ask(self._request("close", (), timeout := self._settings.close_timeout))
+                answer = await _ask(host, self._request("close", (), timeout := self._settings.close_timeout))
                 if answer is None or answer.late:
                     host.retired = True
                     raise DeadlineError(f"no answer within {timeout:g} s")
@@ -133,7 +133,7 @@ class ProxyWorld(World):
         assert host is not None
         async with host.call_slots:
             try:
-                answer = await host.ask(self._request(phase, arguments, timeout))
+                answer = await _ask(host, self._request(phase, arguments, timeout))
             except asyncio.CancelledError:
                 self._interrupted = host.retired = True
                 raise
@@ -161,6 +161,31 @@ class ProxyWorld(World):
         if answer.error is not None:
             raise answer.error
         return answer.value
+
+
+async def _ask(host: HostProcess, request: Request) -> Answer | None:
+    """The answer, or `None` if the host is stuck. The host keeps the deadline, as only it knows of pauses."""
+    asking = asyncio.create_task(host.ask(request))
+    try:
+        await asyncio.wait([asking], timeout=request.timeout)
+        while not asking.done():
+            if await _is_stuck(host) and not asking.done():
+                return None
+            await asyncio.wait([asking], timeout=GRACE_SECONDS)
+        return asking.result()
+    finally:
+        asking.cancel()
+
+
+async def _is_stuck(host: HostProcess) -> bool:
+    try:
+        async with within(GRACE_SECONDS):
+            await host.ping()
+    except DeadlineError:
+        return True
+    except (CrashError, SetupError, WorldError):  # It has died, which its call reports.
+        pass
+    return False
 
 
 def _proxy_tool(default_timeout: float | None, tool: Tool) -> Tool:

@@ -231,7 +231,7 @@ def test_a_passing_failure_does_not_shorten_a_long_transcript(first):
         assert outcome_of(env, "x" * 50_000).metrics["judge_cut"] == 0
 
 
-@pytest.mark.parametrize(("status", "requests"), [(401, 2), (500, 3)])
+@pytest.mark.parametrize(("status", "requests"), [(401, 1), (500, 3)])
 def test_retries_do_not_multiply(status, requests):
     with chat_server(lambda request: refusal(status, "no")) as server, judged(server) as env:
         assert outcome_of(env, "Go!").reward is None
@@ -337,6 +337,12 @@ def test_a_world_with_a_metric_called_judge_is_still_ranked():
 
     with chat_server() as server, judged(server, judge={"compare": True}, reward=own) as env:
         assert train(env, lambda view: "!" * view.row).rewards == pytest.approx([1, 1.1, 1.2, 1.3])
+
+
+def test_a_rate_limit_that_has_passed_excuses_no_refusal():
+    answers = iter([refusal(429, "slow down"), refusal(400, "flagged"), "OK"])
+    with chat_server(lambda request: next(answers)) as server, judged(server) as env:
+        assert outcome_of(env, "Go!").crash.cause == "no_verdict"
 
 
 def test_a_neighbours_rate_limit_excuses_no_transcript_that_stalls_the_judge():

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from agentenv_trl import AgentEnv, Judge, SetupError, Task, TooManyFaultsError
+from agentenv_trl import AgentEnv, Judge, SetupError, Task, TooManyFaultsError, WorldError
 from agentenv_trl.recipe.options import CHECKPOINTING
 from tests.agents.support import ask, said, train_agent
 from tests.support.chat_server import chat_server, transcripts
@@ -20,7 +20,7 @@ RANK = int(os.environ["RANK"])
 class Lopsided(Probe):
     def echo(self, text: str) -> str:
         if RANK == 1:
-            raise OSError("only on rank 1")
+            raise WorldError("only on rank 1", "tool_error")
         return super().echo(text)
 
 

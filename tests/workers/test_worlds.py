@@ -4,12 +4,14 @@ import os
 import signal
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from mmap import mmap
 from pathlib import Path
 
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, ToolError, World, WorldError, evaluate, tool
+from agentenv_trl.core import deadline
 from tests.support.killed import has_ended
 from tests.support.training import call, train
 from tests.support.worlds import ONE_TASK, Counter, counter_tasks
@@ -35,7 +37,10 @@ def throw(error):
     raise error
 
 
-IN_REACH = {each.__name__: each for each in (mmap, os, signal, subprocess, threading, throw, ToolError, WorldError)}
+IN_REACH = {
+    each.__name__: each
+    for each in (ThreadPoolExecutor, mmap, os, signal, subprocess, threading, throw, ToolError, WorldError)
+}
 
 
 @pytest.fixture
@@ -75,7 +80,14 @@ def test_a_failure_follows_the_rule_and_spares_its_neighbours(machines, code, ki
 
 
 @pytest.mark.parametrize(
-    "code", ["1 / 0", "os.chdir('/')", "threading.Thread(target=threading.Event().wait).start()", "mmap(-1, 1 << 60)"]
+    "code",
+    [
+        "1 / 0",
+        "os.chdir('/')",
+        "threading.Thread(target=threading.Event().wait).start()",
+        "mmap(-1, 1 << 60)",
+        "ThreadPoolExecutor().submit(threading.Event().wait)",
+    ],
 )
 def test_a_worker_that_may_be_damaged_is_not_used_again(machines, code):
     with machines.episode("only") as episode:
@@ -83,6 +95,16 @@ def test_a_worker_that_may_be_damaged_is_not_used_again(machines, code):
         episode.call("run", code=code)
         assert episode.result().fault is None
     assert machines.episode("only").call("run", code="os.getpid()") != first
+
+
+def wait_in_a_queue():
+    with deadline.paused():
+        threading.Event().wait(3.5)
+
+
+def test_a_deadline_that_is_paused_in_the_worker_does_not_get_it_killed(machines, monkeypatch):
+    monkeypatch.setitem(IN_REACH, "wait_in_a_queue", wait_in_a_queue)
+    assert machines.episode("only").call("run", code="wait_in_a_queue() or 'served'") == "served"
 
 
 def test_a_mistake_is_read_and_the_world_can_set_signal_handlers(machines):

@@ -12,10 +12,8 @@ import ray
 from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from agentenv_trl.core.deadline import within
-from agentenv_trl.core.errors import CrashError, DeadlineError, SetupError, WorldError, logger
+from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
 from agentenv_trl.core.folder import delete_tree
-from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.workers.host import Answer, Request
 
 _SWEEP_SECONDS = 10
@@ -47,18 +45,18 @@ class Actor:
         if not self.alive:
             raise copy.copy(self._lost.result())  # each episode's traceback needs an exception of its own
 
-    async def ask(self, request: Request) -> Answer | None:
+    async def ask(self, request: Request) -> Answer:
         self._used = True
         self.raise_if_lost()
         try:
-            answer: Answer | None = await self._call("serve", request.timeout, request)
+            answer: Answer = await self._call("serve", request)
         except WorldError as error:
             # Any call that was running may have killed the actor. The episodes that were idle or queued cannot have.
             raise CrashError(str(error), "worker_died") if error.cause == "actor_died" else error from None
         return answer
 
-    async def responds(self) -> bool:
-        return await self._call("location", 0) is not None
+    async def ping(self) -> object:
+        return await self._call("ping")
 
     def kill(self, why: str) -> None:
         self._lose(WorldError(f"its Ray actor was killed, since {why}", "actor_killed"))
@@ -68,13 +66,11 @@ class Actor:
         if self.retired and not self.episodes:
             self.kill("it was retired")
 
-    async def _call(self, method: str, timeout: float | None, *arguments: Any) -> Any:
+    async def _call(self, method: str, *arguments: Any) -> Any:
         self.raise_if_lost()
         result = asyncio.wrap_future(getattr(self._handle, method).remote(*arguments).future())
         try:
-            with contextlib.suppress(DeadlineError):
-                async with within(None if timeout is None else timeout + GRACE_SECONDS):
-                    await asyncio.wait([result, self._lost], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([result, self._lost], return_when=asyncio.FIRST_COMPLETED)
             if result.done():
                 return result.result()
         except RayError as error:
@@ -96,11 +92,11 @@ class Actor:
         try:
             self.raise_if_lost()
             self._handle = await asyncio.to_thread(create)
-            self._location = await self._call("location", None)
+            self._location = await self._call("location")
             self.started = True
             self.start_ended.set()
             while True:  # this open call also fails at once if the actor dies while it is idle
-                episode = await self._call("next_finished", None)
+                episode = await self._call("next_finished")
                 if finish := self.episodes.get(episode):
                     finish()
         except Exception as error:

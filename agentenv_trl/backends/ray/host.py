@@ -27,6 +27,9 @@ class ActorHost:
     async def next_finished(self) -> int:
         return await asyncio.wrap_future(runtime.submit(self._host.next_finished()))
 
+    async def ping(self) -> None:
+        await asyncio.wrap_future(runtime.submit(self._host.ping()))
+
     async def serve(self, request: Request) -> Answer:
         if request.phase == "reset":
             # With all temporary files in one folder, those of a killed actor can be swept up.

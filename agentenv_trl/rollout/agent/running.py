@@ -8,6 +8,7 @@ import contextlib
 import copy
 import inspect
 import os
+import subprocess
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -161,7 +162,7 @@ def _follows_a_timeout(error: BaseException) -> bool:
     seen = set()
     while waiting:
         if (each := waiting.pop()) is not None and id(each) not in seen:
-            if isinstance(each, TimeoutError):
+            if isinstance(each, TimeoutError | subprocess.TimeoutExpired):
                 return True
             seen.add(id(each))
             waiting += [
