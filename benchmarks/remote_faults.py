@@ -192,7 +192,7 @@ def endure(kind: str, games: int, batch: int, deadline: float) -> bool:
     with ServerProcess("benchmarks.remote_faults", "--serve", kind) as server, saboteur(server.port) as url:
         runtime.run(asyncio.sleep(0))  # the event loop stays, with its thread and its two sockets
         sockets = usage()["sockets"]
-        options: dict[str, Any] = {"tool_timeout": deadline, "wake_timeout": 120, "tasks": TASKS}
+        options: dict[str, Any] = {"tool_timeout": deadline, "wake_timeout": 120, "tasks": TASKS, "reward": "last"}
         with AgentEnv(url, **options) as env:
             play(env, [deal(-1, rng, ())])  # and so does the server's
         start = settled(server, {"server sessions": 0, "client sockets": sockets})

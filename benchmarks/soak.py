@@ -93,13 +93,13 @@ def soak(episodes):
 
 
 def main(episodes=100_000):
-    from benchmarks.tricks import report_tricks  # It loads the trainers, which the test of `soak` does not need.
-
     logging.getLogger("agentenv_trl").setLevel(logging.ERROR)
     wrong, unclosed, samples = soak(episodes)
     memory, threads = zip(*samples, strict=True)
     case = f"soak of {episodes:,} episodes"
     growth, more_threads = max(memory[5:]) / max(memory[:2]), max(threads[5:]) / max(threads[:2])
+    from benchmarks.tricks import report_tricks  # Loaded any earlier, the trainers' memory would hide a leak.
+
     return all(
         [
             report(case, f"{wrong} wrong rewards, {unclosed} worlds not closed", "0", wrong == unclosed == 0),
