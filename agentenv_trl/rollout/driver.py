@@ -1,15 +1,17 @@
 """Rollouts run on the background loop, and the model on the caller's thread. A driver connects the two."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from agentenv_trl.core import runtime
 
 T = TypeVar("T")
+_WAKE_SECONDS = 0.5
 
 
 class Driver:
@@ -57,7 +59,11 @@ class Driver:
 
     def _wait_for_a_job(self) -> None:
         started = time.perf_counter()
-        job = self._jobs.get()
+        job = None
+        while job is None:
+            # Python overlooks a Ctrl-C that comes just as this thread begins to wait, until it next wakes.
+            with contextlib.suppress(Empty):
+                job = self._jobs.get(timeout=_WAKE_SECONDS)
         self._waited(time.perf_counter() - started)
         job()
 
