@@ -3,36 +3,36 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from agentenv_trl.agent.chat_completions import Endpoint
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import Score
+from agentenv_trl.core.signatures import tool
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call, Move, World
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.kit.graders import grader
 from agentenv_trl.kit.judge import Judge
 from agentenv_trl.kit.sandbox import Sandbox, SandboxWorld
-from agentenv_trl.kit.signals import on_main_thread
 from agentenv_trl.kit.user import SimulatedUser
-from agentenv_trl.rollout.agent.protocol import Endpoint
+from agentenv_trl.kit.workspace import Artifact, Workspace
+from agentenv_trl.rollout.by_hand import LateReplyError
 from agentenv_trl.rollout.health import TooManyFaultsError
-from agentenv_trl.rollout.manual import LateReplyError
-from agentenv_trl.signatures import tool
-from agentenv_trl.tasks.workspace import Artifact, Workspace
+from agentenv_trl.workers.main_thread import on_main_thread
 
 if TYPE_CHECKING:
     from agentenv_trl.backends.fleet import Fleet, FleetWorld, Simulator
     from agentenv_trl.backends.openenv import RemoteWorld
+    from agentenv_trl.chat.templates import ensure_tool_template
     from agentenv_trl.env.rewards import outcomes_of, skip_faults
     from agentenv_trl.inspect.checks import check
     from agentenv_trl.inspect.evaluation import evaluate
     from agentenv_trl.inspect.evaluation.comparison import compare
     from agentenv_trl.inspect.playing import play
-    from agentenv_trl.inspect.records import read_traces
     from agentenv_trl.inspect.reports import report
     from agentenv_trl.inspect.reuse import filter_by_pass_rate, good_episodes, sft_from_traces
-    from agentenv_trl.rollout.templates import ensure_tool_template
+    from agentenv_trl.runs.records import read_traces
     from agentenv_trl.serve import serving
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
     from agentenv_trl.trl.warm_start import expert_dataset
@@ -45,7 +45,7 @@ _LAZY = {
     "filter_by_pass_rate": "inspect.reuse",
     "good_episodes": "inspect.reuse",
     "play": "inspect.playing",
-    "read_traces": "inspect.records",
+    "read_traces": "runs.records",
     "report": "inspect.reports",
     "sft_from_traces": "inspect.reuse",
     "RemoteWorld": "backends.openenv",
@@ -56,7 +56,7 @@ _LAZY = {
     "FleetWorld": "backends.fleet",
     "Simulator": "backends.fleet",
     "AgentGRPOTrainer": "trl.trainer",
-    "ensure_tool_template": "rollout.templates",
+    "ensure_tool_template": "chat.templates",
     "expert_dataset": "trl.warm_start",
 }
 

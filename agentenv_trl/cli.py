@@ -17,9 +17,9 @@ from typer import Argument, Option
 
 import agentenv_trl
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.keywords import json_or_text, keywords_from_pairs
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.terminal import printable
-from agentenv_trl.keywords import json_or_text, keywords_from_pairs
 from agentenv_trl.rollout.health import TooManyFaultsError
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def check(
             max_completion_length=max_completion_length,
             chat_template_kwargs=template_kwargs,
             skip=skip or (),
-            on_finding=partial(_show_finding, in_mix=len(env.sources) > 1),
+            on_finding=partial(_show_finding, in_mix=len(env.suites) > 1),
         )
     statuses = [finding.status for finding in findings]
     print(", ".join(f"{statuses.count(status)} {status}" for status in _STYLES if status in statuses))

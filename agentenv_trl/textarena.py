@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from agentenv_trl.backends.address import Address
-from agentenv_trl.backends.openenv import RemoteWorld, Step
+from agentenv_trl.backends.openenv import RemoteWorld, StepResult
 from agentenv_trl.backends.openenv.discovery import OpenEnvHttp
-from agentenv_trl.backends.openenv.options import Options
+from agentenv_trl.backends.openenv.options import OpenEnvOptions
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.score import Score
+from agentenv_trl.core.signatures import tool
 from agentenv_trl.core.task import Task
+from agentenv_trl.data.bundle import TaskInput
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.signatures import tool
-from agentenv_trl.tasks.bundle import TaskInput
 from agentenv_trl.worlds.wordle import GUESSES, MAX_INVALID, Wordle, rules
 
 _RULES = re.compile(rf"secret 5-letter word.*? {GUESSES} attempts", re.DOTALL)
@@ -25,7 +25,9 @@ _TASKS = {"train": 1536, "eval": 512}
 
 def connect_wordle(url: str, tasks: TaskInput | None = None, **options: Any) -> AgentEnv:
     """Wordle at `url`, with the splits `train` and `eval` and the tool `guess(word)`. Options are `AgentEnv`'s."""
-    connection = Options.of({name: value for name, value in options.items() if name in Options.model_fields})
+    connection = OpenEnvOptions.of(
+        {name: value for name, value in options.items() if name in OpenEnvOptions.model_fields}
+    )
     with contextlib.closing(OpenEnvHttp(Address(url, connection))) as web:
         web.wake()
         is_textarena = "message" in web.action_schema().get("properties", {})
@@ -108,6 +110,6 @@ class TextArenaWordle(RemoteWorld):
         return Score(reward, self.won, metrics)
 
 
-def _history(step: Step) -> str:
+def _history(step: StepResult) -> str:
     messages = step.observation.get("messages") or ()
     return "".join(str(message.get("content", "")) for message in messages if isinstance(message, dict))

@@ -19,7 +19,7 @@ def serve(pipe):
 
 def seconds_for(env, count):
     started = time.perf_counter()
-    episodes = [env.sources[0].start(task) for task in list(env.tasks.values())[:count]]
+    episodes = [env.suites[0].start(task) for task in list(env.tasks.values())[:count]]
     for episode in episodes:
         episode.reply("Go! " + "word " * 500)
     assert [episode.outcome.result().reward for episode in episodes] == [0.1] * count

@@ -21,7 +21,7 @@ def waits(start_ahead):
     ) as env:
         for _ in range(1 + STEPS):
             started = time.perf_counter()
-            episodes = [env.sources[0].start(env.tasks["t"]) for _ in range(BATCH)]
+            episodes = [env.suites[0].start(env.tasks["t"]) for _ in range(BATCH)]
             results = [episode.call("list_tables", {}) for episode in episodes]
             assert {result.result() for result in results} == {"[]"}
             yield time.perf_counter() - started

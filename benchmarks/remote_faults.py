@@ -151,8 +151,8 @@ def deal(number: int, rng: random.Random, blows: Sequence[str]) -> Game:
 
 def play(env: AgentEnv, games: list[Game], server: ServerProcess | None = None) -> list[Outcome]:
     """A batch in lockstep, as a trainer plays it. `server` is killed after the first move, and started again."""
-    source = env.sources[0]
-    episodes = [source.start(env.tasks[task.id]) for task, _, _ in games]
+    suite = env.suites[0]
+    episodes = [suite.start(env.tasks[task.id]) for task, _, _ in games]
     name = next(iter(episodes[0].tools))
     for move in range(MOVES):
         arguments = [{"amount": amounts[move], "note": notes[move]} for _, amounts, notes in games]

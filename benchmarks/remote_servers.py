@@ -33,10 +33,10 @@ class ServerProcess:
 
 
 def run(app: Any, port: int) -> None:
-    from agentenv_trl.serve.runner import Runner
+    from agentenv_trl.serve.runner import UvicornServer
 
     # OpenEnv logs a traceback for each client that is cut off.
-    runner = Runner(app, "127.0.0.1", port, log_level="critical")
+    runner = UvicornServer(app, "127.0.0.1", port, log_level="critical")
     print(runner.url, flush=True)
     runner.run_here()
 

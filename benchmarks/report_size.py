@@ -8,10 +8,11 @@ from pathlib import Path
 
 from agentenv_trl import Call, Ending, Fault, Outcome, Task
 from agentenv_trl.inspect.reports import report as write_report
-from agentenv_trl.rollout.traces import Played, TraceWriter
+from agentenv_trl.rollout.results import EpisodeRecord
+from agentenv_trl.runs.traces import TraceWriter
 from agentenv_trl.worlds import wordle
 from benchmarks.figures import report
-from tests.inspection.browsers import find_browser, launch
+from tests.inspect.browsers import find_browser, launch
 
 EPISODES, GROUP, BATCH = 100_000, 8, 128
 
@@ -45,7 +46,7 @@ def write_run(folder: Path, episodes: int) -> float:
     for number in range(episodes):
         task = tasks[number // GROUP % len(tasks)]
         outcome, messages = made_up_episode(rng, task, 0.15 + 0.7 * (number / episodes) ** 0.6)
-        played = Played(
+        played = EpisodeRecord(
             outcome, "Wordle", task.id, "train", number // BATCH, str(number // GROUP), None, messages, 0.002
         )
         started = time.perf_counter()

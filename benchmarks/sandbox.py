@@ -41,7 +41,7 @@ def call_time():
 
 
 def play(env, count):
-    episodes = [env.sources[0].start(env.tasks["t"]) for _ in range(count)]
+    episodes = [env.suites[0].start(env.tasks["t"]) for _ in range(count)]
     for result in [episode.call("python", {"code": CODES[at % len(CODES)]}) for at, episode in enumerate(episodes)]:
         result.result()
     assert [outcome.result().reward for outcome in [episode.end() for episode in episodes]] == [1] * count

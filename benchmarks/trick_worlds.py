@@ -12,10 +12,8 @@ from openenv.core.env_server.types import Action
 
 from agentenv_trl import AgentEnv, Fleet, Judge, SimulatedUser, Task, serving
 from benchmarks.trick_game import SECONDS, AsyncGame, Game, GymGame, PlainGame, SlotGame, Slots, value_of
-from tests import a2e_host
-from tests.agents.support import ask, said
-from tests.remote import servers
-from tests.support import chat_server, mcp_server
+from tests.agent.support import ask, said
+from tests.support import a2e_host, chat_server, mcp_server, openenv_servers
 from tests.support.training import call
 
 TASKS = [Task(id="game", prompt="Make your move.")]
@@ -34,12 +32,12 @@ class Move(Action):
     action: str
 
 
-class ServerGame(servers.Base):
+class ServerGame(openenv_servers.Base):
     def reset(self, **arguments):
-        return servers.Count(text="Go.")
+        return openenv_servers.Count(text="Go.")
 
     def step(self, action, **arguments):
-        return servers.Count(text="played", reward=value_of(action.action), done=True)
+        return openenv_servers.Count(text="played", reward=value_of(action.action), done=True)
 
 
 def agent(task, endpoint):
@@ -149,7 +147,7 @@ CASES = {
     "served world": Case(lambda stack: _served(stack, _local(Game)(stack)), _play, IN_PROCESS),
     "served game": Case(lambda stack: _served(stack, _gym(stack)), _step, [*RAISES, LEAVE]),
     "openenv": Case(
-        lambda stack: AgentEnv(stack.enter_context(servers.plain(ServerGame, Move)).url, TASKS, **SETTINGS),
+        lambda stack: AgentEnv(stack.enter_context(openenv_servers.plain(ServerGame, Move)).url, TASKS, **SETTINGS),
         _step,
         [*RAISES, "None", "hang()", LEAVE],
     ),

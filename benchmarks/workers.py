@@ -14,9 +14,9 @@ from langchain_openai import ChatOpenAI
 from agentenv_trl import AgentEnv, Score, Task, evaluate
 from agentenv_trl.core import runtime
 from agentenv_trl.inspect.guessing import RandomPolicy
-from agentenv_trl.rollout.policy import play
+from agentenv_trl.rollout.loop import play
 from benchmarks.figures import report
-from tests.agents.support import ask
+from tests.agent.support import ask
 
 AGENTS, STARTS = 256, 200
 TASKS = [Task(id="sum", prompt="What is 2 + 3?")]
@@ -63,10 +63,10 @@ def seconds_to_start():
 
     waits = []
     with AgentEnv.agent(run, TASKS) as env:
-        (source,) = env.sources
-        source.prepare()
+        (suite,) = env.suites
+        suite.prepare()
         for _ in range(1 + STARTS):
-            started, episode = time.monotonic(), source.start(TASKS[0], can_wait=True)
+            started, episode = time.monotonic(), suite.start(TASKS[0], can_wait=True)
             outcome = runtime.run(play(episode, RandomPolicy(episode.tools, random.Random(0), 0))).outcome
             waits.append(outcome.metrics["began"] - started)
             runtime.wait(episode.closed)

@@ -25,6 +25,31 @@ def pytest_collection_modifyitems(items):
         if "browser" in item.fixturenames:
             item.add_marker("slow")
 
+    def is_repeat(item):  # TRL's own trainer has one path.
+        chosen = getattr(getattr(item, "callspec", None), "params", {})
+        return (chosen.get("trainer"), chosen.get("each_path")) == ("trl", "shuffled")
+
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
+@pytest.fixture(params=["lockstep", "shuffled"])
+def each_path(request, monkeypatch):
+    """Run a test in lockstep, and again with a sampler that answers out of order."""
+    monkeypatch.setattr("tests.support.training.DEFAULT_PATH", request.param)
+
+
+@pytest.fixture(autouse=True)
+def _no_outside_settings(monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name in ("RANK", "WORLD_SIZE", "MAX_CONCURRENT_ENVS", "OPENAI_API_KEY", "AGENTENV_TOKEN", "AGENTENV_TRACEBACK"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _quick_checks_outlast_a_loaded_machine(monkeypatch):
+    monkeypatch.setattr("agentenv_trl.inspect.checks.probe.QUICK_SECONDS", 240)
+
 
 @pytest.fixture(scope="module", autouse=True)
 def _quick_collections():

@@ -11,13 +11,13 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import CrashError, SetupError, ToolError
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import NO_SCORE, Score, checked_score
+from agentenv_trl.core.signatures import MARK, accepts, describe, is_reserved
 from agentenv_trl.core.task import Message, Task
 from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Call, World
+from agentenv_trl.data.references import find_function
 from agentenv_trl.kit.graders import grader
 from agentenv_trl.kit.user import SimulatedUser
-from agentenv_trl.signatures import MARK, accepts, describe, is_reserved
-from agentenv_trl.tasks.references import find_function
 
 Function = Callable[..., Any]
 Rewards = str | Function | Sequence[str | Function] | Mapping[str | Function, float] | None

@@ -10,12 +10,12 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.janitor import make_workspace
+from agentenv_trl.core.signatures import accepts, is_reserved, marked_tools
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Context, World, overrides
-from agentenv_trl.kit.signals import SignalAwareExecutor
-from agentenv_trl.signatures import accepts, is_reserved, marked_tools
-from agentenv_trl.tasks.workspace import Workspace
+from agentenv_trl.kit.workspace import Workspace
+from agentenv_trl.workers.main_thread import SignalAwareExecutor
 
 
 class ClassBackend(Backend):

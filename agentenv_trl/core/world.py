@@ -1,5 +1,6 @@
 """What an author writes: a world, with its state, its tools and its score."""
 
+import inspect
 import random
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable
 from dataclasses import dataclass, field
@@ -145,3 +146,31 @@ def attach(world: World, context: Context) -> None:
 
 def overrides(cls: type[World], method: str) -> bool:
     return getattr(cls, method) is not getattr(World, method)
+
+
+def advance(script: Any, result: str | None) -> Any:
+    """The expert's next move, or `None` at its end. For an async expert, a coroutine that gives that."""
+    return _advance_async(script, result) if inspect.isasyncgen(script) else _advance(script, result)
+
+
+def _advance(script: Any, result: str | None) -> Move | None:
+    try:
+        return _checked(script.send(result))
+    except StopIteration:
+        return None
+
+
+async def _advance_async(script: Any, result: str | None) -> Move | None:
+    try:
+        return _checked(await script.asend(result))
+    except StopAsyncIteration:
+        return None
+
+
+def _checked(move: object) -> Move:
+    match move:
+        case str():
+            return move
+        case (str(name), dict(arguments)):
+            return name, arguments
+    raise SetupError(f'An expert yields `"tool", {{arguments}}` or a reply, not {move!r:.80}.')

@@ -9,13 +9,23 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from agentenv_trl.agent.backend import AGENT_MAX_TURNS, AgentBackend, NoWorld
+from agentenv_trl.agent.chat_completions import Endpoint
+from agentenv_trl.agent.episode import AgentSuite
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.mcp.config import Servers, lists_servers
+from agentenv_trl.core import shutdown
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.extras import require
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
+from agentenv_trl.data.bundle import LocalSource, TaskInput, load_bundle, load_table, load_tasks
+from agentenv_trl.data.readers import READERS
+from agentenv_trl.data.references import find_named
+from agentenv_trl.data.tables import Prompt, Table
 from agentenv_trl.env.catalog import Catalog, is_streaming
 from agentenv_trl.env.options import (
     Runner,
@@ -26,20 +36,11 @@ from agentenv_trl.env.options import (
     on_runner,
     take_settings,
 )
-from agentenv_trl.extras import require
 from agentenv_trl.kit import graders
 from agentenv_trl.kit.user import SimulatedUser
-from agentenv_trl.rollout import shutdown
-from agentenv_trl.rollout.agent.backend import AGENT_MAX_TURNS, AgentBackend, NoWorld
-from agentenv_trl.rollout.agent.protocol import Endpoint
-from agentenv_trl.rollout.manual import Play
-from agentenv_trl.rollout.source import Source
-from agentenv_trl.rollout.traces import TraceWriter
-from agentenv_trl.signatures import accepts
-from agentenv_trl.tasks.bundle import LocalSource, TaskInput, load_bundle, load_table, load_tasks
-from agentenv_trl.tasks.readers import READERS
-from agentenv_trl.tasks.references import find_named
-from agentenv_trl.tasks.tables import Prompt, Table
+from agentenv_trl.rollout.by_hand import Play
+from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.runs.traces import TraceWriter
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -48,7 +49,7 @@ if TYPE_CHECKING:
 class AgentEnv:
     """Worlds and their tasks, ready for a trainer. Every constructor also takes the fields of `Settings`."""
 
-    sources: list[Source]
+    suites: list[Suite]
     """One for each world. This is for the package's own modules, and no part of the API."""
     _weights: dict[str, float] | None = None
 
@@ -58,7 +59,7 @@ class AgentEnv:
 
         settings = take_settings(options)
         backend, known = openenv.connect(url, None if tasks is None else load_tasks(tasks), settings, **options)
-        self.sources = [Source(backend, known, settings)]
+        self.suites = [_suite(backend, known, settings)]
 
     @classmethod
     def local(
@@ -264,7 +265,7 @@ class AgentEnv:
                 "name a function that passes its keywords on: `def env(**options): return AgentEnv...(**options)`."
             )
         other, writer = copy.copy(self), None if trace_dir is None else TraceWriter(trace_dir)
-        other.sources = [source.renamed(source.prefix, writer) for source in self.sources]
+        other.suites = [suite.renamed(suite.prefix, writer) for suite in self.suites]
         for cached in ("_catalog", "factory"):
             vars(other).pop(cached, None)
         return other
@@ -281,32 +282,32 @@ class AgentEnv:
         if not envs:
             raise SetupError("A mix needs at least one environment: AgentEnv.mix({'name': env}).")
         writer = None if trace_dir is None else TraceWriter(Path(trace_dir))
-        sources = []
+        suites = []
         for name, env in envs.items():
             if not (isinstance(name, str) and name and "/" not in name):
                 raise SetupError(f"{name!r} cannot name a world in a mix. Use a short text without '/'.")
-            if not isinstance(env, AgentEnv) or env.sources[0].prefix:
+            if not isinstance(env, AgentEnv) or env.suites[0].prefix:
                 raise SetupError(f"{name!r} must be a single AgentEnv. To mix mixes, list all their worlds in one.")
-            sources.append(env.sources[0].renamed(name, writer))
+            suites.append(env.suites[0].renamed(name, writer))
         self = cls.__new__(cls)
-        self.sources = sources
+        self.suites = suites
         self._weights = None if weights is None else checked_weights(list(envs), weights)
         return self
 
     @classmethod
     def _of(cls, backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Any = None) -> Self:
         self = cls.__new__(cls)
-        self.sources = [Source(backend, tasks, settings, stream)]
+        self.suites = [_suite(backend, tasks, settings, stream)]
         return self
 
     @cached_property
     def _catalog(self) -> Catalog:
-        return Catalog(self.sources)
+        return Catalog(self.suites)
 
     @property
     def is_endless(self) -> bool:
         """Whether some world's tasks have no end, so that `dataset` is an `IterableDataset`."""
-        return any(map(is_streaming, self.sources))
+        return any(map(is_streaming, self.suites))
 
     @cached_property
     def dataset(self) -> "Dataset":
@@ -326,36 +327,36 @@ class AgentEnv:
     @cached_property
     def factory(self) -> Any:
         """For `environment_factory`: one class, or a dict of classes if tasks differ in their tools."""
-        for source in self.sources:  # A trainer is about to load its model.
-            source.prepare()
+        for suite in self.suites:  # A trainer is about to load its model.
+            suite.prepare()
         classes = self._catalog.classes
         return dict(classes) if len(classes) > 1 else next(iter(classes.values()))
 
     @cached_property
     def tasks(self) -> Mapping[str, Task]:
         """The tasks of every split, by the `task_id` of their rows."""
-        return {source.task_id(task): task for source in self.sources for task in source.tasks.values()}
+        return {suite.task_id(task): task for suite in self.suites for task in suite.tasks.values()}
 
     @property
     def counts(self) -> Counter[str]:
         """This process's `episodes`, `unscored`, `unscored/<cause>`, `failed_teardowns`, `turns_left_open`..."""
-        return sum((source.supervisor.log.counts.copy() for source in self.sources), Counter())
+        return sum((suite.supervisor.log.counts.copy() for suite in self.suites), Counter())
 
     def episode(self, task_id: str) -> Play:
         """Start an episode to play by hand."""
-        source, task = self.find(task_id)
-        source.require_world("played by hand")
-        return Play(source.start(task), source.record)
+        suite, task = self.find(task_id)
+        suite.require_world("played by hand")
+        return Play(suite.start(task), suite.record)
 
-    def find(self, task_id: str) -> tuple[Source, Task]:
-        for source in self.sources:
-            if source.owns(str(task_id)):
-                return source, source.task(str(task_id))
+    def find(self, task_id: str) -> tuple[Suite, Task]:
+        for suite in self.suites:
+            if suite.owns(str(task_id)):
+                return suite, suite.task(str(task_id))
         raise SetupError(f"This mix has no task {task_id!r}. Its ids look like {next(iter(self.tasks))!r}.")
 
     def close(self) -> None:
         """End what is still open, and wait for every teardown. This can be repeated, and also runs at exit."""
-        shutdown.close(source.supervisor for source in self.sources)
+        shutdown.close(suite.supervisor for suite in self.suites)
 
     def __enter__(self) -> Self:
         return self
@@ -364,7 +365,12 @@ class AgentEnv:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<AgentEnv {', '.join(source.name for source in self.sources)}: {len(self.tasks)} tasks>"
+        return f"<AgentEnv {', '.join(suite.name for suite in self.suites)}: {len(self.tasks)} tasks>"
+
+
+def _suite(backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Any = None) -> Suite:
+    writer = None if settings.trace_dir is None else TraceWriter(settings.trace_dir)
+    return (AgentSuite if isinstance(backend, AgentBackend) else Suite)(backend, tasks, settings, stream, writer)
 
 
 def _as_dataset(rows: list[dict[str, Any]]) -> "Dataset":

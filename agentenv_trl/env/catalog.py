@@ -14,101 +14,101 @@ from typing import Any
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, Toolset
+from agentenv_trl.data.streams import SAMPLE
 from agentenv_trl.env.factory import STREAMED_TASK, BaseEnvironment, BatchCounter, ClassSpec, environment_class
 from agentenv_trl.env.wrapped import base_class
-from agentenv_trl.rollout.source import Source
-from agentenv_trl.tasks.streams import SAMPLE
+from agentenv_trl.rollout.suite import Suite
 
 MAX_WEIGHTED_ROWS = 1_000_000
 _MAX_NAME = 64
 
 
 class Catalog:
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, suites: Sequence[Suite]) -> None:
         self.classes: dict[str, type[BaseEnvironment]] = {}
-        self.sources = sources
-        self._names: dict[tuple[Source, str], str] = {}
+        self.suites = suites
+        self._names: dict[tuple[Suite, str], str] = {}
         counter = BatchCounter()
-        for source in sources:
-            samples = {source.toolset(task).key: task for task in source.tasks.values()}
-            toolsets = [source.toolset(task) for task in samples.values()]
-            base = base_class(source)
-            for name, toolset in sorted(zip(class_names(source, toolsets), toolsets, strict=True)):
+        for suite in suites:
+            samples = {suite.toolset(task).key: task for task in suite.tasks.values()}
+            toolsets = [suite.toolset(task) for task in samples.values()]
+            base = base_class(suite)
+            for name, toolset in sorted(zip(class_names(suite, toolsets), toolsets, strict=True)):
                 while name in self.classes:
                     name += "_"
-                self._names[source, toolset.key] = name
-                self.classes[name] = environment_class(ClassSpec(name, source, samples[toolset.key], counter, base))
+                self._names[suite, toolset.key] = name
+                self.classes[name] = environment_class(ClassSpec(name, suite, samples[toolset.key], counter, base))
 
     def rows(self, split: str | None, weights: Mapping[str, float] | None = None) -> list[dict[str, Any]]:
         """The rows of `split`. Without one, each world gives those of its own `split` setting."""
-        tasks = {source: _tasks_in(source, split or source.settings.split) for source in self.sources}
-        empty = [source for source, its_tasks in tasks.items() if not its_tasks]
+        tasks = {suite: _tasks_in(suite, split or suite.settings.split) for suite in self.suites}
+        empty = [suite for suite, its_tasks in tasks.items() if not its_tasks]
         if len(empty) == len(tasks) or (empty and split is None):
-            source = empty[0]
+            suite = empty[0]
             raise SetupError(
-                f"{source.name} has no task in the split {split or source.settings.split!r}. "
-                f"Its splits are: {', '.join(sorted({task.split for task in source.tasks.values()}))}."
+                f"{suite.name} has no task in the split {split or suite.settings.split!r}. "
+                f"Its splits are: {', '.join(sorted({task.split for task in suite.tasks.values()}))}."
             )
-        counts = {source: len(its_tasks) for source, its_tasks in tasks.items()}
+        counts = {suite: len(its_tasks) for suite, its_tasks in tasks.items()}
         if weights is not None:
             counts = _weighted(counts, weights)
         # Spread each world evenly, so that a run without shuffling, or the head of the data set, still mixes them.
         places = [
-            ((index + 0.5) / count, source, tasks[source][index % len(tasks[source])])
-            for source, count in counts.items()
+            ((index + 0.5) / count, suite, tasks[suite][index % len(tasks[suite])])
+            for suite, count in counts.items()
             for index in range(count)
         ]
-        return [self._row(source, task) for _, source, task in sorted(places, key=lambda place: place[0])]
+        return [self._row(suite, task) for _, suite, task in sorted(places, key=lambda place: place[0])]
 
     def endless_rows(self, weights: Mapping[str, float] | None) -> Iterator[tuple[int, dict[str, Any]]]:
         """Numbered rows, where some world has a stream. The worlds of a mix take turns, by their weights."""
-        turns = (self._turns(source, (weights or {}).get(source.name, 1)) for source in self.sources)
-        for number, (_, source, task) in enumerate(heapq.merge(*turns, key=lambda turn: turn[0])):
-            if (source, source.toolset(task).key) not in self._names:
+        turns = (self._turns(suite, (weights or {}).get(suite.name, 1)) for suite in self.suites)
+        for number, (_, suite, task) in enumerate(heapq.merge(*turns, key=lambda turn: turn[0])):
+            if (suite, suite.toolset(task).key) not in self._names:
                 raise SetupError(f"Task {task.id!r} has other tools than any of the stream's first {SAMPLE} tasks.")
-            carried = b"" if source.stream is None else pickle.dumps(task)
-            yield number, self._row(source, task) | {STREAMED_TASK: carried}
+            carried = b"" if suite.stream is None else pickle.dumps(task)
+            yield number, self._row(suite, task) | {STREAMED_TASK: carried}
 
-    def _turns(self, source: Source, weight: float) -> Iterator[tuple[float, Source, Task]]:
-        known = _tasks_in(source, source.settings.split)
-        tasks = source.stream if is_streaming(source) else itertools.cycle(random.Random(0).sample(known, len(known)))
-        return (((index + 0.5) / weight, source, task) for index, task in enumerate(tasks or () if weight else ()))
+    def _turns(self, suite: Suite, weight: float) -> Iterator[tuple[float, Suite, Task]]:
+        known = _tasks_in(suite, suite.settings.split)
+        tasks = suite.stream if is_streaming(suite) else itertools.cycle(random.Random(0).sample(known, len(known)))
+        return (((index + 0.5) / weight, suite, task) for index, task in enumerate(tasks or () if weight else ()))
 
-    def _row(self, source: Source, task: Task) -> dict[str, Any]:
-        row = dict(source.backend.row(task))
-        if source.prefix or "task_id" not in row:  # a wrapped dataset may have a column of that name
-            row["task_id"] = source.task_id(task)
+    def _row(self, suite: Suite, task: Task) -> dict[str, Any]:
+        row = dict(suite.backend.row(task))
+        if suite.prefix or "task_id" not in row:  # a wrapped dataset may have a column of that name
+            row["task_id"] = suite.task_id(task)
         if len(self.classes) > 1:
-            row["environment"] = self._names[source, source.toolset(task).key]
+            row["environment"] = self._names[suite, suite.toolset(task).key]
         return row
 
 
-def is_streaming(source: Source) -> bool:
-    return source.stream is not None and source.settings.split == "train"
+def is_streaming(suite: Suite) -> bool:
+    return suite.stream is not None and suite.settings.split == "train"
 
 
-def _tasks_in(source: Source, split: str) -> list[Task]:
-    return [task for task in source.tasks.values() if task.split == split]
+def _tasks_in(suite: Suite, split: str) -> list[Task]:
+    return [task for task in suite.tasks.values() if task.split == split]
 
 
-def _weighted(counts: Mapping[Source, int], weights: Mapping[str, float]) -> dict[Source, int]:
+def _weighted(counts: Mapping[Suite, int], weights: Mapping[str, float]) -> dict[Suite, int]:
     """The fewest rows that give each world its share and still hold every task."""
-    counts = {source: count for source, count in counts.items() if weights[source.name]}
-    total_weight = sum(weights[source.name] for source in counts)
-    shares = {source: weights[source.name] / total_weight for source in counts}
-    total = max(count / shares[source] for source, count in counts.items())
+    counts = {suite: count for suite, count in counts.items() if weights[suite.name]}
+    total_weight = sum(weights[suite.name] for suite in counts)
+    shares = {suite: weights[suite.name] / total_weight for suite in counts}
+    total = max(count / shares[suite] for suite, count in counts.items())
     total *= math.ceil(100 / total) if len(counts) > 1 else 1  # or rounding would bend the shares
     if total > max(MAX_WEIGHTED_ROWS, 2 * sum(counts.values())):
         raise SetupError(
             f"These weights need {total:,.0f} rows to hold every task, and the limit is {MAX_WEIGHTED_ROWS:,}. "
             "Give the largest world more weight, or fewer tasks."
         )
-    return {source: round(total * share) for source, share in shares.items()}
+    return {suite: round(total * share) for suite, share in shares.items()}
 
 
-def class_names(source: Source, toolsets: Sequence[Toolset]) -> list[str]:
+def class_names(suite: Suite, toolsets: Sequence[Toolset]) -> list[str]:
     """The world's name, and what sets each toolset apart. The order of tasks plays no part."""
-    stem = "_".join(filter(None, (source.prefix, source.backend.name)))
+    stem = "_".join(filter(None, (suite.prefix, suite.backend.name)))
     everything = {name for toolset in toolsets for name in toolset}
     names = [re.sub(r"\W+", "_", stem + _suffix(set(toolset), everything)) for toolset in toolsets]
     uses = Counter(names)

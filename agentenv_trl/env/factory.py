@@ -16,6 +16,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, cast
 
+from agentenv_trl.chat.messages import as_blocks, without_optional
+from agentenv_trl.chat.schemas import difference
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import joined
 from agentenv_trl.core.episode import Episode
@@ -26,10 +28,8 @@ from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 from agentenv_trl.env.ranking import Ranker, batch_being_scored
-from agentenv_trl.rollout.blocks import as_blocks, without_optional
 from agentenv_trl.rollout.health import FaultMonitor, Health, raise_if_fatal
-from agentenv_trl.rollout.schemas import difference
-from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.suite import Suite
 
 STREAMED_TASK = "streamed_task"
 """The column in which a stream's row carries its whole task, so that nothing else has to remember it."""
@@ -92,7 +92,7 @@ class ClassSpec:
     """All that it takes to build an environment class, here or in another process."""
 
     name: str
-    source: Source
+    suite: Suite
     sample: Task
     """Any task that has this class's toolset."""
     counter: BatchCounter
@@ -138,26 +138,26 @@ class BaseEnvironment:
 
     def reset(self, /, **row: Any) -> Any:
         """Start the row's task. This waits only for a world that has `observe()`."""
-        source = self._spec.source
+        suite = self._spec.suite
         task = self._task_for(row)
         if not is_resetting_batch():
-            source.require_world("played by TRL's own trainers")
-        if not is_resetting_batch() and source.backend.needs_reply(task) and END_TURN not in self._toolset:
+            suite.require_world("played by TRL's own trainers")
+        if not is_resetting_batch() and suite.backend.needs_reply(task) and END_TURN not in self._toolset:
             raise SetupError(
-                f"{source.name} needs the model's reply, and TRL's own trainers pass none on. Use AgentGRPOTrainer, "
+                f"{suite.name} needs the model's reply, and TRL's own trainers pass none on. Use AgentGRPOTrainer, "
                 "or give the model a tool to reply with: `offer_end_turn=True`."
             )
-        self._episode = episode = source.start(task, self._leave(), can_wait=bool(_batch_can_wait.get()))
+        self._episode = episode = suite.start(task, self._leave(), can_wait=bool(_batch_can_wait.get()))
         self._is_ranked_by_trainer = is_resetting_batch()
         if is_resetting_batch():
             return None
-        if source.settings.judge is not None and END_TURN not in self._toolset:
-            source.supervisor.log.hidden_reply()
+        if suite.settings.judge is not None and END_TURN not in self._toolset:
+            suite.supervisor.log.hidden_reply()
         if not self._unreported:
             self._unreported = True
             self._spec.counter.started()
         # TRL has the row's prompt, which holds only the labels of the task's images, so they follow it.
-        if not source.backend.observes(task):
+        if not suite.backend.observes(task):
             return _for_trl(joined(task.pictures.values())) or None
         observation = runtime.wait(episode.opened)
         if episode.over:
@@ -174,9 +174,9 @@ class BaseEnvironment:
             raise SetupError(
                 "A row has no `task_id`. Pass `train_dataset=env.dataset`, and keep `remove_unused_columns=False`."
             )
-        source = self._spec.source
-        task = task_in_row(source, row)
-        toolset = source.toolset(task)
+        suite = self._spec.suite
+        task = task_in_row(suite, row)
+        toolset = suite.toolset(task)
         if toolset.key != self._toolset.key:
             raise SetupError(
                 f"Task {row['task_id']!r} offers other tools than the model is shown by {self._spec.name} "
@@ -200,9 +200,9 @@ class BaseEnvironment:
         outcome = runtime.wait(self._playing().end())
         if self._unreported:
             self._unreported = False
-            source, counter = self._spec.source, self._spec.counter
-            source.record(outcome, phase="train", step=counter.batches)
-            counter.ended(source.health(outcome))
+            suite, counter = self._spec.suite, self._spec.counter
+            suite.record(outcome, phase="train", step=counter.batches)
+            counter.ended(suite.health(outcome))
             raise_if_fatal([outcome.fault])
         return outcome
 
@@ -213,14 +213,14 @@ class Environment(BaseEnvironment):
         outcome = self._report()
         if self._is_ranked_by_trainer:
             return outcome.reward
-        source = self._spec.source
-        ranker = self._spec.counter.rankers[source.name]
+        suite = self._spec.suite
+        ranker = self._spec.counter.rankers[suite.name]
         ranker.see(outcome)
         if outcome.standing not in (Standing.CRASHED, Standing.INCOMPLETE):
             return outcome.reward
         if (environments := batch_being_scored()) is None:
             return ranker.reward(outcome, None)
-        scores = [playing[1].end() for playing in map(playing_in, environments) if playing and playing[0] is source]
+        scores = [playing[1].end() for playing in map(playing_in, environments) if playing and playing[0] is suite]
         return ranker.reward(outcome, [runtime.wait(each) for each in scores])
 
 
@@ -233,7 +233,7 @@ _classes: "weakref.WeakValueDictionary[str, type[BaseEnvironment]]" = weakref.We
 
 def environment_class(spec: ClassSpec) -> type[BaseEnvironment]:
     if (cls := _classes.get(spec.uid)) is None:
-        toolset = spec.source.toolset(spec.sample)
+        toolset = spec.suite.toolset(spec.sample)
         namespace = {name: _method(tool) for name, tool in toolset.items()}
         made: Any = _EnvironmentType(spec.name, (spec.base,), {**namespace, "_spec": spec, "_toolset": toolset})
         cls = _classes[spec.uid] = made
@@ -260,18 +260,18 @@ def _reduce(cls: Any) -> Any:
 copyreg.pickle(_EnvironmentType, _reduce)
 
 
-def task_in_row(source: Source, row: dict[str, Any]) -> Task:
-    is_streamed = source.stream is not None and row.get(STREAMED_TASK)
-    return cast(Task, pickle.loads(row[STREAMED_TASK])) if is_streamed else source.task(row["task_id"])
+def task_in_row(suite: Suite, row: dict[str, Any]) -> Task:
+    is_streamed = suite.stream is not None and row.get(STREAMED_TASK)
+    return cast(Task, pickle.loads(row[STREAMED_TASK])) if is_streamed else suite.task(row["task_id"])
 
 
-def playing_in(environment: object) -> tuple[Source, Episode] | None:
-    """The source and the episode of an environment that has been reset, or `None` for a plain TRL class."""
-    return (environment._spec.source, environment._playing()) if isinstance(environment, BaseEnvironment) else None
+def playing_in(environment: object) -> tuple[Suite, Episode] | None:
+    """The suite and the episode of an environment that has been reset, or `None` for a plain TRL class."""
+    return (environment._spec.suite, environment._playing()) if isinstance(environment, BaseEnvironment) else None
 
 
-def source_of(factory: object) -> Source | None:
-    return factory._spec.source if isinstance(factory, type) and issubclass(factory, BaseEnvironment) else None
+def suite_of(factory: object) -> Suite | None:
+    return factory._spec.suite if isinstance(factory, type) and issubclass(factory, BaseEnvironment) else None
 
 
 def leave(environment: object) -> None:
@@ -280,4 +280,4 @@ def leave(environment: object) -> None:
 
 
 def guard_rewards(factory: object, functions: list[Any]) -> list[Any]:
-    return cast("type[BaseEnvironment]", factory)._guard_rewards(functions) if source_of(factory) else functions
+    return cast("type[BaseEnvironment]", factory)._guard_rewards(functions) if suite_of(factory) else functions

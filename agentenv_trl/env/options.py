@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
+from agentenv_trl.agent.backend import AgentOptions
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.extras import require
+from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
-from agentenv_trl.extras import require
-from agentenv_trl.keywords import checked_keywords
 from agentenv_trl.kit.judge import Judge
-from agentenv_trl.rollout.agent.backend import AgentOptions
 from agentenv_trl.workers.processes import ProcessBackend
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ def on_runner(backend: Backend, settings: Settings, runner: Runner, keywords: Ma
         return ProcessBackend(backend, settings, dict(keywords or {}))
     if runner == "ray":
         require("ray", "ray")
-        from agentenv_trl.backends.ray.backend import RayBackend
+        from agentenv_trl.workers.ray.backend import RayBackend
 
         return RayBackend(backend, settings, dict(keywords or {}))
     if runner != "threads" or keywords:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, cast
 
-from agentenv_trl.backends.wrap.backend import ROUTE, Hold, WrapBackend
+from agentenv_trl.backends.wrap.backend import ROUTE, Reservation, WrapBackend
 from agentenv_trl.backends.wrap.view import View, read_failed
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
@@ -13,7 +13,7 @@ from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
 from agentenv_trl.env.factory import BaseEnvironment, Environment, is_resetting_batch
 from agentenv_trl.env.rewards import skip_faults_in_all
-from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.suite import Suite
 
 _FAILED = (Ending.FAULT, Ending.CRASHED)
 
@@ -21,12 +21,12 @@ _FAILED = (Ending.FAULT, Ending.CRASHED)
 class WrappedEnvironment(BaseEnvironment):
     """Attributes that it does not have are the instance's. Its own have long names, so as to hide none of those."""
 
-    _agentenv_hold: Hold | None = None
+    _agentenv_hold: Reservation | None = None
     _agentenv_left: tuple[Episode, AwaitableFuture[None]] | None = None
 
     @property
     def _agentenv_backend(self) -> WrapBackend:
-        return cast(WrapBackend, self._spec.source.backend)
+        return cast(WrapBackend, self._spec.suite.backend)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -59,11 +59,13 @@ class WrappedEnvironment(BaseEnvironment):
         return super().reset(**row)
 
     def _task_for(self, row: dict[str, Any]) -> Task:
-        backend, in_mix = self._agentenv_backend, bool(self._spec.source.prefix)
+        backend, in_mix = self._agentenv_backend, bool(self._spec.suite.prefix)
         task = super()._task_for({"task_id": row[ROUTE]} if ROUTE in row and not in_mix else row)
         self._leave()  # while the last hold is still at hand
         key = uuid.uuid4().hex
-        self._agentenv_hold = backend.holds[key] = Hold(_users_row(row, backend.rows[task.config["row"]], in_mix))
+        self._agentenv_hold = backend.holds[key] = Reservation(
+            _users_row(row, backend.rows[task.config["row"]], in_mix)
+        )
         return task.model_copy(update={"config": {**task.config, "hold": key}})
 
     def _leave(self) -> AwaitableFuture[None] | None:
@@ -86,16 +88,16 @@ class ScoredEnvironment(WrappedEnvironment, Environment):
     """With a `get_reward`, and so with a reward column."""
 
 
-def base_class(source: Source) -> type[BaseEnvironment]:
-    """The class that the source's environment classes derive from."""
-    if not isinstance(source.backend, WrapBackend):
+def base_class(suite: Suite) -> type[BaseEnvironment]:
+    """The class that the suite's environment classes derive from."""
+    if not isinstance(suite.backend, WrapBackend):
         return Environment
     # TRL takes a reward only from a class that has `get_reward`, and `fault_reward` must reach TRL too.
-    is_scored = source.backend.has_reward or source.settings.judge or source.settings.fault_reward is not None
+    is_scored = suite.backend.has_reward or suite.settings.judge or suite.settings.fault_reward is not None
     return ScoredEnvironment if is_scored else WrappedEnvironment
 
 
-async def _give_back(backend: WrapBackend, episode: Episode, hold: Hold, done: AwaitableFuture[None]) -> None:
+async def _give_back(backend: WrapBackend, episode: Episode, hold: Reservation, done: AwaitableFuture[None]) -> None:
     try:
         await episode.closed
         if hold.instance is not None:

@@ -23,14 +23,14 @@ from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespac
 from typing import Any
 
 from agentenv_trl.backends.fleet import Fleet
-from agentenv_trl.inspect.stats import grouped
 from agentenv_trl.kit.judge import Judge
 from agentenv_trl.kit.user import SimulatedUser
+from agentenv_trl.runs.stats import grouped
 
 CREDENTIAL = re.compile(r"(?i)(.*_)?(api_?key|password|headers)|.*_token")
 UNSURE = "~"
 """Starts the digest of a value that may differ although the world is the same, such as a log, a time or an address."""
-_OUR_WORLDS = ("agentenv_trl.worlds.", "agentenv_trl.textarena", "agentenv_trl.tasks.folders.")
+_OUR_WORLDS = ("agentenv_trl.worlds.", "agentenv_trl.textarena", "agentenv_trl.workers.imports.")
 _MUTATING = {*dir(list), *dir(dict), *dir(set), "popleft"} - {*dir(tuple), *dir(frozenset), *dir(Mapping)}
 _WRITES = re.compile(r"(STORE|DELETE)_(GLOBAL|DEREF|ATTR|SUBSCR|SLICE)")
 _LEAST_TIMESTAMP = 1e9

@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from agentenv_trl.chat.requests import ChatRequest, Reply
+from agentenv_trl.chat.tokens import Tools
 from agentenv_trl.core.content import Messages, ToolCall, as_text, assistant_message
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
-from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply
-from agentenv_trl.rollout.policy import Policy, Tools, calling
+from agentenv_trl.rollout.loop import Policy, calling
 
 Schema = Mapping[str, Any]
 

@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from agentenv_trl.chat.tokens import Segment, Tools
+from agentenv_trl.chat.turns import action_of, read_turn
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import Messages, as_text, assistant_message
 from agentenv_trl.core.episode import Action
+from agentenv_trl.core.keywords import json_or_text
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import Toolset
-from agentenv_trl.inspect.sources import EnvOrSource, opened, renderer_of
+from agentenv_trl.inspect.inputs import EnvOrSource, opened, renderer_of
 from agentenv_trl.inspect.terminal import printable
-from agentenv_trl.keywords import json_or_text
-from agentenv_trl.rollout import policy
-from agentenv_trl.rollout.driver import Driver
+from agentenv_trl.rollout import loop
 from agentenv_trl.rollout.health import raise_if_fatal
-from agentenv_trl.rollout.reading import action_of, read_turn
+from agentenv_trl.sampling.driver import Driver
 
 if TYPE_CHECKING:
-    from agentenv_trl.rollout.renderer import Renderer
+    from agentenv_trl.chat.renderer import Renderer
 
 _HELP = (
     'Call a tool as `tool value`, `tool name=value ...` or `tool {"name": value}`. '
@@ -46,14 +47,14 @@ def play(
     """
     renderer = renderer_of(model, chat_template_kwargs)
     with opened(source) as env:
-        own = (m.task_id(t) for m in env.sources for t in m.tasks.values() if t.split == m.settings.split)
+        own = (m.task_id(t) for m in env.suites for t in m.tasks.values() if t.split == m.settings.split)
         worlds, task = env.find(next(own, next(iter(env.tasks))) if task_id is None else task_id)
         worlds.require_world("played by hand")
         episode, driver = worlds.start(task), Driver()
         try:
             _print(f"{worlds.name}, task {worlds.task_id(task)}", "dim")
             runtime.wait(episode.opened)
-            trajectory = driver.run(policy.play(episode, _Person(episode.tools, renderer, read, driver)))
+            trajectory = driver.run(loop.play(episode, _Person(episode.tools, renderer, read, driver)))
         finally:
             runtime.wait(episode.abort())
         worlds.record(outcome := trajectory.outcome)
@@ -62,7 +63,7 @@ def play(
     return outcome
 
 
-class _Person(policy.Policy):
+class _Person(loop.Policy):
     """Reads and prints on the caller's thread, which is where a notebook has its keyboard and its output."""
 
     def __init__(self, tools: Toolset, renderer: "Renderer | None", read: Callable[[str], str], driver: Driver) -> None:
@@ -72,14 +73,14 @@ class _Person(policy.Policy):
     def defuse(self, text: str) -> str:
         return text if self._renderer is None else self._renderer.defuse(text)
 
-    async def act(self, messages: Messages, tools: policy.Tools) -> Action:
+    async def act(self, messages: Messages, tools: Tools) -> Action:
         self._show(messages)
         action = None
         while action is None:
             action = await self._driver.call(self._read_action)
         return action
 
-    def finish(self, messages: Messages, tools: policy.Tools) -> tuple[Messages, Sequence[policy.Segment]]:
+    def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         self._show(messages)
         return messages, ()
 
@@ -126,7 +127,7 @@ class _Person(policy.Policy):
         elif name:
             try:
                 parameters = self._tools[name].parameters if name in self._tools else None
-                return policy.calling((name, parse_arguments(rest, parameters)))
+                return loop.calling((name, parse_arguments(rest, parameters)))
             except (ValueError, RecursionError) as error:
                 _print(f"That was not sent: {error}. {_HELP}", "dim")
         return None

@@ -16,9 +16,9 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.fingerprints import CREDENTIAL, UNSURE, digest, files_digest, fingerprint
-from agentenv_trl.inspect.sources import spelled, tasks_digest
-from agentenv_trl.inspect.stats import grouped
-from agentenv_trl.rollout.source import Source
+from agentenv_trl.inspect.inputs import spelled, tasks_digest
+from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.runs.stats import grouped
 
 VERSION = 1
 OPERATIONAL = re.compile(r".*token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
@@ -33,16 +33,16 @@ Record = dict[str, Any]
 
 def record(env: AgentEnv, task_ids: Collection[str] | None = None, weights: str | None = None) -> Record:
     """Describe the worlds of `env` with these tasks, by default all, and the digest of a model's `weights`."""
-    by_source = grouped(map(env.find, env.tasks if task_ids is None else task_ids), lambda pair: pair[0])
-    worlds = {source.name: _world(source, [task for _, task in pairs]) for source, pairs in by_source.items()}
+    by_suite = grouped(map(env.find, env.tasks if task_ids is None else task_ids), lambda pair: pair[0])
+    worlds = {suite.name: _world(suite, [task for _, task in pairs]) for suite, pairs in by_suite.items()}
     return {"version": VERSION, "python": "{}.{}".format(*sys.version_info), "weights": weights, "worlds": worlds}
 
 
-def _world(source: Source, tasks: list[Task]) -> dict[str, str]:
-    given = source.settings.model_dump(exclude_defaults=True, exclude={"faults"})
-    if faults := source.settings.faults:  # Stored runs record a lone pattern as it is.
+def _world(suite: Suite, tasks: list[Task]) -> dict[str, str]:
+    given = suite.settings.model_dump(exclude_defaults=True, exclude={"faults"})
+    if faults := suite.settings.faults:  # Stored runs record a lone pattern as it is.
         given["faults"] = faults[0] if len(faults) == 1 else faults
-    given |= source.backend.definition()
+    given |= suite.backend.definition()
     world, keywords, address = given.pop("world", None), given.pop("world_kwargs", {}), given.pop("address", None)
     values = {f"the keyword {name}": value for name, value in keywords.items() if not CREDENTIAL.fullmatch(name)}
     values |= {
@@ -52,19 +52,19 @@ def _world(source: Source, tasks: list[Task]) -> dict[str, str]:
     }
     digests, code = fingerprint({"the class": world, **values}, getattr(world, "__module__", "").partition(".")[0])
     digests |= {name: each.removeprefix(UNSURE) for name, each in digests.items() if name.startswith("the option")}
-    parts = digests | {_CODE + name: value for name, value in code.items()} | _tools(source, tasks)
+    parts = digests | {_CODE + name: value for name, value in code.items()} | _tools(suite, tasks)
     if address is not None:
         # A server on this machine often takes whichever port is free.
         parts[_ADDRESS] = "this machine" if is_loopback(address.host) else address.url
     if isinstance(baseline := getattr(world, "baseline", None), str | Path):
         parts["the baseline"] = digest(files_digest(baseline))
     for split, its_tasks in grouped(tasks, lambda task: task.split).items():
-        parts[f"the set of {split} tasks"] = f"{len(its_tasks):,} ({_tasks_digest(source, its_tasks)})"
+        parts[f"the set of {split} tasks"] = f"{len(its_tasks):,} ({_tasks_digest(suite, its_tasks)})"
     return parts
 
 
-def _tools(source: Source, tasks: Iterable[Task]) -> dict[str, str]:
-    toolsets = {toolset.key: toolset for toolset in map(source.toolset, tasks)}
+def _tools(suite: Suite, tasks: Iterable[Task]) -> dict[str, str]:
+    toolsets = {toolset.key: toolset for toolset in map(suite.toolset, tasks)}
     tools = grouped((tool for toolset in toolsets.values() for tool in toolset.values()), lambda tool: tool.name)
     return {f"the tool {name}": digest(sorted({*map(_tool, its)})) for name, its in tools.items()}
 
@@ -73,12 +73,12 @@ def _tool(tool: Tool) -> str:
     return spelled([tool.schema, [kind.__name__ for kind in tool.mistakes]])
 
 
-def _tasks_digest(source: Source, tasks: Iterable[Task]) -> str:
+def _tasks_digest(suite: Suite, tasks: Iterable[Task]) -> str:
     """A task's files count by their content, so they may move."""
     by_id, content_of = {}, functools.cache(files_digest)
     for task in tasks:
         files = [(file.dest or Path(file.src).name, file.checksum or content_of(file.src)) for file in task.files]
-        by_id[task.id] = source, task.model_copy(update={"files": files}) if files else task
+        by_id[task.id] = suite, task.model_copy(update={"files": files}) if files else task
     return digest(tasks_digest(by_id))
 
 

@@ -5,19 +5,19 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from agentenv_trl.agent.history import until_rewritten
 from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.inspect.evaluation import Evaluation
-from agentenv_trl.inspect.records import Trace, read_traces
-from agentenv_trl.inspect.sources import EnvOrSource, opened
-from agentenv_trl.inspect.stats import by_task, is_flat, pass_rates
-from agentenv_trl.rollout.agent.history import until_rewritten
+from agentenv_trl.inspect.inputs import EnvOrSource, opened
+from agentenv_trl.runs.records import Trace, read_traces
+from agentenv_trl.runs.stats import by_task, is_flat, pass_rates
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-    from agentenv_trl.trl.warm_start import Conversation
+    from agentenv_trl.trl.warm_start import Demonstration
 
 Traces = str | os.PathLike[str] | Iterable[Trace]
 _CUT_SHORT = (Ending.MALFORMED, Ending.TOKEN_BUDGET)
@@ -25,7 +25,7 @@ _CUT_SHORT = (Ending.MALFORMED, Ending.TOKEN_BUDGET)
 
 def good_episodes(
     traces: Traces, *, min_reward: float | None = None, split: str | None = "train"
-) -> "list[Conversation]":
+) -> "list[Demonstration]":
     """The `messages` and `tools` of each different episode that was solved, or that earned `min_reward`.
 
     Args:
@@ -34,15 +34,15 @@ def good_episodes(
     return [{"messages": game["messages"], "tools": game["tools"]} for game in _good_games(traces, min_reward, split)]
 
 
-def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> "list[Conversation]":
-    conversations: dict[str, Conversation] = {}
+def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> "list[Demonstration]":
+    conversations: dict[str, Demonstration] = {}
     for trace in _read(traces):
         good = trace.solved if min_reward is None else trace.fault is None and (trace.reward or 0) >= min_reward
         if good and not trace.crash and trace.ending not in _CUT_SHORT and split in (None, trace.split):
             transcript = trace.transcript()
             if any(message.get("content") or message.get("tool_calls") for message in transcript.completion):
                 messages = transcript.prompt + until_rewritten(transcript.completion)
-                conversation: Conversation = {"messages": messages, "tools": transcript.tools}
+                conversation: Demonstration = {"messages": messages, "tools": transcript.tools}
                 conversation["prompt_length"] = len(transcript.prompt)
                 conversations.setdefault(json.dumps(conversation), conversation)
     if not conversations:

@@ -17,13 +17,13 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from agentenv_trl.chat.messages import text_of
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
-from agentenv_trl.kit.chat import CUT_SHORT, ChatModel, Request, Said, TaskText, text_for
+from agentenv_trl.kit.chat_model import CUT_SHORT, ChatModel, Request, Said, TaskText, text_for
 from agentenv_trl.kit.excerpts import Line, excerpt
-from agentenv_trl.rollout.blocks import text_of
 
 TOP = 10
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
-from agentenv_trl.kit.chat import ChatModel, Request, Said, TaskText, text_for
+from agentenv_trl.kit.chat_model import ChatModel, Request, Said, TaskText, text_for
 from agentenv_trl.kit.excerpts import Line, excerpt
 
 Script = Sequence[str] | Callable[[Task, list[str]], str | None]

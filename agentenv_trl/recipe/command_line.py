@@ -12,7 +12,7 @@ import yaml
 from trl import GRPOConfig, TrlParser
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.keywords import did_you_mean
+from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.recipe.options import Options, SourceOptions, settle
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)

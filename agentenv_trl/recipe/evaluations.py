@@ -7,28 +7,28 @@ from typing import Any
 
 from datasets import concatenate_datasets
 
+from agentenv_trl.data.rows import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.inspect.stats import Estimate, grouped, mean_estimate, rate_estimate
-from agentenv_trl.rollout.source import Source
-from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
+from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.runs.stats import Estimate, grouped, mean_estimate, rate_estimate
 
 _KEPT = ("solve_rate", "reward", "unscored_rate", "malformed_call_rate", "no_call_rate", "out_of_tokens_rate", "world/")
 _TITLES = {"base": "Before the warm start", "before": "Before GRPO", "after": "After GRPO"}
 
 
-def held_out_split(source: Source) -> str | None:
-    splits = {task.split for task in source.tasks.values()} - {source.settings.split}
+def held_out_split(suite: Suite) -> str | None:
+    splits = {task.split for task in suite.tasks.values()} - {suite.settings.split}
     return next((split for split in HELD_OUT_SPLITS if split in splits), None)
 
 
 def evaluation_rows(env: AgentEnv, games: int) -> Any:
     """The same games each time, shared equally among the worlds of a mix."""
-    splits = {source: held_out_split(source) or source.settings.split for source in env.sources}
+    splits = {suite: held_out_split(suite) or suite.settings.split for suite in env.suites}
     rows = concatenate_datasets([env.dataset_for(split) for split in dict.fromkeys(splits.values())])
-    by_world: dict[Source, list[int]] = {}
-    for index, (source, task) in enumerate(map(env.find, rows["task_id"])):
-        if task.split == splits[source]:
-            by_world.setdefault(source, []).append(index)
+    by_world: dict[Suite, list[int]] = {}
+    for index, (suite, task) in enumerate(map(env.find, rows["task_id"])):
+        if task.split == splits[suite]:
+            by_world.setdefault(suite, []).append(index)
     cycles = [itertools.cycle(random.Random(0).sample(indices, len(indices))) for indices in by_world.values()]
     return rows.select([next(cycles[game % len(cycles)]) for game in range(games)])
 

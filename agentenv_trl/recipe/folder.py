@@ -16,14 +16,14 @@ from accelerate.utils import broadcast_object_list
 
 from agentenv_trl.backends.address import is_address
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.data.streams import SAMPLE
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.evaluation import output
 from agentenv_trl.inspect.fingerprints import weights_digest
 from agentenv_trl.inspect.provenance import Record
-from agentenv_trl.inspect.records import read_traces, trace_files
 from agentenv_trl.recipe.checkpoints import step_of
-from agentenv_trl.tasks.streams import SAMPLE
+from agentenv_trl.runs.records import read_traces, trace_files
 
 SUMMARY_VERSION = 1
 
@@ -39,7 +39,7 @@ _LEARNING = (
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
 )
 _SAMPLING_OF_TASKS = ("adaptive_sampling", "refill")
-_NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback", "sampler", "fast_learning", "option", "left_at")
+_NOT_DEFINING = ("base_games", "skip_checks", "vllm_fallback", "sampler", "fast_learning", "option", "defaults_used")
 # These made the weights that a run goes on from, so it is too late to change them.
 _SPENT = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*")
 _FIGURES = ("base", "before", "after")
@@ -91,10 +91,10 @@ def record_run(env: AgentEnv, teacher: AgentEnv, options: Any) -> Record:
         made_from = provenance.record(env, weights=weights_digest(options.model_name_or_path))
         # The rows show a mix's weights, and a change of `split`.
         dataset = list(env.dataset.take(SAMPLE)) if env.is_endless else env.dataset.select_columns("task_id")
-        in_mix = Counter(row["task_id"].partition("/")[0] for row in dataset) if env.sources[0].prefix else {}
-        for source in env.sources:
-            rows = in_mix.get(source.name, 0) if in_mix else len(dataset)
-            made_from["worlds"][source.name]["the dataset"] = f"{rows:,} rows of {source.settings.split}"
+        in_mix = Counter(row["task_id"].partition("/")[0] for row in dataset) if env.suites[0].prefix else {}
+        for suite in env.suites:
+            rows = in_mix.get(suite.name, 0) if in_mix else len(dataset)
+            made_from["worlds"][suite.name]["the dataset"] = f"{rows:,} rows of {suite.settings.split}"
         made_from["teacher"] = None if teacher is env else provenance.record(teacher)
     return dict(broadcast_object_list([made_from])[0])
 
@@ -118,7 +118,7 @@ def claim_folder(options: Any, config: Any, made_from: Record | None = None) -> 
         way_on = f"To go on from it all the same, pass --output_dir {first} --resume_from_checkpoint true."
         if not _is_default(options, Path(first)):
             raise SetupError(f"{problem} Choose another --output_dir. {way_on}")
-        stem = options.left_at["output_dir"]
+        stem = options.defaults_used["output_dir"]
         folders = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
         config.output_dir = next(each for each in folders if not _obstacles(Path(each), settings, made_from, afresh))
         ranks.print(f"{problem} This run goes to {config.output_dir}. {way_on}", flush=True)
@@ -127,13 +127,13 @@ def claim_folder(options: Any, config: Any, made_from: Record | None = None) -> 
 
 def _is_default(options: Any, folder: Path) -> bool:
     """Whether this is the default folder, or one of its numbered ones."""
-    stem = options.left_at.get("output_dir")
+    stem = options.defaults_used.get("output_dir")
     return bool(stem and re.fullmatch(rf"{re.escape(str(Path(stem).absolute()))}(-\d+)?", str(folder.absolute())))
 
 
 def move_traces(env: AgentEnv, options: Any, folder: Path) -> None:
     """An environment is made before its run, so its `trace_dir` may lie in a default folder that the run has left."""
-    for writer in filter(None, (source.recorder for source in env.sources)) if _is_default(options, folder) else ():
+    for writer in filter(None, (suite.recorder for suite in env.suites)) if _is_default(options, folder) else ():
         for parent in (writer.folder, *writer.folder.parents):
             if _is_default(options, parent):
                 writer.folder = folder.absolute() / writer.folder.relative_to(parent)

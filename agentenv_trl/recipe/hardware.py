@@ -9,8 +9,8 @@ import torch
 import transformers
 from accelerate.utils import parse_flag_from_env
 
+from agentenv_trl.chat.models import base_model
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.rollout.models import base_model
 
 GIB = 2**30
 

@@ -9,7 +9,7 @@ import torch
 from trl import GRPOConfig
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.keywords import keywords_from_pairs
+from agentenv_trl.core.keywords import keywords_from_pairs
 from agentenv_trl.recipe.folder import claim_folder
 from agentenv_trl.recipe.hardware import has_gpu, overflows_fp16
 
@@ -47,7 +47,7 @@ class Options:
     adaptive_sampling: bool = _option(False, "Draw tasks with equal rewards less often.")
     refill: float = _option(0.0, "Extra batches to replace equal groups.")
     option: list[str] | None = _option(None, "NAME=VALUE for AgentEnv: tool_timeout=5.", aliases=["-o"])  # noqa: RUF009
-    left_at: Settings = field(default_factory=dict, init=False, repr=False, compare=False)
+    defaults_used: Settings = field(default_factory=dict, init=False, repr=False, compare=False)
     """The defaults that the user left alone. A run's plan may change these, and no other setting."""
 
     @property
@@ -156,7 +156,7 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     fixed = {*given}
     if fixed & {"generation_batch_size", "steps_per_generation"}:
         fixed |= {"per_device_train_batch_size", "gradient_accumulation_steps"}
-    options.left_at = {key: value for key, value in defaults.items() if key not in fixed}
+    options.defaults_used = {key: value for key, value in defaults.items() if key not in fixed}
     claim_folder(options, config)
     return options, config
 

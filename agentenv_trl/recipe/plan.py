@@ -14,7 +14,7 @@ from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks.agent import AgentProbe
 from agentenv_trl.recipe.hardware import GIB, footprint
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
-from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.suite import Suite
 
 MEMORY_CHECK = "memory"
 _USABLE = 0.9  # The figures are estimates, so the sizes that we choose leave a tenth of the card free.
@@ -29,16 +29,16 @@ class NoRoomForVllmError(SetupError):
 def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, bool]:
     """The tokens of the longest prompt, among the 64 with the most text, and whether a world adds an opening view."""
     tasks = [env.find(task_id) for task_id in env.tasks]
-    prompts = ((task.messages, source.toolset(task).schemas) for source, task in tasks)
-    openings = [_first_request(source) for source in env.sources if source.is_agent]
+    prompts = ((task.messages, suite.toolset(task).schemas) for suite, task in tasks)
+    openings = [_first_request(suite) for suite in env.suites if suite.is_agent]
     longest = heapq.nlargest(64, itertools.chain(prompts, openings), key=lambda prompt: len(ascii(prompt)))
-    observes = any(source.is_agent or source.backend.observes(task) for source, task in tasks)
+    observes = any(suite.is_agent or suite.backend.observes(task) for suite, task in tasks)
     return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), observes
 
 
-def _first_request(source: Source) -> tuple[Messages, Any]:
+def _first_request(suite: Suite) -> tuple[Messages, Any]:
     """An agent's system prompt and tools show only when it runs."""
-    probe = AgentProbe(source, quick=False)
+    probe = AgentProbe(suite, quick=False)
     with probe.quiet():
         run = probe.run(probe.tasks(1)[0], calls=0)
     return run.prompt, run.tools
@@ -49,7 +49,9 @@ class Plan:
 
     def __init__(self, options: Options, config: Any, model: Any, prompt: int, observes: bool, use_vllm: bool) -> None:
         self.options, self.config, self.lines = copy.copy(options), copy.copy(config), list[str]()
-        self._free = {name for name, value in options.left_at.items() if (vars(config) | vars(options))[name] == value}
+        self._free = {
+            name for name, value in options.defaults_used.items() if (vars(config) | vars(options))[name] == value
+        }
         self._batch_is_free = {"per_device_train_batch_size", "gradient_accumulation_steps"} <= self._free
         self._colocated = use_vllm and config.vllm_mode == "colocate"
         if config.use_vllm and not use_vllm:

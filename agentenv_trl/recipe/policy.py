@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file, has_file
 from trl import SFTConfig, SFTTrainer
 
+from agentenv_trl.chat.models import base_model, is_text_only, load_config_and_tokenizer, load_model
+from agentenv_trl.chat.templates import ensure_tool_template
+from agentenv_trl.chat.vision import Vision
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
-from agentenv_trl.rollout.models import base_model, is_text_only, load_config_and_tokenizer, load_model
-from agentenv_trl.rollout.templates import ensure_tool_template
-from agentenv_trl.rollout.vision import Vision
 from agentenv_trl.trl.warm_start import IMAGES
 
 

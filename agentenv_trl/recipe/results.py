@@ -9,9 +9,9 @@ from pathlib import Path
 from huggingface_hub import HfApi
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.inspect.records import Trace, read_traces
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.recipe.folder import read_summary
+from agentenv_trl.runs.records import Trace, read_traces
 
 _DRIVE = Path("/content/drive")
 

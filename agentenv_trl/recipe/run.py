@@ -15,6 +15,8 @@ from accelerate import PartialState
 from transformers import TrainerState, set_seed
 from transformers.integrations import get_available_reporting_integrations
 
+from agentenv_trl.chat.renderer import Renderer
+from agentenv_trl.chat.vision import Vision
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks import check
@@ -30,9 +32,7 @@ from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, mea
 from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weights, save_policy, supervise
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
-from agentenv_trl.rollout.renderer import Renderer
-from agentenv_trl.rollout.vision import Vision
-from agentenv_trl.trl.warm_start import Conversation, expert_games, sft_dataset
+from agentenv_trl.trl.warm_start import Demonstration, expert_games, sft_dataset
 
 _TRACKERS = {"clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "tensorboard", "trackio", "wandb"}
 
@@ -198,7 +198,7 @@ class Run:
         if "trackio" in self.config.report_to:
             self.say(f"Curves: TRACKIO_DIR={sys.modules['trackio'].TRACKIO_DIR} trackio show")
         self.say(f"Model, summary.json and reward.png: {self.folder}")
-        traces = [source.recorder.folder.resolve() for source in self.env.sources if source.recorder]
+        traces = [suite.recorder.folder.resolve() for suite in self.env.suites if suite.recorder]
         if not traces:
             self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
             return None
@@ -277,12 +277,12 @@ class Run:
         return scratch_tokenizer(self._games)
 
     @cached_property
-    def _games(self) -> list[Conversation]:
+    def _games(self) -> list[Demonstration]:
         # The plan may refuse the run, and it should do so before the expert spends time on games.
         options = self.options if self.options.from_scratch else self._plan().options
         used = options.warm_start_steps * options.warm_start_batch_size * self._ranks.num_processes
         count = min(options.warm_start_games, max(used, 200 * options.from_scratch))
-        backends = {source.name: source.backend for source in self._teacher.sources}
+        backends = {suite.name: suite.backend for suite in self._teacher.suites}
         if lacking := [name for name, backend in backends.items() if not backend.has_expert]:
             instead = "learns random calls, for their format" if options.from_scratch else "is skipped"
             self.say(f"{', '.join(lacking)}: no expert, so the warm start there {instead}.")
@@ -314,7 +314,7 @@ class Run:
         return trainer
 
     def _name_eval_splits(self) -> None:
-        splits = {source.name: held_out_split(source) for source in self.env.sources}
+        splits = {suite.name: held_out_split(suite) for suite in self.env.suites}
         if lacking := [name for name, split in splits.items() if split is None]:
             self.say(f"{', '.join(lacking)}: there is no eval split, so the evaluations play the training tasks.")
         self.summary["eval_split"] = ", ".join(dict.fromkeys(split or "train" for split in splits.values()))

@@ -8,11 +8,11 @@ from typing import Any
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
 
+from agentenv_trl.chat.templates import set_tool_template
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.inspect.guessing import RandomPolicy
-from agentenv_trl.rollout.policy import Policy
-from agentenv_trl.rollout.templates import set_tool_template
-from agentenv_trl.trl.warm_start import Conversation
+from agentenv_trl.rollout.loop import Policy
+from agentenv_trl.trl.warm_start import Demonstration
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -26,7 +26,7 @@ def play_at_random(episode: Episode, rng: random.Random) -> Policy:
     return RandomPolicy(episode.tools, rng, calls=rng.randint(1, 4))
 
 
-def scratch_tokenizer(games: Sequence[Conversation]) -> Any:
+def scratch_tokenizer(games: Sequence[Demonstration]) -> Any:
     games = games[:_SAMPLE_GAMES]
     renderer = _wrapped(_byte_level_bpe([], 1))
     texts = [renderer.apply_chat_template(game["messages"], tools=game["tools"], tokenize=False) for game in games]

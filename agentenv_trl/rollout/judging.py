@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from agentenv_trl.chat.turns import read_turn
 from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.failures import Crash, Fault
@@ -12,8 +13,7 @@ from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import Score, checked_score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.rollout.agent.episode import AgentEpisode
-from agentenv_trl.rollout.reading import read_turn
+from agentenv_trl.rollout.loop import SelfDrivenEpisode
 
 Verdict = Score | Fault | Crash
 
@@ -22,7 +22,7 @@ def transcript(episode: Episode, outcome: Outcome) -> Messages:
     """What a judge reads. It holds no reasoning, so a model is not pushed to think in ways that please the judge."""
     if not episode.earned_before:  # No policy has written a message: someone plays by hand, or TRL's own trainer does.
         return outcome.prompt + (outcome.completion or [assistant_message()])
-    if isinstance(episode, AgentEpisode):  # An agent was sent all of the text, and may have shown it to its user.
+    if isinstance(episode, SelfDrivenEpisode):  # An agent was sent all of the text, and may have shown it to its user.
         return list(episode.messages)
     messages = [_said(each) if each["role"] == "assistant" else each for each in episode.messages]
     if outcome.ending is Ending.TOKEN_BUDGET and messages[-1]["role"] == "assistant":  # It may be all reasoning.

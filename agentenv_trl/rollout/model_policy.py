@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from agentenv_trl.chat.messages import images_in
+from agentenv_trl.chat.renderer import Renderer
+from agentenv_trl.chat.requests import ChatRequest, Reply, RequestError, out_of_tokens
+from agentenv_trl.chat.stops import TurnFormat
+from agentenv_trl.chat.tokens import Segment, Tokens, Tools
+from agentenv_trl.chat.turns import action_of
 from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.outcome import Ending
-from agentenv_trl.rollout.agent.protocol import ChatRequest, Reply, RequestError, out_of_tokens
-from agentenv_trl.rollout.blocks import images_in
-from agentenv_trl.rollout.policy import MAX_SHORTENINGS, SPARE_ROOM, Policy, Segment, Tokens, Tools
-from agentenv_trl.rollout.reading import action_of
-from agentenv_trl.rollout.renderer import Renderer
-from agentenv_trl.rollout.samplers.base import Request, Sampler
+from agentenv_trl.rollout.loop import MAX_SHORTENINGS, SPARE_ROOM, Policy
 from agentenv_trl.rollout.segments import SegmentBuilder
-from agentenv_trl.rollout.turns import TurnFormat
+from agentenv_trl.sampling.base import Sampler, SampleRequest
 
 
 class ModelPolicy(Policy):
@@ -182,7 +183,9 @@ class ModelPolicy(Policy):
 
         while True:
             room, seed = budget - len(turn.ids), self._rng.getrandbits(64)
-            request = Request(self._rollout, prompt + turn.ids, room, should_stop, seed, images, turns.stop_strings)
+            request = SampleRequest(
+                self._rollout, prompt + turn.ids, room, should_stop, seed, images, turns.stop_strings
+            )
             sampled = await self._sampler.sample(request)
             turn.extend(sampled)
             if not (sampled.ids and turns.settle(turn, budget, thinking)):

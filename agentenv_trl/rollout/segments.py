@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from agentenv_trl.chat.messages import images_in, text_of, with_old_results_shortened
+from agentenv_trl.chat.renderer import Renderer
+from agentenv_trl.chat.tokens import Segment, Tokens, Tools
 from agentenv_trl.core.content import Messages, as_text
-from agentenv_trl.rollout.blocks import images_in, text_of, with_old_results_shortened
-from agentenv_trl.rollout.policy import Segment, Tokens, Tools
-from agentenv_trl.rollout.renderer import Renderer
 
 
 class SegmentBuilder:

@@ -9,13 +9,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from agentenv_trl.core import shutdown
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.episode import ABORTED, Episode
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.settings import Settings
-from agentenv_trl.rollout import judging, shutdown
+from agentenv_trl.rollout import judging
 from agentenv_trl.rollout.health import FailureLog
 
 _supervisors: "weakref.WeakValueDictionary[str, EpisodeSupervisor]" = weakref.WeakValueDictionary()

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl import extras
 from agentenv_trl.backends.address import is_loopback
+from agentenv_trl.core import extras
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.data.bundle import LocalSource, TaskInput
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.tasks.bundle import LocalSource, TaskInput
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from agentenv_trl.serve.runner import Runner
+    from agentenv_trl.serve.runner import UvicornServer
 
 __all__ = ["build_app", "serve", "serving"]
 
@@ -37,14 +37,14 @@ def build_app(env: AgentEnv, token: str | None = None, max_sessions: int | None 
     from openenv.core.env_server.types import Observation
 
     from agentenv_trl.serve.guard import Guard
-    from agentenv_trl.serve.listing import Listing
-    from agentenv_trl.serve.session import Episodes, Session
+    from agentenv_trl.serve.listing import TaskListing
+    from agentenv_trl.serve.session import Episodes, ServedSession
 
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
         raise SetupError("A token must be printable ASCII without spaces, and not empty. Leave it out to need none.")
-    listing, episodes = Listing(env), Episodes()
+    listing, episodes = TaskListing(env), Episodes()
     server = HTTPEnvServer(
-        partial(Session, listing, episodes),
+        partial(ServedSession, listing, episodes),
         CallToolAction,
         CallToolObservation,
         max_concurrent_envs=_capacity(max_sessions),
@@ -104,13 +104,13 @@ def _opened(
     return contextlib.nullcontext(source)
 
 
-def _runner(env: AgentEnv, host: str, port: int, token: str | None, max_sessions: int | None) -> "Runner":
-    from agentenv_trl.serve.runner import Runner
+def _runner(env: AgentEnv, host: str, port: int, token: str | None, max_sessions: int | None) -> "UvicornServer":
+    from agentenv_trl.serve.runner import UvicornServer
 
     app = build_app(env, token, max_sessions)
     if token is None and not is_loopback(host):
         logger.warning("Anyone who can reach %s can play this world and run its tools. Give the server a token.", host)
-    return Runner(app, host, port, on_stop=app.state.episodes.abort)
+    return UvicornServer(app, host, port, on_stop=app.state.episodes.abort)
 
 
 def _capacity(max_sessions: int | None) -> int:

@@ -9,9 +9,9 @@ from agentenv_trl.core.errors import DeadlineError, SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.suite import Suite
 
-Entry = tuple[Source, Task]
+Entry = tuple[Suite, Task]
 
 _END_TURN = {
     "name": END_TURN,
@@ -24,21 +24,21 @@ class UnknownTaskError(IndexError):
     """OpenEnv answers an `IndexError` with status 400."""
 
 
-class Listing:
+class TaskListing:
     def __init__(self, env: AgentEnv) -> None:
-        self.name = re.sub(r"[^\w+-]", "_", "+".join(source.name for source in env.sources))
+        self.name = re.sub(r"[^\w+-]", "_", "+".join(suite.name for suite in env.suites))
         self.splits: dict[str, list[Entry]] = {}
         self._by_id: dict[str, Entry] = {}
-        for source in env.sources:
-            source.require_world("served")
-            for task in source.tasks.values():
+        for suite in env.suites:
+            suite.require_world("served")
+            for task in suite.tasks.values():
                 if task.pictures:
                     raise SetupError(
                         f"A list of tasks holds no images, as task {task.id!r} does. Show them in `observe`."
                     )
-                self.splits.setdefault(task.split, []).append((source, task))
-                self._by_id[source.task_id(task)] = source, task
-        preferred = env.sources[0].settings.split
+                self.splits.setdefault(task.split, []).append((suite, task))
+                self._by_id[suite.task_id(task)] = suite, task
+        preferred = env.suites[0].settings.split
         self.default_split = preferred if preferred in self.splits else next(iter(self.splits))
 
     def split(self, name: str) -> list[Entry]:
@@ -60,14 +60,14 @@ class Listing:
         return entries[index]
 
     def describe(self, split: str, index: int) -> dict[str, Any]:
-        source, task = self.choose(None, split, index, None)
+        suite, task = self.choose(None, split, index, None)
         return {
-            "id": source.task_id(task),
+            "id": suite.task_id(task),
             "split": split,
             "index": index,
             **prompt_fields(task.messages),
-            "tools": tool_list(source, task),
-            KEY: _facts(source, task).model_dump(mode="json"),
+            "tools": tool_list(suite, task),
+            KEY: _facts(suite, task).model_dump(mode="json"),
         }
 
 
@@ -77,27 +77,27 @@ def prompt_fields(messages: list[dict[str, Any]]) -> dict[str, Any]:
     return {"prompt": messages[-1]["content"], "system_prompt": "\n\n".join(system) or None}
 
 
-def tool_list(source: Source, task: Task) -> list[dict[str, Any]]:
+def tool_list(suite: Suite, task: Task) -> list[dict[str, Any]]:
     """The task's toolset. `end_turn` is always there: it is how another client gets the score of an open episode."""
-    toolset = source.toolset(task)
+    toolset = suite.toolset(task)
     tools = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in toolset.values()]
     return tools if END_TURN in toolset else [*tools, _END_TURN]
 
 
-def _facts(source: Source, task: Task) -> TaskFacts:
-    toolset = source.toolset(task)
+def _facts(suite: Suite, task: Task) -> TaskFacts:
+    toolset = suite.toolset(task)
     timeouts = {
         name: timeout
         for name, tool in toolset.items()
         if (tool.timeout or issubclass(DeadlineError, tool.mistakes))
-        and (timeout := tool.timeout or source.settings.tool_timeout)
+        and (timeout := tool.timeout or suite.settings.tool_timeout)
     }
     return TaskFacts(
         prompt=task.prompt,
         turns=task.turns,
         max_calls=task.max_calls,
-        observes=source.backend.observes(task),
-        needs_reply=source.backend.needs_reply(task),
-        has_own_end=source.backend.has_own_end(task),
+        observes=suite.backend.observes(task),
+        needs_reply=suite.backend.needs_reply(task),
+        has_own_end=suite.backend.has_own_end(task),
         timeouts=timeouts,
     )

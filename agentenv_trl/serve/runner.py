@@ -22,7 +22,7 @@ _CONFIG = {
 }
 
 
-class Runner(uvicorn.Server):
+class UvicornServer(uvicorn.Server):
     def __init__(self, app: Any, host: str, port: int, on_stop: Callable[[], object] = lambda: None, **config: Any):
         """The port is taken at once, so that `url` is known, also for port 0. `config` goes to uvicorn."""
         config = _CONFIG | config

@@ -12,14 +12,14 @@ from openenv.core.env_server.mcp_types import CallToolObservation, ListToolsActi
 from openenv.core.env_server.types import EnvironmentMetadata, Observation, State
 from pydantic import StrictInt, StrictStr, validate_call
 
-from agentenv_trl.backends.openenv.extension import KEY, Report, Request
+from agentenv_trl.backends.openenv.extension import KEY, ExtensionRequest, ExtensionResponse
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import OVER, Episode
 from agentenv_trl.core.outcome import Ending, opening_messages
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.tools import END_TURN
-from agentenv_trl.rollout.source import Source
-from agentenv_trl.serve.listing import Listing, UnknownTaskError, prompt_fields, tool_list
+from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.serve.listing import TaskListing, UnknownTaskError, prompt_fields, tool_list
 
 _NO_EPISODE = "There is no episode. Call reset first."
 
@@ -42,13 +42,13 @@ class Episodes:
             await teardown
 
 
-class Session(Environment):  # type: ignore[misc]
+class ServedSession(Environment):  # type: ignore[misc]
     SUPPORTS_CONCURRENT_SESSIONS = True
 
-    def __init__(self, listing: Listing, episodes: Episodes) -> None:
+    def __init__(self, listing: TaskListing, episodes: Episodes) -> None:
         super().__init__()
         self._listing, self._episodes = listing, episodes
-        self._playing: tuple[Source, Episode] | None = None
+        self._playing: tuple[Suite, Episode] | None = None
         self._recorded = False
         self._state = State()
         self._lock = asyncio.Lock()  # OpenEnv's HTTP route for tools can call a session beside its socket
@@ -93,15 +93,15 @@ class Session(Environment):  # type: ignore[misc]
         async with self._lock:
             last = self._leave()
             try:
-                source, task = self._listing.choose(task_id, split, index, seed)
+                suite, task = self._listing.choose(task_id, split, index, seed)
             except UnknownTaskError as error:
-                return Observation(**_failure(str(error), Report(fault="unknown_task")))
-            episode = source.start(task if seed is None else task.model_copy(update={"seed": seed}), last)
+                return Observation(**_failure(str(error), ExtensionResponse(fault="unknown_task")))
+            episode = suite.start(task if seed is None else task.model_copy(update={"seed": seed}), last)
             self._episodes.add(episode)
-            self._playing, self._recorded = (source, episode), False
-            self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=source.task_id(task))
+            self._playing, self._recorded = (suite, episode), False
+            self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=suite.task_id(task))
             observation = await episode.opened
-            report = Report.saying(observation, ending=episode.ending, tools=tool_list(source, task))
+            report = ExtensionResponse.saying(observation, ending=episode.ending, tools=tool_list(suite, task))
             fields = await self._status_fields(report, scored=False)
             fields["metadata"] |= prompt_fields(opening_messages(task, observation))
             return Observation(**fields)
@@ -112,10 +112,12 @@ class Session(Environment):  # type: ignore[misc]
                 return ListToolsObservation(tools=self._tools())
             if self._playing is None:
                 error = {"error_type": "execution_error", "message": _NO_EPISODE}
-                return CallToolObservation(tool_name=action.tool_name, error=error, **_failure(_NO_EPISODE, Report()))
+                return CallToolObservation(
+                    tool_name=action.tool_name, error=error, **_failure(_NO_EPISODE, ExtensionResponse())
+                )
             self._state.step_count += 1
             episode = self._playing[1]
-            request = Request.model_validate(action.metadata[KEY]) if KEY in action.metadata else None
+            request = ExtensionRequest.model_validate(action.metadata[KEY]) if KEY in action.metadata else None
             report = await _play(episode, action.tool_name, action.arguments, request)
             report.number = request.number if request else 0
             fields = await self._status_fields(report, scored=request is None or request.kind == "score")
@@ -126,16 +128,16 @@ class Session(Environment):  # type: ignore[misc]
             return tool_list(*self._listing.choose(None, None, 0, None))
         return tool_list(self._playing[0], self._playing[1].task)
 
-    async def _status_fields(self, report: Report, scored: bool) -> dict[str, Any]:
+    async def _status_fields(self, report: ExtensionResponse, scored: bool) -> dict[str, Any]:
         """An observation's `done`, `reward` and `metadata`. With `scored`, wait for a finished episode's score."""
         assert self._playing is not None
-        source, episode = self._playing
+        suite, episode = self._playing
         if report.ending is None or not (scored or report.ending in (Ending.FAULT, Ending.CRASHED)):
             return {"done": report.ending is not None, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
         outcome = await episode.outcome
         if not self._recorded:
             self._recorded = True
-            source.record(outcome)
+            suite.record(outcome)
         if outcome.fault is not None:
             report.fault = outcome.fault.cause
             return _failure(f"The world failed ({outcome.fault.cause}). The server's log says why.", report)
@@ -157,7 +159,9 @@ class Session(Environment):  # type: ignore[misc]
             teardown.result()
 
 
-async def _play(episode: Episode, name: str, arguments: dict[str, Any], request: Request | None) -> Report:
+async def _play(
+    episode: Episode, name: str, arguments: dict[str, Any], request: ExtensionRequest | None
+) -> ExtensionResponse:
     for refused in request.refused if request else ():
         await episode.call(*refused)
     kind = request.kind if request else "call"
@@ -170,24 +174,24 @@ async def _play(episode: Episode, name: str, arguments: dict[str, Any], request:
         return await _report_on(episode, partial(episode.reply, reply))
     final_reply = request is None or request.final_reply
     outcome = await (episode.end(Ending.REPLY, reply) if final_reply else episode.end())
-    return Report(text=OVER, ending=outcome.ending)
+    return ExtensionResponse(text=OVER, ending=outcome.ending)
 
 
-async def _report_on(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) -> Report:
+async def _report_on(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) -> ExtensionResponse:
     """Make the report as soon as the call is answered. A score that fails just after would change the ending."""
-    report: AwaitableFuture[Report] = AwaitableFuture()
+    report: AwaitableFuture[ExtensionResponse] = AwaitableFuture()
     made, rewarded = len(episode.calls), len(episode.rewards)
 
     def answered(answer: "Future[str | None]") -> None:
         text, mistake = answer.result(), any(call.mistake for call in episode.calls[made:])
         text, rewards = OVER if text is None else text, episode.rewards[rewarded:]
-        report.set_result(Report.saying(text, mistake=mistake, ending=episode.ending, rewards=rewards))
+        report.set_result(ExtensionResponse.saying(text, mistake=mistake, ending=episode.ending, rewards=rewards))
 
     runtime.post(lambda: ask().add_done_callback(answered))
     return await report
 
 
-def _result(episode: Episode, name: str, report: Report) -> dict[str, Any]:
+def _result(episode: Episode, name: str, report: ExtensionResponse) -> dict[str, Any]:
     """A call's result in the shape of OpenEnv's own tool environments."""
     if report.mistake:
         kind = "invalid_args" if name in episode.tools else "tool_not_found"
@@ -198,7 +202,7 @@ def _result(episode: Episode, name: str, report: Report) -> dict[str, Any]:
     return {"tool_name": name, "result": result}
 
 
-def _failure(message: str, report: Report) -> dict[str, Any]:
+def _failure(message: str, report: ExtensionResponse) -> dict[str, Any]:
     metadata = {"status": "error", "error": message, KEY: report.model_dump(exclude_defaults=True)}
     return {"done": True, "reward": None, "metadata": metadata}
 

@@ -8,7 +8,7 @@ from transformers import TrainerCallback
 
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Ending
-from agentenv_trl.rollout.policy import Trajectory
+from agentenv_trl.rollout.loop import Trajectory
 
 _ENOUGH_GROUPS = 16
 """Fewer groups than this may well be all alike by chance."""

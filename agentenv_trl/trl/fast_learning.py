@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentenv_trl.trl.regrouping import DIVISORS
-from agentenv_trl.trl.sampling import on_any_rank
+from agentenv_trl.trl.samplers import on_any_rank
 from agentenv_trl.trl.scoring import LossTokenScorer
 from agentenv_trl.trl.segments import Scores
 

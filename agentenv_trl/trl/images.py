@@ -7,9 +7,9 @@ the images stay with their rows here, and become tensors only for the rows of on
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from agentenv_trl.rollout.blocks import images_in
-from agentenv_trl.rollout.policy import Trajectory
-from agentenv_trl.rollout.vision import Vision
+from agentenv_trl.chat.messages import images_in
+from agentenv_trl.chat.vision import Vision
+from agentenv_trl.rollout.loop import Trajectory
 
 TRLS_INPUTS = (
     *("pixel_values", "pixel_attention_mask", "image_grid_thw", "image_sizes", "image_position_ids", "spatial_shapes"),

@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.ranking import Standing
 from agentenv_trl.rollout.health import FaultMonitor, Health
-from agentenv_trl.rollout.source import Source
-from agentenv_trl.rollout.traces import Result, TraceWriter
+from agentenv_trl.rollout.results import Recorder, Result
+from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.trl.rollouts import Rollout, group_size
 
 UNSCORED, CRASHED = "unscored_rate", "crash_rate"
@@ -28,7 +28,7 @@ class Timing(NamedTuple):
     waits: Mapping[str, float]
 
 
-class Summary(NamedTuple):
+class RolloutSummary(NamedTuple):
     """One rollout, small enough to gather from every rank."""
 
     health: Health
@@ -37,10 +37,10 @@ class Summary(NamedTuple):
     values: dict[str, float]
 
 
-def _summarize(source: Source, rollout: Rollout, group: str) -> Summary:
+def _summarize(suite: Suite, rollout: Rollout, group: str) -> RolloutSummary:
     outcome = rollout.played.outcome
     values: dict[str, float] = {UNSCORED: outcome.fault is not None}
-    world = f"/{source.prefix}" if source.prefix else ""
+    world = f"/{suite.prefix}" if suite.prefix else ""
     if outcome.fault is None:
         malformed = outcome.ending is Ending.MALFORMED
         values |= {
@@ -59,10 +59,10 @@ def _summarize(source: Source, rollout: Rollout, group: str) -> Summary:
     if outcome.solved is not None and outcome.reward is not None:
         values |= {"solve_rate": outcome.solved, f"solve_rate{world}": outcome.solved}
         values |= {f"reward{world}": outcome.reward} if world else {}
-    return Summary(source.health(outcome), source.result(outcome, group), outcome.standing, values)
+    return RolloutSummary(suite.health(outcome), suite.result(outcome, group), outcome.standing, values)
 
 
-def _add_rollouts(metrics: Metrics, summaries: Iterable[Summary]) -> None:
+def _add_rollouts(metrics: Metrics, summaries: Iterable[RolloutSummary]) -> None:
     for summary in summaries:
         for name, value in summary.values.items():
             metrics[name].append(float(value))
@@ -81,13 +81,13 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         self.evaluated: list[Result] = []
         self._train_metrics = train_metrics
         self._monitor = FaultMonitor()
-        self._writers: set[TraceWriter] = set()
+        self._writers: set[Recorder] = set()
         self._batches = 0
         self.on_step_begin()
 
     def add_batch(
         self, trainer: Any, rollouts: Sequence[Rollout], timing: Timing, metrics: Metrics
-    ) -> dict[int, Summary]:
+    ) -> dict[int, RolloutSummary]:
         """Gather every rank's outcomes, so that all log the same and stop together. Returns them by row."""
         mine = self._record(trainer, rollouts, waited=sum(timing.waits.values()) / len(rollouts))
         by_rank, timings = zip(*gather_object([(mine, timing)]), strict=True)
@@ -99,19 +99,19 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         self._batches += 1
         return summaries
 
-    def _record(self, trainer: Any, rollouts: Sequence[Rollout], waited: float) -> dict[int, Summary]:
+    def _record(self, trainer: Any, rollouts: Sequence[Rollout], waited: float) -> dict[int, RolloutSummary]:
         """Write this rank's traces, and return its summaries by row. A plain TRL class has neither."""
         phase, step = "train" if trainer.model.training else "eval", trainer.state.global_step
         summaries = {}
         for rollout in rollouts:
-            if (source := rollout.source) is None:
+            if (suite := rollout.suite) is None:
                 continue
             played, group = rollout.played, f"{step}-{self._batches}-{rollout.row // group_size(trainer)}"
-            summaries[rollout.row] = _summarize(source, rollout, group)
-            if source.recorder is not None and not trainer.off_the_record:
+            summaries[rollout.row] = _summarize(suite, rollout, group)
+            if suite.recorder is not None and not trainer.off_the_record:
                 messages = {"prompt": played.prompt, "completion": played.completion}
-                source.record(played.outcome, phase=phase, step=step, group=group, waited=waited, **messages)
-                self._writers.add(source.recorder)
+                suite.record(played.outcome, phase=phase, step=step, group=group, waited=waited, **messages)
+                self._writers.add(suite.recorder)
         return summaries
 
     def _add_seconds(self, metrics: Metrics, slowest: Timing) -> None:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 from trl.trainer.utils import pad
 
-from agentenv_trl.rollout.samplers.kv_cache import require_plain_attention
+from agentenv_trl.sampling.kv_cache import require_plain_attention
 
 ATTENTION = "agentenv_trl_prefix_tree"
 

@@ -12,14 +12,14 @@ from agentenv_trl.core import runtime
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.ranking import Standing, ranked
 from agentenv_trl.rollout import judging
-from agentenv_trl.rollout.policy import together
+from agentenv_trl.rollout.loop import together
 from agentenv_trl.trl.rollouts import Rollout
 
 
 def defer_judging(rollouts: Sequence[Rollout]) -> None:
     for rollout in rollouts:
-        if (source := rollout.source) and source.settings.judge and source.settings.judge.compare:
-            source.supervisor.judged_in_groups.add(rollout.episode)
+        if (suite := rollout.suite) and suite.settings.judge and suite.settings.judge.compare:
+            suite.supervisor.judged_in_groups.add(rollout.episode)
 
 
 def judge_groups(rollouts: Sequence[Rollout], size: int) -> None:
@@ -27,7 +27,7 @@ def judge_groups(rollouts: Sequence[Rollout], size: int) -> None:
     waiting = [
         (each.row, judging.transcript(each.episode, each.played.outcome))
         for each in rollouts
-        if each.source and each.episode in each.source.supervisor.awaiting_verdicts
+        if each.suite and each.episode in each.suite.supervisor.awaiting_verdicts
     ]
     if transcripts := gather_object(waiting):
         _rank_groups({each.row: each for each in rollouts}, transcripts, size)

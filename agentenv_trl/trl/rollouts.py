@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentenv_trl.backends.local import ClassBackend
+from agentenv_trl.chat.tokens import Tools
 from agentenv_trl.core.content import Messages, defuse
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.score import NO_SCORE
@@ -15,11 +16,11 @@ from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
 from agentenv_trl.env.factory import BoundTool, playing_in
-from agentenv_trl.rollout.driver import Driver
+from agentenv_trl.rollout.loop import Trajectory, play, together
 from agentenv_trl.rollout.model_policy import ModelPolicy
-from agentenv_trl.rollout.policy import Tools, Trajectory, play, together
-from agentenv_trl.rollout.samplers.base import Sampler
-from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.sampling.base import Sampler
+from agentenv_trl.sampling.driver import Driver
 
 
 class _NoWorld(World):
@@ -30,15 +31,15 @@ class _NoWorld(World):
 
 
 @functools.cache
-def _no_world() -> Source:
-    return Source(ClassBackend(_NoWorld), [Task(id="row", prompt="")], Settings())
+def _no_world() -> Suite:
+    return Suite(ClassBackend(_NoWorld), [Task(id="row", prompt="")], Settings())
 
 
 @dataclass
 class Rollout:
-    """One row of TRL's batch. `source` is `None` unless its environment comes from `env.factory`."""
+    """One row of TRL's batch. `suite` is `None` unless its environment comes from `env.factory`."""
 
-    source: Source | None
+    suite: Suite | None
     episode: Episode
     policy: ModelPolicy
     prompt: Messages
@@ -50,8 +51,8 @@ class Rollout:
 
     @classmethod
     def of(cls, environment: object, policy: ModelPolicy, prompt: Messages, tools: Tools, row: int) -> "Rollout":
-        source, episode = playing_in(environment) or (None, _no_world().start(_no_world().task("row")))
-        return cls(source, episode, policy, prompt, tools, row)
+        suite, episode = playing_in(environment) or (None, _no_world().start(_no_world().task("row")))
+        return cls(suite, episode, policy, prompt, tools, row)
 
     def add_tools(self, tools: Mapping[str, Callable[..., Any]], driver: Driver, loop: Any) -> None:
         """Tools that are not the world's run where TRL runs them: on the trainer's thread, or on TRL's `loop`."""

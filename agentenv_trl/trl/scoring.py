@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from agentenv_trl.rollout.models import attention_implementation, evaluation_mode
-from agentenv_trl.rollout.samplers.kv_cache import require_attention_layers, require_same_windows
+from agentenv_trl.chat.models import attention_implementation, evaluation_mode
+from agentenv_trl.sampling.kv_cache import require_attention_layers, require_same_windows
 from agentenv_trl.trl.prefix_tree import ATTENTION, PrefixTree
 from agentenv_trl.trl.segments import Scores
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from trl.trainer.utils import pad
 
+from agentenv_trl.chat.tokens import Segment, Tokens
 from agentenv_trl.core.episode import Episode
-from agentenv_trl.rollout.policy import Segment, Tokens
 
 _PROMPT = -(2**30)
 _USUAL_MAX_SEGMENTS = 16

@@ -141,9 +141,9 @@ class TaskSampler:
         useful = [group for group, equal in enumerate(new.is_equal) if equal is False]
         for place, group in zip(_teaching_nothing(old), useful, strict=False):
             is_equal[place] = False
-            for target, source in ((place * size + at, group * size + at) for at in range(size)):
+            for target, suite in ((place * size + at, group * size + at) for at in range(size)):
                 if target in own:
-                    rows[target] = new_rows[source] | {GROUP: torch.tensor(place)}
+                    rows[target] = new_rows[suite] | {GROUP: torch.tensor(place)}
         batch = self._collate(list(rows.values()))
         batch["num_items_in_batch"] = old.batch["num_items_in_batch"].new_tensor(
             sum(gather_object([loss_tokens(batch)]))

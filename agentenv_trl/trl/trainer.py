@@ -20,17 +20,17 @@ from trl import GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer.utils import pad
 
+from agentenv_trl.chat.renderer import Renderer
+from agentenv_trl.chat.templates import acceptable_to_trl, has_tool_template, trl_refuses
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch, source_of
+from agentenv_trl.core.signatures import is_reserved
+from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch, suite_of
 from agentenv_trl.env.rewards import calls_get_reward
-from agentenv_trl.rollout.illustrated import declared_images
 from agentenv_trl.rollout.model_policy import ModelPolicy
-from agentenv_trl.rollout.renderer import Renderer
-from agentenv_trl.rollout.samplers.base import Sampler
-from agentenv_trl.rollout.templates import acceptable_to_trl, has_tool_template, trl_refuses
-from agentenv_trl.rollout.traces import Result
-from agentenv_trl.signatures import is_reserved
+from agentenv_trl.rollout.results import Result
+from agentenv_trl.rollout.suite import declared_images
+from agentenv_trl.sampling.base import Sampler
 from agentenv_trl.trl import segments
 from agentenv_trl.trl.advice import Advisor, Facts
 from agentenv_trl.trl.fast_learning import ALL_OFF, choose_scorer, why_every_rollout_counts
@@ -40,7 +40,7 @@ from agentenv_trl.trl.ranking import defer_judging, judge_groups, rank_rewards
 from agentenv_trl.trl.regrouping import regroup
 from agentenv_trl.trl.rollouts import Rollout, group_size, play_batch
 from agentenv_trl.trl.rows import GROUP, Collator
-from agentenv_trl.trl.sampling import OwnSamplers, TRLSampler, configure_stops, on_any_rank, replaced
+from agentenv_trl.trl.samplers import OwnSamplers, TRLSampler, configure_stops, on_any_rank, replaced
 from agentenv_trl.trl.scoring import LossTokenScorer
 from agentenv_trl.trl.task_sampling import Round, TaskSampler, check_settings
 from agentenv_trl.trl.turn_advantages import Turns, by_turn
@@ -132,7 +132,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             raise SetupError(f'`sampler` is "auto" or "trl", not {sampler!r}.')
         check_settings(given.get("args"), given.get("train_dataset"), adaptive_sampling, refill)
         _check_rewards(given.get("args"), world_weight, turn_advantages)
-        for worlds in set(filter(None, map(source_of, _factories(given)))):
+        for worlds in set(filter(None, map(suite_of, _factories(given)))):
             worlds.prepare(afresh=True)
         processor = given.get("processing_class") if isinstance(given.get("processing_class"), ProcessorMixin) else None
         given["processing_class"] = _checked_processing_class(given)
@@ -168,7 +168,7 @@ class AgentGRPOTrainer(GRPOTrainer):  # type: ignore[misc]
             weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
         for factory in (self.environment_factories or {}).values():
             self.reward_funcs = guard_rewards(factory, self.reward_funcs)
-            if (source := source_of(factory)) and declared_images(source):
+            if (suite := suite_of(factory)) and declared_images(suite):
                 self.vision.require()
 
     def save_model(self, output_dir: str | None = None, **kwargs: Any) -> None:
@@ -508,7 +508,7 @@ def _needs_tools(given: dict[str, Any]) -> bool:
 
 
 def _is_agent(factory: Any) -> bool:
-    return (source := source_of(factory)) is not None and source.is_agent
+    return (suite := suite_of(factory)) is not None and suite.is_agent
 
 
 def _has_tools(factory: Any) -> bool:

@@ -12,6 +12,9 @@ from typing import Any, NotRequired, TypedDict
 from datasets import Dataset, Features, Image, Json, List, Value
 from tqdm.auto import tqdm
 
+from agentenv_trl.agent.history import until_rewritten
+from agentenv_trl.chat.renderer import Renderer
+from agentenv_trl.chat.vision import Vision
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Episode
@@ -19,14 +22,11 @@ from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.task import Task
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.env.factory import task_in_row
-from agentenv_trl.rollout.agent.history import until_rewritten
-from agentenv_trl.rollout.expert import ExpertPolicy, require_expert
+from agentenv_trl.rollout.expert_policy import ExpertPolicy, require_expert
 from agentenv_trl.rollout.health import FaultMonitor
-from agentenv_trl.rollout.policy import Policy, Trajectory, play, together
-from agentenv_trl.rollout.renderer import Renderer
+from agentenv_trl.rollout.loop import Policy, Trajectory, play, together
 from agentenv_trl.rollout.segments import segments_of
-from agentenv_trl.rollout.source import Source
-from agentenv_trl.rollout.vision import Vision
+from agentenv_trl.rollout.suite import Suite
 
 NO_LOSS = -100
 IMAGES = "row_images"
@@ -43,7 +43,7 @@ _NEVER_WINS = (
 StandIn = Callable[[Episode, random.Random], Policy]
 
 
-class Conversation(TypedDict):
+class Demonstration(TypedDict):
     messages: Messages
     tools: list[dict[str, Any]]
     prompt_length: NotRequired[int]
@@ -64,31 +64,31 @@ def expert_dataset(
 
 def expert_games(
     env: AgentEnv, games: int | None = None, *, seed: int = 0, stand_in: StandIn | None = None
-) -> list[Conversation]:
+) -> list[Demonstration]:
     """`games` games, or one for each row of `env.dataset`. Games in which the world broke are logged and left out.
 
     The worlds of a mix that have no expert are played by `stand_in`, or else left out.
     """
     every_task = _training_tasks(env, games)
-    tasks = [(source, task) for source, task in every_task if stand_in or source.backend.has_expert]
+    tasks = [(suite, task) for suite, task in every_task if stand_in or suite.backend.has_expert]
     if not tasks:
         require_expert(every_task[0][0])
     random.Random(seed).shuffle(tasks)
     tasks = [tasks[index % len(tasks)] for index in range(len(tasks) if games is None else games)]
-    conversations: list[Conversation] = []
+    conversations: list[Demonstration] = []
     monitor, solved = FaultMonitor(), defaultdict[str, list[bool]](list)
     with tqdm(total=len(tasks), desc="Expert games", disable=None, leave=False) as progress:
         for start in range(0, len(tasks), _GAMES_AT_ONCE):
             chunk = tasks[start : start + _GAMES_AT_ONCE]
             plays = (_play(*each, f"{seed}-{start}-{index}", stand_in) for index, each in enumerate(chunk))
             played = list(zip(chunk, runtime.run(together(plays)), strict=True))
-            monitor.check([source.health(game.outcome) for (source, _), game in played])
-            for (source, _), game in played:
+            monitor.check([suite.health(game.outcome) for (suite, _), game in played])
+            for (suite, _), game in played:
                 if game.outcome.failure is None and game.completion:
-                    messages, tools = game.prompt + until_rewritten(game.completion), source.tools_shown(game.outcome)
-                    conversations.append(Conversation(messages=messages, tools=tools, prompt_length=len(game.prompt)))
-                if source.backend.has_expert and game.outcome.solved is not None:
-                    solved[source.name].append(game.outcome.solved)
+                    messages, tools = game.prompt + until_rewritten(game.completion), suite.tools_shown(game.outcome)
+                    conversations.append(Demonstration(messages=messages, tools=tools, prompt_length=len(game.prompt)))
+                if suite.backend.has_expert and game.outcome.solved is not None:
+                    solved[suite.name].append(game.outcome.solved)
             progress.update(len(chunk))
     for world, results in solved.items():
         if not any(results):
@@ -96,26 +96,26 @@ def expert_games(
     return conversations
 
 
-def _training_tasks(env: AgentEnv, games: int | None) -> list[tuple[Source, Task]]:
+def _training_tasks(env: AgentEnv, games: int | None) -> list[tuple[Suite, Task]]:
     if not env.is_endless:
         return [env.find(task_id) for task_id in env.dataset["task_id"]]
     if games is None:
         raise SetupError("These tasks have no end, so say how many `games` the expert should play.")
     rows = list(env.dataset.take(games))
-    sources = [next(source for source in env.sources if source.owns(row["task_id"])) for row in rows]
-    return [(source, task_in_row(source, row)) for source, row in zip(sources, rows, strict=True)]
+    suites = [next(suite for suite in env.suites if suite.owns(row["task_id"])) for row in rows]
+    return [(suite, task_in_row(suite, row)) for suite, row in zip(suites, rows, strict=True)]
 
 
-async def _play(source: Source, task: Task, seed: str, stand_in: StandIn | None) -> Trajectory:
-    episode = source.start(task, can_wait=True)
-    make_policy = ExpertPolicy if source.backend.has_expert or stand_in is None else stand_in
+async def _play(suite: Suite, task: Task, seed: str, stand_in: StandIn | None) -> Trajectory:
+    episode = suite.start(task, can_wait=True)
+    make_policy = ExpertPolicy if suite.backend.has_expert or stand_in is None else stand_in
     trajectory = await play(episode, make_policy(episode, random.Random(seed)))
     await episode.closed
     return trajectory
 
 
 def sft_dataset(
-    conversations: Iterable[Conversation],
+    conversations: Iterable[Demonstration],
     tokenizer: Any,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     vision: Vision | None = None,
@@ -136,7 +136,7 @@ def sft_dataset(
     return Dataset.from_dict(columns, features=Features(features))
 
 
-def _rows(renderer: Renderer, conversation: Conversation) -> Iterable[Sequence[Any]]:
+def _rows(renderer: Renderer, conversation: Demonstration) -> Iterable[Sequence[Any]]:
     messages, tools = conversation["messages"], conversation["tools"]
     last_from_user = max(index for index, message in enumerate(messages) if message["role"] in ("user", "system"))
     opening = conversation.get("prompt_length", last_from_user + 1)

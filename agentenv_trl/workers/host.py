@@ -10,18 +10,17 @@ from typing import Any, Literal
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import DeadlineError, ToolError, WorldError
-from agentenv_trl.core.expert import advance
 from agentenv_trl.core.failures import ClassifiedError, FailureRule
 from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.score import NO_SCORE, checked_score
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Call
+from agentenv_trl.core.world import Call, advance
 
 Phase = Literal["reset", "tool", "reply", "expert", "score", "close"]
 
 
 @dataclass(frozen=True)
-class Request:
+class WorldRequest:
     """One method of one episode's world. `calls` and `replies` are those that the host has not seen yet."""
 
     episode: int
@@ -33,7 +32,7 @@ class Request:
 
 
 @dataclass
-class Answer:
+class WorldResponse:
     """A failure travels as one of our own exceptions, since a world's need not pickle."""
 
     value: Any = None
@@ -68,14 +67,14 @@ class Host:
     async def ping(self) -> None:
         """An answer shows that this loop still runs, and so still keeps the deadlines."""
 
-    async def serve(self, request: Request) -> Answer:
+    async def serve(self, request: WorldRequest) -> WorldResponse:
         if request.phase == "reset":
             on_finish = partial(runtime.post, self._tell_finished, request.episode)
             self._worlds[request.episode] = _HostedWorld(self._backend, self._rule, request.arguments[0], on_finish)
         if request.phase != "close":
             return await self._worlds[request.episode].serve(request)
         hosted = self._worlds.pop(request.episode, None)
-        return Answer() if hosted is None else await hosted.serve(request)
+        return WorldResponse() if hosted is None else await hosted.serve(request)
 
     def _tell_finished(self, episode: int) -> None:
         if (hosted := self._worlds.get(episode)) is not None and hosted.running is None:
@@ -94,7 +93,7 @@ class _HostedWorld:
         self._script: Any = None
         self._rng = random.Random()
 
-    async def serve(self, request: Request) -> Answer:
+    async def serve(self, request: WorldRequest) -> WorldResponse:
         if self.running is not None:  # the episode was aborted in mid-call, and this is its teardown
             self.running.cancel()
             await asyncio.wait([self.running])
@@ -104,20 +103,20 @@ class _HostedWorld:
         context.calling = request.arguments[0] if request.phase == "tool" else None
         self.running = asyncio.current_task()
         try:
-            answer = Answer(await self._run(request))
+            answer = WorldResponse(await self._run(request))
         except asyncio.CancelledError:
-            answer = Answer(error=WorldError("the episode was closed before it ended", "aborted"))
+            answer = WorldResponse(error=WorldError("the episode was closed before it ended", "aborted"))
         except DeadlineError:
-            answer = Answer(late=True)
+            answer = WorldResponse(late=True)
         except Exception as error:
-            answer = Answer(error=self._portable(error, request))
+            answer = WorldResponse(error=self._portable(error, request))
         self.running = context.calling = None
         answer.finished, answer.rewards = context.finished, tuple(context.rewards)
         answer.incomplete = context.incomplete
         context.rewards.clear()
         return answer
 
-    def _portable(self, error: Exception, request: Request) -> Exception:
+    def _portable(self, error: Exception, request: WorldRequest) -> Exception:
         tool = request.arguments[0] if request.phase == "tool" else None
         if tool is not None and self._rule.is_mistake(error, self._tools[tool].mistakes):
             return ToolError(str(error) or type(error).__name__)
@@ -126,7 +125,7 @@ class _HostedWorld:
             return ToolError(str(error) or type(error).__name__)
         return ClassifiedError(self._rule.classify(error, request.phase, tool))
 
-    async def _run(self, request: Request) -> Any:
+    async def _run(self, request: WorldRequest) -> Any:
         runner, timeout = self._runner, request.timeout
         match request.phase, request.arguments:
             case "reset", _:

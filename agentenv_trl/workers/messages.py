@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 _LENGTH_BYTES = 8
 
 
-class Call(NamedTuple):
+class MethodCall(NamedTuple):
     number: int
     method: str
     arguments: tuple[Any, ...]
@@ -25,7 +25,7 @@ class Ended(NamedTuple):
     how: str
 
 
-def encode(message: Call | Return | Ended) -> bytes:
+def encode(message: MethodCall | Return | Ended) -> bytes:
     body = pickle.dumps(message)
     return len(body).to_bytes(_LENGTH_BYTES) + body
 

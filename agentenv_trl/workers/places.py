@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError, logger
-from agentenv_trl.keywords import checked_keywords
+from agentenv_trl.core.keywords import checked_keywords
 
 _FILES_OF_AN_EPISODE = 4
 _FILES_FOR_THE_TRAINER = 128

@@ -10,7 +10,7 @@ from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import CrashError
 from agentenv_trl.core.failures import ClassifiedError, FailureRule
 from agentenv_trl.core.settings import Settings
-from agentenv_trl.workers.host import Answer, Host, Request
+from agentenv_trl.workers.host import Host, WorldRequest, WorldResponse
 from agentenv_trl.workers.places import checked_worker_limit
 from agentenv_trl.workers.pool import WorkerPool
 from agentenv_trl.workers.proxy import HostProcess, ProxyBackend
@@ -45,8 +45,8 @@ class _WorkerHost:
     def alive(self) -> bool:
         return self._worker.alive
 
-    async def ask(self, request: Request) -> Answer:
-        answer: Answer = await self._worker.call("serve", request)
+    async def ask(self, request: WorldRequest) -> WorldResponse:
+        answer: WorldResponse = await self._worker.call("serve", request)
         if isinstance(answer.error, ClassifiedError):
             self.retired = True  # The failure may have damaged the worker.
         return answer

@@ -18,7 +18,7 @@ from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Move, World, overrides
-from agentenv_trl.workers.host import Answer, Phase, Request
+from agentenv_trl.workers.host import Phase, WorldRequest, WorldResponse
 
 _episode_numbers = itertools.count()
 
@@ -34,7 +34,7 @@ class HostProcess(Protocol):
     @property
     def alive(self) -> bool: ...
 
-    async def ask(self, request: Request) -> Answer: ...
+    async def ask(self, request: WorldRequest) -> WorldResponse: ...
     async def ping(self) -> object: ...
     def kill(self, why: str) -> None: ...
     async def vacate(self, episode: int) -> None: ...
@@ -148,12 +148,12 @@ class ProxyWorld(World):
                 raise DeadlineError(missed)
             return self._take(answer)
 
-    def _request(self, phase: Phase, arguments: tuple[Any, ...], timeout: float | None) -> Request:
+    def _request(self, phase: Phase, arguments: tuple[Any, ...], timeout: float | None) -> WorldRequest:
         calls, replies = self.calls[self._calls_sent :], self.replies[self._replies_sent :]
         self._calls_sent, self._replies_sent = len(self.calls), len(self.replies)
-        return Request(self._number, phase, arguments, timeout, calls, replies)
+        return WorldRequest(self._number, phase, arguments, timeout, calls, replies)
 
-    def _take(self, answer: Answer) -> Any:
+    def _take(self, answer: WorldResponse) -> Any:
         self._context.rewards += answer.rewards
         self._context.incomplete = answer.incomplete
         if answer.finished:
@@ -163,7 +163,7 @@ class ProxyWorld(World):
         return answer.value
 
 
-async def _ask(host: HostProcess, request: Request) -> Answer | None:
+async def _ask(host: HostProcess, request: WorldRequest) -> WorldResponse | None:
     """The answer, or `None` if the host is stuck. The host keeps the deadline, as only it knows of pauses."""
     asking = asyncio.create_task(host.ask(request))
     try:

@@ -13,7 +13,7 @@ from agentenv_trl.core.errors import CrashError
 from agentenv_trl.core.failures import as_crash
 from agentenv_trl.core.threads import JobThread
 from agentenv_trl.workers import isolation
-from agentenv_trl.workers.messages import Call, Ended, Return, encode, receive
+from agentenv_trl.workers.messages import Ended, MethodCall, Return, encode, receive
 
 _IS_CLEAN = "is_clean"
 
@@ -37,7 +37,7 @@ class Worker:
         """The method's result. If the worker dies first, this raises the crash `worker_died`."""
         _, writer = await asyncio.shield(self._opening)
         if self.alive:
-            message = encode(Call(number := next(self._numbers), method, arguments))
+            message = encode(MethodCall(number := next(self._numbers), method, arguments))
             self._unanswered[number] = asyncio.get_running_loop().create_future()
             writer.write(message)
             try:
@@ -91,7 +91,7 @@ async def _answer_calls(service: object, connection: socket.socket) -> None:
     running: set[asyncio.Task[None]] = set()
     folder = os.getcwd()
 
-    async def answer(call: Call) -> None:
+    async def answer(call: MethodCall) -> None:
         try:
             is_ours = call.method == _IS_CLEAN
             value = isolation.is_clean(folder) if is_ours else await getattr(service, call.method)(*call.arguments)

@@ -47,7 +47,7 @@ def with_score(score):
 def test_a_verdict_is_the_score_and_its_reason_reaches_the_traces_and_the_report(tmp_path):
     with chat_server() as server, judged(server, trace_dir=tmp_path) as env:
         partly, fully = outcome_of(env, "Go!!!"), outcome_of(env, "!" * 10)
-        usage = env.sources[0].settings.judge.usage
+        usage = env.suites[0].settings.judge.usage
     assert (partly.reward, partly.solved, partly.reason) == (0.3, False, "It said Go!!!")
     assert (fully.reward, fully.solved, fully.metrics) == (1, True, {"judge": 1, "judge_tokens": 40, "judge_cut": 0})
     assert usage == {"calls": 2, "prompt_tokens": 60, "completion_tokens": 20}
@@ -132,7 +132,7 @@ def test_closing_does_not_wait_for_the_judge():
     asked = threading.Event()
     with chat_server(lambda request: (asked.set(), server.closing.wait(), "")[-1]) as server:
         with judged(server) as env:
-            episode = env.sources[0].start(env.tasks["train-0"])
+            episode = env.suites[0].start(env.tasks["train-0"])
             episode.reply("Go!")
             asked.wait()
         assert episode.outcome.result().fault.cause == "aborted"

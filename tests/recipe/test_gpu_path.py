@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from agentenv_trl import AgentEnv
+from agentenv_trl.chat.models import load_model
 from agentenv_trl.recipe import Run, configure
-from agentenv_trl.rollout.models import load_model
 from agentenv_trl.worlds.wordle import reduced_tasks
 
 SIZES = {"eval_games": 16, "base_games": 8, "max_completion_length": 96, "logging_steps": 1, "disable_tqdm": True}

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 from trl.trainer.utils import create_model_from_path
 
 from agentenv_trl import AgentEnv, SetupError
+from agentenv_trl.chat.models import base_model, load_model
 from agentenv_trl.recipe import Run, configure
-from agentenv_trl.rollout.models import base_model, load_model
 from tests.support.models import tiny_qwen3_5
 from tests.support.training import tiny_model, tiny_tokenizer
 

@@ -13,13 +13,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from agentenv_trl import AgentEnv, Task, read_traces, serving
-from agentenv_trl.backends.openenv.options import Options as ServerOptions
+from agentenv_trl.backends.openenv.options import OpenEnvOptions as ServerOptions
+from agentenv_trl.chat.models import load_model
 from agentenv_trl.cli import main
-from agentenv_trl.inspect.stats import summarize
 from agentenv_trl.recipe import SourceOptions, parse_command_line
 from agentenv_trl.recipe.evaluations import evaluation_rows
-from agentenv_trl.rollout.models import load_model
-from tests.a2e_host import Host
+from agentenv_trl.runs.stats import summarize
+from tests.support.a2e_host import Host
 from tests.support.models import tiny_qwen3_5
 from tests.support.recipes import ROOT, SMALL, run_recipe
 from tests.support.training import tiny_tokenizer

@@ -21,10 +21,10 @@ from transformers import PreTrainedTokenizerFast, PrinterCallback, Qwen3Config, 
 from trl import GRPOConfig, GRPOTrainer, chat_template_utils
 
 from agentenv_trl import AgentGRPOTrainer
+from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.recipe.options import CHECKPOINTING
-from agentenv_trl.rollout.policy import Tokens
-from agentenv_trl.rollout.samplers.base import Sampler
-from agentenv_trl.trl.sampling import OwnSamplers
+from agentenv_trl.sampling.base import Sampler
+from agentenv_trl.trl.samplers import OwnSamplers
 
 TEMPLATES = ("qwen2_5", "qwen3", "qwen3_5_think")
 END = "<|im_end|>"

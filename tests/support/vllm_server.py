@@ -2,7 +2,7 @@
 
 from trl.generation.vllm_generation import VLLMGeneration
 
-from agentenv_trl.trl.sampling import configure_stops
+from agentenv_trl.trl.samplers import configure_stops
 from tests.support.training import View, next_turn, spell
 
 

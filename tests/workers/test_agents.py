@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from agentenv_trl import AgentEnv, Score, Task, evaluate
-from tests.agents.support import TASKS, ask, said, train_agent
+from tests.agent.support import TASKS, ask, said, train_agent
 from tests.support.killed import WAIT, has_ended
 from tests.support.recipes import ROOT
 from tests.support.training import train

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.a2e.data import DEFAULT_ROOT, DataPlane
-from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
-from agentenv_trl.backends.a2e.pool import Pool
-from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.a2e.options import LONGEST_WAIT, A2EOptions
+from agentenv_trl.backends.a2e.pool import SessionPool
+from agentenv_trl.backends.a2e.session import HostSession
 from agentenv_trl.backends.a2e.stepping import Scope, find_scope
 from agentenv_trl.backends.a2e.tools import Definition, build_tools, list_tools
 from agentenv_trl.backends.a2e.world import HostWorld, Link, reset_request
@@ -23,12 +23,16 @@ from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
-from agentenv_trl.tasks.workspace import check_collect, destination
+from agentenv_trl.kit.workspace import check_collect, destination
 
 
 class HostBackend(Backend):
     def __init__(
-        self, address: Address, options: Options, definitions: list[Definition], new_link: Callable[[Pool], Link]
+        self,
+        address: Address,
+        options: A2EOptions,
+        definitions: list[Definition],
+        new_link: Callable[[SessionPool], Link],
     ) -> None:
         self.name = "A2E" if options.env_name == "default" else options.env_name
         self._address, self._options, self._definitions, self._new_link = address, options, definitions, new_link
@@ -41,7 +45,7 @@ class HostBackend(Backend):
     def definition(self) -> dict[str, Any]:
         return {"address": self._address, **self._options.model_dump(exclude_defaults=True)}
 
-    def use_pool(self, pool: Pool) -> None:
+    def use_pool(self, pool: SessionPool) -> None:
         self._links[os.getpid()] = self._new_link(pool)
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
@@ -49,7 +53,7 @@ class HostBackend(Backend):
 
     async def make(self) -> HostWorld:
         if os.getpid() not in self._links:  # a forked process must leave its parent's sessions alone
-            self.use_pool(Pool(self._address, self._options))
+            self.use_pool(SessionPool(self._address, self._options))
         return HostWorld(self._links[os.getpid()])
 
     def observes(self, task: Task) -> bool:
@@ -69,19 +73,19 @@ class HostBackend(Backend):
 def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
     """Only an A2E host has the route `/stream`, where it refuses a request that names no session."""
     shared = {name: value for name, value in keywords.items() if name in ConnectionOptions.model_fields}
-    with contextlib.closing(Http(Address(url, Options.of(shared)))) as http:
+    with contextlib.closing(Http(Address(url, A2EOptions.of(shared)))) as http:
         http.wake()
         return re.search(r"(?i)x-session-id|session not found", http.refusal("/stream")) is not None
 
 
 def connect(url: str, tasks: Sequence[Task], settings: Settings, **keywords: Any) -> tuple[Backend, list[Task]]:
     """Connect to the host, and check all that can be checked before a model loads."""
-    options = Options.of(keywords)
+    options = A2EOptions.of(keywords)
     _check_plan(options, tasks)
-    return runtime.run(_discover(Pool(options.reach(url), options), options, tasks, settings)), list(tasks)
+    return runtime.run(_discover(SessionPool(options.reach(url), options), options, tasks, settings)), list(tasks)
 
 
-def _check_plan(options: Options, tasks: Sequence[Task]) -> None:
+def _check_plan(options: A2EOptions, tasks: Sequence[Task]) -> None:
     if not tasks:
         raise SetupError("An A2E host has no tasks of its own. Pass `tasks`, or --tasks FILE on the command line.")
     for task in tasks:
@@ -96,7 +100,7 @@ def _check_plan(options: Options, tasks: Sequence[Task]) -> None:
         logger.warning("A2E: the host's tools earn no reward. Without `actions` or `score`, only pushes can.")
 
 
-async def _discover(pool: Pool, options: Options, tasks: Sequence[Task], settings: Settings) -> HostBackend:
+async def _discover(pool: SessionPool, options: A2EOptions, tasks: Sequence[Task], settings: Settings) -> HostBackend:
     try:
         async with pool.borrow() as session:
             tools = await list_tools(session, options.host_tools)
@@ -113,7 +117,7 @@ async def _discover(pool: Pool, options: Options, tasks: Sequence[Task], setting
         raise
 
 
-async def _find_data_root(session: Session, options: Options, tasks: Sequence[Task]) -> str | None:
+async def _find_data_root(session: HostSession, options: A2EOptions, tasks: Sequence[Task]) -> str | None:
     if options.data_root is None and options.collect is None and not any(task.files for task in tasks):
         return None
     root, nothing = options.data_root or DEFAULT_ROOT, uuid.uuid4().hex
@@ -124,7 +128,9 @@ async def _find_data_root(session: Session, options: Options, tasks: Sequence[Ta
     return root
 
 
-async def _batch_scope(pool: Pool, options: Options, task: Task, settings: Settings, has_tools: bool) -> Scope:
+async def _batch_scope(
+    pool: SessionPool, options: A2EOptions, task: Task, settings: Settings, has_tools: bool
+) -> Scope:
     scope = options.batch_step
     if scope == "session" and has_tools:
         raise SetupError('A tool call names no episode, so batch_step="session" needs `host_tools=False`.')

@@ -12,12 +12,11 @@ from pydantic import BaseModel
 
 from agentenv_trl.backends.a2e.messages import HostError, Message, checked
 from agentenv_trl.backends.a2e.options import SessionOptions
-from agentenv_trl.backends.a2e.pool import Pool
-from agentenv_trl.core import runtime
+from agentenv_trl.backends.a2e.pool import SessionPool
+from agentenv_trl.core import runtime, shutdown
 from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.task import TaskFile
-from agentenv_trl.rollout import shutdown
-from agentenv_trl.tasks.workspace import (
+from agentenv_trl.kit.workspace import (
     MAX_COLLECTED_BYTES,
     MEBIBYTE,
     Artifact,
@@ -124,7 +123,7 @@ def _artifact(item: _Item, max_bytes: int | None) -> Artifact:
 class DataRoots:
     """The episodes' folders on a host. We reuse them, since no message deletes one."""
 
-    def __init__(self, pool: Pool, parent: str, timeout: float) -> None:
+    def __init__(self, pool: SessionPool, parent: str, timeout: float) -> None:
         self._pool, self._parent, self._timeout = pool, parent.rstrip("/"), timeout
         self._spare: list[str] = []
         self._unclean: set[str] = set()
@@ -164,7 +163,7 @@ class HostWorkspace(AbstractContextManager["HostWorkspace"]):
     def __init__(self, url: str, root: str | None = None, *, timeout: float = 600, **options: Any) -> None:
         self.root = root or f"{DEFAULT_ROOT}/{uuid.uuid4().hex}"
         checked = SessionOptions.of(options)
-        self._pool = Pool(checked.reach(url), checked)
+        self._pool = SessionPool(checked.reach(url), checked)
         self._data = DataPlane(self._pool.request, self.root, timeout)
 
     def restore(self) -> None:

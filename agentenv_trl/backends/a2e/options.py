@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 
 from agentenv_trl.backends.address import Address, ConnectionOptions
 from agentenv_trl.backends.connections import Http
-from agentenv_trl.tasks.references import find_function
+from agentenv_trl.data.references import find_function
 
 LONGEST_WAIT = 3600.0
 """This replaces a deadline that was turned off, since a host may never answer."""
@@ -33,7 +33,7 @@ class SessionOptions(ConnectionOptions):
         return address
 
 
-class Options(SessionOptions):
+class A2EOptions(SessionOptions):
     env_name: str = "default"
     actions: Annotated[tuple[_Function, ...], _COMMAS] = ()
     host_tools: bool | Annotated[tuple[str, ...], _COMMAS] = True

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentenv_trl.backends.a2e.messages import Message
 from agentenv_trl.backends.a2e.options import SessionOptions
-from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.a2e.session import HostSession
 from agentenv_trl.backends.address import Address
 from agentenv_trl.core.errors import WorldError
 
@@ -15,18 +15,18 @@ _MAX_WAITING = 64
 """How many sessions are kept open in the hope of a late reply."""
 
 
-class Pool:
+class SessionPool:
     """Gives each episode its own session. If `shared` is set, all episodes get the same session."""
 
     def __init__(self, address: Address, options: SessionOptions) -> None:
         self.shared = False
         self.address, self._options = address, options
-        self._open: set[Session] = set()
-        self._idle: list[Session] = []
-        self._common: Session | None = None
+        self._open: set[HostSession] = set()
+        self._idle: list[HostSession] = []
+        self._common: HostSession | None = None
         self._opening_common = asyncio.Lock()
 
-    async def acquire(self) -> Session:
+    async def acquire(self) -> HostSession:
         if not self.shared:
             return await self._take()
         async with self._opening_common:
@@ -37,7 +37,7 @@ class Pool:
                 common = self._common = await self._take()
             return common
 
-    async def release(self, session: Session) -> None:
+    async def release(self, session: HostSession) -> None:
         if session is self._common or session not in self._open:
             return
         self._idle.append(session)
@@ -47,7 +47,7 @@ class Pool:
         await asyncio.gather(*map(self._drop, unusable))
 
     @contextlib.asynccontextmanager
-    async def borrow(self) -> AsyncIterator[Session]:
+    async def borrow(self) -> AsyncIterator[HostSession]:
         session = await self.acquire()
         try:
             yield session
@@ -62,12 +62,12 @@ class Pool:
     async def close(self) -> None:
         await asyncio.gather(*map(self._drop, list(self._open)))
 
-    async def _take(self) -> Session:
+    async def _take(self) -> HostSession:
         while session := next((idle for idle in reversed(self._idle) if not idle.busy), None):
             self._idle.remove(session)
             if session.failure is None or await self.revive(session):
                 return session
-        session = Session(self.address, self._options)
+        session = HostSession(self.address, self._options)
         self._open.add(session)
         try:
             await session.open()
@@ -76,7 +76,7 @@ class Pool:
             raise
         return session
 
-    async def revive(self, session: Session) -> bool:
+    async def revive(self, session: HostSession) -> bool:
         """Open a failed session's stream again. If that fails, the session is dropped."""
         try:
             await session.revive()
@@ -87,7 +87,7 @@ class Pool:
             return False
         return True
 
-    async def _drop(self, session: Session) -> None:
+    async def _drop(self, session: HostSession) -> None:
         if session in self._idle:
             self._idle.remove(session)
         await session.close()

@@ -30,7 +30,7 @@ class _Request:
     reply: "asyncio.Future[Message | None]"
 
 
-class Session:
+class HostSession:
     def __init__(self, address: Address, options: SessionOptions) -> None:
         self.address, self.options = address, options
         self.brief_seconds = min(options.request_timeout, BRIEF_SECONDS)
@@ -59,7 +59,7 @@ class Session:
 
     async def open(self) -> None:
         async with _deadline(self.options.request_timeout, "POST /session"), self._http("POST", "/session") as response:
-            self._client.headers["X-Session-Id"] = str(_decode(await response.aread()).get("session_id"))
+            self._client.headers["X-HostSession-Id"] = str(_decode(await response.aread()).get("session_id"))
         await self._listen()
         await self._shake_hands()
 

@@ -5,8 +5,8 @@ import contextlib
 from typing import Literal, NamedTuple
 
 from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, checked, protocol_error
-from agentenv_trl.backends.a2e.pool import Pool
-from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.a2e.pool import SessionPool
+from agentenv_trl.backends.a2e.session import HostSession
 from agentenv_trl.core.errors import CrashError, WorldError, logger
 
 Scope = Literal["host", "session", "off"]
@@ -17,7 +17,7 @@ _MAX_GATHERS = 10
 
 
 class _Step(NamedTuple):
-    session: Session
+    session: HostSession
     episode_id: str
     action: Message
     reply: "asyncio.Future[Message | None]"
@@ -31,7 +31,7 @@ class Stepper:
         self._waiting: list[_Step] = []
         self._batches: set[asyncio.Task[None]] = set()
 
-    async def step(self, session: Session, episode_id: str, action: Message) -> Message:
+    async def step(self, session: HostSession, episode_id: str, action: Message) -> Message:
         if self._batching:
             session.raise_if_failed()
             step = _Step(session, episode_id, action, asyncio.get_running_loop().create_future())
@@ -77,7 +77,7 @@ class Stepper:
         return [HostError("env/step/req", result) if result.get("type") == "error" else result for result in results]
 
 
-async def find_scope(pool: Pool, reset: Message, reset_timeout: float) -> Scope:
+async def find_scope(pool: SessionPool, reset: Message, reset_timeout: float) -> Scope:
     """The protocol does not say which episodes a batch may name, so this tries it out, without any step."""
     async with pool.borrow() as first:
         try:
@@ -97,7 +97,7 @@ async def find_scope(pool: Pool, reset: Message, reset_timeout: float) -> Scope:
     return "off"
 
 
-async def _tells_apart(owner: Session, asker: Session, reset: Message, timeout: float) -> bool:
+async def _tells_apart(owner: HostSession, asker: HostSession, reset: Message, timeout: float) -> bool:
     """Whether `asker`, with a newer episode of its own, can still reach one that `owner` started."""
     episodes = []
     for session in (owner, asker):

@@ -11,15 +11,15 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from agentenv_trl.backends.a2e.messages import Message, checked
-from agentenv_trl.backends.a2e.options import Options
-from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.a2e.options import A2EOptions
+from agentenv_trl.backends.a2e.session import HostSession
 from agentenv_trl.backends.a2e.world import HostWorld
-from agentenv_trl.backends.schemas import argument_parser, defuse_schema
+from agentenv_trl.chat.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.keywords import did_you_mean
+from agentenv_trl.core.signatures import check_arguments, describe, is_reserved
 from agentenv_trl.core.tools import END_TURN, Tool
-from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.signatures import check_arguments, describe, is_reserved
 
 MAX_DEPTH = 32
 """A host never answers a request that is nested too deeply for it to write back."""
@@ -42,17 +42,17 @@ class Definition(BaseModel):
     input_parameters: list[Parameter] = []
 
 
-class Listing(BaseModel):
+class ToolList(BaseModel):
     tools: list[Definition]
 
 
-async def list_tools(session: Session, wanted: bool | tuple[str, ...]) -> list[Definition]:
+async def list_tools(session: HostSession, wanted: bool | tuple[str, ...]) -> list[Definition]:
     """The host's tools that the option `host_tools` asks for."""
     if not wanted or (wanted is True and "tools" not in session.capabilities):
         return []
     if "tools" not in session.capabilities:
         raise SetupError("The A2E host lacks the capability `tools`. Give it a tool plugin, or drop `host_tools`.")
-    listed = checked(Listing, await session.request("tool/list/req", include_deferred=wanted is not True)).tools
+    listed = checked(ToolList, await session.request("tool/list/req", include_deferred=wanted is not True)).tools
     if wanted is True:
         return listed
     by_name = {definition.name: definition for definition in listed}
@@ -62,7 +62,7 @@ async def list_tools(session: Session, wanted: bool | tuple[str, ...]) -> list[D
     return [by_name[name] for name in dict.fromkeys(wanted)]
 
 
-def build_tools(options: Options, definitions: Sequence[Definition]) -> tuple[Tool, ...]:
+def build_tools(options: A2EOptions, definitions: Sequence[Definition]) -> tuple[Tool, ...]:
     tools = [*map(_action_tool, options.actions), *map(_host_tool, definitions)]
     names = [tool.name for tool in tools]
     for name in names:

@@ -13,10 +13,10 @@ from pydantic_core import to_jsonable_python
 
 from agentenv_trl.backends.a2e.data import DataPlane, DataRoots
 from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, Push, checked, protocol_error
-from agentenv_trl.backends.a2e.options import LONGEST_WAIT, Options
-from agentenv_trl.backends.a2e.pool import Pool
+from agentenv_trl.backends.a2e.options import LONGEST_WAIT, A2EOptions
+from agentenv_trl.backends.a2e.pool import SessionPool
 from agentenv_trl.backends.a2e.pushes import Inbox, call_back
-from agentenv_trl.backends.a2e.session import Session
+from agentenv_trl.backends.a2e.session import HostSession
 from agentenv_trl.backends.a2e.stepping import Scope, Stepper
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
@@ -26,7 +26,7 @@ from agentenv_trl.core.score import Score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
-from agentenv_trl.tasks.workspace import Artifact
+from agentenv_trl.kit.workspace import Artifact
 
 MISTAKES = frozenset({"tool_error", "tool_denied", "unknown_tool", "unknown_action", "schema_violation"})
 """The error codes that are always the model's doing."""
@@ -62,7 +62,9 @@ class Playthrough:
 class Link:
     """What all of a process's episodes on one host share."""
 
-    def __init__(self, pool: Pool, options: Options, settings: Settings, scope: Scope, data_root: str | None) -> None:
+    def __init__(
+        self, pool: SessionPool, options: A2EOptions, settings: Settings, scope: Scope, data_root: str | None
+    ) -> None:
         self.pool, self.options, self.rule = pool, options, settings.rule
         self.reset_timeout = settings.reset_timeout or LONGEST_WAIT
         self.tool_timeout = settings.tool_timeout or LONGEST_WAIT
@@ -78,7 +80,7 @@ class Link:
             await self.pool.close()
 
 
-def reset_request(options: Options, task: Task) -> Message:
+def reset_request(options: A2EOptions, task: Task) -> Message:
     try:
         config = to_jsonable_python(task.config, inf_nan_mode="null")
     except ValueError as error:
@@ -87,7 +89,7 @@ def reset_request(options: Options, task: Task) -> Message:
 
 
 class HostWorld(World):
-    _session: Session
+    _session: HostSession
 
     def __init__(self, link: Link) -> None:
         self._link, self._options = link, link.options

@@ -8,8 +8,8 @@ import numpy as np
 from pydantic import Field
 
 from agentenv_trl.core.errors import SetupError, ToolError
+from agentenv_trl.core.signatures import describe
 from agentenv_trl.core.tools import Tool
-from agentenv_trl.signatures import describe
 
 _DESCRIPTION = "Take an action, and see what follows."
 

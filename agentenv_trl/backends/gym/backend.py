@@ -11,8 +11,8 @@ from agentenv_trl.backends.gym.actions import step_tool
 from agentenv_trl.backends.gym.world import GymFleetWorld, GymWorld
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.extras import require
 from agentenv_trl.core.task import Task
-from agentenv_trl.extras import require
 
 _SPLITS = {"train": 2000, "eval": 200}
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from agentenv_trl.backends.gym.world import FORFEIT
 from agentenv_trl.core.errors import SetupError, ToolError
-from agentenv_trl.extras import require
-from agentenv_trl.keywords import did_you_mean
+from agentenv_trl.core.extras import require
+from agentenv_trl.core.keywords import did_you_mean
 
 PROMPT = "Play this game. Make each move with the tool `step`."
 _one_at_a_time = threading.Lock()
@@ -21,16 +21,16 @@ class Games:
     game_id: str
     keywords: Mapping[str, Any] = field(default_factory=dict)
 
-    def __call__(self) -> "Game":
+    def __call__(self) -> "TextArenaEnv":
         require("textarena", "textarena")
         from textarena.envs.registration import ENV_REGISTRY
 
         if self.game_id not in ENV_REGISTRY:
             raise SetupError(f"TextArena has no game {self.game_id!r}.{did_you_mean(self.game_id, ENV_REGISTRY)}")
-        return Game(self)
+        return TextArenaEnv(self)
 
 
-class Game:
+class TextArenaEnv:
     def __init__(self, games: Games) -> None:
         self._games = games
 

@@ -8,8 +8,8 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from agentenv_trl.backends.fleet_driver import Mask, Simulator
-from agentenv_trl.backends.gym.world import Step, reset, step, view
+from agentenv_trl.backends.fleet.simulator import Mask, Simulator
+from agentenv_trl.backends.gym.world import GymStep, reset, step, view
 from agentenv_trl.core.errors import SetupError
 
 Make = Callable[[int], Any]
@@ -36,8 +36,8 @@ class SeparateEnvs(Simulator):
     def step(self, actions: list[Any], mask: Mask) -> Any:
         return self._each(step, actions, mask)
 
-    def _each(self, method: Callable[..., Step], values: list[Any], mask: Mask) -> dict[int, Step | Exception]:
-        results: dict[int, Step | Exception] = {}
+    def _each(self, method: Callable[..., GymStep], values: list[Any], mask: Mask) -> dict[int, GymStep | Exception]:
+        results: dict[int, GymStep | Exception] = {}
         for slot in np.flatnonzero(mask).tolist():
             try:
                 results[slot] = method(self._env.envs[slot], values[slot])
@@ -73,7 +73,7 @@ class SharedArrays(Simulator):
         results = {}
         for slot in np.flatnonzero(mask).tolist():
             observations, _ = self._single.reset(seed=starts[slot])
-            results[slot] = Step(view(None, next(iterate(self._single.observation_space, observations))))
+            results[slot] = GymStep(view(None, next(iterate(self._single.observation_space, observations))))
             for layer, single, name, before in self._state:
                 vars(layer)[name][*before, slot] = vars(single)[name][*before, 0]
         return results
@@ -88,7 +88,7 @@ class SharedArrays(Simulator):
         seen = list(iterate(env.observation_space, observations))
         flags = {name: info[name] for name in ("is_success", "success") if name in info}
         results = {
-            slot: Step(
+            slot: GymStep(
                 view(None, seen[slot]),
                 float(rewards[slot]),
                 bool(terminated[slot]),

@@ -20,7 +20,7 @@ _MAX_NUMBERS = 2000
 _COLOURS = ("grey", "red", "green", "yellow", "blue", "magenta", "cyan", "white")
 
 
-class Step(NamedTuple):
+class GymStep(NamedTuple):
     view: str
     reward: float = 0.0
     terminated: bool = False
@@ -28,13 +28,13 @@ class Step(NamedTuple):
     info: Mapping[str, Any] = {}
 
 
-def reset(env: Any, seed: int) -> Step:
-    return Step(view(env, env.reset(seed=seed)[0]))
+def reset(env: Any, seed: int) -> GymStep:
+    return GymStep(view(env, env.reset(seed=seed)[0]))
 
 
-def step(env: Any, action: Any) -> Step:
+def step(env: Any, action: Any) -> GymStep:
     observation, reward, terminated, truncated, info = env.step(action)
-    return Step(view(env, observation), float(reward), bool(terminated), bool(truncated), info)
+    return GymStep(view(env, observation), float(reward), bool(terminated), bool(truncated), info)
 
 
 def view(env: Any, observation: Any) -> str:
@@ -104,7 +104,7 @@ class GymWorld(World):
             self.finish()
         return last.view
 
-    def _step(self, action: Any) -> Step:
+    def _step(self, action: Any) -> GymStep:
         return step(self._env, action)
 
     def score(self, reply: str) -> Score:
@@ -130,7 +130,7 @@ class GymFleetWorld(GymWorld, FleetWorld):
     def reset(self, task: Task) -> None:  # type: ignore[override]
         self._last = self.lease.reset(task.seed).result()
 
-    def _step(self, action: Any) -> Step:
+    def _step(self, action: Any) -> GymStep:
         return self.lease.step(action).result()  # type: ignore[no-any-return]
 
     def close(self) -> None:  # type: ignore[override]

@@ -8,23 +8,23 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.dataset import functions_named
-from agentenv_trl.backends.mcp.config import Options, Server, Servers, names_workspace, read_servers
-from agentenv_trl.backends.mcp.pool import Files, Instance, Listings, Pool
+from agentenv_trl.backends.mcp.config import McpOptions, Server, Servers, names_workspace, read_servers
+from agentenv_trl.backends.mcp.pool import Files, Listings, RunningServers, ServerPool
 from agentenv_trl.backends.mcp.world import McpWorld, Route
-from agentenv_trl.backends.schemas import aliases, argument_parser, defuse_schema, tidied
+from agentenv_trl.chat.schemas import aliases, argument_parser, defuse_schema, tidied
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
+from agentenv_trl.core.keywords import checked_keywords, did_you_mean
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.signatures import accepts, check_arguments
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context
-from agentenv_trl.keywords import checked_keywords, did_you_mean
-from agentenv_trl.kit.signals import SignalAwareExecutor
-from agentenv_trl.signatures import accepts, check_arguments
-from agentenv_trl.tasks.workspace import Workspace
+from agentenv_trl.kit.workspace import Workspace
+from agentenv_trl.workers.main_thread import SignalAwareExecutor
 
 _FUNCTIONS = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}
 _DEFINING = (*_FUNCTIONS, "path_arguments", "baseline", "needs_reply", "timeout_is_mistake")
@@ -32,7 +32,7 @@ _DEFINING = (*_FUNCTIONS, "path_arguments", "baseline", "needs_reply", "timeout_
 
 class McpBackend(Backend):
     def __init__(
-        self, servers: dict[str, Server], options: Options, files: Sequence[Files], settings: Settings
+        self, servers: dict[str, Server], options: McpOptions, files: Sequence[Files], settings: Settings
     ) -> None:
         """`files` holds those of the first task, and those of one more if the tasks differ in them."""
         self._arguments, self._servers = (servers, options, files, settings), servers
@@ -43,7 +43,7 @@ class McpBackend(Backend):
         shared = _shared(servers, options.shared)
         own = {name: each for name, each in servers.items() if name not in shared}
         _warn_of_fixed_paths(own)
-        self._pool = Pool(own, shared, options.baseline)
+        self._pool = ServerPool(own, shared, options.baseline)
         self._stages_late = len(files) > 1 and not options.reads_files_at_start
         self._starts_ahead = options.start_ahead and (len(files) == 1 or self._stages_late)
         self._listings = runtime.run(self._discover(files[0], settings.reset_timeout))
@@ -71,7 +71,7 @@ class McpBackend(Backend):
         return SignalAwareExecutor()
 
     def preparation(self, world: Any, context: Context) -> Callable[[], object]:
-        async def use(instance: Instance) -> Instance:
+        async def use(instance: RunningServers) -> RunningServers:
             world.instance, context.workspace = instance, instance.workspace
             await instance.check(self._listings)
             return instance
@@ -115,7 +115,7 @@ class McpBackend(Backend):
 
 def connect(servers: Servers, tasks: list[Task], settings: Settings, keywords: dict[str, Any]) -> McpBackend:
     unknown, wrong = "AgentEnv.mcp has no option {name!r}.", "The option `{name}` is wrong: {why}."
-    options = checked_keywords(Options, keywords, unknown=unknown, wrong=wrong, also_known=Settings.model_fields)
+    options = checked_keywords(McpOptions, keywords, unknown=unknown, wrong=wrong, also_known=Settings.model_fields)
     if not tasks:
         raise SetupError("MCP servers have no tasks of their own. Pass `tasks`, or `--tasks FILE`.")
     if options.score is None and settings.judge is None:
@@ -124,7 +124,7 @@ def connect(servers: Servers, tasks: list[Task], settings: Settings, keywords: d
     return McpBackend(read_servers(servers), options, files, settings)
 
 
-def _function(options: Options, name: str) -> Callable[..., Any] | None:
+def _function(options: McpOptions, name: str) -> Callable[..., Any] | None:
     given, parameters = getattr(options, name), _FUNCTIONS[name]
     function = None if given is None else functions_named([given], name)[0]
     if function is not None and not accepts(function, parameters, {}):

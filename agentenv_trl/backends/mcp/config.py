@@ -10,9 +10,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.signatures import map_texts
-from agentenv_trl.tasks.readers import read_file
-from agentenv_trl.tasks.rows import read_text
+from agentenv_trl.core.signatures import map_texts
+from agentenv_trl.data.readers import read_file
+from agentenv_trl.data.rows import read_text
 
 Servers = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -25,7 +25,7 @@ _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _WORKSPACE_VARIABLES = ("workspace", "workspaceFolder")
 
 
-class Options(BaseModel, frozen=True):
+class McpOptions(BaseModel, frozen=True):
     """The keywords of `AgentEnv.mcp`."""
 
     score: Any = None

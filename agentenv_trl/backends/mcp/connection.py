@@ -27,7 +27,7 @@ _MAX_PAGES = 1000
 _LOG_BYTES = 1000
 
 
-class Connection:
+class McpConnection:
     """The package's contexts must be left by the task that entered them, so a task of its own holds the session."""
 
     def __init__(self, name: str, server: Server, workspace: Path) -> None:

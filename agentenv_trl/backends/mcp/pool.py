@@ -9,27 +9,27 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_trl.backends.mcp.config import WORKSPACE, Server
-from agentenv_trl.backends.mcp.connection import Connection
+from agentenv_trl.backends.mcp.connection import McpConnection
 from agentenv_trl.core.errors import WorldError
 from agentenv_trl.core.folder import TemporaryFolder
 from agentenv_trl.core.janitor import make_workspace
+from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.core.task import TaskFile
-from agentenv_trl.signatures import map_texts
-from agentenv_trl.tasks.workspace import Workspace
+from agentenv_trl.kit.workspace import Workspace
 
 Listings = dict[str, list[dict[str, Any]]]
 """The tools of each server."""
 Files = tuple[TaskFile, ...]
 
 
-class Instance:
+class RunningServers:
     """A workspace, and a session with each of some servers. It is used once."""
 
     def __init__(
         self, servers: Mapping[str, Server], starts: asyncio.Semaphore, baseline: Path | None = None, files: Files = ()
     ) -> None:
         self.workspace = TemporaryFolder(make_workspace)
-        self.connections: dict[str, Connection] = {}
+        self.connections: dict[str, McpConnection] = {}
         self._baseline, self._files = baseline, files
         self._filling: asyncio.Future[None] | None = None
         self.ready = asyncio.create_task(self._start(servers, starts))
@@ -44,7 +44,7 @@ class Instance:
             self._filling = asyncio.ensure_future(asyncio.to_thread(self._fill, folder))
             await asyncio.shield(self._filling)
             for name, server in servers.items():
-                self.connections[name] = Connection(name, server, folder)
+                self.connections[name] = McpConnection(name, server, folder)
             listings = {name: await connection.list_tools() for name, connection in self.connections.items()}
         return dict(map_texts(self.as_shown, listings))
 
@@ -79,23 +79,23 @@ def _digest(tools: list[dict[str, Any]]) -> set[str]:
     return {json.dumps([tool["name"], tool.get("inputSchema")], sort_keys=True) for tool in tools}
 
 
-class Pool:
+class ServerPool:
     """Starts instances, and holds the shared one and the spares until it is closed."""
 
     def __init__(self, own: Mapping[str, Server], shared: Mapping[str, Server], baseline: Path | None) -> None:
         self._own, self._shared, self._baseline = own, shared, baseline
-        self.spares: deque[Instance] = deque()
+        self.spares: deque[RunningServers] = deque()
         """Any episode may take one, so all must have the same files."""
-        self._common: Instance | None = None
+        self._common: RunningServers | None = None
         # Starting is mostly computing. With this limit, the servers that are waited for start before the spares.
         self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
-    def new(self, files: Files) -> Instance:
-        return Instance(self._own, self._starts, self._baseline, files)
+    def new(self, files: Files) -> RunningServers:
+        return RunningServers(self._own, self._starts, self._baseline, files)
 
-    async def common(self, expected: Listings | None = None) -> Instance:
+    async def common(self, expected: Listings | None = None) -> RunningServers:
         """The shared servers. They are started again if one has died."""
-        self._common = common = self._common or Instance(self._shared, asyncio.Semaphore())
+        self._common = common = self._common or RunningServers(self._shared, asyncio.Semaphore())
         try:
             await (asyncio.shield(common.ready) if expected is None else common.check(expected))
         except Exception:

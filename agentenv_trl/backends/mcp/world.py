@@ -9,19 +9,19 @@ from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv_trl.backends.mcp.config import Options
-from agentenv_trl.backends.mcp.connection import Connection
-from agentenv_trl.backends.mcp.pool import Instance
+from agentenv_trl.backends.mcp.config import McpOptions
+from agentenv_trl.backends.mcp.connection import McpConnection
+from agentenv_trl.backends.mcp.pool import RunningServers
 from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.content import as_text, joined
 from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.failures import FailureRule
 from agentenv_trl.core.images import picture_in
+from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.score import NO_SCORE, Score
+from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
-from agentenv_trl.keywords import did_you_mean
-from agentenv_trl.signatures import map_texts
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Route:
 class McpWorld(World):
     """In a `def`, `call` and `data` wait for their result. In an `async def`, await them."""
 
-    def __init__(self, options: Options, routes: Mapping[str, Route], rule: FailureRule, suspects: set[str]) -> None:
+    def __init__(self, options: McpOptions, routes: Mapping[str, Route], rule: FailureRule, suspects: set[str]) -> None:
         """All worlds share `suspects`: the servers that several use, and on which any call was cut off."""
         self._options, self._routes, self._rule, self._suspects = options, routes, rule, suspects
         self._overran: set[str] = set()
         """The servers that may still be busy with a call of this episode's that was cut off."""
-        self.instance: Instance | None = None
-        self.connections: dict[str, Connection] = {}
+        self.instance: RunningServers | None = None
+        self.connections: dict[str, McpConnection] = {}
 
     def call(self, name: str, /, **arguments: Any) -> Any:
         """The text of any tool's result, whatever the access rules. The tool's error raises `ToolError`."""

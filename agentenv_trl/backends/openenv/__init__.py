@@ -5,7 +5,7 @@ thread for each game, and after a lost connection that client plays on in a sess
 """
 
 from agentenv_trl.backends.openenv.backend import connect
-from agentenv_trl.backends.openenv.connection import Step
+from agentenv_trl.backends.openenv.connection import StepResult
 from agentenv_trl.backends.openenv.world import RemoteWorld
 
-__all__ = ["RemoteWorld", "Step", "connect"]
+__all__ = ["RemoteWorld", "StepResult", "connect"]

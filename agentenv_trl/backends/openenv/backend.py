@@ -9,22 +9,22 @@ from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.discovery import OpenEnvHttp, with_probed_tools
 from agentenv_trl.backends.openenv.game import Game
-from agentenv_trl.backends.openenv.options import Options
+from agentenv_trl.backends.openenv.options import OpenEnvOptions
 from agentenv_trl.backends.openenv.served import ServedGame
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tasks import Plan, given_plans, listed_plans, with_a_split_to_train_on
+from agentenv_trl.backends.openenv.tasks import RemoteTask, given_tasks, listed_tasks, with_a_split_to_train_on
 from agentenv_trl.backends.openenv.world import RemoteWorld, attach_game
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.signatures import marked_tools
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context, World
-from agentenv_trl.signatures import marked_tools
 
 
 class RemoteBackend(Backend):
-    def __init__(self, name: str, sessions: Sessions, plans: list[Plan], worlds: ClassBackend) -> None:
+    def __init__(self, name: str, sessions: Sessions, plans: list[RemoteTask], worlds: ClassBackend) -> None:
         self.name = name if worlds.world is RemoteWorld else worlds.name
         self.has_expert = worlds.has_expert
         self.sessions, self._plans, self._worlds = sessions, {plan.task.id: plan for plan in plans}, worlds
@@ -64,7 +64,7 @@ class RemoteBackend(Backend):
     def _overrides(self, method: str) -> bool:
         return getattr(self._worlds.world, method) is not getattr(RemoteWorld, method)
 
-    def _plan(self, task: Task) -> Plan:
+    def _plan(self, task: Task) -> RemoteTask:
         if task.id not in self._plans:
             raise SetupError(f"Task {task.id!r} is not one of those that this AgentEnv was made with.")
         return self._plans[task.id]
@@ -92,8 +92,8 @@ def connect(
     world_kwargs: Mapping[str, Any] | None = None,
     **keywords: Any,
 ) -> tuple[Backend, list[Task]]:
-    """Wait for the server, and learn its tasks and tools. `keywords` are the fields of `Options`."""
-    options, worlds = Options.of(keywords, ("world", "world_kwargs")), _checked_worlds(world, world_kwargs)
+    """Wait for the server, and learn its tasks and tools. `keywords` are the fields of `OpenEnvOptions`."""
+    options, worlds = OpenEnvOptions.of(keywords, ("world", "world_kwargs")), _checked_worlds(world, world_kwargs)
     address = Address(url, options)
     if tasks is None and world.default_tasks.__func__ is not World.default_tasks.__func__:  # type: ignore[attr-defined]
         tasks = list(world.default_tasks())
@@ -102,13 +102,13 @@ def connect(
         sessions = Sessions(address, options, settings)
         name = web.name()
         try:
-            listed = listed_plans(web.tasks(name) if name else {}, needs_prompts=tasks is None)
+            listed = listed_tasks(web.tasks(name) if name else {}, needs_prompts=tasks is None)
             if tasks is None and not listed:
                 raise SetupError(
                     f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is "
                     'the prompt: AgentEnv(url, [Task(id=str(n), prompt="") for n in range(1000)]).'
                 )
-            plans = with_a_split_to_train_on(listed, settings) if tasks is None else given_plans(tasks, listed)
+            plans = with_a_split_to_train_on(listed, settings) if tasks is None else given_tasks(tasks, listed)
             if not all(plan.offer.served for plan in plans):
                 plans = with_probed_tools(plans, worlds, sessions, web)
         except WorldError as error:

@@ -32,7 +32,7 @@ _SILENT = logging.Logger("agentenv_trl.websockets", logging.CRITICAL)
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     """A server's answer to a reset or an action."""
 
     observation: dict[str, Any]
@@ -63,7 +63,7 @@ class _ConnectWithoutRedirects(connect):
         return exc
 
 
-class Connection:
+class OpenEnvConnection:
     def __init__(self, socket: ClientConnection) -> None:
         self.opened_at = time.monotonic()
         self._socket = socket
@@ -73,7 +73,7 @@ class Connection:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def open(cls, address: Address, peer: tuple[str, int] | None, timeout: float) -> "Connection":
+    async def open(cls, address: Address, peer: tuple[str, int] | None, timeout: float) -> "OpenEnvConnection":
         """Connect to `peer`, which is one of the host's IP addresses. With no `peer`, connect through the proxy."""
         route: dict[str, Any] = {} if peer is None else {"host": peer[0], "port": peer[1], "proxy": None}
         socket = await _ConnectWithoutRedirects(
@@ -93,7 +93,7 @@ class Connection:
     def healthy(self) -> bool:
         return self._failure is None
 
-    async def play(self, kind: str, data: dict[str, Any]) -> Step:
+    async def play(self, kind: str, data: dict[str, Any]) -> StepResult:
         """Send a `reset` or a `step`."""
         answer = await self.request({"type": kind, "data": data}, "observation")
         observation, reward, done = answer.get("observation"), answer.get("reward"), answer.get("done", False)
@@ -101,7 +101,7 @@ class Connection:
             raise self.drop(bad_reply(f"a malformed observation: {answer!r:.200}"))
         inner = observation.pop("metadata", None)
         metadata = answer.get("metadata") or inner
-        return Step(observation, reward, done, metadata if isinstance(metadata, dict) else {})
+        return StepResult(observation, reward, done, metadata if isinstance(metadata, dict) else {})
 
     async def request(self, message: dict[str, Any], expected: str) -> dict[str, Any]:
         match reply := self._parse(await self._exchange(encode(message))):

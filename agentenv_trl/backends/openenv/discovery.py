@@ -12,7 +12,7 @@ from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.connection import ServerError
 from agentenv_trl.backends.openenv.game import LIST_TOOLS, Game, check_opened, listed_tools
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tasks import Plan
+from agentenv_trl.backends.openenv.tasks import RemoteTask
 from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.backends.openenv.world import RemoteWorld, attach_game
 from agentenv_trl.core import runtime
@@ -54,10 +54,12 @@ class OpenEnvHttp(Http):
         return []
 
 
-def with_probed_tools(plans: list[Plan], worlds: ClassBackend, sessions: Sessions, web: OpenEnvHttp) -> list[Plan]:
+def with_probed_tools(
+    plans: list[RemoteTask], worlds: ClassBackend, sessions: Sessions, web: OpenEnvHttp
+) -> list[RemoteTask]:
     """A probe may start a container on the server, so by default we probe only one task for each `agent`."""
 
-    def kind(plan: Plan) -> str:
+    def kind(plan: RemoteTask) -> str:
         return plan.task.id if sessions.options.probe_each_task else plan.agent
 
     @functools.cache  # tasks with the same tools share them
@@ -72,7 +74,7 @@ def with_probed_tools(plans: list[Plan], worlds: ClassBackend, sessions: Session
     return [replace(plan, offer=offers[kind(plan)], needs_reply=offers[kind(plan)].takes_reply) for plan in plans]
 
 
-def _reset_arguments(plan: Plan, worlds: ClassBackend, sessions: Sessions) -> dict[str, Any]:
+def _reset_arguments(plan: RemoteTask, worlds: ClassBackend, sessions: Sessions) -> dict[str, Any]:
     """We build a world to get them, since a subclass may change them."""
     world, context = worlds.make(), Context(plan.task)
     assert isinstance(world, RemoteWorld)

@@ -29,7 +29,7 @@ class TaskFacts(BaseModel):
     """The deadlines of the tools that the server times itself."""
 
 
-class Request(BaseModel):
+class ExtensionRequest(BaseModel):
     """Sent with an action. The server then answers a game's last call at once, and we ask for the score later."""
 
     number: int
@@ -39,7 +39,7 @@ class Request(BaseModel):
     final_reply: bool = False
 
 
-class Report(BaseModel):
+class ExtensionResponse(BaseModel):
     """Sent with an observation."""
 
     number: int = 0
@@ -62,7 +62,7 @@ class Report(BaseModel):
     tools: list[dict[str, Any]] | None = None
 
     @classmethod
-    def saying(cls, text: str, **fields: Any) -> "Report":
+    def saying(cls, text: str, **fields: Any) -> "ExtensionResponse":
         images = [base64.b64encode(picture.data).decode() for picture in pictures_of(text).values()]
         return cls(text=text, images=images, **fields)
 

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any
 
-from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step, bad_reply
+from agentenv_trl.backends.openenv.connection import OpenEnvConnection, ServerError, StepResult, bad_reply
 from agentenv_trl.backends.openenv.sessions import Sessions
-from agentenv_trl.backends.openenv.tasks import Plan
+from agentenv_trl.backends.openenv.tasks import RemoteTask
 from agentenv_trl.backends.openenv.tools import STEP
 from agentenv_trl.core import deadline
 from agentenv_trl.core.content import as_text, joined
@@ -13,9 +13,9 @@ from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.images import Picture, picture_in
 from agentenv_trl.core.score import Score
+from agentenv_trl.core.signatures import check_arguments, invalid_arguments
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Context
-from agentenv_trl.signatures import check_arguments, invalid_arguments
 
 LIST_TOOLS = {"type": "list_tools"}
 _MAX_OPEN_TURNS = 100
@@ -24,14 +24,14 @@ _RAISED_IN_A_STEP = ("EXECUTION_ERROR", "VALIDATION_ERROR", "SESSION_ERROR")
 
 
 class Game:
-    def __init__(self, sessions: Sessions, plan: Plan, context: Context) -> None:
+    def __init__(self, sessions: Sessions, plan: RemoteTask, context: Context) -> None:
         self.plan = plan
         self.rewards: list[float] = []
         self.done = False
         self.sessions, self._context = sessions, context
         self._options, self._rule = sessions.options, sessions.settings.rule
         self._key = object()
-        self._connection: Connection | None = None
+        self._connection: OpenEnvConnection | None = None
         self._opening: list[Any] | None = None
         self._replies_sent = 0
         self._scored = self._cut_short = False
@@ -40,7 +40,7 @@ class Game:
         task = self._context.task
         return {"seed": task.seed, **self.plan.selector, **task.config}
 
-    async def open(self, arguments: dict[str, Any]) -> Step:
+    async def open(self, arguments: dict[str, Any]) -> StepResult:
         await self.close()  # a subclass may reset twice, and must not wait for its own session
         self._connection, step = await self.sessions.start(self._key, arguments, self._context)
         self._context.check_overrun = lambda: self._open_connection.check_alive()
@@ -49,19 +49,19 @@ class Game:
         self.sessions.seeds.see(self._context.task.id, self._opening, self.opening_text(step))
         return step
 
-    async def _check_opening(self, step: Step) -> None:
+    async def _check_opening(self, step: StepResult) -> None:
         check_opened(step)
         if not self.plan.offer.takes_actions:
             listing = await self._send(LIST_TOOLS)
             self.plan.offer.check_same(listed_tools(listing), self._context.task.id)
 
-    def opening_text(self, step: Step) -> str:
+    def opening_text(self, step: StepResult) -> str:
         # Environments with tools have no fields of their own, and put their opening in the metadata.
         if step.observation or not step.metadata:
             return observation_text(step)
         return _text(step.metadata.get("prompt") or step.metadata.get("message") or step.metadata)
 
-    async def step(self, action: dict[str, Any]) -> Step:
+    async def step(self, action: dict[str, Any]) -> StepResult:
         """Take an action, and end the episode if the server says that it is done."""
         try:
             return await self._act(action)
@@ -69,10 +69,10 @@ class Game:
             if self.done:
                 self._context.finished = True
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Step:
+    async def call(self, name: str, arguments: dict[str, Any]) -> StepResult:
         return self._checked(await self.step(call_action(name, arguments)))
 
-    def text(self, step: Step) -> str:
+    def text(self, step: StepResult) -> str:
         is_result = "tool_name" in step.observation and not self.plan.offer.takes_actions
         return result_text(step.observation.get("result")) if is_result else observation_text(step)
 
@@ -127,7 +127,7 @@ class Game:
         self._scored = self.sessions.has_scored = True
 
     @property
-    def _open_connection(self) -> Connection:
+    def _open_connection(self) -> OpenEnvConnection:
         if self._connection is None:
             raise WorldError("the game was not reset. An own `reset` must `await super().reset(task)`", "not_reset")
         return self._connection
@@ -135,14 +135,14 @@ class Game:
     def _drop(self, error: WorldError) -> WorldError:
         return self._open_connection.drop(error)
 
-    async def _send(self, action: dict[str, Any]) -> Step:
+    async def _send(self, action: dict[str, Any]) -> StepResult:
         try:
             return await self._open_connection.play("step", action)
         except asyncio.CancelledError:  # a missed deadline ends the session, even if it counts as a mistake
             self._end_as_it_stands()
             raise
 
-    async def _act(self, action: dict[str, Any]) -> Step:
+    async def _act(self, action: dict[str, Any]) -> StepResult:
         if self.done:  # some servers would take the step, and repeat their reward
             raise ToolError(OVER)
         arguments = action.get("arguments") if action.get("type") == "call_tool" else action
@@ -163,7 +163,7 @@ class Game:
             self.sessions.seeds.see(self._context.task.id, [*opening, action], step.observation)
         return step
 
-    def _check_answers(self, step: Step, action: dict[str, Any]) -> None:
+    def _check_answers(self, step: StepResult, action: dict[str, Any]) -> None:
         if (answered := step.observation.get("tool_name", action["tool_name"])) != action["tool_name"]:
             raise self._drop(bad_reply(f"the result of {answered!r:.80} for a call of {action['tool_name']!r}"))
 
@@ -193,7 +193,7 @@ class Game:
             return [((), error.text)]
         return problems if all(not path or path[0] in fields for path, _ in problems) else []
 
-    def _checked(self, step: Step) -> Step:
+    def _checked(self, step: StepResult) -> StepResult:
         """Raise a tool's error. As in MCP, it is the model's mistake, unless it reports a timeout or an outage."""
         error, result = step.observation.get("error"), step.observation.get("result")
         if isinstance(error, dict):
@@ -236,19 +236,19 @@ def call_action(name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     return {"type": "call_tool", "tool_name": name, "arguments": arguments}
 
 
-def check_opened(step: Step) -> None:
+def check_opened(step: StepResult) -> None:
     if step.done:
         reason = step.metadata.get("error", "the game is over before its first move")
         raise WorldError(f"the server's reset failed: {reason!s:.1000}", "reset_error")
 
 
-def listed_tools(step: Step) -> Any:
+def listed_tools(step: StepResult) -> Any:
     if not step.observation.get("tools") and "error" in step.metadata:
         raise WorldError(f"the server could not list its tools: {step.metadata['error']!s:.1000}", "server_error")
     return step.observation.get("tools")
 
 
-def observation_text(step: Step) -> str:
+def observation_text(step: StepResult) -> str:
     """A lone text field as it is, and anything else as JSON."""
     values = list(step.observation.values())
     if len(values) == 1 and isinstance(values[0], str):

@@ -8,7 +8,7 @@ from pydantic import Field
 from agentenv_trl.backends.address import ConnectionOptions
 
 
-class Options(ConnectionOptions):
+class OpenEnvOptions(ConnectionOptions):
     server_kind = "an OpenEnv server"
 
     reward: Literal["last", "sum"] | None = None

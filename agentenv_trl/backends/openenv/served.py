@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from agentenv_trl.backends.openenv.connection import ServerError, Step, bad_reply
-from agentenv_trl.backends.openenv.extension import KEY, Report, Request
+from agentenv_trl.backends.openenv.connection import ServerError, StepResult, bad_reply
+from agentenv_trl.backends.openenv.extension import KEY, ExtensionRequest, ExtensionResponse
 from agentenv_trl.backends.openenv.game import Game, call_action
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.episode import OVER
@@ -13,10 +13,10 @@ from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldErr
 from agentenv_trl.core.images import with_pictures
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.score import Score
+from agentenv_trl.core.signatures import check_size
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.core.world import Call
-from agentenv_trl.signatures import check_size
 
 
 class ServedGame(Game):
@@ -29,24 +29,24 @@ class ServedGame(Game):
         chosen = {} if task.seed == Task(id=task.id, prompt="").seed else {"seed": task.seed}
         return {**self.plan.selector, **chosen}
 
-    async def _check_opening(self, step: Step) -> None:
+    async def _check_opening(self, step: StepResult) -> None:
         report = self._report(step)
         self.plan.offer.check_same(report.tools, self._context.task.id)
         self._follow(report)
 
-    def opening_text(self, step: Step) -> str:
+    def opening_text(self, step: StepResult) -> str:
         return self.text(step)
 
-    def text(self, step: Step) -> str:
+    def text(self, step: StepResult) -> str:
         report = self._report(step)
         return with_pictures(_as_written(report.text), report.pictures)
 
-    async def step(self, action: dict[str, Any]) -> Step:
+    async def step(self, action: dict[str, Any]) -> StepResult:
         if action.get("type") != "call_tool":
             raise SetupError("This server has tools. Use `await self.call(name, **arguments)` in place of `step`.")
         return await self.call(action["tool_name"], action.get("arguments", {}))
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> Step:
+    async def call(self, name: str, arguments: dict[str, Any]) -> StepResult:
         if self.done:
             raise ToolError(OVER)
         check_size(arguments)  # the server checks the values, in the words of a local world
@@ -79,11 +79,13 @@ class ServedGame(Game):
         # Our episode adds the rewards of the turns again.
         return Score(step.reward - sum(self._context.rewards), report.solved, report.metrics, report.reason)
 
-    async def _request(self, action: dict[str, Any], kind: Any, final_reply: bool = False) -> tuple[Step, Report]:
+    async def _request(
+        self, action: dict[str, Any], kind: Any, final_reply: bool = False
+    ) -> tuple[StepResult, ExtensionResponse]:
         self._requests += 1
         refused = [self._as_refused(call) for call in self._context.calls[self._calls_told :] if call.mistake]
         self._calls_told = len(self._context.calls) + (self._context.calling is not None)
-        request = Request(number=self._requests, kind=kind, refused=refused, final_reply=final_reply)
+        request = ExtensionRequest(number=self._requests, kind=kind, refused=refused, final_reply=final_reply)
         try:
             step = await self._send({**action, "metadata": {KEY: dict(request)}})
         except ServerError as error:
@@ -105,7 +107,7 @@ class ServedGame(Game):
             return name, None
         return name, None if offered and isinstance(call.arguments, dict) else call.arguments
 
-    def _follow(self, report: Report) -> None:
+    def _follow(self, report: ExtensionResponse) -> None:
         """End our episode if the server's has ended. Ours counts `max_calls` itself, so that ending is left to it."""
         self.done = report.ending is not None
         self._context.rewards += report.rewards
@@ -114,9 +116,9 @@ class ServedGame(Game):
         if self.done and not at_limit:
             self._context.finished = True
 
-    def _report(self, step: Step) -> Report:
+    def _report(self, step: StepResult) -> ExtensionResponse:
         try:
-            report = Report.model_validate(step.metadata.get(KEY))
+            report = ExtensionResponse.model_validate(step.metadata.get(KEY))
         except ValidationError:
             raise self._drop(bad_reply("an answer that is not a served world's")) from None
         if report.crash is not None:

@@ -14,8 +14,8 @@ from websockets.exceptions import InvalidHandshake, InvalidStatus
 
 from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.connections import BRIEF_SECONDS, backoff
-from agentenv_trl.backends.openenv.connection import Connection, ServerError, Step
-from agentenv_trl.backends.openenv.options import Options
+from agentenv_trl.backends.openenv.connection import OpenEnvConnection, ServerError, StepResult
+from agentenv_trl.backends.openenv.options import OpenEnvOptions
 from agentenv_trl.backends.openenv.seeds import SeedWatch
 from agentenv_trl.backends.waiting import WaitingLine
 from agentenv_trl.core import deadline
@@ -33,7 +33,7 @@ _REFUSAL_SECONDS = 5.0
 class Sessions:
     """All games on one server share this. Everything here runs on the background loop."""
 
-    def __init__(self, address: Address, options: Options, settings: Settings) -> None:
+    def __init__(self, address: Address, options: OpenEnvOptions, settings: Settings) -> None:
         self.address, self.options, self.settings = address, options, settings
         self.seeds = SeedWatch(address.url)
         self.has_scored = False
@@ -44,7 +44,7 @@ class Sessions:
         self._capacity: int | None = None  # a server tells its capacity only when it is full
         self._full_since: float | None = None
         self._most_games = 0  # since the server has been full
-        self._idle: dict[Connection, asyncio.TimerHandle] = {}
+        self._idle: dict[OpenEnvConnection, asyncio.TimerHandle] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._down: tuple[float, float] | None = None  # the first and the last failure of an outage
         self._good_peer: tuple[str, int] | None = None
@@ -53,7 +53,9 @@ class Sessions:
     def __reduce__(self) -> tuple[Any, ...]:
         return Sessions, (self.address, self.options, self.settings)
 
-    async def start(self, game: object, arguments: dict[str, Any], context: Context | None) -> tuple[Connection, Step]:
+    async def start(
+        self, game: object, arguments: dict[str, Any], context: Context | None
+    ) -> tuple[OpenEnvConnection, StepResult]:
         """A connection, and its answer to `reset(**arguments)`. Without a `context`, this is a brief probe."""
         if not self._line:
             self._full_since, self._most_games = None, 0
@@ -68,7 +70,7 @@ class Sessions:
             context.on_end.append(partial(asyncio.get_running_loop().call_later, 2 * BRIEF_SECONDS, self._leave, game))
         return started
 
-    async def release(self, game: object, connection: Connection | None, reusable: bool) -> None:
+    async def release(self, game: object, connection: OpenEnvConnection | None, reusable: bool) -> None:
         self._games.discard(game)
         try:
             if connection is not None and not (reusable and self._keep(connection)):
@@ -84,7 +86,7 @@ class Sessions:
                 self._capacity = None  # the server may be restarted with more room before the next batch
             self._line.wake()
 
-    def _keep(self, connection: Connection) -> bool:
+    def _keep(self, connection: OpenEnvConnection) -> bool:
         life_left = (self.options.max_connection_age or 0) - (time.monotonic() - connection.opened_at)
         other_ranks_wait = self._capacity is not None and _ranks() > 1
         if connection.healthy and life_left > 0 and not other_ranks_wait:
@@ -96,16 +98,16 @@ class Sessions:
             self._expire(connection)
         await asyncio.gather(*self._closing)
 
-    def _expire(self, connection: Connection) -> None:
+    def _expire(self, connection: OpenEnvConnection) -> None:
         self._idle.pop(connection).cancel()
         self._close_later(connection)
 
-    def _close_later(self, connection: Connection) -> None:
+    def _close_later(self, connection: OpenEnvConnection) -> None:
         task = asyncio.create_task(connection.close())
         self._closing.add(task)
         task.add_done_callback(self._closing.discard)
 
-    async def _try_to_start(self, arguments: dict[str, Any]) -> tuple[Connection, Step]:
+    async def _try_to_start(self, arguments: dict[str, Any]) -> tuple[OpenEnvConnection, StepResult]:
         while self._idle:
             connection, expiry = self._idle.popitem()
             expiry.cancel()
@@ -117,7 +119,7 @@ class Sessions:
         connection = await self._connect()
         return connection, await self._reset(connection, arguments)
 
-    async def _reset(self, connection: Connection, arguments: dict[str, Any]) -> Step:
+    async def _reset(self, connection: OpenEnvConnection, arguments: dict[str, Any]) -> StepResult:
         try:
             return await connection.play("reset", arguments)
         except BaseException:
@@ -129,7 +131,7 @@ class Sessions:
 
     async def _start_when_free(
         self, arguments: dict[str, Any], ticket: asyncio.Event, can_wait: bool
-    ) -> tuple[Connection, Step]:
+    ) -> tuple[OpenEnvConnection, StepResult]:
         """A game that can wait sleeps while our own fill the server. It polls if others do, as they leave unseen."""
         pauses = backoff()
         while True:
@@ -184,7 +186,7 @@ class Sessions:
         room = "is full" if self._capacity is None else f"has room for {self._capacity} at once"
         return f"{self.address.url} {room}, so games wait for a session. {_advice(len(self._games), _ranks())}"
 
-    async def _connect(self) -> Connection:
+    async def _connect(self) -> OpenEnvConnection:
         pauses, down = backoff(), 0.0
         while True:
             tried_at = time.monotonic()
@@ -209,14 +211,14 @@ class Sessions:
         self._down = (first if now - last < 60 else tried_at, now)
         return now - self._down[0]
 
-    async def _connect_once(self, timeout: float) -> Connection:
+    async def _connect_once(self, timeout: float) -> OpenEnvConnection:
         if self.address.uses_proxy:
-            return await Connection.open(self.address, None, timeout)
+            return await OpenEnvConnection.open(self.address, None, timeout)
         peers = sorted(await self._peers(), key=lambda peer: peer != self._good_peer)
         while True:
             peer = peers.pop(0)
             try:
-                connection = await Connection.open(self.address, peer, timeout)
+                connection = await OpenEnvConnection.open(self.address, peer, timeout)
             except OSError as error:
                 if not peers or self.address.certificate_error(error):
                     raise

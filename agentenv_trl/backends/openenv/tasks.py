@@ -13,13 +13,13 @@ from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
+from agentenv_trl.data.rows import HELD_OUT_SPLITS
 
 _NOT_YET_PROBED = ServerTools({})
 
 
 @dataclass(frozen=True)
-class Plan:
+class RemoteTask:
     """A task, and how to play it on the server."""
 
     task: Task
@@ -33,7 +33,7 @@ class Plan:
     has_own_end: bool = False
 
 
-def listed_plans(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[Plan]:
+def listed_tasks(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[RemoteTask]:
     """Without `needs_prompts`, a prompt in a form that a task cannot hold is left out."""
     rows = [
         (split, index, row if isinstance(row, dict) else {"prompt": row} if isinstance(row, str) else {})
@@ -57,7 +57,7 @@ def listed_plans(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[P
     return plans
 
 
-def with_a_split_to_train_on(plans: list[Plan], settings: Settings) -> list[Plan]:
+def with_a_split_to_train_on(plans: list[RemoteTask], settings: Settings) -> list[RemoteTask]:
     """A server's only split, such as `all`, is its training split, unless its name says that it is held out."""
     splits = {plan.task.split for plan in plans}
     chosen = "split" in settings.model_fields_set
@@ -66,10 +66,10 @@ def with_a_split_to_train_on(plans: list[Plan], settings: Settings) -> list[Plan
     return [replace(plan, task=plan.task.model_copy(update={"split": settings.split})) for plan in plans]
 
 
-def given_plans(tasks: list[Task], listed: list[Plan]) -> list[Plan]:
+def given_tasks(tasks: list[Task], listed: list[RemoteTask]) -> list[RemoteTask]:
     """The caller's tasks. Each is joined to the server's task that its `config` or its id names, if any."""
     by_id = {plan.task.id: plan for plan in listed}
-    by_split: dict[str, list[Plan]] = {}
+    by_split: dict[str, list[RemoteTask]] = {}
     for plan in listed:
         by_split.setdefault(plan.task.split, []).append(plan)
     plans = []
@@ -78,7 +78,7 @@ def given_plans(tasks: list[Task], listed: list[Plan]) -> list[Plan]:
         match = _named(task, by_id, by_split)
         if match is None and listed and listed[0].offer.served:
             match = _picked_by_seed(task, by_split)
-        plans.append(Plan(task, {}) if match is None else replace(match, task=_joined(task, match)))
+        plans.append(RemoteTask(task, {}) if match is None else replace(match, task=_joined(task, match)))
     return plans
 
 
@@ -91,16 +91,16 @@ def _ids(rows: list[tuple[str, int, dict[str, Any]]]) -> list[str]:
     return [f"{split}/{index}" for split, index, _ in rows]
 
 
-def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> Plan:
+def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> RemoteTask:
     prompt = row.get("prompt") or ""
     if row.get("system_prompt") and isinstance(prompt, str):
         prompt = [{"role": "system", "content": row["system_prompt"]}, {"role": "user", "content": prompt}]
     seed = {"seed": row["seed"]} if isinstance(row.get("seed"), int) else {}
     task = Task(id=task_id, split=split, prompt=prompt, **seed)
-    return Plan(task, {"split": split, "index": index}, str(row.get("agent") or ""))
+    return RemoteTask(task, {"split": split, "index": index}, str(row.get("agent") or ""))
 
 
-def _served(task_id: str, split: str, row: dict[str, Any], offers: dict[str, ServerTools]) -> Plan:
+def _served(task_id: str, split: str, row: dict[str, Any], offers: dict[str, ServerTools]) -> RemoteTask:
     """Tasks with the same tools share one entry of `offers`."""
     if not isinstance(row[KEY], dict) or row[KEY].get("version") != VERSION:
         raise SetupError("The server runs another version of agentenv-trl. Install the same one on both sides.")
@@ -108,7 +108,7 @@ def _served(task_id: str, split: str, row: dict[str, Any], offers: dict[str, Ser
     task = Task(id=task_id, split=split, prompt=facts.prompt, turns=facts.turns, max_calls=facts.max_calls)
     if (key := json.dumps([row.get("tools"), facts.timeouts])) not in offers:
         offers[key] = ServerTools.listed(row.get("tools"), served=True, timeouts=facts.timeouts)
-    return Plan(task, {"task_id": task_id}, "", offers[key], facts.observes, facts.needs_reply, facts.has_own_end)
+    return RemoteTask(task, {"task_id": task_id}, "", offers[key], facts.observes, facts.needs_reply, facts.has_own_end)
 
 
 def _check_playable(task: Task) -> None:
@@ -120,14 +120,14 @@ def _check_playable(task: Task) -> None:
         raise SetupError(f"Task {task.id!r}: its config goes to the server's reset, so must be JSON: {error}") from None
 
 
-def _named(task: Task, by_id: dict[str, Plan], by_split: dict[str, list[Plan]]) -> Plan | None:
+def _named(task: Task, by_id: dict[str, RemoteTask], by_split: dict[str, list[RemoteTask]]) -> RemoteTask | None:
     split, index = str(task.config.get("split", task.split)), task.config.get("index")
     if isinstance(index, int):
         return by_split[split][index] if 0 <= index < len(by_split.get(split, ())) else None
     return by_id.get(str(task.config.get("task_id", task.id)))
 
 
-def _picked_by_seed(task: Task, by_split: dict[str, list[Plan]]) -> Plan:
+def _picked_by_seed(task: Task, by_split: dict[str, list[RemoteTask]]) -> RemoteTask:
     if task.config or task.split not in by_split:
         example = next(iter(by_split.values()))[0].task.id
         raise SetupError(
@@ -139,7 +139,7 @@ def _picked_by_seed(task: Task, by_split: dict[str, list[Plan]]) -> Plan:
     return replace(plan, selector={**plan.selector, "seed": task.seed})
 
 
-def _joined(task: Task, match: Plan) -> Task:
+def _joined(task: Task, match: RemoteTask) -> Task:
     update: dict[str, Any] = {} if task.prompt else {"prompt": match.task.prompt}
     if match.offer.served:
         if task.turns and task.turns != match.task.turns:

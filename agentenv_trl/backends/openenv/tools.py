@@ -6,12 +6,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from agentenv_trl.backends.openenv.connection import bad_reply
-from agentenv_trl.backends.schemas import aliases, argument_parser, defuse_schema, tidied
+from agentenv_trl.chat import schemas
+from agentenv_trl.chat.schemas import aliases, argument_parser, defuse_schema, tidied
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.signatures import check_arguments
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
-from agentenv_trl.rollout import schemas
-from agentenv_trl.signatures import check_arguments
 
 STEP = "step"
 _NETWORK_SECONDS = 10.0

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentenv_trl.backends.openenv.connection import Step
+from agentenv_trl.backends.openenv.connection import StepResult
 from agentenv_trl.backends.openenv.game import Game
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
@@ -16,7 +16,7 @@ class RemoteWorld(World):
     A subclass without tools keeps the server's. The episode ends when the server says that it is done.
     """
 
-    opening: Step
+    opening: StepResult
     """The server's answer to the reset."""
 
     _game: Game
@@ -31,11 +31,11 @@ class RemoteWorld(World):
     async def observe(self) -> str:
         return self._game.opening_text(self.opening)
 
-    def render(self, step: Step) -> str:
+    def render(self, step: StepResult) -> str:
         """The text of a step. The model sees this when it uses the server's tools, and `call` returns it."""
         return self._game.text(step)
 
-    async def step(self, action: dict[str, Any]) -> Step:
+    async def step(self, action: dict[str, Any]) -> StepResult:
         """Send one action. One that the server finds invalid raises `ToolError`."""
         return await self._game.step(action)
 

@@ -11,7 +11,8 @@ from functools import partial
 from types import MethodType
 from typing import Any, ClassVar
 
-from agentenv_trl.backends.wrap.instances import Instance, Pool, has_close
+from agentenv_trl.backends.wrap.instances import Instance, InstancePool, has_close
+from agentenv_trl.chat.schemas import ShownTool
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import joined, shorten
@@ -19,11 +20,10 @@ from agentenv_trl.core.errors import SetupError, ToolError, logger
 from agentenv_trl.core.images import picture_in
 from agentenv_trl.core.score import NO_SCORE
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
-from agentenv_trl.rollout.schemas import ShownTool
-from agentenv_trl.signatures import accepts
 
 _NOT_TOOLS = ("reset", "get_reward", "close")
 _QUESTION = re.compile(
@@ -34,7 +34,7 @@ ROUTE = "agentenv_task_id"
 
 
 @dataclass(eq=False)
-class Hold:
+class Reservation:
     """Keeps an episode's instance from being reused or closed until the trainer has computed its rewards."""
 
     row: dict[str, Any]
@@ -65,8 +65,8 @@ class WrapBackend(Backend):
     ) -> None:
         self.factory, self.rows, self.rule, self._settings = factory, rows, settings.rule, settings
         self._has_warned = False
-        self.pool = Pool(settings.close_timeout)
-        self.holds: weakref.WeakValueDictionary[str, Hold] = weakref.WeakValueDictionary()
+        self.pool = InstancePool(settings.close_timeout)
+        self.holds: weakref.WeakValueDictionary[str, Reservation] = weakref.WeakValueDictionary()
         self.cls = cls = self._find_class()
         self.name = cls.__name__
         methods = dict(inspect.getmembers(cls, inspect.isfunction))

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.runner import GRACE_SECONDS
-from agentenv_trl.kit.signals import SignalAwareExecutor
+from agentenv_trl.workers.main_thread import SignalAwareExecutor
 
 
 class Instance:
@@ -47,7 +47,7 @@ def has_close(cls: type) -> bool:
     return callable(getattr(cls, "close", None))
 
 
-class Pool:
+class InstancePool:
     """Everything here runs on the loop."""
 
     def __init__(self, close_timeout: float | None) -> None:

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.inspect.checks import agent, repeats, rewards, tasks, teardown
 from agentenv_trl.inspect.checks import model as model_checks
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Status, Verdict
-from agentenv_trl.inspect.sources import EnvOrSource, opened, renderer_of
+from agentenv_trl.inspect.inputs import EnvOrSource, opened, renderer_of
 from agentenv_trl.inspect.terminal import printable
-from agentenv_trl.keywords import did_you_mean
 
 Check = Callable[[Any], Verdict]
 """It takes a `Probe`, or for an agent an `AgentProbe`."""
@@ -120,7 +120,7 @@ def check(
     findings = []
     with opened(source) as env:
         renderer = renderer_of(model, chat_template_kwargs)
-        for each in env.sources:
+        for each in env.suites:
             each.prepare(afresh=True)
             probe = (agent.AgentProbe if each.is_agent else Probe)(each, quick)
             for name, function in _checks_for(probe, renderer, max_completion_length):
@@ -133,7 +133,7 @@ def check(
 
 def _checks_for(probe: Probe, renderer: Any, budget: int | None) -> Iterator[tuple[str, Check]]:
     """Only the earlier checks' games tell whether a world shows images, or asks a judge or a simulated user."""
-    if probe.source.is_agent:
+    if probe.suite.is_agent:
         yield from FOR_AGENTS.items()
         if renderer is not None:
             yield "template", partial(agent.template, renderer=renderer)

@@ -5,16 +5,16 @@ from collections import Counter
 from functools import cached_property
 from typing import TYPE_CHECKING, cast
 
+from agentenv_trl.agent.episode import AgentOutcome
 from agentenv_trl.core import runtime
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict
 from agentenv_trl.inspect.checks.rewards import line_of
 from agentenv_trl.inspect.guessing import RandomPolicy
-from agentenv_trl.rollout.agent.episode import AgentOutcome
-from agentenv_trl.rollout.policy import play
+from agentenv_trl.rollout.loop import play
 
 if TYPE_CHECKING:
-    from agentenv_trl.rollout.renderer import Renderer
+    from agentenv_trl.chat.renderer import Renderer
 
 _CALLS = 3
 
@@ -52,7 +52,7 @@ def episodes(probe: AgentProbe) -> Verdict:
 
 def crashes(probe: AgentProbe) -> Verdict:
     """Made-up replies may well crash a sound agent, so crashes alone only warn."""
-    runs, crash_reward = probe.scored_runs, probe.source.settings.crash_reward
+    runs, crash_reward = probe.scored_runs, probe.suite.settings.crash_reward
     if (lowest := min(run.reward or 0.0 for run in runs)) < crash_reward:
         cause = f"A run earned {lowest:g}, and a crash earns {crash_reward:g}."
         return Verdict("failed", cause, "Set `crash_reward` to the lowest reward, or below.")

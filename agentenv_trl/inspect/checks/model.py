@@ -10,10 +10,10 @@ from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict
-from agentenv_trl.rollout.illustrated import declared_images
+from agentenv_trl.rollout.suite import declared_images
 
 if TYPE_CHECKING:
-    from agentenv_trl.rollout.renderer import Renderer
+    from agentenv_trl.chat.renderer import Renderer
 
 NEEDS_VISION = "The world shows images, so it needs a vision model."
 _TRL_DEFAULT_BUDGET = 512
@@ -21,7 +21,7 @@ _FIX = "Use a model whose template TRL can train on with tools, such as Qwen3, o
 
 
 def template(probe: Probe, renderer: "Renderer") -> Verdict:
-    samples = {tool: task for task in reversed(probe.tasks(64)) for tool in probe.source.toolset(task).values()}
+    samples = {tool: task for task in reversed(probe.tasks(64)) for tool in probe.suite.toolset(task).values()}
     if not samples:
         raise CannotJudgeError("There was no tool to call.")
     for tool, task in samples.items():
@@ -39,11 +39,11 @@ def template(probe: Probe, renderer: "Renderer") -> Verdict:
 
 def _round_trip(renderer: "Renderer", probe: Probe, task: Task, call: ToolCall) -> str | None:
     name = call[0]
-    tools = probe.source.toolset(task).schemas
-    prompt = probe.source.backend.row(task).get("prompt")
+    tools = probe.suite.toolset(task).schemas
+    prompt = probe.suite.backend.row(task).get("prompt")
     prompt = prompt if isinstance(prompt, list) else task.messages
     opening = renderer.tokenizer.decode(prompt_ids := renderer.prompt_ids(prompt, tools))
-    required = probe.source.toolset(task)[name].parameters.get("required", ())
+    required = probe.suite.toolset(task)[name].parameters.get("required", ())
     if missing := [word for word in (name, *required) if word not in opening and json.dumps(word) not in opening]:
         return f"the prompt does not show {missing[0]!r}"
     parsed = (
@@ -58,7 +58,7 @@ def shown_images(probe: Probe) -> Literal["needed", "optional"] | None:
     """Whether the world shows images, as far as its declarations and the games that were played so far tell."""
     contents = (message["content"] for game in probe.played for message in game.prompt + game.completion)
     pictures = [picture for content in contents for picture in pictures_of(content).values()]
-    if declared_images(probe.source) or not all(picture.is_optional for picture in pictures):
+    if declared_images(probe.suite) or not all(picture.is_optional for picture in pictures):
         return "needed"
     return "optional" if pictures else None
 
@@ -78,7 +78,7 @@ def budget(probe: Probe, renderer: "Renderer", limit: int | None) -> Verdict:
     if renderer.context_length is not None and (prompt := _longest_prompt(probe, renderer)) >= renderer.context_length:
         cause = f"A prompt takes {prompt:,} tokens. The model's context is {renderer.context_length:,}."
         return Verdict("failed", cause, "Shorten the prompt, or use a model with a longer context.")
-    if probe.source.settings.old_result_chars is not None:
+    if probe.suite.settings.old_result_chars is not None:
         raise CannotJudgeError("Prompts fit. With `old_result_chars`, a game may be longer than the context.")
     games = [game for game in probe.expert_games if game.failure is None and game.completion]
     if not games:
@@ -105,13 +105,13 @@ def budget(probe: Probe, renderer: "Renderer", limit: int | None) -> Verdict:
 
 def _longest_prompt(probe: Probe, renderer: "Renderer") -> int:
     """Of the tasks with the most text, and of some games with their opening views."""
-    wordiest = heapq.nlargest(64, probe.source.tasks.values(), key=lambda task: len(ascii(task.messages)))
+    wordiest = heapq.nlargest(64, probe.suite.tasks.values(), key=lambda task: len(ascii(task.messages)))
     prompts = [
         *((task, task.messages) for task in wordiest),
         *((game.task, game.prompt) for game in probe.random_games),
     ]
     try:
-        return max(len(renderer.prompt_ids(prompt, probe.source.toolset(task).schemas)) for task, prompt in prompts)
+        return max(len(renderer.prompt_ids(prompt, probe.suite.toolset(task).schemas)) for task, prompt in prompts)
     except Exception as error:
         raise CannotJudgeError(f"The template cannot render a prompt: {error}") from error
 
@@ -119,5 +119,5 @@ def _longest_prompt(probe: Probe, renderer: "Renderer") -> int:
 def _lengths(probe: Probe, renderer: "Renderer", game: Outcome) -> tuple[int, int]:
     from agentenv_trl.rollout.segments import segments_of
 
-    segments = segments_of(renderer, game.prompt, game.completion, probe.source.toolset(game.task).schemas)
+    segments = segments_of(renderer, game.prompt, game.completion, probe.suite.toolset(game.task).schemas)
     return sum(len(segment.completion.ids) for segment in segments), max(len(segment.ids) for segment in segments)

@@ -18,10 +18,10 @@ from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call
 from agentenv_trl.inspect.guessing import Guesser
-from agentenv_trl.kit.chat import OVER_BUDGET, CallBudget, budgeted
-from agentenv_trl.rollout.expert import play_expert
+from agentenv_trl.kit.chat_model import OVER_BUDGET, CallBudget, budgeted
+from agentenv_trl.rollout.expert_policy import play_expert
 from agentenv_trl.rollout.health import FailureLog
-from agentenv_trl.rollout.source import Source
+from agentenv_trl.rollout.suite import Suite
 
 T = TypeVar("T")
 Status = Literal["passed", "warning", "failed", "skipped"]
@@ -60,25 +60,25 @@ class _QuietLog(FailureLog):
 
 
 class Probe:
-    def __init__(self, source: Source, quick: bool) -> None:
-        self.source, self.quick = source, quick
+    def __init__(self, suite: Suite, quick: bool) -> None:
+        self.suite, self.quick = suite, quick
         self.log = _QuietLog()
         self.played: list[Outcome] = []
         self.model_calls = CallBudget(_QUICK_MODEL_CALLS if quick else _MODEL_CALLS)
         """Those of judges and simulated users."""
-        self.world_class: type | None = getattr(source.backend, "world", None)
+        self.world_class: type | None = getattr(suite.backend, "world", None)
         self._shared_at_start = self._shared_state()
-        self._brief = quick and source.backend.has_expert  # an expert's calls show more than made-up ones
+        self._brief = quick and suite.backend.has_expert  # an expert's calls show more than made-up ones
         self._deadline = time.monotonic() + QUICK_SECONDS if quick else None
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
-        log, self.source.supervisor.log = self.source.supervisor.log, self.log
+        log, self.suite.supervisor.log = self.suite.supervisor.log, self.log
         try:
             with budgeted(self.model_calls):
                 yield
         finally:
-            self.source.supervisor.log = log
+            self.suite.supervisor.log = log
 
     def tasks(self, count: int) -> list[Task]:
         """A fixed sample, which takes turns between splits and toolsets."""
@@ -86,9 +86,9 @@ class Probe:
 
     @cached_property
     def _shuffled(self) -> list[Task]:
-        tasks = list(self.source.tasks.values())
+        tasks = list(self.suite.tasks.values())
         random.Random(0).shuffle(tasks)
-        firsts = {(task.split, self.source.toolset(task).key): task for task in tasks}.values()
+        firsts = {(task.split, self.suite.toolset(task).key): task for task in tasks}.values()
         ids = {task.id for task in firsts}
         return [*firsts, *(task for task in tasks if task.id not in ids)]
 
@@ -111,7 +111,7 @@ class Probe:
     def episode(self, task: Task) -> Iterator[Episode]:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise CannotJudgeError(OUT_OF_TIME)
-        episode = self.source.start(task)
+        episode = self.suite.start(task)
         try:
             yield episode
         finally:
@@ -146,18 +146,18 @@ class Probe:
             return self._play_calls(episode, calls, guesser.word() if reply is None else reply)
 
     def guesser(self, task: Task, observation: str, seed: int = 0) -> Guesser:
-        guesser = Guesser(self.source.toolset(task), random.Random(f"{task.id}-{seed}"))
+        guesser = Guesser(self.suite.toolset(task), random.Random(f"{task.id}-{seed}"))
         guesser.read(self.shown(task, observation))
         return guesser
 
     def shown(self, task: Task, observation: str) -> str:
         """All that the model reads before its first move."""
         texts = [as_text(message["content"]) for message in opening_messages(task, observation)]
-        return "\n".join([*texts, *(tool.description for tool in self.source.toolset(task).values())])
+        return "\n".join([*texts, *(tool.description for tool in self.suite.toolset(task).values())])
 
     @cached_property
     def expert_games(self) -> list[Outcome]:
-        if not self.source.backend.has_expert:
+        if not self.suite.backend.has_expert:
             raise CannotJudgeError("The world has no expert here. A local one can define `expert(self, rng)`.")
         return [self.expert(task) for task in (self.tasks(2)[-1:] if self.quick else self.tasks(16))]
 
@@ -167,10 +167,10 @@ class Probe:
         games: list[Outcome] = []
         for task in self.tasks(1 if self._brief else 2 if self.quick else 4):
             for seed in range(_TRIES_FOR_A_CALL):
-                tools = self.source.toolset(task)
+                tools = self.suite.toolset(task)
                 worked = {repr(call): call for game in games for call in moves(game, telling(game)) if call[0] in tools}
                 games.append(game := self.random(task, seed, list(worked.values())[:4]))
-                if telling(game) or game.failure or not game.calls or self.source.backend.has_expert:
+                if telling(game) or game.failure or not game.calls or self.suite.backend.has_expert:
                     break
         return games
 
@@ -178,7 +178,7 @@ class Probe:
     def scripts(self) -> list[Outcome]:
         """Games to play again. An expert may draw on its world's luck, so its calls stand for its game."""
         games = [game for game in self.random_games if game.failure is None]
-        if self.source.backend.has_expert:
+        if self.suite.backend.has_expert:
             games += [self.replay(game) for game in self.expert_games[:4] if game.failure is None]
         if not games:
             raise CannotJudgeError("No episode came to its end without a failure.")
@@ -201,7 +201,7 @@ class Probe:
         places: dict[str, Any] = {f"{base.__name__}.{{}}": vars(base) for base in self.world_class.__mro__[:-2]}
         functions = [value for value in vars(self.world_class).values() if hasattr(value, "__globals__")]
         used = {name: f.__globals__[name] for f in functions for name in f.__code__.co_names if name in f.__globals__}
-        places |= {"the global {}": used, "world_kwargs[{!r}]": getattr(self.source.backend, "world_kwargs", {})}
+        places |= {"the global {}": used, "world_kwargs[{!r}]": getattr(self.suite.backend, "world_kwargs", {})}
         return {
             place.format(name): _picture(value)
             for place, values in places.items()

@@ -74,8 +74,8 @@ def _is_provoked(probe: Probe, game: Outcome) -> bool:
 def _provoking_games(probe: Probe, broken: dict[str | None, str]) -> Iterator[Outcome]:
     yield from probe.random_games
     yield from (probe.random(task, seed=100) for task in probe.tasks(8))
-    played = [*(probe.expert_games if probe.source.backend.has_expert else ()), *probe.random_games]
-    samples = {tool: task for task in reversed(probe.tasks(64)) for tool in probe.source.toolset(task).values()}
+    played = [*(probe.expert_games if probe.suite.backend.has_expert else ()), *probe.random_games]
+    samples = {tool: task for task in reversed(probe.tasks(64)) for tool in probe.suite.toolset(task).values()}
     for tool, task in samples.items():
         waiting = _edge_calls(probe, played, task, tool)
         while waiting and tool.name not in broken:
@@ -119,7 +119,7 @@ def expert(probe: Probe) -> Verdict:
 
 def signal(probe: Probe) -> Verdict:
     """Made-up calls seldom win, so this check only warns."""
-    has_expert = probe.source.backend.has_expert
+    has_expert = probe.suite.backend.has_expert
     played = [*probe.random_games, *(probe.expert_games if has_expert else ())]
     tries = [game for game in played if _scored(game) and game.calls]
     idle = {task_id: probe.idle(task) for task_id, task in {game.task.id: game.task for game in tries}.items()}
@@ -147,7 +147,7 @@ def baselines(probe: Probe) -> Verdict:
     nonsense = [probe.random(task, seed=200, reply=_NONSENSE) for task in tasks]
     fix = "Reward progress that needs the right moves. A model would learn this shortcut instead of the game."
     rivals = {"Doing nothing": idle, "Nonsense": nonsense}
-    if not probe.source.backend.has_expert:
+    if not probe.suite.backend.has_expert:
         for name, games in rivals.items():
             if all(game.solved for game in games):
                 return Verdict("failed", f"{name} solves every task.", fix)

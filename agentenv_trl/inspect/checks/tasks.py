@@ -10,8 +10,8 @@ from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe, Verdict
 from agentenv_trl.inspect.checks.repeats import differs, is_telling
-from agentenv_trl.inspect.sources import task_content
-from agentenv_trl.inspect.stats import grouped
+from agentenv_trl.inspect.inputs import task_content
+from agentenv_trl.runs.stats import grouped
 
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ANSWER_KEY = re.compile(r"(?i)(?:^|_)(?:answers?|secret|solution|expected|gold|ground_truth|label)(?:$|_)")
@@ -21,7 +21,7 @@ _OTHER_SEEDS = 8
 def schemas(probe: Probe) -> Verdict:
     from jsonschema import Draft202012Validator, SchemaError, validators
 
-    toolsets = {id(toolset): toolset for toolset in map(probe.source.toolset, probe.source.tasks.values())}
+    toolsets = {id(toolset): toolset for toolset in map(probe.suite.toolset, probe.suite.tasks.values())}
     tools = list(dict.fromkeys(tool for toolset in toolsets.values() for tool in toolset.values()))
     for tool in tools:
         try:
@@ -40,7 +40,7 @@ def schemas(probe: Probe) -> Verdict:
 
 def prompt(probe: Probe) -> Verdict:
     """A task with no prompt needs an opening view, or the model is not told what to do."""
-    bare = [task for task in probe.source.tasks.values() if not _has_question(task)]
+    bare = [task for task in probe.suite.tasks.values() if not _has_question(task)]
     asking = ((task, column) for task in bare if (column := unshown_question(_data(probe, task))) is not None)
     task, column = next(asking, (bare[0] if bare else None, None))
     if task is None or _opening_view(probe, task):
@@ -108,7 +108,7 @@ def _view(probe: Probe, task: Task) -> tuple[Task, str, dict[str, str]]:
 
 def _data(probe: Probe, task: Task) -> dict[str, Any]:
     """A wrapped class keeps its data in the row."""
-    return {**probe.source.backend.row(task), **task.config}
+    return {**probe.suite.backend.row(task), **task.config}
 
 
 def _state(probe: Probe, episode: Episode) -> dict[str, Any]:
@@ -138,11 +138,11 @@ def _is_an_option(value: str, shown: str, every: set[str], config: Mapping[str, 
 
 
 def splits(probe: Probe) -> Verdict:
-    tasks = list(probe.source.tasks.values())
+    tasks = list(probe.suite.tasks.values())
     if len(names := sorted({task.split for task in tasks})) < 2:
         raise CannotJudgeError(f"All tasks are in the split {names[0]!r}.")
     twins = _across_splits(grouped(tasks, task_content))
-    if twins and (probe.source.is_agent or _seed_matters(probe, twins[0][0])):
+    if twins and (probe.suite.is_agent or _seed_matters(probe, twins[0][0])):
         twins = [same for alike in twins for same in _across_splits(grouped(alike, lambda task: task.seed))]
     if not twins:
         return Verdict("passed", f"No task is in more than one of {', '.join(names)}.")
@@ -159,7 +159,7 @@ def _across_splits(groups: Mapping[Any, list[Task]]) -> list[list[Task]]:
 
 def _seed_matters(probe: Probe, task: Task) -> bool:
     """Tasks that differ in their seeds alone are different problems only if the world uses the seed."""
-    if probe.source.backend.has_expert:
+    if probe.suite.backend.has_expert:
         game = probe.replay(probe.expert(task))
     else:
         game = probe.replay(next(filter(is_telling, probe.scripts), probe.random_games[0]), task)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.data.rows import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.evaluation import output as folder
@@ -18,12 +19,12 @@ from agentenv_trl.inspect.evaluation.players import SCRIPTED, choose_player
 from agentenv_trl.inspect.evaluation.results import Evaluation
 from agentenv_trl.inspect.evaluation.running import Job, play_jobs
 from agentenv_trl.inspect.fingerprints import weights_digest
-from agentenv_trl.inspect.records import Trace
-from agentenv_trl.inspect.sources import EnvOrSource, TasksById, opened, tasks_digest
-from agentenv_trl.rollout.endpoint import Sampling
-from agentenv_trl.rollout.expert import require_expert
-from agentenv_trl.rollout.traces import Result, TraceWriter
-from agentenv_trl.tasks.rows import HELD_OUT_SPLITS
+from agentenv_trl.inspect.inputs import EnvOrSource, TasksById, opened, tasks_digest
+from agentenv_trl.rollout.expert_policy import require_expert
+from agentenv_trl.rollout.results import Result
+from agentenv_trl.rollout.served_policy import SamplingSettings
+from agentenv_trl.runs.records import Trace
+from agentenv_trl.runs.traces import TraceWriter
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -67,7 +68,9 @@ def evaluate(
     """
     counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": max_completion_length}
     template = dict(chat_template_kwargs or {})
-    sampling = Sampling(max_completion_length, temperature, stop_at_tool_call, template, top_p, repetition_penalty)
+    sampling = SamplingSettings(
+        max_completion_length, temperature, stop_at_tool_call, template, top_p, repetition_penalty
+    )
     _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
     path = None if output is None else Path(output).absolute()
@@ -77,7 +80,7 @@ def evaluate(
         if policy == "expert":
             for worlds, _ in chosen.values():
                 require_expert(worlds)
-        for worlds in env.sources:
+        for worlds in env.suites:
             worlds.prepare(afresh=True)
         player = choose_player(policy, model, tokenizer, base_url, api_key, sampling)
         earlier, mixed = list[Trace](), list[str]()
@@ -98,7 +101,7 @@ def evaluate(
     return evaluation
 
 
-def _check_numbers(counts: Mapping[str, object], sampling: Sampling) -> None:
+def _check_numbers(counts: Mapping[str, object], sampling: SamplingSettings) -> None:
     for name, count in counts.items():
         if not isinstance(count, int) or count < 1:
             raise SetupError(f"`{name}` must be a whole number from 1, not {count!r}.")
@@ -124,23 +127,23 @@ def _check_choice(policy: str | None, model: Any, base_url: str | None) -> None:
 
 def _tasks(env: AgentEnv, split: str | None, writer: TraceWriter | None) -> tuple[str, TasksById]:
     worlds = []
-    for source in env.sources:
-        tasks = source.tasks.values()
+    for suite in env.suites:
+        tasks = suite.tasks.values()
         held_out = (name for name in HELD_OUT_SPLITS if any(task.split == name for task in tasks))
-        wanted = split or next(held_out, source.settings.split)
-        recording = source.renamed(source.prefix, writer)
+        wanted = split or next(held_out, suite.settings.split)
+        recording = suite.renamed(suite.prefix, writer)
         worlds.append([(recording, task) for task in tasks if task.split == wanted])
     mixed = [each for turn in itertools.zip_longest(*worlds) for each in turn if each is not None]
     if not mixed:
         known = ", ".join(sorted({task.split for task in env.tasks.values()}))
         raise SetupError(f"There is no task in the split {wanted!r}. Set `split` to one of: {known}.")
-    by_id = {source.task_id(task): (source, task) for source, task in mixed}
+    by_id = {suite.task_id(task): (suite, task) for suite, task in mixed}
     return "+".join(sorted({task.split for _, task in mixed})), by_id
 
 
 def _settings(policy: str, split: str, by_id: TasksById, seed: int) -> dict[str, Any]:
     """A folder from the first release has no `made_from`, and records its tasks only by the digest here."""
-    worlds = sorted({source.name for source, _ in by_id.values()})
+    worlds = sorted({suite.name for suite, _ in by_id.values()})
     return {"policy": policy, "worlds": worlds, "split": split, "tasks": tasks_digest(by_id)[:16], "seed": seed}
 
 
@@ -154,8 +157,8 @@ def _jobs(by_id: TasksById, rollouts: int, have: Mapping[str, int], salt: str) -
             f"That is {len(by_id) * rollouts:,} rollouts, and the limit is {_MAX_ROLLOUTS:,}. Set `limit`."
         )
     return [
-        Job(source, task, _seed(f"{salt}-{task_id}-{number}"))
-        for task_id, (source, task) in by_id.items()
+        Job(suite, task, _seed(f"{salt}-{task_id}-{number}"))
+        for task_id, (suite, task) in by_id.items()
         for number in range(have.get(task_id, 0), rollouts)
     ]
 

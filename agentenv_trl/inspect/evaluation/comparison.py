@@ -11,9 +11,9 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.evaluation import output
 from agentenv_trl.inspect.evaluation.results import plain
 from agentenv_trl.inspect.provenance import listed
-from agentenv_trl.inspect.records import Trace, read_traces
-from agentenv_trl.inspect.stats import Estimate, by_task, mean_estimate, metrics_by_task, pass_rates, rate_difference
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.runs.records import Trace, read_traces
+from agentenv_trl.runs.stats import Estimate, by_task, mean_estimate, metrics_by_task, pass_rates, rate_difference
 
 _MAX_SHOWN = 20
 

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
+from agentenv_trl.chat.models import evaluation_mode, load_model
+from agentenv_trl.chat.renderer import Renderer
+from agentenv_trl.chat.tokens import Tools
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Action, Episode
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.rollout.endpoint import Sampling
+from agentenv_trl.rollout.loop import Policy
 from agentenv_trl.rollout.model_policy import ModelPolicy
-from agentenv_trl.rollout.models import evaluation_mode, load_model
-from agentenv_trl.rollout.policy import Policy, Tools
-from agentenv_trl.rollout.renderer import Renderer
-from agentenv_trl.rollout.samplers.base import Sampler
-from agentenv_trl.rollout.samplers.batched import PatientSampler
-from agentenv_trl.rollout.samplers.transformers import Distribution, TransformersSampler, generate_plainly, why_no_cache
+from agentenv_trl.rollout.served_policy import SamplingSettings
+from agentenv_trl.sampling.base import Sampler
+from agentenv_trl.sampling.batched import PatientSampler
+from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, generate_plainly, why_no_cache
 
 
 @contextlib.contextmanager
 def start_local_model(
-    model: Any, renderer: Renderer, sampling: Sampling
+    model: Any, renderer: Renderer, sampling: SamplingSettings
 ) -> Iterator[tuple[Sampler, Callable[[Episode, int], Policy]]]:
     if isinstance(model, str):
         model = load_model(model, dtype="auto", device_map="auto") if torch.cuda.is_available() else load_model(model)

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.inspect import provenance
-from agentenv_trl.inspect.records import Trace, read_traces, trace_files
+from agentenv_trl.runs.records import Trace, read_traces, trace_files
 
 VERSION = 1
 SETTINGS, SUMMARY, TRACES = "eval.json", "summary.json", "traces"

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+from agentenv_trl.chat.client import Client
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.inspect.guessing import RandomPolicy
-from agentenv_trl.rollout.client import Client
-from agentenv_trl.rollout.driver import Driver
-from agentenv_trl.rollout.endpoint import EndpointPolicy, Sampling
-from agentenv_trl.rollout.expert import ExpertPolicy
-from agentenv_trl.rollout.policy import Policy
+from agentenv_trl.rollout.expert_policy import ExpertPolicy
+from agentenv_trl.rollout.loop import Policy
+from agentenv_trl.rollout.served_policy import SamplingSettings, ServedPolicy
+from agentenv_trl.sampling.driver import Driver
 
 _RANDOM_CALLS = 50
 
@@ -37,7 +37,12 @@ class Player(NamedTuple):
 
 
 def choose_player(
-    policy: str | None, model: Any, tokenizer: Any, base_url: str | None, api_key: str | None, sampling: Sampling
+    policy: str | None,
+    model: Any,
+    tokenizer: Any,
+    base_url: str | None,
+    api_key: str | None,
+    sampling: SamplingSettings,
 ) -> Player:
     if policy is not None:
         return Player(policy, lambda: nullcontext((Driver(), SCRIPTED[policy])))
@@ -45,8 +50,8 @@ def choose_player(
         client = Client(base_url, api_key)
         name = model or runtime.run(client.only_model())
         return Player(name, partial(_start_endpoint, client, name, sampling))
+    from agentenv_trl.chat.renderer import Renderer
     from agentenv_trl.inspect.evaluation.local import start_local_model
-    from agentenv_trl.rollout.renderer import Renderer
 
     if isinstance(model, str | os.PathLike):
         model = name = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
@@ -59,8 +64,8 @@ def choose_player(
 
 
 @contextmanager
-def _start_endpoint(client: Client, name: str, sampling: Sampling) -> Iterator[Started]:
+def _start_endpoint(client: Client, name: str, sampling: SamplingSettings) -> Iterator[Started]:
     try:
-        yield Driver(), lambda episode, seed: EndpointPolicy(client, name, sampling, episode.task.id, seed)
+        yield Driver(), lambda episode, seed: ServedPolicy(client, name, sampling, episode.task.id, seed)
     finally:
         runtime.run(client.close())

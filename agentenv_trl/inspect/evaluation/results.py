@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_trl.inspect.provenance import listed
-from agentenv_trl.inspect.stats import Summary, grouped, pass_rates, summarize
 from agentenv_trl.inspect.terminal import printable
-from agentenv_trl.rollout.traces import Result
+from agentenv_trl.rollout.results import Result
+from agentenv_trl.runs.stats import Summary, grouped, pass_rates, summarize
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.evaluation.players import Player
 from agentenv_trl.rollout.health import MIN_WINDOW, FaultMonitor, Health, raise_if_fatal
-from agentenv_trl.rollout.policy import Trajectory, play, together
-from agentenv_trl.rollout.source import Source
-from agentenv_trl.rollout.traces import Result
+from agentenv_trl.rollout.loop import Trajectory, play, together
+from agentenv_trl.rollout.results import Result
+from agentenv_trl.rollout.suite import Suite
 
 
 class Job(NamedTuple):
-    source: Source
+    suite: Suite
     task: Task
     seed: int
 
@@ -30,11 +30,11 @@ def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: in
     results, waiting = _Results(bar), enumerate(jobs)
 
     async def work() -> None:
-        for place, (source, task, seed) in waiting:
-            episode = source.start(task, can_wait=True)
+        for place, (suite, task, seed) in waiting:
+            episode = suite.start(task, can_wait=True)
             try:
                 trajectory = await play(episode, make_policy(episode, seed))
-                await driver.call(partial(results.add, place, source, trajectory))
+                await driver.call(partial(results.add, place, suite, trajectory))
             finally:
                 episode.abort()
             await episode.closed
@@ -50,20 +50,20 @@ def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: in
 class _Results:
     def __init__(self, bar: Any) -> None:
         self.all: list[Result] = []
-        self._unrecorded: dict[int, tuple[Source, Trajectory]] = {}
+        self._unrecorded: dict[int, tuple[Suite, Trajectory]] = {}
         self._bar, self._tally = bar, Counter({"solved": 0, "unscored": 0})
         self._monitor, self._window = FaultMonitor(), list[Health]()
 
-    def add(self, place: int, source: Source, trajectory: Trajectory) -> None:
+    def add(self, place: int, suite: Suite, trajectory: Trajectory) -> None:
         outcome = trajectory.outcome
         raise_if_fatal([outcome.fault])
-        self._unrecorded[place] = source, trajectory
+        self._unrecorded[place] = suite, trajectory
         while len(self.all) in self._unrecorded:
             self._record(len(self.all))
         self._tally.update(solved=bool(outcome.solved), unscored=outcome.fault is not None)
         self._bar.set_postfix(self._tally, refresh=False)
         self._bar.update()
-        self._window.append(source.health(outcome))
+        self._window.append(suite.health(outcome))
         if len(self._window) == MIN_WINDOW:
             self._monitor.check(self._window)
             self._window = []
@@ -74,7 +74,7 @@ class _Results:
             self._record(place)
 
     def _record(self, place: int) -> None:
-        source, played = self._unrecorded.pop(place)
-        task_id = source.task_id(played.outcome.task)
-        source.record(played.outcome, phase="eval", group=task_id, prompt=played.prompt, completion=played.completion)
-        self.all.append(source.result(played.outcome, task_id))
+        suite, played = self._unrecorded.pop(place)
+        task_id = suite.task_id(played.outcome.task)
+        suite.record(played.outcome, phase="eval", group=task_id, prompt=played.prompt, completion=played.completion)
+        self.all.append(suite.result(played.outcome, task_id))

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.inspect.records import read_traces
 from agentenv_trl.inspect.reports.tables import Series, split_series, tables
 from agentenv_trl.inspect.reports.transcripts import pack
+from agentenv_trl.runs.records import read_traces
 
 NAME = "report.html"
 _NOTEBOOK_BYTES = 3_000_000
@@ -91,7 +91,7 @@ def _render(title: str, series: Sequence[Series], max_bytes: int) -> str:
 
 
 def _template(name: str) -> str:
-    return (resources.files("agentenv_trl.inspect") / "templates" / name).read_text(encoding="utf-8")
+    return (resources.files(__name__) / "templates" / name).read_text(encoding="utf-8")
 
 
 def _percent(share: float | None) -> str:

@@ -11,12 +11,12 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from agentenv_trl.agent.history import FOLLOWS
+from agentenv_trl.chat.messages import is_image, text_of
 from agentenv_trl.core.content import as_text, shorten
-from agentenv_trl.inspect.records import Trace, Transcript
 from agentenv_trl.inspect.reports.tables import Series, outcome_of
-from agentenv_trl.inspect.stats import grouped, is_flat
-from agentenv_trl.rollout.agent.history import FOLLOWS
-from agentenv_trl.rollout.blocks import is_image, text_of
+from agentenv_trl.runs.records import Trace, Transcript
+from agentenv_trl.runs.stats import grouped, is_flat
 
 _CHUNK_CHARS = 500_000
 _EXAMPLES_OF_EACH_KIND = 5

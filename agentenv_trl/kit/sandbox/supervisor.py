@@ -35,7 +35,7 @@ class LimitError(Exception):
     pass
 
 
-class Output:
+class ClippedOutput:
     """Keeps the start and the end of what a call prints."""
 
     def __init__(self, limit: int) -> None:
@@ -52,7 +52,7 @@ class Output:
         return (self._head + gap.encode() + self._tail).decode(errors="replace")
 
 
-class Supervisor:
+class InitProcess:
     def __init__(self, workspace: str, uid: int | None, limits: dict[str, Any]) -> None:
         """`uid` is the user whom the children become. The system does not limit the processes of root."""
         self._workspace, self._uid, self._limits = workspace, uid, limits
@@ -84,7 +84,7 @@ class Supervisor:
             self._signal_all(signal.SIGKILL)
 
     def _answer(self, kind: str, source: str) -> dict[str, Any]:
-        output, status, problem = Output(self._limits["max_output"]), None, ""
+        output, status, problem = ClippedOutput(self._limits["max_output"]), None, ""
         used = self._disk_used()
         self._reap()
         # A workspace that is over its limit takes no more data, but a call can still delete some.
@@ -106,7 +106,7 @@ class Supervisor:
         self._read_into(output)
         return {"text": str(output), "status": status, "problem": problem, "restarted": has_lost_variables}
 
-    def _watch(self, pid: int, ended: int | None, output: Output, disk: float) -> int:
+    def _watch(self, pid: int, ended: int | None, output: ClippedOutput, disk: float) -> int:
         started = last = time.monotonic()
         queued, delays = 0.0, self._measure()[1]
         while True:
@@ -135,7 +135,7 @@ class Supervisor:
                 if self._disk_used() > disk:
                     raise LimitError("disk")
 
-    def _read_into(self, output: Output) -> None:
+    def _read_into(self, output: ClippedOutput) -> None:
         with contextlib.suppress(BlockingIOError):
             output.add(os.read(self._printed, _PIPE_BYTES))
 
@@ -311,4 +311,4 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if os.getpid() != 1:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    Supervisor(**json.loads(sys.argv[1])).serve()
+    InitProcess(**json.loads(sys.argv[1])).serve()

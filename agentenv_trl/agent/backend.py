@@ -1,0 +1,86 @@
+"""The user's agent and its options."""
+
+from collections.abc import Iterable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from agentenv_trl.agent.running import Agent, AgentService, InWorker, OnThread
+from agentenv_trl.core.backend import Backend
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.failures import FailureRule, names_of
+from agentenv_trl.core.settings import Seconds, Settings
+from agentenv_trl.core.signatures import accepts
+from agentenv_trl.core.task import Task
+from agentenv_trl.core.tools import Tool
+from agentenv_trl.core.world import World
+from agentenv_trl.workers.places import Places, checked_worker_limit
+from agentenv_trl.workers.pool import FORKS_SAFELY, WorkerPool
+
+if TYPE_CHECKING:
+    from agentenv_trl.agent.server import ChatServer
+
+AGENT_MAX_TURNS = 32
+"""Each request may start a segment that reads the whole history again, so this bounds the memory of a step."""
+
+
+class AgentOptions(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    run_timeout: Seconds = 600
+    name: Annotated[str, Field(min_length=1)] = "Agent"
+    runner: Literal["processes", "threads"] = "processes" if FORKS_SAFELY else "threads"
+    runner_kwargs: dict[str, Any] | None = None
+
+
+class NoWorld(World):
+    """An agent keeps its own state."""
+
+
+class AgentBackend(Backend):
+    def __init__(self, run: Agent, options: AgentOptions, settings: Settings, tasks: Iterable[Task]) -> None:
+        if not accepts(run, ["task", "endpoint"], {}):
+            raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.")
+        self.run, self.options, self.name = run, options, options.name
+        self._settings, self._tasks = settings, {task.id: task for task in tasks}
+        self._limit = checked_worker_limit(options.runner_kwargs)
+        service = partial(AgentService, run, self._tasks, FailureRule(settings.faults, has_own_process=True))
+        self._pool = WorkerPool(service, self._limit) if options.runner == "processes" else None
+        self._server: ChatServer | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.run, self.options, self._settings, list(self._tasks.values()))
+
+    def definition(self) -> dict[str, Any]:
+        faults = sorted(names_of(self._settings.faults))
+        return {"world": self.run, "crash_reward": self._settings.crash_reward, "faults": faults}
+
+    def tools(self, task: Task) -> tuple[Tool, ...]:
+        return ()
+
+    def prepare(self, afresh: bool = False) -> None:
+        if self._pool is not None:
+            self._pool.prepare(afresh)
+
+    async def make(self) -> World:
+        if self._pool is not None:
+            return InWorker(self._pool, self._tasks)
+        return OnThread(self.run, self._settings.rule, self._places)
+
+    @cached_property
+    def _places(self) -> Places:
+        return Places(self._limit)
+
+    @property
+    def server(self) -> "ChatServer":
+        from agentenv_trl.agent.server import ChatServer
+
+        self._server = self._server or ChatServer()
+        return self._server
+
+    async def close(self) -> None:
+        if self._pool is not None:
+            await self._pool.close()
+        if self._server is not None:
+            await self._server.close()

@@ -1,0 +1,107 @@
+"""Sorts an agent's requests into conversations, each of which only grows.
+
+A client sends the whole history every time, with the policy's replies in its own spelling. Here each reply is put back
+as the policy wrote it. A request that continues no earlier one, such as a summary or a sub-agent's, starts another
+conversation.
+"""
+
+import itertools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any
+
+from agentenv_trl.chat.requests import ChatRequest, ClientMessage, ClientRequest, Reply, RequestError
+from agentenv_trl.chat.turns import is_too_deep
+from agentenv_trl.core.content import Messages, assistant_message, defuse
+from agentenv_trl.core.signatures import map_texts
+from agentenv_trl.core.world import Call
+
+FOLLOWS = "follows"
+"""In a transcript, this key marks a message that follows only so many messages of the history before it."""
+
+_Gist = tuple[str, str, str]
+
+
+def _gist(message: ClientMessage) -> _Gist:
+    """What a message says, without its reasoning and however its calls are spelled."""
+    content = message.content.strip() if message.role == "assistant" else message.content
+    return message.role, content, json.dumps(message.calls, sort_keys=True)
+
+
+def _for_template(message: ClientMessage, names: dict[str, str]) -> dict[str, Any]:
+    if message.role == "assistant":
+        reasoning = {"reasoning_content": message.reasoning_content} if message.reasoning_content else {}
+        return assistant_message(message.content, message.calls) | reasoning
+    shown = {"role": "system" if message.role == "developer" else message.role, "content": message.content}
+    return shown | ({"name": names.get(message.tool_call_id or "", "tool")} if message.role == "tool" else {})
+
+
+@dataclass(eq=False)
+class _Conversation:
+    number: int
+    gists: list[_Gist]
+    messages: Messages
+    tools: list[dict[str, Any]]
+
+    def is_continued_by(self, gists: list[_Gist], tools: list[dict[str, Any]]) -> bool:
+        added = gists[len(self.gists) :]
+        is_next_turn = bool(added) and all(role != "assistant" for role, *_ in added)
+        return is_next_turn and tools == self.tools and gists[: len(self.gists)] == self.gists
+
+
+class History:
+    """Each `read` is followed by one `add`, unless the request is refused."""
+
+    def __init__(self) -> None:
+        self.transcript: Messages = []
+        """The requests that were answered and their replies, in order. A request shows only what is new in it."""
+        self.opening = 0
+        """How many messages the first of them had."""
+        self.tools: list[dict[str, Any]] = []
+        self.calls: list[Call] = []
+        """The policy's calls whose results came back as a tool's message."""
+        self._open: list[_Conversation] = []
+        self._numbers = itertools.count()
+        self._last: list[_Gist] = []
+        self._unanswered_calls: dict[str, dict[str, Any]] = {}
+
+    def read(self, request: ClientRequest, make_safe: Callable[[str], str]) -> ChatRequest:
+        tools = [] if request.tool_choice == "none" else request.tools or []
+        if is_too_deep([tools, [message.calls for message in request.messages]]):
+            raise RequestError("A tool or a call's arguments are nested too deeply.", "invalid_value", "messages")
+        gists, tools = list(map(_gist, request.messages)), map_texts(defuse, tools)
+        earlier = next((each for each in reversed(self._open) if each.is_continued_by(gists, tools)), None)
+        if earlier is not None:
+            self._open.remove(earlier)
+        kept = earlier.messages if earlier else []
+        names = {call.id: call.function.name for message in request.messages for call in message.tool_calls or ()}
+        new = [_for_template(message, names) for message in request.messages[len(kept) :]]
+        # An agent may put a tool's result into a message of any role, so all its text is treated as data.
+        messages = kept + map_texts(lambda text: make_safe(defuse(text)), new)
+        return ChatRequest(earlier.number if earlier else next(self._numbers), messages, tools, request)
+
+    def add(self, request: ChatRequest, reply: Reply, sent: dict[str, Any]) -> None:
+        """`sent` is the reply as the client gets it."""
+        for given, shown in zip(request.client.messages, request.messages, strict=True):
+            if call := self._unanswered_calls.pop(given.tool_call_id or "", None):
+                self.calls.append(Call(call["name"], call["arguments"], shown["content"]))
+        pairs = zip(sent.get("tool_calls", ()), reply.message.get("tool_calls", ()), strict=True)
+        self._unanswered_calls |= {theirs["id"]: ours["function"] for theirs, ours in pairs}
+        gists = list(map(_gist, request.client.messages))
+        shared = len(commonprefix([self._last, gists]))  # noqa: RUF071
+        first, *others = [*request.messages[shared:], reply.message]
+        if not self.transcript:
+            self.opening, self.tools = len(request.messages), request.tools
+        self.transcript += [first | {FOLLOWS: shared} if shared < len(self._last) else first, *others]
+        # The sampled tokens hold the stop string, so only a history that holds it too can continue them.
+        self._last = [*gists, _gist(ClientMessage(**sent | {"content": reply.message["content"]}))]
+        if not (reply.is_cut or reply.is_partial):
+            messages = [*request.messages, reply.message]
+            self._open.append(_Conversation(request.conversation, self._last, messages, request.tools))
+
+
+def until_rewritten(messages: Messages) -> Messages:
+    """The start of a transcript, as far as it is one conversation that a model could learn from."""
+    return list(itertools.takewhile(lambda message: FOLLOWS not in message, messages))

@@ -1,0 +1,1 @@
+"""Messages, tool schemas and chat templates: how text becomes tokens, and tokens a turn."""

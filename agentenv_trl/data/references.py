@@ -1,0 +1,91 @@
+"""Finds the world or function that a text names: `wordle`, `package.module:Class` or `path/file.py:Class`."""
+
+import importlib
+import os
+import re
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeGuard
+
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.keywords import did_you_mean
+from agentenv_trl.core.world import World
+from agentenv_trl.data.readers import nearest_file
+from agentenv_trl.workers import imports
+
+BUILT_IN = ("catch", "code", "grid", "inventory", "sql", "sudoku", "support", "wordle")
+_FILE = re.compile(r"(?P<file>.+\.py)(?::(?P<name>[\w.]+))?")
+_MODULE = re.compile(r"(?P<module>[\w-]+(?:\.[\w-]+)*):(?P<name>[\w.]+)")
+
+
+def find_world(reference: str, folder: Path) -> type[World]:
+    """Files and modules are looked for in `folder` first."""
+    if (name := reference.lower()) in BUILT_IN:
+        return _world_in(importlib.import_module(f"agentenv_trl.worlds.{name}"), name.title(), reference)
+    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    if match is None:
+        nearest = nearest_file(folder / reference) if "/" in reference else did_you_mean(reference, BUILT_IN)
+        raise SetupError(
+            f"There is no built-in world or bundle {reference!r}.{nearest} Name a built-in "
+            f"({', '.join(BUILT_IN)}), `module:Class`, `file.py:Class`, or a folder with a bundle.toml."
+        )
+    return _world_in(_import(match, folder), match["name"], reference)
+
+
+def find_function(reference: str) -> object:
+    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    if match is None or not match["name"]:
+        raise SetupError(f"Name a function as `file.py:function` or `module:function`, not {reference!r}")
+    module = _import(match, Path.cwd())
+    if not hasattr(module, match["name"]):
+        raise SetupError(f"{match[1]} has no function {match['name']!r}.{did_you_mean(match['name'], vars(module))}")
+    return getattr(module, match["name"])
+
+
+def find_named(reference: str) -> Any:
+    """What `file.py:name` or `module:name` names, if it is an environment or could make one."""
+    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    if match is None or not match["name"] or os.path.exists(reference):
+        return None
+    named = getattr(_import(match, Path.cwd()), match["name"], None)
+    return named if callable(named) or hasattr(type(named), "dataset") else None
+
+
+def _import(match: re.Match[str], folder: Path) -> ModuleType:
+    path = folder / os.path.expanduser(match["file"].replace("\\", "/")) if match.re is _FILE else None
+    if path is not None and not path.is_file():
+        raise SetupError(f"There is no file {path}.{nearest_file(path)}")
+    try:
+        return imports.import_file(path) if path else imports.import_module(match["module"], [folder, Path.cwd()])
+    except Exception as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        where = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+        raise SetupError(f"Cannot import {match[1]}{where}: {type(error).__name__}: {error}") from error
+
+
+def _world_in(module: ModuleType, name: str | None, reference: str) -> type[World]:
+    found = {key: value for key, value in vars(module).items() if _is_world(value)}
+    if name is None:
+        own = {world: key for key, world in found.items() if world.__module__ == module.__name__}
+        if len(own) != 1:
+            envs = [key for key, value in vars(module).items() if type(value).__name__ == "AgentEnv"]
+            example = next(iter([*own.values(), *envs]), "MyWorld")
+            raise SetupError(f"{reference} defines {len(own)} worlds. Name what to use, as in `{reference}:{example}`.")
+        name = own.popitem()[1]
+    world: object = module
+    for key in name.split("."):
+        world = getattr(world, key, None)
+    return checked_world(world, reference, did_you_mean(name, found))
+
+
+def checked_world(value: object, called: str, hint: str) -> type[World]:
+    if _is_world(value):
+        return value
+    if isinstance(value, type) and value is not World:
+        hint = " Derive it from World or, if it is a plain TRL class, use `AgentEnv.wrap(cls, dataset)` in Python."
+    raise SetupError(f"{called} is not a subclass of World.{hint}")
+
+
+def _is_world(value: object) -> TypeGuard[type[World]]:
+    return isinstance(value, type) and issubclass(value, World) and value is not World

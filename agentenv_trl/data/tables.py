@@ -1,0 +1,234 @@
+"""Makes tasks from a table of questions. Only the columns that make the prompt are shown to the model."""
+
+import itertools
+import math
+import re
+import string
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from agentenv_trl.core.content import Messages, as_text, joined
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.images import picture_in, pictures_of, with_pictures
+from agentenv_trl.core.keywords import did_you_mean
+from agentenv_trl.data.csv_cells import structured
+from agentenv_trl.data.rows import QUESTION_COLUMNS, Place, Row, split_name
+
+Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
+_Parts = list[tuple[str, str | None]]
+"""A template, as each piece of text and the column that follows it."""
+
+_CONTEXTS = ("body", "context", "passage", "story")
+_CHOICE = re.compile(r"(?i)choices|options|(?:choice|option|op)[ _]?[a-e0-5]")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+_SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
+_NO_NUMBER = (
+    "{:.40} is no number, so a reply must match it as text. Other rows may be the same. If it is meant as a number, "
+    "write it as in 10000.5; if it stands for a missing answer, remove the row."
+)
+# A worked solution counts as the answer only where no column holds the bare answer.
+_ANSWERS = (("answer",), ("answers", "final_answer", "ground_truth", "target", "label"), ("solution",))
+
+
+@dataclass
+class Table:
+    """The arguments are those of `AgentEnv.from_dataset`."""
+
+    prompt: Prompt = None
+    answer: str | None = None
+    system_prompt: str | None = None
+    max_calls: int | None = None
+    needs_answers: bool = False
+    is_number: Callable[[Any], bool] | None = None
+    """Set where the answers should be numbers."""
+    _columns: dict[str, None] = field(default_factory=dict)
+
+    def task_rows(self, rows: Iterable[Row], split: str | None) -> Iterator[Row]:
+        """Arrow and CSV leave out empty cells, so a column that a row lacks is filled in with `None`."""
+        if not (rows := _by_row(list(rows))):
+            return
+        for row in rows:
+            if not isinstance(row.data, Mapping):
+                raise row.place.error(f"A row has named columns, such as `question`, but this is {row.data!r:.60}.")
+        self._columns |= dict.fromkeys(itertools.chain.from_iterable(row.data for row in rows))
+        columns = list(self._columns)
+        answer = self._answer_column(columns, rows[0].place)
+        parts = self._prompt_parts(columns, answer, rows[0].place)
+        for place, data, listed_under in rows:
+            cells = dict.fromkeys(columns) | dict(data)
+            yield Row(place, self._task(cells, place, split or listed_under, answer, parts))
+
+    def _task(self, row: dict[str, Any], place: Place, split: str | None, answer: str | None, parts: _Parts) -> Any:
+        prompt = self.prompt(row) if callable(self.prompt) else _filled(parts, row, place)
+        messages = _as_messages(prompt, place)
+        if answer is not None:
+            row["answer"] = row[answer]
+        elif messages[-1]["role"] == "assistant":
+            row["answer"] = messages[-1]["content"]
+        while messages[-1]["role"] in ("assistant", "tool"):  # A conversation may end in its answer and the way to it.
+            messages.pop()
+        if self.needs_answers:
+            _check_answer(row.get("answer"), place, answer)
+        if self.is_number is not None and not self.is_number(row["answer"]):
+            self.is_number = None  # One warning is enough for a table.
+            warnings.warn(str(place.error(_NO_NUMBER.format(repr(row["answer"])), answer)), stacklevel=2)
+        if not callable(self.prompt):
+            _add_images(messages, row, place, self.prompt or "")
+        if self.system_prompt:
+            messages = _with_system_prompt(self.system_prompt, messages)
+        split = split or (split_name(row["split"]) if isinstance(row.get("split"), str) else "train")
+        return {"prompt": messages, "config": row, "split": split, "max_calls": self.max_calls}
+
+    def check_features(self, features: Mapping[str, Any]) -> None:
+        """In a `datasets` object, a `ClassLabel` column holds the numbers of its labels."""
+        column = self._answer_column(list(features), Place("The dataset")) if features and self.needs_answers else None
+        if column and hasattr(features[column], "int2str"):
+            raise SetupError(
+                f"`{column}` holds numbers that stand for {_listed(features[column].names)}. Make a column of what the "
+                f"model should write, with `dataset.map` and `dataset.features[{column!r}].int2str`, and name it in "
+                "`answer=`."
+            )
+
+    def _answer_column(self, columns: list[str], place: Place) -> str | None:
+        if self.answer is not None:
+            return _existing(self.answer, columns, place)
+        found = next(filter(None, (_among(names, columns) for names in _ANSWERS)), [None])
+        if found == _among(["label"], columns):  # Beside a solution, a label is as likely to be the topic.
+            found = [*found, *_among(["solution"], columns)]
+        if len(found) > 1 and self.needs_answers:
+            raise place.error(f'The answer could be {_listed(found)}. Choose one, as in `answer="{found[0]}"`.')
+        return found[0] if len(found) == 1 else None
+
+    def _prompt_parts(self, columns: list[str], answer: str | None, place: Place) -> _Parts:
+        if callable(prompt := self.prompt):
+            return []
+        if prompt is None:
+            parts = _usual_prompt(columns, place)
+        else:
+            parts = [("", prompt)] if prompt in columns or "{" not in prompt else _template_parts(prompt)
+        for name in filter(None, (name for _, name in parts)):
+            if _existing(name, columns, place) == answer:
+                raise SetupError(f"`prompt` names `{name}`, which would show the model its answer. Leave it out.")
+        return parts
+
+
+def _by_row(rows: list[Row]) -> list[Row]:
+    """By default, pandas writes JSON by column: `{"question": {"0": ..., "1": ...}, "answer": {"0": ...}}`."""
+    columns = rows[0].data if len(rows) == 1 and isinstance(rows[0].data, Mapping) else {}
+    keys = {tuple(cells) if isinstance(cells, Mapping) else () for cells in columns.values()}
+    if len(keys) != 1 or not (indices := keys.pop()) or not all(str(index).isdigit() for index in indices):
+        return rows
+    return [rows[0]._replace(data={name: cells[index] for name, cells in columns.items()}) for index in indices]
+
+
+def _check_answer(value: Any, place: Place, column: str | None) -> None:
+    if value in (None, "", [], *_SPREADSHEET_ERRORS) or (isinstance(value, float) and math.isnan(value)):
+        fix = "Fill it in, or remove the row." if column else 'Name its column, with `answer="..."`.'
+        raise place.error(f"The grader needs an answer, and this row has none. {fix}", column)
+    if any(isinstance(each, Mapping | list) for each in (value if isinstance(value, list) else [value])):
+        raise place.error(
+            f"A grader takes a text, a number or a list of them, not {value!r:.60}. Make a column of those, or "
+            "write a reward function.",
+            column,
+        )
+
+
+def _usual_prompt(columns: list[str], place: Place) -> _Parts:
+    questions, contexts, letters = (_among(names, columns) for names in (QUESTION_COLUMNS, _CONTEXTS, set("abcde")))
+    choices = letters if len(letters) > 2 else [column for column in columns if _CHOICE.fullmatch(str(column).strip())]
+    if not questions:
+        raise place.error(f'No column is named like a question. Choose from {_listed(columns)}, with `prompt="..."`.')
+    if len(questions) > 1 or len(contexts) > 1 or choices:
+        found = [*contexts, *questions, *choices]
+        template = "\\n\\n".join(f"{{{name}}}" for name in found)
+        raise place.error(
+            f'The prompt could be made from {_listed(found)}. Choose one, as in `prompt="{questions[0]}"`, or give '
+            f'a template, such as `prompt="{template}"`.'
+        )
+    return [("", contexts[0]), ("\n\n", questions[0])] if contexts else [("", questions[0])]
+
+
+def _template_parts(template: str) -> _Parts:
+    try:
+        parts = list(string.Formatter().parse(template))
+    except ValueError as error:
+        raise SetupError(f"`prompt` is not a valid template: {error}. Write a plain brace twice.") from None
+    if any(spec or conversion for _, _, spec, conversion in parts):
+        raise SetupError("A template only names columns, as in `{question}`. To format them, make `prompt` a function.")
+    return [(text, name) for text, name, _, _ in parts]
+
+
+def _filled(parts: _Parts, row: dict[str, Any], place: Place) -> Any:
+    cells = {name: row[name] for _, name in parts if name and row[name] not in (None, "")}
+    questions = [name for _, name in parts if name and name.lower() not in _CONTEXTS]
+    if questions and cells.keys().isdisjoint(questions):
+        raise place.error("It is empty. Fill it in, or remove the row.", questions[0])
+    if len(parts) == 1 and not parts[0][0]:
+        return cells.get(parts[0][1] or "", "")
+    texts = {name: as_text(cell) for name, cell in cells.items()}
+    for name in filter(lambda name: _MESSAGES_AS_TEXT.match(texts[name]), texts):
+        raise place.error(f'Messages may hold the answer, so they cannot go into a text. Use `prompt="{name}"`.', name)
+    filled = joined((each for text, name in parts for each in (text, texts.get(name or "", ""))), "")
+    return with_pictures(filled.strip(), pictures_of(filled))
+
+
+def _as_messages(prompt: Any, place: Place) -> Messages:
+    if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+        prompt = structured(prompt.strip(), place, "prompt")
+    is_illustrated = isinstance(prompt, list) and any(map(picture_in, prompt))
+    if is_illustrated or not isinstance(prompt, list | Mapping):
+        return [{"role": "user", "content": as_text(prompt)}]
+    if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in prompt) or not any(
+        each["role"] == "user" for each in prompt
+    ):
+        raise place.error(f"A prompt is text, or messages with `role` and `content`, one from the user: {prompt!r:.60}")
+    return [{"role": each["role"], "content": each["content"]} for each in prompt]
+
+
+def _add_images(messages: Messages, row: dict[str, Any], place: Place, template: str) -> None:
+    """As in TRL, the images of a column `image` or `images` go before the user's first message."""
+    for column in _among(("image", "images"), list(row)):
+        cell = row.pop(column)
+        images = [_image_block(each, place, column) for each in (cell if isinstance(cell, list) else [cell]) if each]
+        first = next(message for message in messages if message["role"] == "user")
+        if f"{{{column}}}" in template and pictures_of(first["content"]):
+            continue
+        content = first["content"] if isinstance(first["content"], list) else [first["content"]]
+        # TRL's datasets may mark the places of their images with blocks that hold none.
+        parts = [images.pop(0) if part == {"type": "image"} and images else part for part in content]
+        first["content"] = [*images, *parts] if images or parts != content else first["content"]
+
+
+def _image_block(image: Any, place: Place, column: str) -> dict[str, Any]:
+    image = (image.get("bytes") or image.get("path")) if isinstance(image, Mapping) else image
+    try:
+        data = (Path(place.source).parent / image).read_bytes() if isinstance(image, str) else image
+    except (OSError, ValueError):
+        raise place.error(
+            f"{image!r:.80} is no file. Give a path from the table's folder, or rename the column.", column
+        ) from None
+    return {"type": "image", "image": data}
+
+
+def _with_system_prompt(text: str, messages: Messages) -> Messages:
+    """Many chat templates take one system message."""
+    if messages[0]["role"] == "system":
+        text, messages = f"{text}\n\n{messages[0]['content']}", messages[1:]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def _among(names: Collection[str], columns: list[str]) -> list[Any]:
+    return [column for column in columns if str(column).strip().lower().replace(" ", "_") in names]
+
+
+def _existing(name: str, columns: list[str], place: Place) -> str:
+    if name not in columns:
+        raise place.error(f"There is no such column.{did_you_mean(name, map(str, columns))}", name)
+    return name
+
+
+def _listed(columns: list[Any]) -> str:
+    return ", ".join(f"`{column!s:.40}`" for column in columns[:20])

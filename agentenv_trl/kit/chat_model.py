@@ -1,0 +1,214 @@
+"""A model behind an OpenAI-compatible endpoint that takes part in a world.
+
+Its server's failure is a fault. A healthy server that gives no usable answer to this conversation is a crash.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+from pydantic import BaseModel, Field
+
+from agentenv_trl.chat.client import Client, ContextFullError, RefusedError, had_trouble
+from agentenv_trl.core import deadline, runtime
+from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
+from agentenv_trl.core.keywords import checked_keywords
+from agentenv_trl.core.task import Task
+
+T = TypeVar("T")
+TaskText = str | Callable[[Task], str]
+Request = dict[str, Any]
+
+CUT_SHORT = 'it was cut short. Allow more, with request={"max_tokens": ...}.'
+OVER_BUDGET = "call_budget"
+
+# Where the chat template opens `<think>`, the answer has only the closing tag. JSON may quote that tag.
+_REASONING = re.compile(r"\A(?!\s*[{`]).*?</think>|\A\s*<think>.*", re.DOTALL)
+_LEAST_CHARS = 200
+_PING = [{"role": "user", "content": "Say OK."}]
+
+
+class ChatOptions(BaseModel):
+    model: Annotated[str, Field(min_length=1)]
+    base_url: str
+    api_key: str | None = None
+    concurrency: Annotated[int, Field(ge=1)] = 64
+    timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 120
+    retries: Annotated[int, Field(ge=0)] = 2
+    max_chars: Annotated[int, Field(ge=_LEAST_CHARS)] | None = None
+    request: Request = {}
+
+
+class Said(NamedTuple):
+    text: str
+    """It holds no reasoning."""
+    is_cut: bool
+
+
+class ChatAnswer(NamedTuple, Generic[T]):
+    value: T
+    tokens: int
+    """Those of all tries."""
+    chars: int
+    """The limit under which the conversation was sent."""
+
+
+@dataclass
+class CallBudget:
+    """While checks run, an equal request gets the same answer again, and the number of real calls is limited."""
+
+    limit: int
+    calls: int = 0
+    answers: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def spend(self, who: str) -> None:
+        if not self.calls:
+            logger.warning("The checks will make at most %d calls to %s and any other model.", self.limit, who)
+        if self.calls >= self.limit:
+            raise WorldError(f"The checks have made their {self.limit} calls to a model.", OVER_BUDGET)
+        self.calls += 1
+
+
+_budgets: list[CallBudget] = []
+
+if hasattr(os, "register_at_fork"):  # A worker that was forked during the checks may go on to train.
+    os.register_at_fork(after_in_child=_budgets.clear)
+
+
+@contextlib.contextmanager
+def budgeted(budget: CallBudget) -> Iterator[None]:
+    _budgets.append(budget)
+    try:
+        yield
+    finally:
+        _budgets.remove(budget)
+
+
+class ChatModel:
+    """`role` names it in messages, and starts the causes of its faults. `crash` is the type of its crashes."""
+
+    def __init__(self, role: str, crash: str, keywords: dict[str, Any]) -> None:
+        unknown, wrong = f"A {role} has no option {{name!r}}.", f"The {role}'s `{{name}}` is wrong: {{why}}."
+        self.role, self.options = role, checked_keywords(ChatOptions, keywords, unknown=unknown, wrong=wrong)
+        self.usage: Counter[str] = Counter()
+        self._crash = crash
+        self._connect()
+
+    def _connect(self) -> None:
+        self._process = os.getpid()
+        self._client = Client(self.options.base_url, self.options.api_key, retries=self.options.retries)
+        self._slots = asyncio.Semaphore(self.options.concurrency)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatModel, (self.role, self._crash, dict(self.options))
+
+    def definition(self) -> dict[str, Any]:
+        """The options that decide its answers."""
+        # Stored runs record 100,000 where no limit was given, and must still match.
+        return {
+            "model": self.options.model,
+            "max_chars": self.options.max_chars or 100_000,
+            "request": self.options.request,
+        }
+
+    async def ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> ChatAnswer[T]:
+        """The first answer that `read` takes without a `ValueError`. This can be awaited on any loop.
+
+        `write` makes the request, with at most so many characters of the conversation.
+        """
+        return await asyncio.wrap_future(runtime.submit(self._ask(write, read)))
+
+    async def _ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> ChatAnswer[T]:
+        if self._process != os.getpid():  # A forked process cannot use its parent's connections.
+            self._connect()
+        chars, failures, tokens, is_tight = self.options.max_chars or sys.maxsize, 0, 0, False
+        while True:
+            request = {"model": self.options.model, **write(chars)}
+            length = min(chars, sum(len(message["content"]) for message in request["messages"]))
+            if is_tight:
+                request.pop("max_tokens", None)
+            # At a temperature of 0, the same request would get the same useless answer.
+            request |= {"temperature": 1, "seed": request.get("seed", 0) + failures} if failures else {}
+            had_trouble.set(False)
+            try:
+                response = await self._complete(request | self.options.request)
+                tokens += sum(_token_counts(response).values())
+                return ChatAnswer(read(_said_in(response)), tokens, chars)
+            except ContextFullError as error:
+                # A shorter text does not count as a retry, or a policy could go unscored by writing a lot.
+                if "max_tokens" in request:  # Servers count this against the context, so it goes first.
+                    is_tight = True
+                elif (chars := length // 2) < _LEAST_CHARS:
+                    raise self._fault(f"the {self.role}'s context is too small: {error}") from None
+            except RefusedError as error:
+                raise await self._unanswered(str(error), f"{self.role}_error") from None
+            except SetupError as error:
+                raise self._fault(str(error)) from None
+            except WorldError as error:
+                raise error if error.cause == OVER_BUDGET else self._fault(str(error)) from None
+            except ValueError as error:
+                if (failures := failures + 1) > self.options.retries:
+                    raise CrashError(f"the {self.role}'s answer is unusable: {error}", self._crash) from None
+            except TimeoutError:  # A conversation can talk a model into writing without end.
+                if (failures := failures + 1) > self.options.retries:
+                    late = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
+                    if had_trouble.get():  # The time went on waiting out the server's errors.
+                        raise WorldError(late, f"{self.role}_timeout") from None
+                    raise await self._unanswered(late, f"{self.role}_timeout") from None
+
+    async def _unanswered(self, message: str, cause: str) -> Exception:
+        """A crash if the server is well, so that the conversation must be to blame. Otherwise the fault `cause`."""
+        with contextlib.suppress(SetupError, WorldError, TimeoutError, ContextFullError):
+            await self._send({"model": self.options.model, "messages": _PING, "max_tokens": 16} | self.options.request)
+            return CrashError(message, self._crash)
+        return WorldError(message, cause)
+
+    async def _complete(self, request: Request) -> dict[str, Any]:
+        if not _budgets:
+            return await self._send(request)
+        budget, key = _budgets[-1], json.dumps([self.options.base_url, request], sort_keys=True, default=repr)
+        if key not in budget.answers:
+            budget.spend(f"the {self.role} {self.options.model}")
+            budget.answers[key] = await self._send(request)
+        return budget.answers[key]
+
+    async def _send(self, request: Request) -> dict[str, Any]:
+        with deadline.paused():
+            await self._slots.acquire()
+        try:
+            async with deadline.within(self.options.timeout):
+                self.usage["calls"] += 1
+                response = await self._client.complete(request, also_optional=("response_format", "temperature"))
+        finally:
+            self._slots.release()
+        self.usage.update(_token_counts(response))
+        return response
+
+    def _fault(self, message: str) -> WorldError:
+        return WorldError(message, f"{self.role}_error")
+
+
+def _said_in(response: dict[str, Any]) -> Said:
+    match response.get("choices"):
+        case [{"message": {"content": str() | None as content}} as choice, *_]:
+            said = Said(_REASONING.sub("", content or "").strip(), choice.get("finish_reason") == "length")
+            if said.is_cut and not said.text:
+                raise ValueError(CUT_SHORT)
+            return said
+    raise ValueError(f"it has no text: {response!r:.200}")
+
+
+def _token_counts(response: dict[str, Any]) -> dict[str, int]:
+    usage = response["usage"] if isinstance(response.get("usage"), dict) else {}
+    return {name: usage[name] for name in ("prompt_tokens", "completion_tokens") if isinstance(usage.get(name), int)}
+
+
+def text_for(text: TaskText, task: Task) -> str:
+    return text(task) if callable(text) else text

@@ -1,0 +1,221 @@
+"""Chooses a sampler for the trainer's set-up, and sets TRL's own generation up to stop where ours does."""
+
+import importlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+from accelerate.utils import gather_object
+
+from agentenv_trl.chat.models import evaluation_mode
+from agentenv_trl.chat.renderer import Renderer
+from agentenv_trl.chat.tokens import Tokens
+from agentenv_trl.chat.turns import STOP
+from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.sampling.base import Sampler, SampleRequest
+from agentenv_trl.sampling.batched import LockstepSampler, RequestStopper
+from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, why_no_cache
+from agentenv_trl.sampling.vllm import ColocatedSampler, ServerSampler
+
+T = TypeVar("T")
+
+_DISTRIBUTION = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_UNDERSTOOD = {*_DISTRIBUTION, "do_sample", "suppress_tokens", "stop", "stop_strings"}
+# These settings of a model's own `generation_config` change nothing about which tokens are drawn.
+_HARMLESS = {
+    *("_from_model_config", "transformers_version", "bos_token_id", "eos_token_id", "pad_token_id", "max_length"),
+    *("use_cache", "cache_implementation", "output_attentions", "output_hidden_states"),
+}
+
+
+@contextmanager
+def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Give one object other attributes for a while. Its class is left alone."""
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(before)
+
+
+def configure_stops(trainer: Any, renderer: Renderer) -> None:
+    """Make `</tool_call>` the only stop string, and keep the model's own end tokens."""
+    options = trainer.vllm_generation.generation_kwargs if trainer.use_vllm else trainer.generation_kwargs
+    for name in ("stop", "stop_strings"):
+        theirs = options.pop(name, None)
+        if theirs and theirs not in (STOP, [STOP]):
+            logger.warning(
+                "Ignoring generation_kwargs[%r]=%r: a turn cut there would be malformed. "
+                "Turns end at %s or the model's end-of-turn token, and <done> is found without stopping.",
+                *(name, theirs, STOP),
+            )
+    renderer.add_end_ids(trainer.eos_token_ids)
+    trainer.eos_token_ids = list(dict.fromkeys([*trainer.eos_token_ids, *sorted(renderer.turns.end_ids)]))
+    if not trainer.use_vllm:
+        trainer.generation_config.stop_strings = None
+        return
+    # A user's list would otherwise replace TRL's.
+    options["stop_token_ids"] = list(dict.fromkeys([*trainer.eos_token_ids, *(options.get("stop_token_ids") or ())]))
+    if renderer.turns.stops:
+        # vLLM looks for a stop string in decoded text, from which it would drop a tag that is a special token.
+        options.update(stop=[STOP], skip_special_tokens=False)
+
+
+def on_any_rank(value: T) -> T:
+    """Returns the first true value from any rank, or else this rank's own."""
+    return next(filter(None, gather_object([value])), value)
+
+
+def _is_sharded(trainer: Any) -> bool:
+    deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    return bool(trainer.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3))
+
+
+def _uses_server(trainer: Any) -> bool:
+    return bool(trainer.use_vllm and trainer.vllm_mode == "server")
+
+
+def _unwrapped(trainer: Any) -> Any:
+    return trainer.accelerator.unwrap_model(trainer.model_wrapped, keep_torch_compile=False)
+
+
+def _model_defaults(trainer: Any) -> dict[str, Any]:
+    """What `generate` would take from the model's own `generation_config`, since the trainer's leaves it unset."""
+    own = _unwrapped(trainer).generation_config.to_diff_dict()
+    return {name: value for name, value in own.items() if getattr(trainer.generation_config, name, None) is None}
+
+
+class OwnSamplers:
+    """The samplers that need no lockstep. Every rank must call each method, since some are collective operations."""
+
+    def __init__(self) -> None:
+        self._server: Any = None
+
+    def why_not(self, trainer: Any) -> str | None:
+        """Why none of them covers this trainer's set-up, if none does."""
+        args = trainer.args
+        if _uses_server(trainer):
+            return self._connect(trainer)
+        if trainer.use_vllm:
+            return "vLLM is split across GPUs" if args.vllm_tensor_parallel_size > 1 else None
+        if _is_sharded(trainer):
+            return "the weights are sharded across processes"
+        if args.use_transformers_continuous_batching or args.cache_implementation:
+            return "`use_transformers_continuous_batching` or `cache_implementation` is set"
+        if unknown := (args.generation_kwargs or {}).keys() - _UNDERSTOOD:
+            return f"generation_kwargs has {min(unknown)!r}"
+        if unknown := _model_defaults(trainer).keys() - _UNDERSTOOD - _HARMLESS:
+            return f"the model's generation_config has {min(unknown)!r}"
+        with evaluation_mode(model := _unwrapped(trainer)), trainer.accelerator.autocast():
+            return why_no_cache(model)
+
+    def _connect(self, trainer: Any) -> str | None:
+        """TRL connects the main process alone, and here every rank needs a connection of its own."""
+        main = getattr(trainer.vllm_generation, "vllm_client", None)
+        url = gather_object([main and main.base_url])[0]
+        try:
+            self._server = importlib.import_module("trl.generation.vllm_client").VLLMClient(url)
+            # Each rollout has one request in flight, and the pool would drop the connections beyond its size.
+            rollouts = max(trainer.args.generation_batch_size, trainer.args.per_device_eval_batch_size)
+            self._server.session.get_adapter(url).init_poolmanager(1, rollouts)
+        except OSError:
+            self._server = None
+        return f"some processes cannot reach the vLLM server at {url}" if on_any_rank(self._server is None) else None
+
+    def context_length(self, trainer: Any) -> int | None:
+        if trainer.use_vllm and not _uses_server(trainer):
+            return int(trainer.vllm_generation.llm.llm_engine.model_config.max_model_len)
+        if self._server is not None:
+            return self._server_context_length
+        return getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @cached_property
+    def _server_context_length(self) -> int:
+        return int(self._server.get_server_info()["model_config"]["max_model_len"])
+
+    @contextmanager
+    def open(self, trainer: Any) -> Iterator[Sampler]:
+        """A sampler for one batch. vLLM must already have the current weights, and be awake."""
+        if trainer.use_vllm:
+            engine = trainer.vllm_generation
+            options = {name: getattr(engine, name) for name in _DISTRIBUTION} | {"min_p": engine.min_p or 0.0}
+            options |= engine.generation_kwargs
+            if engine.structured_outputs_regex is not None:
+                options["structured_outputs"] = {"regex": engine.structured_outputs_regex}
+            if _uses_server(trainer):
+                yield ServerSampler(self._server.generate, options, engine.return_sampling_mask)
+            else:
+                yield ColocatedSampler(engine.llm, options, engine.return_sampling_mask)
+            return
+        config = trainer.generation_config.to_dict() | _model_defaults(trainer)
+        settings = {name: config[name] for name in (*_DISTRIBUTION, "suppress_tokens") if config[name] is not None}
+        settings |= {} if config["do_sample"] else {"temperature": 0}
+        with evaluation_mode(model := _unwrapped(trainer)), trainer.accelerator.autocast():
+            yield TransformersSampler(model, Distribution(**settings), trainer.vision)
+
+
+class TRLSampler(LockstepSampler):
+    """Generates through `GRPOTrainer`'s own method for one turn, or through a user's override of it."""
+
+    def __init__(self, trainer: Any, generate_turn: Callable[..., Any], rollouts: int, group_size: int) -> None:
+        split = trainer.use_vllm and trainer.args.vllm_tensor_parallel_size > 1
+        is_collective = _uses_server(trainer) or split or _is_sharded(trainer)
+        super().__init__(self._generate_round, on_any_rank if is_collective else None)
+        self._trainer, self._generate_turn = trainer, generate_turn
+        self._rollouts, self._group_size = rollouts, group_size
+        self.gives_logprobs = trainer.use_vllm
+        self.gives_candidates = trainer.use_vllm and trainer.vllm_generation.return_sampling_mask
+
+    def _generate_round(self, requests: list[SampleRequest]) -> list[Tokens]:
+        trainer, prompts = self._trainer, [request.prompt for request in requests]
+        group_size, self._group_size = self._usable_group_size(prompts), 1
+        if not (prompts or trainer.use_vllm):  # This rank only keeps step with the others, which needs a row.
+            with self._limits([SampleRequest(0, [0], 1, lambda ids: True, 0, [])]):
+                self._generate_turn([[0]], None, {}, 1)
+            return []
+        with self._limits(requests):
+            ids, logprobs, candidates = self._generate_turn(prompts, *self._pixels(requests), group_size)
+        self.gives_logprobs, self.gives_candidates = logprobs is not None, candidates is not None
+        return [
+            Tokens.sampled(row, logprobs and logprobs[at], candidates and candidates[at]) for at, row in enumerate(ids)
+        ]
+
+    def _usable_group_size(self, prompts: list[list[int]]) -> int:
+        """A vLLM server samples a whole group from its first prompt, which works only while every group is whole."""
+        size, is_whole = self._group_size, len(prompts) == self._rollouts
+        if size == 1 or not _uses_server(self._trainer):
+            return size if is_whole else 1
+        if on_any_rank(not is_whole):
+            return 1
+        everyone = gather_object(prompts)
+        for at, prompt in enumerate(everyone):
+            if prompt != (first := everyone[at - at % size]):
+                one, other = (self._trainer.processing_class.decode(ids)[-300:] for ids in (first, prompt))
+                raise SetupError(
+                    "Rollouts of one task got different prompts, but in lockstep a vLLM server samples a group from "
+                    "its first alone. Make the world's opening view depend only on the task (use `self.rng`; a server "
+                    f"must honour `seed`), or use vllm_mode='colocate'.\nOne ends: {one!r}\nAnother ends: {other!r}"
+                )
+        return size
+
+    def _pixels(self, requests: Sequence[SampleRequest]) -> tuple[Any, dict[str, Any]]:
+        """Each row's images, and the model's inputs for them."""
+        if not any(request.images for request in requests):
+            return None, {}
+        prompts, images = [request.prompt for request in requests], [request.images for request in requests]
+        inputs = {} if self._trainer.use_vllm else self._trainer.vision.inputs(prompts, images)
+        return [row or None for row in images], inputs
+
+    def _limits(self, requests: Sequence[SampleRequest]) -> AbstractContextManager[None]:
+        """For one call, sample no further than the turns have room for, nor past a call."""
+        if self._trainer.use_vllm:
+            most = max((request.max_tokens for request in requests), default=1)
+            most = most if self._any_rank is None else max(gather_object([most]))
+            return replaced(self._trainer.vllm_generation, max_completion_length=most)
+        # TRL passes `generate` only a config, and stop strings in a config need a tokenizer as well.
+        model, criteria = _unwrapped(self._trainer), RequestStopper(requests).criteria
+        return replaced(model, generate=partial(model.generate, stopping_criteria=criteria))
