@@ -289,7 +289,7 @@ def test_another_python_is_named_in_place_of_all_the_code(tmp_path, caplog):
 
 
 def test_an_evaluation_of_the_first_release_resumes(tmp_path):
-    shutil.copytree(ROOT / "tests/data/first_release_eval", tmp_path / "out")
+    shutil.copytree(ROOT / "tests/stored/first_release/counter_eval", tmp_path / "out")
     with pytest.raises(SetupError, match="tasks was"):
         play(AgentEnv.local(Counter, counter_tasks(3)), tmp_path / "out")
     result = play(AgentEnv.local(Counter, counter_tasks(2)), tmp_path / "out", rollouts=2)

@@ -1,0 +1,1 @@
+- {id: e, config: {secret: house}}

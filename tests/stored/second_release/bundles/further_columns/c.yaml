@@ -1,0 +1,1 @@
+- {id: y, prompt: p, answer: no, code: 007, idx: 1}

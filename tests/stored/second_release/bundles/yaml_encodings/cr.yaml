@@ -1,0 +1,1 @@
+- access:  - action: disable    role: default    tools:    - simulate  config:    n: 3    rate: 1.5  id: cr-007  prompt: 'Café; say "hi",    then pay 5 €.'- config:    tags:    - x  id: cr-8  max_calls: 4  prompt: '[1] No.'  split: eval  turns:  - a  - b
