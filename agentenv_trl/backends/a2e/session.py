@@ -59,7 +59,7 @@ class HostSession:
 
     async def open(self) -> None:
         async with _deadline(self.options.request_timeout, "POST /session"), self._http("POST", "/session") as response:
-            self._client.headers["X-HostSession-Id"] = str(_decode(await response.aread()).get("session_id"))
+            self._client.headers["X-Session-Id"] = str(_decode(await response.aread()).get("session_id"))
         await self._listen()
         await self._shake_hands()
 
