@@ -31,7 +31,7 @@ def grader(name: str) -> Grader:
 
 
 def is_built_in(function: object) -> bool:
-    return str(getattr(function, "__module__", "")).startswith(f"{__package__}.")
+    return getattr(function, "__module__", None) in (__name__, f"{__name__}.math")
 
 
 def exact(reply: str, row: Mapping[str, Any]) -> Score:
