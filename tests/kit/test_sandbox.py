@@ -152,7 +152,7 @@ def test_output_keeps_its_start_and_its_end(sandbox):
         "os.chmod('/workspace', 0)",
         "open('json.py', 'w').write('exit()'); os._exit(0)",
         "for _ in range(3000): os.mkdir('d'); os.chdir('d')",
-        "while True: os.fork()",
+        "while True:\n    try: os.fork()\n    except OSError: pass",
     ],
 )
 def test_the_sandbox_works_on_whatever_the_code_did(workspace, code):
@@ -160,6 +160,15 @@ def test_the_sandbox_works_on_whatever_the_code_did(workspace, code):
         sandbox.python(f"import os\n{code}")
         assert sandbox.bash("rm -rf ./*; echo fine").status == 0
         assert sandbox.python("print('fine')").status == 0
+
+
+def test_processes_that_were_left_running_starve_one_later_call_at_most(workspace):
+    with Sandbox(workspace, timeout=1, processes=10) as sandbox:
+        sandbox.python(
+            "import subprocess\nstarted = []\nwhile True: started.append(subprocess.Popen(['sleep', '999']))"
+        )
+        assert sandbox.bash("ls; echo fine").status != 0
+        assert sandbox.bash("ls; echo fine").status == 0
 
 
 def test_ordinary_programs_work(sandbox):
