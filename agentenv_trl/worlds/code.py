@@ -36,6 +36,7 @@ _EVAL_EVERY = 4
 class Code(SandboxWorld):
     """A task's config has a `program`, its `function`, and `tests`: pairs of arguments and a result, in JSON.
 
+    A test of `add` would be `[[1, 2], 3]`.
     The score is 1 if all tests pass. The expert needs a repaired program, as `solution`.
     """
 

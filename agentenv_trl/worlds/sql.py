@@ -39,6 +39,11 @@ class Sql(World):
     """A task stages at most one database and any CSV files. Its config has the reference `query`, and may be `ordered`.
 
     The reward is 1 if the result file has the reference query's rows, whatever its columns are called, and 0 if not.
+    Whole numbers must be equal, others agree to 10 digits, and `NULL` equals empty text. If you have an answer but no
+    query for it, write it as one: `VALUES (42)`.
+
+    Each query runs in a process of its own, which can only read. A query that passes one of the limits here or in
+    `sql_runner.py` is the model's mistake.
     """
 
     def __init__(self, max_steps: int = 50_000_000, cpu_seconds: int = 10) -> None:

@@ -163,7 +163,8 @@ def _only_solution(puzzle: str) -> Sequence[int]:
 class Sudoku(World):
     """A task's config has a `puzzle`, or else the `size` and the `difficulty` or `blanks` of one made from its seed.
 
-    A solve earns 1, and an unfinished board half of the share that was filled. Each mistake takes a tenth off either.
+    A solve earns 1, and an unfinished board half of the share that was filled. Each mistake takes a tenth off either,
+    and the third loses. A `puzzle` is written as its digits row by row, with `.` for a blank.
     """
 
     @classmethod

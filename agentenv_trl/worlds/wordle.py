@@ -75,6 +75,7 @@ class Wordle(World):
     """A task's config has `secret`, and may have `guesses` and a list of `words` that replaces the dictionary.
 
     A solve earns 1 and a loss at most 0.4. Each invalid guess takes a twentieth off either.
+    A quarter of the secrets appear only in the split `eval`.
     """
 
     def __init__(self, expert_lapses: float = 0.0) -> None:
