@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.openenv import RemoteWorld, StepResult
 from agentenv_trl.backends.openenv.discovery import OpenEnvHttp
-from agentenv_trl.backends.openenv.options import OpenEnvOptions
+from agentenv_trl.backends.openenv.sessions import OpenEnvOptions
+from agentenv_trl.backends.remote.address import Address
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.signatures import tool

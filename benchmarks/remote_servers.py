@@ -33,7 +33,7 @@ class ServerProcess:
 
 
 def run(app: Any, port: int) -> None:
-    from agentenv_trl.serve.runner import UvicornServer
+    from agentenv_trl.serve.server import UvicornServer
 
     # OpenEnv logs a traceback for each client that is cut off.
     runner = UvicornServer(app, "127.0.0.1", port, log_level="critical")

@@ -224,7 +224,7 @@ class AgentEnv:
     @classmethod
     def open(cls, source: LocalSource, tasks: TaskInput | None = None, **options: Any) -> Self:
         """Whatever a command line names: a server, a Space, MCP servers, a table, a collection, or a local world."""
-        from agentenv_trl.backends.address import is_address
+        from agentenv_trl.backends.remote.address import is_address
 
         if lists_servers(source):
             return cls.mcp(os.fspath(source), tasks, **options)

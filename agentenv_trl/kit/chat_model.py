@@ -10,7 +10,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field
 
 from agentenv_trl.chat.client import Client, ContextFullError, RefusedError, had_trouble
 from agentenv_trl.core import deadline, runtime
+from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
 from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.task import Task
@@ -25,6 +26,8 @@ from agentenv_trl.core.task import Task
 T = TypeVar("T")
 TaskText = str | Callable[[Task], str]
 Request = dict[str, Any]
+Line = tuple[str, str]
+"""Who spoke, and what they said."""
 
 CUT_SHORT = 'it was cut short. Allow more, with request={"max_tokens": ...}.'
 OVER_BUDGET = "call_budget"
@@ -32,6 +35,7 @@ OVER_BUDGET = "call_budget"
 # Where the chat template opens `<think>`, the answer has only the closing tag. JSON may quote that tag.
 _REASONING = re.compile(r"\A(?!\s*[{`]).*?</think>|\A\s*<think>.*", re.DOTALL)
 _LEAST_CHARS = 200
+_LEAST_OF_A_LINE = 100
 _PING = [{"role": "user", "content": "Say OK."}]
 
 
@@ -212,3 +216,29 @@ def _token_counts(response: dict[str, Any]) -> dict[str, int]:
 
 def text_for(text: TaskText, task: Task) -> str:
     return text(task) if callable(text) else text
+
+
+def excerpt(lines: Sequence[Line], chars: int) -> list[Line]:
+    """Fit a conversation into about `chars`. Long lines lose their middles first, and then the conversation does."""
+    costs = [min(len(text), _LEAST_OF_A_LINE) + len(speaker) for speaker, text in lines]
+    if sum(costs) > chars and len(lines) > 2:
+        half = max(1, chars // (2 * max(costs)))
+        gap = "note", f"[{len(lines) - 2 * half} messages are left out]"
+        lines = [*lines[:half], gap, *lines[-half:]] if 2 * half < len(lines) else lines
+    most = _longest_allowed(sorted(len(text) for _, text in lines), chars)
+    return [(speaker, defuse(_without_middle(text, most))) for speaker, text in lines]
+
+
+def _longest_allowed(lengths: list[int], chars: int) -> int:
+    for place, length in enumerate(lengths):
+        if length > (share := chars // (len(lengths) - place)):
+            return max(share, _LEAST_OF_A_LINE)
+        chars -= length
+    return max(lengths, default=0)
+
+
+def _without_middle(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]} [{len(text) - 2 * half} characters are left out] {text[-half:]}"

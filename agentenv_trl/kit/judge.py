@@ -22,8 +22,7 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.task import Task
-from agentenv_trl.kit.chat_model import CUT_SHORT, ChatModel, Request, Said, TaskText, text_for
-from agentenv_trl.kit.excerpts import Line, excerpt
+from agentenv_trl.kit.chat_model import CUT_SHORT, ChatModel, Line, Request, Said, TaskText, excerpt, text_for
 
 TOP = 10
 

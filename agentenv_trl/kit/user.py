@@ -7,8 +7,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
-from agentenv_trl.kit.chat_model import ChatModel, Request, Said, TaskText, text_for
-from agentenv_trl.kit.excerpts import Line, excerpt
+from agentenv_trl.kit.chat_model import ChatModel, Line, Request, Said, TaskText, excerpt, text_for
 
 Script = Sequence[str] | Callable[[Task, list[str]], str | None]
 

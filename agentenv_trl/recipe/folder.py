@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
 
-from agentenv_trl.backends.address import is_address
+from agentenv_trl.backends.remote.address import is_address
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.data.streams import SAMPLE
 from agentenv_trl.env import AgentEnv

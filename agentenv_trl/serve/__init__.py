@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl.backends.address import is_loopback
+from agentenv_trl.backends.remote.address import is_loopback
 from agentenv_trl.core import extras
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.data.bundle import LocalSource, TaskInput
@@ -16,7 +16,7 @@ from agentenv_trl.env import AgentEnv
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-    from agentenv_trl.serve.runner import UvicornServer
+    from agentenv_trl.serve.server import UvicornServer
 
 __all__ = ["build_app", "serve", "serving"]
 
@@ -36,8 +36,8 @@ def build_app(env: AgentEnv, token: str | None = None, max_sessions: int | None 
     from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
     from openenv.core.env_server.types import Observation
 
-    from agentenv_trl.serve.guard import Guard
     from agentenv_trl.serve.listing import TaskListing
+    from agentenv_trl.serve.server import Guard
     from agentenv_trl.serve.session import Episodes, ServedSession
 
     if token is not None and not (isinstance(token, str) and re.fullmatch(r"[!-~]+", token)):
@@ -105,7 +105,7 @@ def _opened(
 
 
 def _runner(env: AgentEnv, host: str, port: int, token: str | None, max_sessions: int | None) -> "UvicornServer":
-    from agentenv_trl.serve.runner import UvicornServer
+    from agentenv_trl.serve.server import UvicornServer
 
     app = build_app(env, token, max_sessions)
     if token is None and not is_loopback(host):

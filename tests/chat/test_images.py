@@ -12,7 +12,7 @@ from PIL import Image
 
 from agentenv_trl import AgentEnv, SetupError, Task, check, evaluate, read_traces, serving, tool
 from agentenv_trl.backends.openenv.connection import StepResult
-from agentenv_trl.backends.openenv.game import observation_text, result_text
+from agentenv_trl.backends.openenv.tools import observation_text, result_text
 from agentenv_trl.chat.messages import as_blocks, images_in, text_of, without_optional
 from agentenv_trl.inspect.reports.transcripts import _rollout
 from agentenv_trl.rollout.suite import declared_images

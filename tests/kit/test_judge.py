@@ -22,7 +22,7 @@ from agentenv_trl import (
 )
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.reports.transcripts import _rollout
-from agentenv_trl.kit.excerpts import excerpt
+from agentenv_trl.kit.chat_model import excerpt
 from tests.support.chat_server import by_last_words, chat_server, completion, refusal, transcripts
 from tests.support.training import call, make_trainer, train
 from tests.support.worlds import Counter, counter_tasks

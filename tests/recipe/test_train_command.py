@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from agentenv_trl import AgentEnv, Task, read_traces, serving
-from agentenv_trl.backends.openenv.options import OpenEnvOptions as ServerOptions
+from agentenv_trl.backends.openenv.sessions import OpenEnvOptions as ServerOptions
 from agentenv_trl.chat.models import load_model
 from agentenv_trl.cli import main
 from agentenv_trl.recipe import SourceOptions, parse_command_line

@@ -26,7 +26,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
 from agentenv_trl import Task
-from agentenv_trl.serve.runner import UvicornServer
+from agentenv_trl.serve.server import UvicornServer
 
 TASKS = [Task(id=f"to-{n}", prompt=f"Count to {n}.", config={"target": n}) for n in (3, 4, 5, 6)]
 

@@ -2,7 +2,7 @@
 
 from agentenv_trl.backends.a2e.backend import connect, is_host
 from agentenv_trl.backends.a2e.data import HostWorkspace
-from agentenv_trl.backends.a2e.messages import Push
+from agentenv_trl.backends.a2e.protocol import Push
 from agentenv_trl.backends.a2e.world import Playthrough
 
 __all__ = ["HostWorkspace", "Playthrough", "Push", "connect", "is_host"]

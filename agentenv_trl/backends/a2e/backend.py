@@ -9,14 +9,12 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.a2e.data import DEFAULT_ROOT, DataPlane
-from agentenv_trl.backends.a2e.options import LONGEST_WAIT, A2EOptions
-from agentenv_trl.backends.a2e.pool import SessionPool
-from agentenv_trl.backends.a2e.session import HostSession
+from agentenv_trl.backends.a2e.sessions import HostSession, SessionPool
 from agentenv_trl.backends.a2e.stepping import Scope, find_scope
 from agentenv_trl.backends.a2e.tools import Definition, build_tools, list_tools
-from agentenv_trl.backends.a2e.world import HostWorld, Link, reset_request
-from agentenv_trl.backends.address import Address, ConnectionOptions
-from agentenv_trl.backends.connections import Http
+from agentenv_trl.backends.a2e.world import LONGEST_WAIT, A2EOptions, HostWorld, Link, reset_request
+from agentenv_trl.backends.remote.address import Address, ConnectionOptions
+from agentenv_trl.backends.remote.http import Http
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError, logger

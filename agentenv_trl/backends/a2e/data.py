@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from agentenv_trl.backends.a2e.messages import HostError, Message, checked
-from agentenv_trl.backends.a2e.options import SessionOptions
-from agentenv_trl.backends.a2e.pool import SessionPool
+from agentenv_trl.backends.a2e.protocol import HostError, Message, checked
+from agentenv_trl.backends.a2e.sessions import SessionOptions, SessionPool
 from agentenv_trl.core import runtime, shutdown
 from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.task import TaskFile

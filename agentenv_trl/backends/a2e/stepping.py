@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 from typing import Literal, NamedTuple
 
-from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, checked, protocol_error
-from agentenv_trl.backends.a2e.pool import SessionPool
-from agentenv_trl.backends.a2e.session import HostSession
+from agentenv_trl.backends.a2e.protocol import HostError, Message, Observation, checked, protocol_error
+from agentenv_trl.backends.a2e.sessions import HostSession, SessionPool
 from agentenv_trl.core.errors import CrashError, WorldError, logger
 
 Scope = Literal["host", "session", "off"]

@@ -10,10 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from agentenv_trl.backends.a2e.messages import Message, checked
-from agentenv_trl.backends.a2e.options import A2EOptions
-from agentenv_trl.backends.a2e.session import HostSession
-from agentenv_trl.backends.a2e.world import HostWorld
+from agentenv_trl.backends.a2e.protocol import Message, checked
+from agentenv_trl.backends.a2e.sessions import HostSession
+from agentenv_trl.backends.a2e.world import A2EOptions, HostWorld
 from agentenv_trl.chat.schemas import argument_parser, defuse_schema
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError

@@ -1,31 +1,31 @@
-"""One episode on an A2E host."""
+"""Plays one episode on an A2E host, as the keywords of `AgentEnv.a2e` say."""
 
 import asyncio
 import contextlib
+import inspect
 import math
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator, Field
 from pydantic_core import to_jsonable_python
 
 from agentenv_trl.backends.a2e.data import DataPlane, DataRoots
-from agentenv_trl.backends.a2e.messages import HostError, Message, Observation, Push, checked, protocol_error
-from agentenv_trl.backends.a2e.options import LONGEST_WAIT, A2EOptions
-from agentenv_trl.backends.a2e.pool import SessionPool
-from agentenv_trl.backends.a2e.pushes import Inbox, call_back
-from agentenv_trl.backends.a2e.session import HostSession
+from agentenv_trl.backends.a2e.protocol import HostError, Message, Observation, Push, checked, protocol_error
+from agentenv_trl.backends.a2e.sessions import HostSession, SessionOptions, SessionPool
 from agentenv_trl.backends.a2e.stepping import Scope, Stepper
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
-from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError, logger
 from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
+from agentenv_trl.data.references import find_function
 from agentenv_trl.kit.workspace import Artifact
 
 MISTAKES = frozenset({"tool_error", "tool_denied", "unknown_tool", "unknown_action", "schema_violation"})
@@ -34,6 +34,33 @@ _MAX_MISTAKE_CHARS = 900
 _REFUSED_CONNECTION = frozenset({"unauthorized", "version_mismatch"})
 _BREAKDOWNS = frozenset({"sandbox_crash", "out_of_memory", "timeout", *_REFUSED_CONNECTION})
 """With one of these codes, a tool's failure is not an ordinary result."""
+MAX_UNSEEN = 16
+"""Beyond this many, the oldest pushes are merged, so that a chatty host cannot fill the model's context."""
+LONGEST_WAIT = 3600.0
+"""This replaces a deadline that was turned off, since a host may never answer."""
+
+# A command line can only give text. It names a function as `file.py:name`, and a list as `a,b`.
+_Function = Annotated[Callable[..., Any], BeforeValidator(lambda it: find_function(it) if isinstance(it, str) else it)]
+_COMMAS = BeforeValidator(lambda it: [part.strip() for part in it.split(",")] if isinstance(it, str) else it)
+
+
+class A2EOptions(SessionOptions):
+    """The keywords of `AgentEnv.a2e`, beside the shared settings."""
+
+    env_name: str = "default"
+    actions: Annotated[tuple[_Function, ...], _COMMAS] = ()
+    host_tools: bool | Annotated[tuple[str, ...], _COMMAS] = True
+    mistakes: Annotated[frozenset[str], _COMMAS] = frozenset()
+    observe: bool = True
+    needs_reply: bool = False
+    render: _Function | None = None
+    on_push: _Function | None = None
+    push_rewards: bool = True
+    score: _Function | None = None
+    data_root: Annotated[str, Field(min_length=1)] | None = None
+    collect: str | None = None
+    collect_bytes: Annotated[int, Field(ge=0)] = 0
+    batch_step: Literal["auto", "host", "session", "off"] = "auto"
 
 
 class ToolResult(BaseModel):
@@ -295,3 +322,57 @@ class HostWorld(World):
     def _view(self, state: Any) -> str:
         render = self._options.render
         return as_text(state if render is None else render(state))
+
+
+async def call_back(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a user's callback, off the loop if it may block."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
+    value = await asyncio.to_thread(function, *arguments)
+    return await value if inspect.isawaitable(value) else value
+
+
+class Inbox:
+    """Keeps the state that a host pushes for the model's next result, and hands it to `on_push` in order."""
+
+    def __init__(self, callback: Callable[[Push], Any] | None) -> None:
+        self._callback = callback
+        self._unseen: deque[Push] = deque()
+        self._undelivered: deque[Push] = deque()
+        self._delivery: asyncio.Task[None] | None = None
+
+    def add(self, push: Push) -> None:
+        self._unseen.append(push)
+        if len(self._unseen) > MAX_UNSEEN:
+            oldest, older = self._unseen.popleft(), self._unseen.popleft()
+            self._unseen.appendleft(older.model_copy(update={"delta": oldest.delta | older.delta}))
+        if self._callback is not None:
+            self._undelivered.append(push.model_copy(deep=True))
+            if self._delivery is None or self._delivery.done():
+                self._delivery = asyncio.create_task(self._deliver(self._callback))
+
+    def peek(self) -> list[str]:
+        """A line for each push that the model has not seen."""
+        return [_line(push) for push in self._unseen]
+
+    def read(self) -> list[str]:
+        lines = self.peek()
+        self._unseen.clear()
+        return lines
+
+    async def delivered(self) -> None:
+        if self._delivery is not None:
+            await self._delivery
+
+    async def _deliver(self, callback: Callable[[Push], Any]) -> None:
+        while self._undelivered:
+            try:
+                await call_back(callback, self._undelivered.popleft())
+            except Exception:
+                logger.exception("A2E: `on_push` failed. The episode goes on.")
+
+
+def _line(push: Push) -> str:
+    """Rewards are left out, as they are from steps."""
+    fields = {"event": push.event_type, "reason": push.reason, "delta": push.delta, "over": push.terminal}
+    return f"Update: {as_text({key: value for key, value in fields.items() if value})}"

@@ -14,10 +14,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from agentenv_trl.backends.fleet.simulator import Simulator, SimulatorThread
-from agentenv_trl.backends.waiting import WaitingLine
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.task import Task
+from agentenv_trl.core.waiting import WaitingLine
 from agentenv_trl.core.world import World
 
 __all__ = ["Fleet", "FleetWorld", "Lease", "Simulator"]

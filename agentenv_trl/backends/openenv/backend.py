@@ -5,15 +5,13 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from agentenv_trl.backends.address import Address
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.discovery import OpenEnvHttp, with_probed_tools
-from agentenv_trl.backends.openenv.game import Game
-from agentenv_trl.backends.openenv.options import OpenEnvOptions
 from agentenv_trl.backends.openenv.served import ServedGame
-from agentenv_trl.backends.openenv.sessions import Sessions
+from agentenv_trl.backends.openenv.sessions import OpenEnvOptions, Sessions
 from agentenv_trl.backends.openenv.tasks import RemoteTask, given_tasks, listed_tasks, with_a_split_to_train_on
-from agentenv_trl.backends.openenv.world import RemoteWorld, attach_game
+from agentenv_trl.backends.openenv.world import Game, RemoteWorld, attach_game
+from agentenv_trl.backends.remote.address import Address
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.settings import Settings

@@ -17,8 +17,8 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
-from agentenv_trl.backends.address import Address
-from agentenv_trl.backends.connections import BRIEF_SECONDS
+from agentenv_trl.backends.remote.address import Address
+from agentenv_trl.backends.remote.http import BRIEF_SECONDS
 from agentenv_trl.core import deadline
 from agentenv_trl.core.content import MAX_MESSAGE_BYTES
 from agentenv_trl.core.errors import CrashError, WorldError

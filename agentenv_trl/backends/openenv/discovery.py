@@ -7,14 +7,13 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
-from agentenv_trl.backends.connections import Http
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.connection import ServerError
-from agentenv_trl.backends.openenv.game import LIST_TOOLS, Game, check_opened, listed_tools
 from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tasks import RemoteTask
 from agentenv_trl.backends.openenv.tools import ServerTools
-from agentenv_trl.backends.openenv.world import RemoteWorld, attach_game
+from agentenv_trl.backends.openenv.world import LIST_TOOLS, Game, RemoteWorld, attach_game, check_opened, listed_tools
+from agentenv_trl.backends.remote.http import Http
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.world import Context, attach

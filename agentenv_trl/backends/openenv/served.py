@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from agentenv_trl.backends.openenv.connection import ServerError, StepResult, bad_reply
 from agentenv_trl.backends.openenv.extension import KEY, ExtensionRequest, ExtensionResponse
-from agentenv_trl.backends.openenv.game import Game, call_action
+from agentenv_trl.backends.openenv.world import Game, call_action
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, defuse
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError

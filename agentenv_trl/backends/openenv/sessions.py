@@ -2,25 +2,26 @@
 
 import asyncio
 import contextlib
+import json
 import math
 import os
+import re
 import socket
 import sys
 import time
 from functools import partial
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from websockets.exceptions import InvalidHandshake, InvalidStatus
 
-from agentenv_trl.backends.address import Address
-from agentenv_trl.backends.connections import BRIEF_SECONDS, backoff
-from agentenv_trl.backends.openenv.connection import OpenEnvConnection, ServerError, StepResult
-from agentenv_trl.backends.openenv.options import OpenEnvOptions
-from agentenv_trl.backends.openenv.seeds import SeedWatch
-from agentenv_trl.backends.waiting import WaitingLine
+from agentenv_trl.backends.openenv.connection import OpenEnvConnection, ServerError, StepResult, encode
+from agentenv_trl.backends.remote.address import Address, ConnectionOptions
+from agentenv_trl.backends.remote.http import BRIEF_SECONDS, backoff
 from agentenv_trl.core import deadline
-from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.waiting import WaitingLine
 from agentenv_trl.core.world import Context
 
 HEADROOM = 1.5
@@ -28,6 +29,48 @@ HEADROOM = 1.5
 _COUNTING_SECONDS = 0.5  # we let the rest of a batch start, so that the advice counts all its games
 _RANKS_SECONDS = 3.0  # we only guess at other ranks' games, so we wait longer before we blame them
 _REFUSAL_SECONDS = 5.0
+_REMEMBERED = 4096
+
+
+class OpenEnvOptions(ConnectionOptions):
+    server_kind = "an OpenEnv server"
+
+    reward: Literal["last", "sum"] | None = None
+    """It must be given for a server that pays before its last step."""
+    observe: bool | None = None
+    """Whether the reset's observation joins the prompt. By default, where a task has no prompt of its own."""
+    full_timeout: Annotated[float, Field(ge=0)] = 120
+    max_connection_age: Annotated[float, Field(gt=0)] | None = None
+    """Keep a connection for later games until it is this old. By default, every game has a new one."""
+    probe_each_task: bool = False
+    mistakes: re.Pattern[str] | None = None
+    """Exceptions on the server whose message matches are the model's doing."""
+
+
+class SeedWatch:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._seen: dict[int, int] = {}
+        self._warned = False
+
+    def see(self, task_id: str, asked: Any, answer: Any) -> None:
+        """`asked` is all that a game has sent so far. A server that uses seeds always answers it alike."""
+        if self._warned:
+            return
+        key, digest = hash(encode(asked)), hash(json.dumps(answer, sort_keys=True))
+        if self._seen.setdefault(key, digest) != digest:
+            self.warn(f"gave different answers to the same play of task {task_id!r}, so it seems to ignore seeds")
+        if len(self._seen) > _REMEMBERED:
+            del self._seen[next(iter(self._seen))]
+
+    def warn(self, evidence: str) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s %s. The rollouts of a GRPO group then play different puzzles, and their advantages hold luck as "
+                "well as skill. Make the server's `reset` use its `seed`, if you can.",
+                *(self._url, evidence),
+            )
 
 
 class Sessions:

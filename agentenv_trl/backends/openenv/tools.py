@@ -1,15 +1,16 @@
-"""Turns a server's list of tools into tools for the model. Nothing that the server sends is run as code."""
+"""Turns a server's tools, and their results, into what the model sees. Nothing that it sends is run as code."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from agentenv_trl.backends.openenv.connection import bad_reply
+from agentenv_trl.backends.openenv.connection import StepResult, bad_reply
 from agentenv_trl.chat import schemas
 from agentenv_trl.chat.schemas import aliases, argument_parser, defuse_schema, tidied
-from agentenv_trl.core.content import defuse
+from agentenv_trl.core.content import as_text, defuse, joined
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.images import Picture, picture_in
 from agentenv_trl.core.signatures import check_arguments
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 
@@ -110,3 +111,36 @@ def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:
         del properties["metadata"]
     fields |= {"type": "object", "properties": properties}
     return tidied(fields)
+
+
+def observation_text(step: StepResult) -> str:
+    """A lone text field as it is, and anything else as JSON."""
+    values = list(step.observation.values())
+    if len(values) == 1 and isinstance(values[0], str):
+        return values[0]
+    if len(values) == 1 and (picture := _optional_picture(values[0])):
+        return joined([picture])
+    return value_text(step.observation) if values else ""
+
+
+def result_text(result: Any) -> str:
+    """The text of an MCP result, or else its data."""
+    if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
+        return "" if result is None else value_text(result)
+    blocks = [block for block in result["content"] if isinstance(block, dict)]
+    if not blocks:
+        return "" if result.get("data") is None else value_text(result["data"])
+    return joined(_optional_picture(block) or block.get("text", f"[{block.get('type')} left out]") for block in blocks)
+
+
+def value_text(value: Any) -> str:
+    return as_text(value, _optional_picture)
+
+
+def _optional_picture(block: Any) -> Picture | None:
+    """A server's images are optional, so that a model that reads only text can still train on it."""
+    try:
+        picture = picture_in(block | {"mimeType": ""} if isinstance(block, dict) else block)
+    except ValueError:
+        return None
+    return picture and picture._replace(is_optional=True)

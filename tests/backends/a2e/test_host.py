@@ -11,7 +11,7 @@ from typing import Any, Literal
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, Workspace, WorldError, check, evaluate
-from agentenv_trl.backends.a2e import HostWorkspace, data, session, stepping
+from agentenv_trl.backends.a2e import HostWorkspace, data, protocol, stepping
 from agentenv_trl.core import runtime
 from tests.support.a2e_host import WAIT, Host
 
@@ -232,7 +232,7 @@ def test_an_idle_session_whose_stream_was_cut_is_reused(host):
 
 @pytest.mark.parametrize("event", ["not json", "[1]", json.dumps({"big": "x" * 9000})], ids=["text", "list", "big"])
 def test_a_garbled_stream_is_a_fault(host, event, monkeypatch):
-    monkeypatch.setattr(session, "MAX_MESSAGE_BYTES", 5000)
+    monkeypatch.setattr(protocol, "MAX_MESSAGE_BYTES", 5000)
     with connect(host) as env:
         episode = started(env)
         host.newest["session"].outbox.put(event)
@@ -243,7 +243,7 @@ def test_a_garbled_stream_is_a_fault(host, event, monkeypatch):
 def test_events_may_be_split_anywhere():
     stream = b': hi\r\n\r\nevent: x\r\ndata: {"a":\r\ndata: 1}\r\n\r\ndata:{"b":2}\n\n'
     for size in range(1, len(stream)):
-        events = session._Events()
+        events = protocol.EventStream()
         found = [event for at in range(0, len(stream), size) for event in events.feed(stream[at : at + size])]
         assert list(map(json.loads, found)) == [{"a": 1}, {"b": 2}]
 

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from starlette.responses import HTMLResponse, RedirectResponse
 
 from agentenv_trl import AgentEnv, SetupError
-from agentenv_trl.backends.address import Address, is_address
-from agentenv_trl.backends.openenv.options import OpenEnvOptions
+from agentenv_trl.backends.openenv.sessions import OpenEnvOptions
+from agentenv_trl.backends.remote.address import Address, is_address
 from tests.backends.a2e.test_host import add
 from tests.support.a2e_host import Host
 from tests.support.openenv_servers import TASKS, plain, play

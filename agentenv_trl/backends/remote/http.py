@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from agentenv_trl.backends.address import Address
+from agentenv_trl.backends.remote.address import Address
 from agentenv_trl.core.errors import SetupError, logger
 
 MAX_BODY_BYTES = 256 * 2**20

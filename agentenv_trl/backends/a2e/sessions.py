@@ -1,26 +1,40 @@
-"""One HTTP session: requests go out by POST, and every reply comes back on one event stream."""
+"""Sessions on an A2E host. Requests go out by POST, and every reply comes back on the session's event stream."""
 
 import asyncio
 import contextlib
 import json
-import time
-import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import httpx
+from pydantic import Field
 
-from agentenv_trl.backends.a2e.messages import HostError, Message, protocol_error
-from agentenv_trl.backends.a2e.options import SessionOptions
-from agentenv_trl.backends.address import Address
-from agentenv_trl.backends.connections import BRIEF_SECONDS, client_settings
-from agentenv_trl.core.content import MAX_MESSAGE_BYTES
+from agentenv_trl.backends.a2e.protocol import EventStream, HostError, Message, decode, envelope, protocol_error
+from agentenv_trl.backends.remote.address import Address, ConnectionOptions
+from agentenv_trl.backends.remote.http import BRIEF_SECONDS, Http, client_settings
 from agentenv_trl.core.deadline import within
 from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
 # Servers drop an idle connection after 5 s. A step sent just then would fail, and a step must never be sent twice.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4, keepalive_expiry=2)
+_MAX_WAITING = 64
+"""How many sessions are kept open in the hope of a late reply."""
+
+
+class SessionOptions(ConnectionOptions):
+    server_kind = "an A2E host"
+
+    auth_token: str = Field("", repr=False, coerce_numbers_to_str=True)
+    request_timeout: Annotated[float, Field(gt=0)] = 30
+
+    def reach(self, url: str) -> Address:
+        """The host's address. If it is a Space, or `wake_timeout` is set, this waits until the host is up."""
+        address = Address(url, self)
+        if address.is_space or self.wake_timeout is not None:
+            with contextlib.closing(Http(address)) as http:
+                http.wake()
+        return address
 
 
 @dataclass(slots=True)
@@ -59,7 +73,7 @@ class HostSession:
 
     async def open(self) -> None:
         async with _deadline(self.options.request_timeout, "POST /session"), self._http("POST", "/session") as response:
-            self._client.headers["X-Session-Id"] = str(_decode(await response.aread()).get("session_id"))
+            self._client.headers["X-Session-Id"] = str(decode(await response.aread()).get("session_id"))
         await self._listen()
         await self._shake_hands()
 
@@ -80,7 +94,7 @@ class HostSession:
     async def request(self, kind: str, timeout: float | None = None, /, **fields: Any) -> Message:
         """Send once, and wait for the reply for `timeout`, or else `request_timeout`."""
         self.raise_if_failed()
-        message = _envelope(kind, fields)
+        message = envelope(kind, fields)
         body = json.dumps(message, allow_nan=False)
         reply_type = "pong" if kind == "ping" else f"{kind.removesuffix('req')}resp"
         episodes = fields.get("episode_ids", [])
@@ -109,7 +123,7 @@ class HostSession:
             if self.failure is None and self._reader is not None:
                 with contextlib.suppress(WorldError, SetupError, TimeoutError):
                     async with asyncio.timeout(self.brief_seconds):
-                        await self._send(json.dumps(_envelope("shutdown", {})))
+                        await self._send(json.dumps(envelope("shutdown", {})))
         finally:
             self._fail(WorldError("the session was closed", "connection_lost"))
             await self._stop_reading()
@@ -170,10 +184,10 @@ class HostSession:
         failure = WorldError("the host closed the stream", "connection_lost")
         try:
             async with self._http("GET", "/stream", headers={"Accept": "text/event-stream"}) as response:
-                events = _Events()
+                events = EventStream()
                 async for chunk in response.aiter_bytes():
                     for event in events.feed(chunk):
-                        self._route(_decode(event))
+                        self._route(decode(event))
         except WorldError as error:
             failure = error
         except Exception as error:
@@ -206,42 +220,6 @@ class HostSession:
                 request.reply.set_result(None)
 
 
-class _Events:
-    """Server-sent events, split as bytes: httpx's own lines also end at U+2028, which JSON need not escape."""
-
-    def __init__(self) -> None:
-        self._line, self._data = bytearray(), bytearray()
-
-    def feed(self, chunk: bytes) -> Iterator[bytes]:
-        for piece in chunk.splitlines(keepends=True):
-            self._line += piece
-            if len(self._line) + len(self._data) > MAX_MESSAGE_BYTES:
-                raise protocol_error(f"a message of more than {MAX_MESSAGE_BYTES >> 20} MiB")
-            if not piece.endswith(b"\n"):
-                continue
-            line, self._line = self._line, bytearray()
-            if line.startswith(b"data:"):
-                self._data += line[len(b"data:") :]
-            elif not line.strip():
-                data, self._data = bytes(self._data), bytearray()
-                if data.strip():
-                    yield data
-
-
-def _envelope(kind: str, fields: Message) -> Message:
-    return {"type": kind, "id": uuid.uuid4().hex, "version": "1.0", "ts": time.time(), **fields}
-
-
-def _decode(data: bytes) -> Message:
-    try:
-        message = json.loads(data.decode(errors="replace"))
-    except ValueError:
-        message = None
-    if not isinstance(message, dict):
-        raise protocol_error(f"{data[:80]!r}, which is not a JSON object")
-    return message
-
-
 @contextlib.asynccontextmanager
 async def _deadline(seconds: float, what: str) -> AsyncIterator[None]:
     try:
@@ -249,3 +227,85 @@ async def _deadline(seconds: float, what: str) -> AsyncIterator[None]:
             yield
     except TimeoutError:
         raise DeadlineError(f"no answer to {what} within {seconds:g} s") from None
+
+
+class SessionPool:
+    """Gives each episode its own session, or all the same one if `shared` is set.
+
+    Sessions are reused, since the reference host never frees one.
+    """
+
+    def __init__(self, address: Address, options: SessionOptions) -> None:
+        self.shared = False
+        self.address, self._options = address, options
+        self._open: set[HostSession] = set()
+        self._idle: list[HostSession] = []
+        self._common: HostSession | None = None
+        self._opening_common = asyncio.Lock()
+
+    async def acquire(self) -> HostSession:
+        if not self.shared:
+            return await self._take()
+        async with self._opening_common:
+            if (common := self._common) is None or common.failure is not None:
+                self._common = None
+                if common is not None:
+                    await self._drop(common)
+                common = self._common = await self._take()
+            return common
+
+    async def release(self, session: HostSession) -> None:
+        if session is self._common or session not in self._open:
+            return
+        self._idle.append(session)
+        # A busy session is not reused. A host ignores episode ids, so its late step could land in the next episode.
+        waiting = [idle for idle in self._idle if idle.busy]
+        unusable = [idle for index, idle in enumerate(reversed(waiting)) if idle.failure or index >= _MAX_WAITING]
+        await asyncio.gather(*map(self._drop, unusable))
+
+    @contextlib.asynccontextmanager
+    async def borrow(self) -> AsyncIterator[HostSession]:
+        session = await self.acquire()
+        try:
+            yield session
+        finally:
+            await self.release(session)
+
+    async def request(self, kind: str, timeout: float, /, **fields: Any) -> Message:
+        """Send a request that belongs to no episode, on any session."""
+        async with self.borrow() as session:
+            return await session.request(kind, timeout, **fields)
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self._drop, list(self._open)))
+
+    async def _take(self) -> HostSession:
+        while session := next((idle for idle in reversed(self._idle) if not idle.busy), None):
+            self._idle.remove(session)
+            if session.failure is None or await self.revive(session):
+                return session
+        session = HostSession(self.address, self._options)
+        self._open.add(session)
+        try:
+            await session.open()
+        except BaseException:
+            await self._drop(session)
+            raise
+        return session
+
+    async def revive(self, session: HostSession) -> bool:
+        """Open a failed session's stream again. If that fails, the session is dropped."""
+        try:
+            await session.revive()
+        except BaseException as error:
+            await self._drop(session)
+            if not isinstance(error, WorldError):
+                raise
+            return False
+        return True
+
+    async def _drop(self, session: HostSession) -> None:
+        if session in self._idle:
+            self._idle.remove(session)
+        await session.close()
+        self._open.discard(session)

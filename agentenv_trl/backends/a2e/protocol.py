@@ -1,10 +1,14 @@
-"""The models that check a host's messages, and the errors for those that are wrong."""
+"""A2E's messages: how they are written and read, and the errors for those that are wrong."""
 
-from collections.abc import Mapping
+import json
+import time
+import uuid
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from agentenv_trl.core.content import MAX_MESSAGE_BYTES
 from agentenv_trl.core.errors import WorldError
 
 Message = dict[str, Any]
@@ -57,3 +61,39 @@ def checked(model: type[Model], value: object) -> Model:
 
 def protocol_error(what: str) -> WorldError:
     return WorldError(f"the host sent {what}", "protocol_error")
+
+
+class EventStream:
+    """Server-sent events, split as bytes: httpx's own lines also end at U+2028, which JSON need not escape."""
+
+    def __init__(self) -> None:
+        self._line, self._data = bytearray(), bytearray()
+
+    def feed(self, chunk: bytes) -> Iterator[bytes]:
+        for piece in chunk.splitlines(keepends=True):
+            self._line += piece
+            if len(self._line) + len(self._data) > MAX_MESSAGE_BYTES:
+                raise protocol_error(f"a message of more than {MAX_MESSAGE_BYTES >> 20} MiB")
+            if not piece.endswith(b"\n"):
+                continue
+            line, self._line = self._line, bytearray()
+            if line.startswith(b"data:"):
+                self._data += line[len(b"data:") :]
+            elif not line.strip():
+                data, self._data = bytes(self._data), bytearray()
+                if data.strip():
+                    yield data
+
+
+def envelope(kind: str, fields: Message) -> Message:
+    return {"type": kind, "id": uuid.uuid4().hex, "version": "1.0", "ts": time.time(), **fields}
+
+
+def decode(data: bytes) -> Message:
+    try:
+        message = json.loads(data.decode(errors="replace"))
+    except ValueError:
+        message = None
+    if not isinstance(message, dict):
+        raise protocol_error(f"{data[:80]!r}, which is not a JSON object")
+    return message
