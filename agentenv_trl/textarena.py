@@ -13,7 +13,7 @@ from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.signatures import tool
 from agentenv_trl.core.task import Task
-from agentenv_trl.data.bundle import TaskInput
+from agentenv_trl.data.rows import TaskInput
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.worlds.wordle import GUESSES, MAX_INVALID, Wordle, rules
 

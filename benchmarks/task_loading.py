@@ -1,7 +1,10 @@
-"""How long 100,000 tasks take to load in each format, and how long the generated worlds take to open."""
+"""How long 100,000 tasks take to load in each format, what a table of a million rows costs, and how long the
+generated worlds take to open."""
 
 import csv
 import json
+import multiprocessing
+import resource
 import sys
 import tempfile
 import time
@@ -12,10 +15,13 @@ import yaml
 from datasets import Dataset
 
 from agentenv_trl import AgentEnv
+from benchmarks.figures import report
 
 TASKS = 100_000
 LOAD_SECONDS = 10
 OPEN_SECONDS = 1
+TABLE_SECONDS = 20
+TABLE_GIGABYTES = 1.5
 
 
 def make_rows(count):
@@ -57,10 +63,34 @@ def timed(label, make, target):
     return seconds < target
 
 
+def open_table(path):
+    """The CPU seconds from the file to `env.dataset`, and the peak memory of the whole process in GB."""
+    started = time.process_time()
+    with AgentEnv.from_dataset(path, reward="numeric") as env:
+        assert len(env.dataset)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.process_time() - started, peak / 1e9
+
+
+def large_table(count, folder):
+    with (path := folder / "questions.jsonl").open("w") as file:
+        for n in range(count):
+            question = f"Ann has {n} pens and buys {n % 97} more. How many has she?"
+            print(json.dumps({"question": question, "answer": str(n + n % 97)}), file=file)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        seconds, gigabytes = pool.apply(open_table, [path])
+    case = f"A table of {count:,} rows"
+    return [
+        report(f"{case}: CPU time", f"{seconds:.1f} s", f"{TABLE_SECONDS} s", seconds < TABLE_SECONDS),
+        report(f"{case}: peak memory", f"{gigabytes:.2f} GB", f"{TABLE_GIGABYTES} GB", gigabytes < TABLE_GIGABYTES),
+    ]
+
+
 def main(count=TASKS):
     met = [timed(name, partial(AgentEnv.local, name), OPEN_SECONDS) for name in ("sudoku", "grid")]
-    rows = make_rows(count)
     with tempfile.TemporaryDirectory() as folder:
+        met += large_table(10 * count, Path(folder))  # This comes first, since a child inherits its parent's peak.
+        rows = make_rows(count)
         inputs = {**write_files(rows, Path(folder)), "dicts": rows, "Dataset": Dataset.from_list(rows)}
         met += [timed(kind, partial(AgentEnv.local, "grid", tasks), LOAD_SECONDS) for kind, tasks in inputs.items()]
     return all(met)

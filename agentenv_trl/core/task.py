@@ -1,6 +1,7 @@
 """A task is one problem in a world. Every rollout of a GRPO group plays the same one."""
 
 import hashlib
+from functools import cache
 from pathlib import PurePath, PureWindowsPath
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -25,6 +26,11 @@ def _parts_as_text(content: Any) -> Any:
     others = [part for part in parts if not isinstance(part, str)]
     is_whole = all(isinstance(part, Picture) or (isinstance(part, dict) and "text" in part) for part in others)
     return joined(parts) if others and is_whole else content
+
+
+@cache
+def _shared_set(names: frozenset[str]) -> set[str]:
+    return set(names)
 
 
 _Name = Annotated[str, Field(min_length=1)]
@@ -102,6 +108,8 @@ class Task(_Frozen):
         """Validation would turn text that carries images into plain text."""
         if type(prompt) is str:
             return prompt
+        if type(prompt) is list and all(type(each) is dict and type(each.get("content")) is str for each in prompt):
+            return validate(prompt)
         if not isinstance(prompt := _parts_as_text(prompt), list):
             valid = validate(prompt)
             return with_pictures(valid, pictures_of(prompt))
@@ -115,6 +123,10 @@ class Task(_Frozen):
         for message, each in zip(messages, given, strict=True):
             message["content"] = with_pictures(message["content"], pictures_of(each["content"]))
         return messages
+
+    def model_post_init(self, context: Any) -> None:
+        # This set would be a third of a task's memory. Tasks are frozen, so those that set the same fields share one.
+        object.__setattr__(self, "__pydantic_fields_set__", _shared_set(frozenset(self.model_fields_set)))
 
     @property
     def pictures(self) -> dict[str, Picture]:

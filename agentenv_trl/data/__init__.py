@@ -1,1 +1,1 @@
-"""Where tasks come from: task files and bundles, with their access rules and the files that they bring."""
+"""Where tasks come from. `rows` reads any source, and `tasks`, `tables`, `streams` and `bundles` make tasks of rows."""

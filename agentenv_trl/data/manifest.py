@@ -1,91 +1,87 @@
-"""`bundle.toml`, and the task files that belong to it."""
+"""What `bundle.toml` holds, and how its defaults apply to each of the bundle's tasks."""
 
-import glob
 import re
-import tomllib
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, BeforeValidator, Field
 
-from agentenv_trl.data.builder import explain
-from agentenv_trl.data.paths import FileResolver
-from agentenv_trl.data.readers import READERS, by_split, read_file
-from agentenv_trl.data.rows import COMMON_SPLITS, Place, Row, read_text
-from agentenv_trl.data.shared import VERSION, BundleContent
+from agentenv_trl.core.content import as_text
+from agentenv_trl.core.task import AccessRule, Message, TaskFile
+from agentenv_trl.data.files import Place
 
 NAME = "bundle.toml"
-_BESIDE = ("tasks", *COMMON_SPLITS)
-_SHARD = re.compile(rf"-\d+-of-\d+.*|(?:{'|'.join(f'(?<=^{name})' for name in _BESIDE)})[-_.]?\d+$", re.IGNORECASE)
-_NEAR_MISS = re.compile(r"(?:tasks?|train(?:ing)?|eval(?:uation)?|test(?:s|ing)?|valid(?:ation)?)(?:[\W_].*)?")
-_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".gz", ".txt")
+VERSION = 1
+_PLACEHOLDER = re.compile(r"\{(config(?:\.[^\s.{}]+)+)\}")
+_BARE_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_DEFAULTS = ("prompt", "turns", "role", "max_calls")
+_Texts = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-class Manifest:
-    def __init__(self, path: Path) -> None:
-        self.path, self.folder = path, path.parent
-        self.sources = FileResolver(self.folder, confined=True)
-        try:
-            self._text = read_text(path)
-            data = tomllib.loads(self._text)
-        except OSError as error:
-            raise Place(str(path)).error(f"It cannot be read: {error.strerror}.") from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise Place(str(path)).error(f"This is not valid TOML: {error}.") from None
-        self.content = self._checked(data)
+class Manifest(BaseModel, frozen=True, extra="forbid"):
+    prompt: str | Annotated[list[Message], Field(min_length=1)] | None = None
+    system_prompt: str | None = None
+    turns: _Texts | None = None
+    role: Annotated[str, Field(min_length=1)] | None = None
+    max_calls: Annotated[int, Field(ge=1)] | None = None
+    config: dict[str, Any] = Field(default_factory=dict)
+    access: tuple[AccessRule, ...] = ()
+    files: tuple[TaskFile, ...] = ()
+    version: int = VERSION
+    name: str = ""
+    description: str = ""
+    world: str = "world.py"
+    world_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tasks: Any = None
 
-    def place(self, key: str) -> Place:
-        """Where a top-level key is first set. `tomllib` keeps no lines."""
-        pattern = rf"""^[ \t]*\[{{0,2}}[ \t]*["']?{re.escape(key)}["']?[ \t]*[=.\]]"""
-        match = re.search(pattern, self._text, re.MULTILINE)
-        return Place(str(self.path), match and self._text.count("\n", 0, match.start()) + 1)
+    def fill(self, fields: dict[str, Any], place: Place) -> None:
+        """Add the defaults, except the access rules, to a task's fields. The task's own fields win."""
+        own_config = fields.get("config", {})
+        if not isinstance(own_config, Mapping):
+            raise place.error(f"It takes keys and values, not {own_config!r:.60}.", "config")
+        fields["config"] = {**self.config, **own_config}
+        if self.files:
+            fields["files"] = [*fields.get("files", ()), *self.files]
+        for name in _DEFAULTS:
+            if name not in fields and (value := getattr(self, name)) is not None:
+                fields[name] = value if name == "role" else _filled(value, fields, place)
+        if self.system_prompt is not None and "prompt" in fields:
+            fields["prompt"] = _with_system(fields["prompt"], _filled(self.system_prompt, fields, place))
 
-    def _checked(self, data: dict[str, Any]) -> BundleContent:
-        if (version := data.get("version", VERSION)) not in (VERSION, str(VERSION)):
-            raise self.place("version").error(
-                f"This is the version of the format, and agentenv_trl reads {VERSION}, not {version!r}. "
-                "Correct it, or upgrade the package.",
-                "version",
+    def overriding(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Apply the bundle to one of a world's default tasks. The user cannot edit that task, so the bundle wins."""
+        replaced = [name for name in _DEFAULTS if getattr(self, name) is not None]
+        kept = {name: value for name, value in fields.items() if name not in replaced}
+        return {**kept, "config": {**kept.get("config", {}), **self.config}, "access": [*kept["access"], *self.access]}
+
+
+def _filled(value: Any, fields: Mapping[str, Any], place: Place) -> Any:
+    """`value` with each `{config.x}` replaced. Other braces, as in a JSON example, stay."""
+    if isinstance(value, str):
+        for key in fields["config"].keys() & _BARE_PLACEHOLDER.findall(value):
+            warnings.warn(
+                f"A bundle's prompt has {{{key}}}, which stays as it is. Did you mean {{config.{key}}}?", stacklevel=2
             )
-        if isinstance(files := data.get("files"), list):
-            named = [{"src": file} if isinstance(file, str) else file for file in files]
-            data["files"] = self.sources.files(named, self.place("files"))
-        try:
-            return BundleContent.model_validate(data)
-        except ValidationError as error:
-            raise explain(error, self.place, BundleContent) from None
+        return _PLACEHOLDER.sub(lambda match: _look_up(match[1], fields, place), value)
+    if isinstance(value, dict):
+        return {key: _filled(item, fields, place) for key, item in value.items()}
+    return [_filled(item, fields, place) for item in value] if isinstance(value, list) else value
 
-    def task_rows(self) -> list[tuple[str | None, Iterator[Row]]]:
-        """The rows of each task file, and its split."""
-        if self.content.tasks is None:
-            return [(split, read_file(path)) for split, path in self._found_by_name()]
-        return [
-            (split, self._listed(entry, number))
-            for split, entries in by_split(self.content.tasks)
-            for number, entry in enumerate(entries if isinstance(entries, list) else [entries], 1)
-        ]
 
-    def _listed(self, entry: Any, number: int) -> Iterator[Row]:
-        if isinstance(entry, dict):
-            yield Row(Place(str(self.path), number, "task"), entry)
-            return
-        if not isinstance(entry, str) or not entry:
-            raise self.place("tasks").error(f'It takes file names, as in train = "a.csv", not {entry!r:.60}.', "tasks")
-        pattern = entry.replace("\\", "/")
-        for name in sorted(glob.glob(pattern, root_dir=self.folder)) or [pattern]:
-            yield from read_file(self.folder / name)
+def _look_up(path: str, value: Any, place: Place) -> str:
+    for key in path.split("."):
+        if not isinstance(value, Mapping) or value.get(key) is None:
+            raise place.error(f"It is missing, and the bundle's prompt has {{{path}}}. Add it.", path)
+        value = value[key]
+    return as_text(value)
 
-    def _found_by_name(self) -> Iterator[tuple[str | None, Path]]:
-        for path in [*sorted(self.folder.glob("*")), *sorted(self.folder.glob("tasks/*"))]:
-            split = _SHARD.sub("", path.stem).lower()
-            hidden = path.name.startswith((".", "~", "_"))  # this covers editors' lock files and macOS's `._x`
-            if path.suffix.lower() in READERS and not hidden and (split in _BESIDE or path.parent != self.folder):
-                yield None if split == "tasks" else split, path
-            elif path.suffix.lower() in (*READERS, *_OTHER_FORMATS) and _NEAR_MISS.fullmatch(split):
-                warnings.warn(
-                    f"{path} is not read as tasks. If it holds some, save it under a name such as train.csv or "
-                    f"eval.jsonl. If not, list the task files as `tasks` in {NAME}.",
-                    stacklevel=2,
-                )
+
+def _with_system(prompt: Any, system_prompt: str) -> Any:
+    system = {"role": "system", "content": system_prompt}
+    if isinstance(prompt, str):
+        return [system, {"role": "user", "content": prompt}]
+    match prompt:
+        case [{"role": "user" | "assistant"}, *_]:
+            return [system, *prompt]
+    return prompt

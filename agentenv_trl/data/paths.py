@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from agentenv_trl.data.rows import Place
+from agentenv_trl.data.files import Place
 
 
 class FileResolver:

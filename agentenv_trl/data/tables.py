@@ -5,17 +5,21 @@ import math
 import re
 import string
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentenv_trl.core.content import Messages, as_text, joined
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import picture_in, pictures_of, with_pictures
 from agentenv_trl.core.keywords import did_you_mean
-from agentenv_trl.data.csv_cells import structured
-from agentenv_trl.data.rows import QUESTION_COLUMNS, Place, Row, split_name
+from agentenv_trl.core.task import Task
+from agentenv_trl.data.files import QUESTION_COLUMNS, Place, Row, split_name
+from agentenv_trl.data.json_files import json_in_cell
+from agentenv_trl.data.streams import streamed_id
+from agentenv_trl.data.tasks import Loader, validated
 
 Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
 _Parts = list[tuple[str, str | None]]
@@ -24,6 +28,7 @@ _Parts = list[tuple[str, str | None]]
 _CONTEXTS = ("body", "context", "passage", "story")
 _CHOICE = re.compile(r"(?i)choices|options|(?:choice|option|op)[ _]?[a-e0-5]")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 _SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _NO_NUMBER = (
     "{:.40} is no number, so a reply must match it as text. Other rows may be the same. If it is meant as a number, "
@@ -33,9 +38,17 @@ _NO_NUMBER = (
 _ANSWERS = (("answer",), ("answers", "final_answer", "ground_truth", "target", "label"), ("solution",))
 
 
+class _Layout(NamedTuple):
+    """Which columns of a table hold what."""
+
+    prompt: _Parts
+    answer: str | None
+    images: list[str]
+
+
 @dataclass
-class Table:
-    """The arguments are those of `AgentEnv.from_dataset`."""
+class TableLoader(Loader):
+    """The arguments are those of `AgentEnv.from_dataset`. A task's id is its split and its number there."""
 
     prompt: Prompt = None
     answer: str | None = None
@@ -44,53 +57,76 @@ class Table:
     needs_answers: bool = False
     is_number: Callable[[Any], bool] | None = None
     """Set where the answers should be numbers."""
-    _columns: dict[str, None] = field(default_factory=dict)
 
-    def task_rows(self, rows: Iterable[Row], split: str | None) -> Iterator[Row]:
-        """Arrow and CSV leave out empty cells, so a column that a row lacks is filled in with `None`."""
-        if not (rows := _by_row(list(rows))):
+    is_table = True
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._columns: dict[str, None] = {}
+        self._counts = Counter[str]()
+
+    def make(self, rows: deque[Row], source: Any, split: str | None, is_streamed: bool = False) -> Iterator[Task]:
+        if not (rows := _by_row(rows)):
             return
-        for row in rows:
-            if not isinstance(row.data, Mapping):
-                raise row.place.error(f"A row has named columns, such as `question`, but this is {row.data!r:.60}.")
+        for place, data, _ in rows:
+            if not isinstance(data, Mapping):
+                raise place.error(f"A row has named columns, such as `question`, but this is {data!r:.60}.")
         self._columns |= dict.fromkeys(itertools.chain.from_iterable(row.data for row in rows))
-        columns = list(self._columns)
-        answer = self._answer_column(columns, rows[0].place)
-        parts = self._prompt_parts(columns, answer, rows[0].place)
-        for place, data, listed_under in rows:
-            cells = dict.fromkeys(columns) | dict(data)
-            yield Row(place, self._task(cells, place, split or listed_under, answer, parts))
+        layout = self._layout(list(self._columns), getattr(source, "features", None) or {}, rows[0].place)
+        while rows:
+            place, data, listed_under = row = rows.popleft()
+            cells = {**self._columns, **data}  # Arrow and CSV leave out empty cells, which become `None` here.
+            messages = self._messages(cells, layout, place)
+            own_split = split_name(cells["split"]) if isinstance(cells.get("split"), str) else "train"
+            name = split or listed_under or own_split
+            task_id = streamed_id(row) if is_streamed else f"{name}-{self._counts[name]}"
+            self._counts[name] += 1
+            fields = {"id": task_id, "prompt": messages, "config": cells, "split": name, "max_calls": self.max_calls}
+            yield validated(fields, place)
 
-    def _task(self, row: dict[str, Any], place: Place, split: str | None, answer: str | None, parts: _Parts) -> Any:
-        prompt = self.prompt(row) if callable(self.prompt) else _filled(parts, row, place)
+    def _layout(self, columns: list[str], features: Mapping[str, Any], place: Place) -> _Layout:
+        answer = self._answer_column(columns, place)
+        # In a `datasets` object, a `ClassLabel` column holds the numbers of its labels.
+        if self.needs_answers and answer and hasattr(features.get(answer), "int2str"):
+            raise SetupError(
+                f"`{answer}` holds numbers that stand for {_listed(features[answer].names)}. Make a column of what the "
+                f"model should write, with `dataset.map` and `dataset.features[{answer!r}].int2str`, and name it in "
+                "`answer=`."
+            )
+        images = [] if callable(self.prompt) else _among(("image", "images"), columns)
+        return _Layout(self._prompt_parts(columns, answer, place), answer, images)
+
+    def _messages(self, cells: dict[str, Any], layout: _Layout, place: Place) -> Messages:
+        """The row's prompt. This also sets `cells["answer"]`, and takes the images out of `cells`."""
+        prompt = self.prompt(cells) if callable(self.prompt) else _filled(layout.prompt, cells, place)
         messages = _as_messages(prompt, place)
-        if answer is not None:
-            row["answer"] = row[answer]
+        if layout.answer is not None:
+            cells["answer"] = cells[layout.answer]
         elif messages[-1]["role"] == "assistant":
-            row["answer"] = messages[-1]["content"]
+            cells["answer"] = messages[-1]["content"]
         while messages[-1]["role"] in ("assistant", "tool"):  # A conversation may end in its answer and the way to it.
             messages.pop()
         if self.needs_answers:
-            _check_answer(row.get("answer"), place, answer)
-        if self.is_number is not None and not self.is_number(row["answer"]):
-            self.is_number = None  # One warning is enough for a table.
-            warnings.warn(str(place.error(_NO_NUMBER.format(repr(row["answer"])), answer)), stacklevel=2)
-        if not callable(self.prompt):
-            _add_images(messages, row, place, self.prompt or "")
-        if self.system_prompt:
-            messages = _with_system_prompt(self.system_prompt, messages)
-        split = split or (split_name(row["split"]) if isinstance(row.get("split"), str) else "train")
-        return {"prompt": messages, "config": row, "split": split, "max_calls": self.max_calls}
+            self._check_answer(cells.get("answer"), place, layout.answer)
+        for column in layout.images:
+            _add_images(messages, cells.pop(column), column, place, f"{{{column}}}" in str(self.prompt))
+        return _with_system_prompt(self.system_prompt, messages) if self.system_prompt else messages
 
-    def check_features(self, features: Mapping[str, Any]) -> None:
-        """In a `datasets` object, a `ClassLabel` column holds the numbers of its labels."""
-        column = self._answer_column(list(features), Place("The dataset")) if features and self.needs_answers else None
-        if column and hasattr(features[column], "int2str"):
-            raise SetupError(
-                f"`{column}` holds numbers that stand for {_listed(features[column].names)}. Make a column of what the "
-                f"model should write, with `dataset.map` and `dataset.features[{column!r}].int2str`, and name it in "
-                "`answer=`."
+    def _check_answer(self, value: Any, place: Place, column: str | None) -> None:
+        if type(value) in (int, float, str) and _PLAIN_NUMBER.fullmatch(str(value)):
+            return  # The checks below take longer than all the rest of a row.
+        if value in (None, "", [], *_SPREADSHEET_ERRORS) or (isinstance(value, float) and math.isnan(value)):
+            fix = "Fill it in, or remove the row." if column else 'Name its column, with `answer="..."`.'
+            raise place.error(f"The grader needs an answer, and this row has none. {fix}", column)
+        if any(isinstance(each, Mapping | list) for each in (value if isinstance(value, list) else [value])):
+            raise place.error(
+                f"A grader takes a text, a number or a list of them, not {value!r:.60}. Make a column of those, or "
+                "write a reward function.",
+                column,
             )
+        if self.is_number is not None and not self.is_number(value):
+            self.is_number = None  # One warning is enough for a table.
+            warnings.warn(str(place.error(_NO_NUMBER.format(repr(value)), column)), stacklevel=2)
 
     def _answer_column(self, columns: list[str], place: Place) -> str | None:
         if self.answer is not None:
@@ -115,25 +151,13 @@ class Table:
         return parts
 
 
-def _by_row(rows: list[Row]) -> list[Row]:
+def _by_row(rows: deque[Row]) -> deque[Row]:
     """By default, pandas writes JSON by column: `{"question": {"0": ..., "1": ...}, "answer": {"0": ...}}`."""
     columns = rows[0].data if len(rows) == 1 and isinstance(rows[0].data, Mapping) else {}
     keys = {tuple(cells) if isinstance(cells, Mapping) else () for cells in columns.values()}
     if len(keys) != 1 or not (indices := keys.pop()) or not all(str(index).isdigit() for index in indices):
         return rows
-    return [rows[0]._replace(data={name: cells[index] for name, cells in columns.items()}) for index in indices]
-
-
-def _check_answer(value: Any, place: Place, column: str | None) -> None:
-    if value in (None, "", [], *_SPREADSHEET_ERRORS) or (isinstance(value, float) and math.isnan(value)):
-        fix = "Fill it in, or remove the row." if column else 'Name its column, with `answer="..."`.'
-        raise place.error(f"The grader needs an answer, and this row has none. {fix}", column)
-    if any(isinstance(each, Mapping | list) for each in (value if isinstance(value, list) else [value])):
-        raise place.error(
-            f"A grader takes a text, a number or a list of them, not {value!r:.60}. Make a column of those, or "
-            "write a reward function.",
-            column,
-        )
+    return deque(rows[0]._replace(data={name: cells[index] for name, cells in columns.items()}) for index in indices)
 
 
 def _usual_prompt(columns: list[str], place: Place) -> _Parts:
@@ -162,12 +186,12 @@ def _template_parts(template: str) -> _Parts:
 
 
 def _filled(parts: _Parts, row: dict[str, Any], place: Place) -> Any:
+    if len(parts) == 1 and not parts[0][0] and (cell := row.get(parts[0][1] or "")) not in (None, ""):
+        return cell
     cells = {name: row[name] for _, name in parts if name and row[name] not in (None, "")}
     questions = [name for _, name in parts if name and name.lower() not in _CONTEXTS]
     if questions and cells.keys().isdisjoint(questions):
         raise place.error("It is empty. Fill it in, or remove the row.", questions[0])
-    if len(parts) == 1 and not parts[0][0]:
-        return cells.get(parts[0][1] or "", "")
     texts = {name: as_text(cell) for name, cell in cells.items()}
     for name in filter(lambda name: _MESSAGES_AS_TEXT.match(texts[name]), texts):
         raise place.error(f'Messages may hold the answer, so they cannot go into a text. Use `prompt="{name}"`.', name)
@@ -177,9 +201,9 @@ def _filled(parts: _Parts, row: dict[str, Any], place: Place) -> Any:
 
 def _as_messages(prompt: Any, place: Place) -> Messages:
     if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
-        prompt = structured(prompt.strip(), place, "prompt")
+        prompt = json_in_cell(prompt.strip(), place, "prompt")
     is_illustrated = isinstance(prompt, list) and any(map(picture_in, prompt))
-    if is_illustrated or not isinstance(prompt, list | Mapping):
+    if isinstance(prompt, str) or is_illustrated or not isinstance(prompt, list | Mapping):
         return [{"role": "user", "content": as_text(prompt)}]
     if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in prompt) or not any(
         each["role"] == "user" for each in prompt
@@ -188,18 +212,16 @@ def _as_messages(prompt: Any, place: Place) -> Messages:
     return [{"role": each["role"], "content": each["content"]} for each in prompt]
 
 
-def _add_images(messages: Messages, row: dict[str, Any], place: Place, template: str) -> None:
+def _add_images(messages: Messages, cell: Any, column: str, place: Place, is_in_template: bool) -> None:
     """As in TRL, the images of a column `image` or `images` go before the user's first message."""
-    for column in _among(("image", "images"), list(row)):
-        cell = row.pop(column)
-        images = [_image_block(each, place, column) for each in (cell if isinstance(cell, list) else [cell]) if each]
-        first = next(message for message in messages if message["role"] == "user")
-        if f"{{{column}}}" in template and pictures_of(first["content"]):
-            continue
-        content = first["content"] if isinstance(first["content"], list) else [first["content"]]
-        # TRL's datasets may mark the places of their images with blocks that hold none.
-        parts = [images.pop(0) if part == {"type": "image"} and images else part for part in content]
-        first["content"] = [*images, *parts] if images or parts != content else first["content"]
+    images = [_image_block(each, place, column) for each in (cell if isinstance(cell, list) else [cell]) if each]
+    first = next(message for message in messages if message["role"] == "user")
+    if is_in_template and pictures_of(first["content"]):
+        return
+    content = first["content"] if isinstance(first["content"], list) else [first["content"]]
+    # TRL's datasets may mark the places of their images with blocks that hold none.
+    parts = [images.pop(0) if part == {"type": "image"} and images else part for part in content]
+    first["content"] = [*images, *parts] if images or parts != content else first["content"]
 
 
 def _image_block(image: Any, place: Place, column: str) -> dict[str, Any]:

@@ -22,11 +22,12 @@ from agentenv_trl.core.extras import require
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
-from agentenv_trl.data.bundle import LocalSource, TaskInput, load_bundle, load_table, load_tasks
-from agentenv_trl.data.readers import READERS
+from agentenv_trl.data.bundles import LocalSource, load_bundle
 from agentenv_trl.data.references import find_named
-from agentenv_trl.data.tables import Prompt, Table
-from agentenv_trl.env.catalog import Catalog, is_streaming
+from agentenv_trl.data.rows import SUFFIXES, TaskInput, suffix_of
+from agentenv_trl.data.tables import Prompt, TableLoader
+from agentenv_trl.data.tasks import load_tasks
+from agentenv_trl.env.catalog import Catalog, as_dataset, is_streaming
 from agentenv_trl.env.options import (
     Runner,
     checked_agent_options,
@@ -117,9 +118,9 @@ class AgentEnv:
         limit = None if max_calls is None else max_calls + 1
         functions = [each.function for each in rewards]
         is_number = graders.is_number if graders.numeric in functions else None
-        table = Table(prompt, answer, system_prompt, limit, any(map(graders.is_built_in, functions)), is_number)
-        tasks, stream = load_table(rows, table)
-        return cls._of(on_runner(backend, checked, runner, runner_kwargs), tasks, checked, stream)
+        needs_answers = any(map(graders.is_built_in, functions))
+        table = TableLoader(prompt, answer, system_prompt, limit, needs_answers, is_number).load(rows)
+        return cls._of(on_runner(backend, checked, runner, runner_kwargs), table.tasks, checked, table.stream)
 
     @classmethod
     def reasoning_gym(cls, dataset: str, config: Mapping[str, Any] | None = None, **options: Any) -> Self:
@@ -252,7 +253,7 @@ class AgentEnv:
         collection, colon, name = os.fspath(source).partition(":")
         if colon and collection in ("reasoning-gym", "gymnasium", "textarena"):
             return partial(getattr(cls, collection.replace("-", "_")), name)
-        if Path(source).suffix.lower() in READERS and options.keys() & {"reward", "judge"}:
+        if suffix_of(source) in SUFFIXES and options.keys() & {"reward", "judge"}:
             return partial(cls.from_dataset, source)
         named = find_named(os.fspath(source))
         return named._reopened if isinstance(named, AgentEnv) else None if isinstance(named, type) else named
@@ -314,7 +315,7 @@ class AgentEnv:
         """Rows for `train_dataset`: `prompt`, `task_id`, and `environment` if `factory` is a dict."""
         rows = self._catalog.rows(None, self._weights)  # This also refuses a world that has no task to train on.
         if not self.is_endless:
-            return _as_dataset(rows)
+            return as_dataset(rows)
         # `from_generator` would hash the generator, and with it the user's functions, which need not pickle.
         from datasets.iterable_dataset import ExamplesIterable, IterableDataset
 
@@ -322,7 +323,7 @@ class AgentEnv:
 
     def dataset_for(self, split: str) -> "Dataset":
         """A row for each task of `split`, once, whatever a mix's weights."""
-        return _as_dataset(self._catalog.rows(split))
+        return as_dataset(self._catalog.rows(split))
 
     @cached_property
     def factory(self) -> Any:
@@ -371,10 +372,3 @@ class AgentEnv:
 def _suite(backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Any = None) -> Suite:
     writer = None if settings.trace_dir is None else TraceWriter(settings.trace_dir)
     return (AgentSuite if isinstance(backend, AgentBackend) else Suite)(backend, tasks, settings, stream, writer)
-
-
-def _as_dataset(rows: list[dict[str, Any]]) -> "Dataset":
-    from datasets import Dataset
-
-    columns = dict.fromkeys(column for row in rows for column in row)
-    return Dataset.from_dict({column: [row.get(column) for row in rows] for column in columns})

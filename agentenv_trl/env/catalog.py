@@ -7,9 +7,10 @@ import math
 import pickle
 import random
 import re
+import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
@@ -19,8 +20,12 @@ from agentenv_trl.env.factory import STREAMED_TASK, BaseEnvironment, BatchCounte
 from agentenv_trl.env.wrapped import base_class
 from agentenv_trl.rollout.suite import Suite
 
+if TYPE_CHECKING:
+    from datasets import Dataset
+
 MAX_WEIGHTED_ROWS = 1_000_000
 _MAX_NAME = 64
+_BATCH = 10_000
 
 
 class Catalog:
@@ -39,7 +44,7 @@ class Catalog:
                 self._names[suite, toolset.key] = name
                 self.classes[name] = environment_class(ClassSpec(name, suite, samples[toolset.key], counter, base))
 
-    def rows(self, split: str | None, weights: Mapping[str, float] | None = None) -> list[dict[str, Any]]:
+    def rows(self, split: str | None, weights: Mapping[str, float] | None = None) -> Iterator[dict[str, Any]]:
         """The rows of `split`. Without one, each world gives those of its own `split` setting."""
         tasks = {suite: _tasks_in(suite, split or suite.settings.split) for suite in self.suites}
         empty = [suite for suite, its_tasks in tasks.items() if not its_tasks]
@@ -53,12 +58,8 @@ class Catalog:
         if weights is not None:
             counts = _weighted(counts, weights)
         # Spread each world evenly, so that a run without shuffling, or the head of the data set, still mixes them.
-        places = [
-            ((index + 0.5) / count, suite, tasks[suite][index % len(tasks[suite])])
-            for suite, count in counts.items()
-            for index in range(count)
-        ]
-        return [self._row(suite, task) for _, suite, task in sorted(places, key=lambda place: place[0])]
+        turns = (_spread(suite, tasks[suite], count) for suite, count in counts.items())
+        return (self._row(suite, task) for _, suite, task in heapq.merge(*turns, key=lambda turn: turn[0]))
 
     def endless_rows(self, weights: Mapping[str, float] | None) -> Iterator[tuple[int, dict[str, Any]]]:
         """Numbered rows, where some world has a stream. The worlds of a mix take turns, by their weights."""
@@ -83,8 +84,26 @@ class Catalog:
         return row
 
 
+def as_dataset(rows: Iterator[dict[str, Any]]) -> "Dataset":
+    """Rows take several times more memory as dicts than in Arrow, so they are converted a batch at a time."""
+    import pyarrow
+    from datasets import Dataset
+
+    tables = []
+    while batch := list(itertools.islice(rows, _BATCH)):
+        columns = dict.fromkeys(column for row in batch for column in row)
+        tables.append(Dataset.from_dict({column: [row.get(column) for row in batch] for column in columns}).data.table)
+    # Without a fingerprint, `datasets` would copy the whole table to hash it.
+    return Dataset(pyarrow.concat_tables(tables, promote_options="permissive"), fingerprint=uuid.uuid4().hex)
+
+
 def is_streaming(suite: Suite) -> bool:
     return suite.stream is not None and suite.settings.split == "train"
+
+
+def _spread(suite: Suite, tasks: Sequence[Task], count: int) -> Iterator[tuple[float, Suite, Task]]:
+    """`count` of the tasks, repeated if need be, each with its place between 0 and 1."""
+    return (((index + 0.5) / count, suite, tasks[index % len(tasks)]) for index in range(count))
 
 
 def _tasks_in(suite: Suite, split: str) -> list[Task]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.core.task import Task
-from agentenv_trl.data.bundle import LocalSource
+from agentenv_trl.data.bundles import LocalSource
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.rollout.suite import Suite
 

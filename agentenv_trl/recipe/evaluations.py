@@ -7,7 +7,7 @@ from typing import Any
 
 from datasets import concatenate_datasets
 
-from agentenv_trl.data.rows import HELD_OUT_SPLITS
+from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs.stats import Estimate, grouped, mean_estimate, rate_estimate

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from agentenv_trl.backends.remote.address import is_loopback
 from agentenv_trl.core import extras
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.data.bundle import LocalSource, TaskInput
+from agentenv_trl.data.bundles import LocalSource
+from agentenv_trl.data.rows import TaskInput
 from agentenv_trl.env import AgentEnv
 
 if TYPE_CHECKING:

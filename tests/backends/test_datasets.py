@@ -38,6 +38,7 @@ WRITERS = {
     "q.json": lambda frame, path: frame.to_json(path, orient="records", indent=1),
     "columns.json": lambda frame, path: frame.to_json(path),
     "q.csv": lambda frame, path: frame.to_csv(path),
+    "q.csv.gz": lambda frame, path: frame.to_csv(path),
     "q.tsv": lambda frame, path: frame.to_csv(path, sep="\t", index=False, encoding="utf-16"),
     "q.parquet": lambda frame, path: frame.to_parquet(path),
 }
@@ -77,6 +78,19 @@ def test_a_csv_cell_is_a_number_only_where_that_loses_nothing(tmp_path):
     with AgentEnv.from_dataset(tmp_path / "q.csv", reward="exact", prompt="Q", answer="Price") as env:
         row = {"Q": "a; b", "Price": "0.50", "Count": 1, "Big": "1,000", "Note": None, "answer": "0.50"}
         assert env.tasks["train-0"].config == row
+
+
+def test_rows_whose_types_change_late_make_one_dataset(monkeypatch):
+    class Plain:
+        def reset(self, **row) -> None: ...
+
+        def get_reward(self):
+            return 0
+
+    monkeypatch.setattr("agentenv_trl.env.catalog._BATCH", 1)
+    rows = [{"prompt": ASKED, "x": 1, "tags": []}, {"prompt": ASKED, "x": 1.5, "tags": ["a"], "late": {"b": 1}}]
+    with AgentEnv.wrap(Plain, rows) as env:
+        assert env.dataset.remove_columns("task_id").to_list() == [rows[0] | {"late": None}, rows[1]]
 
 
 def test_a_cell_that_is_named_like_a_column_is_no_header(tmp_path):

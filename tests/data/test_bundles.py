@@ -1,3 +1,4 @@
+import gzip
 import json
 import pickle
 import subprocess
@@ -10,7 +11,8 @@ import pytest
 from pyarrow import parquet
 
 from agentenv_trl import AgentEnv, SetupError, Task
-from agentenv_trl.data.bundle import load_bundle, load_tasks
+from agentenv_trl.data.bundles import load_bundle
+from agentenv_trl.data.tasks import load_tasks
 from agentenv_trl.worlds.grid import Grid
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "counter"
@@ -96,7 +98,7 @@ def test_a_world_from_a_file_keeps_its_hints_and_leaves_imports_alone(tmp_path):
 
 
 def test_a_module_in_the_current_directory_is_found_without_sys_path(tmp_path):
-    script = "from agentenv_trl.data.bundle import *; print(load_bundle('world:Named', 'train.jsonl').world.__name__)"
+    script = "from agentenv_trl.data.bundles import *; print(load_bundle('world:Named', 'train.jsonl').world.__name__)"
     ran = subprocess.run([sys.executable, "-I", "-c", script], cwd=named_bundle(tmp_path), capture_output=True)
     assert ran.stdout.strip() == b"Named", ran.stderr
 
@@ -184,6 +186,13 @@ def test_a_bundle_without_task_files_restyles_the_worlds_own(tmp_path):
 def test_task_files_are_found_by_name_or_listed(tmp_path, listing, splits):
     write(tmp_path, {"bundle.toml": f'world = "grid"\nprompt = "p"\n{listing}', **{n: f"id\n{n}" for n in splits}})
     assert {task.id: task.split for task in load_bundle(tmp_path).tasks} == {n: s for n, s in splits.items() if s}
+
+
+def test_a_gzipped_task_file_is_found_unless_it_is_also_there_unpacked(tmp_path):
+    write(tmp_path, {"bundle.toml": 'world = "grid"', "train.jsonl": ONE})
+    (tmp_path / "train.jsonl.gz").write_bytes(gzip.compress(ONE.encode()))
+    (tmp_path / "eval-00000-of-00001.csv.gz").write_bytes(gzip.compress(b"id,prompt\nb,p"))
+    assert {task.id: task.split for task in load_bundle(tmp_path).tasks} == {"a": "train", "b": "eval"}
 
 
 @pytest.mark.parametrize(

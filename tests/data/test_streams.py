@@ -26,8 +26,7 @@ def counting(view):
 
 
 @pytest.fixture(params=["function", "generator function", "IterableDataset"])
-def endless(request, monkeypatch):
-    monkeypatch.setattr("agentenv_trl.data.streams.MAX_TASKS", 2000)
+def endless(request):
     if request.param == "IterableDataset":
         return datasets.IterableDataset.from_generator(generated)
     return by_index if request.param == "function" else generated
@@ -99,9 +98,14 @@ def test_a_bad_row_or_a_late_held_out_one_is_left_out_with_a_warning(caplog):
             list(env.dataset.take(300))
 
 
-def test_a_short_iterable_dataset_or_generator_is_still_loaded_whole():
+def test_an_iterable_dataset_is_streamed_for_training_and_anything_else_is_loaded_whole():
     rows = [{"id": n, **by_index(n)} for n in range(150)]
-    for tasks in (datasets.Dataset.from_list(rows).to_iterable_dataset(), iter(rows)):
+    iterable = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    with AgentEnv.local(Counter, iterable) as env:
+        assert env.is_endless
+    with AgentEnv.local(Counter, {"eval": iterable}) as env:
+        assert len(env.dataset_for("eval")) == 150
+    for tasks in (list(iterable), iter(rows)):
         with AgentEnv.local(Counter, tasks) as env:
             assert len(env.dataset) == 150
 

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 import math
 
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from agentenv_trl import SetupError, Task
-from agentenv_trl.data.bundle import load_bundle, load_tasks
+from agentenv_trl.data.bundles import load_bundle
+from agentenv_trl.data.tasks import load_tasks
 
 RULE = {"role": "default", "action": "disable", "tools": ["simulate"]}
 ROWS = [
@@ -39,6 +41,7 @@ SAVED = {
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
     "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "gzip": lambda text: gzip.compress(text.encode()),
     "utf-32": lambda text: text.encode("utf-32"),
 }
 
@@ -63,6 +66,22 @@ def test_every_format_gives_the_same_tasks_however_it_was_saved(read, kind, save
 def test_windows_1252_is_read_with_a_warning(read, kind):
     with pytest.warns(UserWarning, match="Windows-1252"):
         assert read(kind, TEXTS[kind].encode("cp1252")) == TASKS
+
+
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", ["é", "ü", "£5", "5 €", "“it\u2019s”", "½ ÀÉ", "\x1b[0m"])
+def test_a_short_file_keeps_its_letters(read, text, encoding):
+    assert read("csv", f"id,prompt\na,{text}".encode(encoding))[0].prompt == text
+
+
+def test_utf_16_with_a_big_endian_mark(read):
+    assert read("csv", f"\ufeff{CSV}".encode("utf-16-be")) == TASKS
+
+
+@pytest.mark.parametrize("kind", TEXTS)
+def test_a_gzipped_file_is_read_by_the_suffix_before_gz(read, kind):
+    assert read(f"{kind}.gz", gzip.compress(TEXTS[kind].encode())) == TASKS
 
 
 def test_arrow_fills_in_nothing(tmp_path):
@@ -159,6 +178,12 @@ def test_further_columns_go_into_config_with_one_notice(read, kind, text):
     assert len(notices) == 1
 
 
+def test_a_column_that_only_resembles_a_field_goes_into_config_too(read):
+    with pytest.warns(UserWarning, match="`speed`, `filters`, `roel`"):
+        (task,) = read("csv", "id,prompt,speed,filters,roel\na,p,3,none,clerk")
+    assert task.config == {"speed": 3, "filters": "none", "roel": "clerk"}
+
+
 def test_the_splits_of_a_dataset_share_that_notice():
     splits = DatasetDict(train=Dataset.from_list(EXTRA[:1]), eval=Dataset.from_list(EXTRA[1:]))
     with pytest.warns(UserWarning, match="`remarks`") as notices:
@@ -206,7 +231,7 @@ BOMB = "- id: a\n  config:\n    k0: &k0 [x, x]\n" + "".join(
     f"    k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(40)
 )
 BAD = [
-    ("jsonl", GOOD + '\n{"id": "b", "promt": "p"}', "line 3, field `promt`.*Did you mean 'prompt'"),
+    ("jsonl", GOOD + '\n{"id": "b", "promt": "p"}', "line 3, field `prompt`: It is missing"),
     ("jsonl", GOOD + '{"id": "b"}', "line 2, field `prompt`: It is missing"),
     ("jsonl", GOOD + GOOD, "line 2, field `id`: Two tasks.*line 1"),
     ("jsonl", GOOD + '{"id": "b", "id": "c"}', "line 2, field `id`: It is given twice"),
@@ -223,6 +248,9 @@ BAD = [
     ("jsonl", b"\xef\xbb\xbfa\n\xe9", "line 2: This is not valid UTF-8"),
     ("jsonl", "\n", "no tasks"),
     ("json", f'[\n{GOOD},\n{{"id": "b", "prompt": "p", "max_calls": 0}}]', "line 4, field `max_calls`"),
+    ("json", f'[\n{GOOD},\n{{"id": "b", "id": "c"}}]', "line 4, field `id`: It is given twice"),
+    ("jsonl.gz", gzip.compress(GOOD.encode())[:-9], "cannot be unpacked"),
+    ("jsonl", json.dumps({"id": "a", "prompt": "", "access": {**RULE, "tool": 1}}), r"`access\[0\].tool`.*no such"),
     ("json", f"[\n{GOOD}{GOOD}]", "line 3: This is not valid JSON"),
     ("json", '{"train": [], "train": []}', "field `train`: It is given twice"),
     ("json", '{"eval": [\n{"id": 1, "prompt": "", "split": "train"}]}', "line 2, field `split`"),
@@ -236,12 +264,9 @@ BAD = [
     ("yaml", "[" * 100_000, "nest"),
     ("yaml", BOMB, "Aliases repeat"),
     ("csv", 'id,prompt,max_calls\na,"p\np",1\nb,p,x', "line 4, field `max_calls`"),
-    ("csv", "id,prompt,max_call\na,p,1", "line 2, field `max_call`.*Did you mean 'max_calls'.*`config.max_call`"),
-    ("csv", "id,prompt,confg.x,config.y\na,p,1,2", "line 2, field `confg.x`.*Did you mean 'config'"),
-    ("csv", "id,prompt,roel\na,p,clerk", "line 2, field `roel`.*Did you mean 'role'"),
     ("csv", "id,prompt,x,config.x\na,p,1,2", "line 2, field `x`: `config` already has a value"),
     ("csv", "id,question\na,p", "line 2, field `prompt`: It is missing.*rename the column"),
-    ("csv", "task_id,prompt\na,p", "line 1, field `id`.*'task_id'"),
+    ("csv", "task_id,prompt\na,p", "line 1, field `id`.*task_id"),
     ("csv", "id,prompt,Prompt\na,p,q", "line 1, field `prompt`: Two columns"),
     ("csv", "id,prompt\na,Hello, world", "line 2: Cell 3"),
     ("csv", 'id,prompt\na,"open\nb,p', "line 2: This is not valid CSV"),
@@ -289,9 +314,14 @@ def test_limits(tmp_path, monkeypatch):
         file.truncate(300 * 2**20)
     with pytest.raises(SetupError, match="limit is 256 MiB"):
         load_tasks(tmp_path / "big.jsonl")
-    with pytest.raises(SetupError, match=r"limit is 1,000,000 tasks\. For tasks without end"):
+    (tmp_path / "bomb.csv.gz").write_bytes(gzip.compress(b"a" * 2**20) * 10_000)
+    with pytest.raises(SetupError, match="limit is 256 MiB"):
+        load_tasks(tmp_path / "bomb.csv.gz")
+    with pytest.raises(SetupError, match=r"limit is 1,000,000 tasks\. For more"):
         load_tasks({"id": n, "prompt": ""} for n in range(10**9))
-    monkeypatch.setattr("agentenv_trl.data.builder.MAX_TASKS", 3)
+    monkeypatch.setattr("agentenv_trl.data.files.MAX_TASKS", 3)
+    with pytest.raises(SetupError, match="item 2: The limit is 3 tasks"):
+        load_tasks({split: [{"id": f"{split}{n}", "prompt": ""} for n in range(2)] for split in ("train", "eval")})
     with pytest.raises(SetupError, match="item 4: The limit is 3 tasks"):
         load_tasks([{"id": n, "prompt": ""} for n in range(9)])
 

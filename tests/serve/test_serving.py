@@ -187,7 +187,7 @@ def test_rows_and_classes_are_the_same(local, url):
     with AgentEnv(url) as served:
         assert list(served.factory) == list(local.factory)
         for split in ("train", "eval"):
-            assert served._catalog.rows(split) == local._catalog.rows(split)
+            assert list(served._catalog.rows(split)) == list(local._catalog.rows(split))
 
 
 def test_a_clients_own_lower_limit_on_results_holds(url):

@@ -11,8 +11,8 @@ from pydantic_core import to_jsonable_python
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.signatures import map_texts
-from agentenv_trl.data.readers import read_file
-from agentenv_trl.data.rows import read_text
+from agentenv_trl.data.files import read_text
+from agentenv_trl.data.rows import rows
 
 Servers = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -85,8 +85,9 @@ def names_workspace(setting: str) -> bool:
 
 
 def read_servers(given: Servers) -> dict[str, Server]:
-    if_empty = "It holds no servers. Add one, under `mcpServers`."
-    content = given if isinstance(given, Mapping) else next(read_file(Path(given).expanduser(), if_empty=if_empty)).data
+    content = given if isinstance(given, Mapping) else next((row.data for row in rows(given)), None)
+    if content is None:
+        raise SetupError(f"{given}: It holds no servers. Add one, under `mcpServers`.")
     listed = next((content[key] for key in _KEYS if key in content), content) if isinstance(content, Mapping) else None
     if not (isinstance(listed, Mapping) and all(isinstance(entry, Mapping) for entry in listed.values())):
         raise SetupError(

@@ -13,7 +13,7 @@ from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
-from agentenv_trl.data.rows import HELD_OUT_SPLITS
+from agentenv_trl.data.files import HELD_OUT_SPLITS
 
 _NOT_YET_PROBED = ServerTools({})
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.data.rows import HELD_OUT_SPLITS
+from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.evaluation import output as folder

@@ -11,8 +11,9 @@ from typing import Any
 
 import yaml
 
-from agentenv_trl.data.rows import FIELDS, MAX_DEPTH, Place, Row, field_name, lists_splits, read_text, split_named
+from agentenv_trl.data.files import FIELDS, Place, Row, field_name, listed_splits, read_text
 
+MAX_DEPTH = 64
 MAX_ALIASED_VALUES = 20_000_000
 _TAG = "tag:yaml.org,2002:"
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
@@ -56,9 +57,9 @@ class _Reader:
                 document = self._value(event, typed=None, depth=0)
                 if isinstance(document, _Items):
                     yield from self._items(document, None)
-                elif lists_splits(document):
-                    for key, items in document.items():
-                        yield from self._items(items, split_named(str(key)))
+                elif splits := listed_splits(document):
+                    for key, split in splits.items():
+                        yield from self._items(document[key], split)
                 elif document is not None:
                     yield Row(self._place(event), document)
 
