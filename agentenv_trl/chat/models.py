@@ -14,9 +14,9 @@ import torch
 from peft import PeftModel, load_peft_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.utils import find_adapter_config_file, has_file
-from trl.trainer.utils import create_model_from_path
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.trl_internals import create_model_from_path
 
 
 def base_model(name: str) -> str | None:

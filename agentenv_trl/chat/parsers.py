@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
-from trl import chat_template_utils
 
 from agentenv_trl.chat.turns import is_too_deep
+from agentenv_trl.trl_internals import gptoss_template, lfm2_2_5_template, lfm2_2_5_v3_template
 
 # The template puts one line break on each side of a value. Any other white space belongs to the value.
 _XML_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|$))"
@@ -32,10 +32,7 @@ _UNESCAPED_TEXT = (
     rf"""(?P<key>\w+)=(?!(?:'[^']*'|"{_JSON_CHARACTERS}(?:'{_JSON_CHARACTERS})?"){_NEXT_ARGUMENT})"""
     rf"""(?P<quote>['"])(?P<value>.*?)(?P=quote){_NEXT_ARGUMENT}"""
 )
-_LFM_CALLS = [
-    parser["fields"]["tool_calls"]
-    for parser in (chat_template_utils.lfm2_2_5_template, chat_template_utils.lfm2_2_5_v3_template)
-]
+_LFM_CALLS = [parser["fields"]["tool_calls"] for parser in (lfm2_2_5_template, lfm2_2_5_v3_template)]
 
 
 def correct_parser(tokenizer: Any, chat_template: str) -> None:
@@ -53,7 +50,7 @@ def _corrected(calls: dict[str, Any], chat_template: str) -> dict[str, Any]:
         return _with_white_space(calls, _XML_PARAMETER)
     if pattern.startswith("<arg_key>"):  # GLM and Laguna
         return _with_white_space(calls, pattern)
-    if calls == chat_template_utils.gptoss_template["fields"]["tool_calls"]:
+    if calls == gptoss_template["fields"]["tool_calls"]:
         return {**calls, "open_pattern": _HARMONY_HEADER}
     if calls not in _LFM_CALLS:
         return calls

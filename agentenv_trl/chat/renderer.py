@@ -11,8 +11,7 @@ from typing import Any, Self
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
-from trl import chat_template_utils
-from trl.data_utils import prepare_multimodal_messages
+from trl import prepare_multimodal_messages
 
 from agentenv_trl.chat.messages import images_in, text_of, with_blocks, without_optional_images
 from agentenv_trl.chat.models import load_config_and_tokenizer
@@ -32,6 +31,7 @@ from agentenv_trl.core.content import Messages, assistant_message
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.signatures import map_texts
+from agentenv_trl.trl_internals import parse_response
 
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = assistant_message(calls=[("probe", {})])
@@ -142,7 +142,7 @@ class Renderer:
     def parse(self, ids: list[int], prompt: list[int], tools: Tools) -> dict[str, Any]:
         """The message that the model wrote. A call that cannot be parsed stays in its text."""
         if has_parser(self.tokenizer):
-            return dict(chat_template_utils.parse_response(self.tokenizer, ids, prefix=prompt, tools=tools))
+            return dict(parse_response(self.tokenizer, ids, prefix=prompt, tools=tools))
         return assistant_message(
             self.tokenizer.decode(ids[: -1 if self.turns.is_ended(ids) else None], skip_special_tokens=True)
         )
@@ -154,7 +154,7 @@ class Renderer:
         except (TypeError, ValueError) as error:
             raise SetupError(
                 f"This chat template cannot be trained on with tools: {error}. If you edited it, make that edit in "
-                "what `trl.chat_template_utils.get_training_chat_template(tokenizer)` gives for the original."
+                "what `trl.get_training_chat_template(tokenizer)` gives for the original."
             ) from error
 
     def _prompt_ids(self, messages: Messages, tools: Tools) -> list[int]:

@@ -9,12 +9,17 @@ from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import TemplateError
-from trl import chat_template_utils
+from trl import add_response_schema, get_training_chat_template, supports_tool_calling
 
 from agentenv_trl.chat.parsers import correct_parser
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, assistant_message
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.images import pictures_of, with_pictures
+from agentenv_trl.trl_internals import (
+    is_chat_template_prefix_preserving,
+    qwen3_instruct_2507_training_chat_template,
+    shipped_chat_templates,
+)
 
 _CHATML_START, _CHATML_END = "<|im_start|>", "<|im_end|>"
 
@@ -32,14 +37,14 @@ def ensure_tool_template(tokenizer: Any) -> bool:
 
 def has_tool_template(processor: Any) -> bool:
     """A processor is given each text as a list of blocks, which a template that it has borrowed would drop."""
-    if not chat_template_utils.supports_tool_calling(processor):
+    if not supports_tool_calling(processor):
         return False
     message = {"role": "user", "content": [{"type": "text", "text": "probe"}]}
     return "probe" in processor.apply_chat_template([message], tokenize=False)
 
 
 def borrow_tool_template(tokenizer: Any) -> bool:
-    if chat_template_utils.supports_tool_calling(tokenizer):
+    if supports_tool_calling(tokenizer):
         return False
     if tokenizer.eos_token is None:
         raise SetupError(
@@ -57,8 +62,8 @@ def borrow_tool_template(tokenizer: Any) -> bool:
 def set_tool_template(tokenizer: Any) -> None:
     """Qwen3's template without thinking, in the form that TRL trains on, with the model's own first and last token."""
     opening = "{{- bos_token }}" if _starts_with_bos(tokenizer) else ""
-    tokenizer.chat_template = chat_template_utils.qwen3_instruct_2507_training_chat_template
-    chat_template_utils.add_response_schema(tokenizer)  # TRL knows a template only by its exact text.
+    tokenizer.chat_template = qwen3_instruct_2507_training_chat_template
+    add_response_schema(tokenizer)  # TRL knows a template only by its exact text.
     tokenizer.chat_template = opening + tokenizer.chat_template
     if _CHATML_END not in tokenizer.get_added_vocab():
         end = tokenizer.eos_token
@@ -120,12 +125,11 @@ def _reads_back(processing_class: Any) -> bool:
 def _known_parsers() -> dict[str, Any]:
     """Each template that TRL ships, with its parser or `None`. TRL recognises none that differs by a word."""
     parsers: dict[str, Any] = {}
-    for name, template in vars(chat_template_utils).items():
-        if name.endswith("_chat_template") and isinstance(template, str):
-            holder = SimpleNamespace(chat_template=template, response_template=None)
-            with contextlib.suppress(ValueError):
-                chat_template_utils.add_response_schema(holder)
-            parsers[template.removesuffix("\n")] = holder.response_template  # Jinja drops a last line break.
+    for template in shipped_chat_templates():
+        holder = SimpleNamespace(chat_template=template, response_template=None)
+        with contextlib.suppress(ValueError):
+            add_response_schema(holder)
+        parsers[template.removesuffix("\n")] = holder.response_template  # Jinja drops a last line break.
     return parsers
 
 
@@ -145,10 +149,10 @@ def _nearest_known(processing_class: Any) -> str:
 
 def training_template(processing_class: Any) -> str | None:
     """The variant of the template that `GRPOTrainer` renders with, or `None` for the model's own."""
-    if chat_template_utils.is_chat_template_prefix_preserving(processing_class):
+    if is_chat_template_prefix_preserving(processing_class):
         return None
     with contextlib.suppress(ValueError):  # TRL has no variant of a template that was edited.
-        template: str | None = chat_template_utils.get_training_chat_template(processing_class)
+        template: str | None = get_training_chat_template(processing_class)
         return template
     return None
 
@@ -159,8 +163,8 @@ def trl_refuses(processing_class: Any) -> bool:
         return False
     return not (
         has_parser(getattr(processing_class, "tokenizer", processing_class))
-        and chat_template_utils.supports_tool_calling(processing_class)
-        and chat_template_utils.is_chat_template_prefix_preserving(processing_class)
+        and supports_tool_calling(processing_class)
+        and is_chat_template_prefix_preserving(processing_class)
     )
 
 

@@ -16,7 +16,8 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, Toolset
 from agentenv_trl.data.streams import SAMPLE
-from agentenv_trl.env.factory import STREAMED_TASK, BaseEnvironment, BatchCounter, ClassSpec, environment_class
+from agentenv_trl.env.batches import BatchCounter
+from agentenv_trl.env.factory import STREAMED_TASK, BaseEnvironment, ClassSpec, environment_class
 from agentenv_trl.env.wrapped import base_class
 from agentenv_trl.rollout.suite import Suite
 

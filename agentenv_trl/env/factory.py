@@ -6,10 +6,8 @@ underscore, and other modules reach them through the functions at the end of thi
 
 import copyreg
 import pickle
-import threading
 import uuid
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,13 +21,13 @@ from agentenv_trl.core.content import joined
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome, prompt_suffix
-from agentenv_trl.core.ranking import Standing
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
-from agentenv_trl.env.ranking import Ranker, batch_being_scored
-from agentenv_trl.rollout.health import FaultMonitor, Health, raise_if_fatal
+from agentenv_trl.env.batches import BatchCounter
+from agentenv_trl.rollout.health import raise_if_fatal
 from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.trl_internals import batch_being_scored, check_get_reward
 
 STREAMED_TASK = "streamed_task"
 """The column in which a stream's row carries its whole task, so that nothing else has to remember it."""
@@ -52,39 +50,6 @@ def resetting_batch(can_wait: bool | None) -> Iterator[None]:
 
 def is_resetting_batch() -> bool:
     return _batch_can_wait.get() is not None
-
-
-class BatchCounter:
-    """Groups episodes into batches for the fault monitor, since TRL's own trainers do not say where a batch ends.
-
-    A batch counts as complete once as many episodes have ended as were ever open together.
-    """
-
-    def __init__(self) -> None:
-        self.batches = 0
-        self.rankers: defaultdict[str, Ranker] = defaultdict(Ranker)
-        """By the name of the world."""
-        self._monitor = FaultMonitor()
-        self._lock = threading.Lock()
-        self._open = self._most_open = 0
-        self._ended: list[Health] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BatchCounter, ()
-
-    def started(self) -> None:
-        with self._lock:
-            self._open += 1
-            self._most_open = max(self._most_open, self._open)
-
-    def ended(self, health: Health) -> None:
-        with self._lock:
-            self._open -= 1
-            self._ended.append(health)
-            if len(self._ended) >= self._most_open:
-                batch, self._ended, self._most_open = self._ended, [], self._open
-                self.batches += 1
-                self._monitor.check(batch)
 
 
 @dataclass(frozen=True)
@@ -132,8 +97,9 @@ class BaseEnvironment:
     _is_ranked_by_trainer = False
 
     def __init__(self) -> None:
+        check_get_reward()  # TRL's trainers make an instance as they start, which is the time to stop them.
         for name, tool in self._toolset.items():
-            if getattr(getattr(type(self), name), "_stands_for_tool", False):  # unless a subclass replaced it
+            if getattr(getattr(type(self), name), "_stands_for_tool", False):  # A subclass may have replaced it.
                 setattr(self, name, BoundTool(self, tool))
 
     def reset(self, /, **row: Any) -> Any:
@@ -214,14 +180,12 @@ class Environment(BaseEnvironment):
         if self._is_ranked_by_trainer:
             return outcome.reward
         suite = self._spec.suite
-        ranker = self._spec.counter.rankers[suite.name]
-        ranker.see(outcome)
-        if outcome.standing not in (Standing.CRASHED, Standing.INCOMPLETE):
-            return outcome.reward
-        if (environments := batch_being_scored()) is None:
-            return ranker.reward(outcome, None)
-        scores = [playing[1].end() for playing in map(playing_in, environments) if playing and playing[0] is suite]
-        return ranker.reward(outcome, [runtime.wait(each) for each in scores])
+
+        def batch() -> list[Episode]:
+            playing = filter(None, map(playing_in, batch_being_scored() or ()))
+            return [episode for its_suite, episode in playing if its_suite is suite]
+
+        return self._spec.counter.rankers[suite.name].reward(self._playing(), outcome, batch)
 
 
 class _EnvironmentType(type):

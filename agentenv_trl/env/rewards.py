@@ -13,7 +13,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.ranking import Standing, ranked
 from agentenv_trl.env.factory import BaseEnvironment, playing_in
-from agentenv_trl.env.ranking import GET_REWARD
+from agentenv_trl.trl_internals import calls_get_reward
 
 RewardFunction = Callable[..., Any]
 
@@ -58,11 +58,7 @@ def skip_faults_in_all(functions: Sequence[Any]) -> list[Any]:
 
 
 def _is_function(function: object) -> bool:
-    return callable(function) and not hasattr(function, "named_parameters")  # TRL feeds a reward model tokens
-
-
-def calls_get_reward(function: RewardFunction) -> bool:
-    return getattr(function, "__qualname__", "") == GET_REWARD
+    return callable(function) and not hasattr(function, "named_parameters")  # A reward model gets tokens.
 
 
 class _Guard:
@@ -84,7 +80,7 @@ class _AsyncGuard(_Guard):
 
 class _Batch:
     def __init__(self, columns: dict[str, Any]) -> None:
-        self._environments = columns.get("environments") or []  # AsyncGRPOTrainer passes none
+        self._environments = columns.get("environments") or []  # `AsyncGRPOTrainer` passes none.
         self._outcomes = _end_all(self._environments)
         self._failed = [each is not None and each.failure is not None for each in self._outcomes]
         self.columns = _sound_columns(columns, self._failed) if self._environments else columns
@@ -93,7 +89,7 @@ class _Batch:
     def ranked(self, rewards: Any) -> Any:
         if self.columns is None:
             return [None] * len(self._failed)
-        if not self._environments or len(rewards) != len(self._failed):  # TRL explains a wrong length
+        if not self._environments or len(rewards) != len(self._failed):  # TRL explains a wrong length.
             return rewards
         rewards = [None if failed else reward for failed, reward in zip(self._failed, rewards, strict=True)]
         groups: defaultdict[tuple[type, str], dict[int, Standing]] = defaultdict(dict)

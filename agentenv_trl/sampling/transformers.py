@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 import transformers
-from trl.trainer.utils import pad
 
 from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.sampling.base import Sampler, SampleRequest
-from agentenv_trl.sampling.batched import RequestStopper
 from agentenv_trl.sampling.kv_cache import KVCache, why_unsupported
+from agentenv_trl.sampling.lockstep import RequestStopper
+from agentenv_trl.trl_internals import pad
 
 T = TypeVar("T")
 

@@ -8,11 +8,10 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from trl.generation.vllm_generation import extract_logprobs
-
 from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.core import runtime
 from agentenv_trl.sampling.base import Sampler, SampleRequest
+from agentenv_trl.trl_internals import vllm_logprobs
 
 T = TypeVar("T")
 
@@ -59,32 +58,29 @@ class ColocatedSampler(_VLLMSampler):
     def _work(self) -> None:
         for output in self._engine.step():
             if output.finished and output.request_id in self._requests:
-                (completion,), ((logprobs,), _) = output.outputs, extract_logprobs([output])
+                (completion,) = output.outputs
                 candidates = completion.sampling_mask.token_ids if self.gives_candidates else None
-                tokens = Tokens.sampled(completion.token_ids, [top[0] for top in logprobs], candidates)
+                tokens = Tokens.sampled(completion.token_ids, vllm_logprobs(output), candidates)
                 self._requests.pop(output.request_id).answer.set_result(tokens)
 
 
 class ServerSampler(_VLLMSampler):
     """Every rank sends its own requests, so no rank waits for another."""
 
-    def __init__(self, generate: Callable[..., Any], options: Mapping[str, Any], gives_candidates: bool) -> None:
-        """`generate` is that of TRL's `VLLMClient`."""
+    def __init__(self, generate: Callable[..., Tokens], options: Mapping[str, Any], gives_candidates: bool) -> None:
+        """`generate` blocks. It takes a prompt, its options and `gives_candidates`."""
         super().__init__(options, gives_candidates)
-        self._generate = partial(generate, return_sampling_mask=gives_candidates)
+        self._generate = generate
         self._in_flight = 0
 
     def _add(self, request: SampleRequest) -> None:
         self._in_flight += 1
-        sending = asyncio.to_thread(self._generate, [request.prompt], generation_kwargs=self._options_for(request))
+        sending = asyncio.to_thread(self._generate, request.prompt, self._options_for(request), self.gives_candidates)
         runtime.submit(sending).add_done_callback(lambda sent: self.post(partial(self._answer, request, sent)))
 
-    def _answer(self, request: SampleRequest, sent: "Future[Any]") -> None:
+    def _answer(self, request: SampleRequest, sent: "Future[Tokens]") -> None:
         self._in_flight -= 1
-        output = sent.result()
-        candidates = output["sampling_mask"][0] if self.gives_candidates else None
-        logprobs = [top[0] for top in output["logprobs"][0]]
-        request.answer.set_result(Tokens.sampled(output["completion_ids"][0], logprobs, candidates))
+        request.answer.set_result(sent.result())
 
     def _waited(self, seconds: float) -> None:
         if not self._in_flight:  # Otherwise the server was generating.

@@ -1,1 +1,1 @@
-"""Everything that knows about TRL. Importing this package loads neither TRL nor torch."""
+"""Training with TRL. Start at `trainer.py`. Importing this package loads neither TRL nor torch."""

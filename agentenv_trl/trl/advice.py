@@ -30,7 +30,7 @@ _IDLING_PAYS = (
 )
 
 
-class Facts(NamedTuple):
+class RolloutFacts(NamedTuple):
     """What the advice needs to know of one rollout. It is small, since it travels between ranks."""
 
     prompt_tokens: int
@@ -39,7 +39,7 @@ class Facts(NamedTuple):
     solved: bool
 
     @classmethod
-    def of(cls, trajectory: Trajectory) -> "Facts":
+    def of(cls, trajectory: Trajectory) -> "RolloutFacts":
         outcome = trajectory.outcome
         tried = outcome.ending is Ending.MALFORMED or any(each["role"] == "tool" for each in trajectory.completion)
         prompt_tokens = len(trajectory.segments[0].context)
@@ -47,7 +47,7 @@ class Facts(NamedTuple):
 
 
 class _Scored(NamedTuple):
-    facts: Facts
+    facts: RolloutFacts
     reward: float
     carries_loss: bool
 
@@ -58,12 +58,12 @@ class Advisor(TrainerCallback):  # type: ignore[misc]
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._said: set[str] = set()
-        self._batch: Sequence[Facts] = ()
+        self._batch: Sequence[RolloutFacts] = ()
         self._useless_groups: list[list[_Scored]] = []
         self._has_learned = self._a_try_beat_idling = False
         self._idling_won = 0
 
-    def played(self, batch: Sequence[Facts], budget: int | None, context_length: int | None) -> None:
+    def played(self, batch: Sequence[RolloutFacts], budget: int | None, context_length: int | None) -> None:
         is_first, self._batch = not self._batch, batch
         longest, out_of_tokens = max(each.prompt_tokens for each in batch), sum(each.out_of_tokens for each in batch)
         if context_length is not None and longest >= context_length:

@@ -1,7 +1,6 @@
 """What `AgentGRPOTrainer` logs. Each metric is a list of values that TRL averages."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,11 +13,10 @@ from agentenv_trl.core.ranking import Standing
 from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.results import Recorder, Result
 from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.trl.adapter import Metrics
 from agentenv_trl.trl.rollouts import Rollout, group_size
 
 UNSCORED, CRASHED = "unscored_rate", "crash_rate"
-
-Metrics = defaultdict[str, list[float]]
 
 
 class Timing(NamedTuple):

@@ -10,7 +10,7 @@ from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.core.content import assistant_message
 from agentenv_trl.rollout.loop import play
 from agentenv_trl.rollout.model_policy import ModelPolicy
-from agentenv_trl.sampling.batched import LockstepSampler
+from agentenv_trl.sampling.lockstep import LockstepSampler
 from tests.agent.support import ADD, TASKS, ask, said
 from tests.agent.test_frameworks import with_openai
 from tests.chat.test_templates import NAMES, UNPARSED, tokenizer_for

@@ -12,7 +12,7 @@ from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.rollout.loop import play
 from agentenv_trl.rollout.model_policy import ModelPolicy
-from agentenv_trl.sampling.batched import LockstepSampler
+from agentenv_trl.sampling.lockstep import LockstepSampler
 from tests.support.training import train
 
 pytestmark = pytest.mark.slow

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig
 
 from agentenv_trl import AgentEnv
-from agentenv_trl.trl.samplers import TRLSampler
+from agentenv_trl.trl.generation import TRLSampler
 from agentenv_trl.worlds.wordle import reduced_tasks
 from tests.support.training import make_trainer
 from tests.support.wordle_player import assert_same_games, greedy_wordle, logprob_errors, wordle_player

@@ -24,7 +24,7 @@ from agentenv_trl import AgentGRPOTrainer
 from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.recipe.options import CHECKPOINTING
 from agentenv_trl.sampling.base import Sampler
-from agentenv_trl.trl.samplers import OwnSamplers
+from agentenv_trl.trl.generation import SamplerFactory
 
 TEMPLATES = ("qwen2_5", "qwen3", "qwen3_5_think")
 END = "<|im_end|>"
@@ -157,7 +157,7 @@ class ScriptedSampler(Sampler):
         request.answer.set_result(Tokens.sampled(ids[: request.max_tokens]))
 
 
-class ScriptedSamplers(OwnSamplers):
+class ScriptedSamplers(SamplerFactory):
     def __init__(self, shuffled):
         super().__init__()
         self.shuffled = shuffled

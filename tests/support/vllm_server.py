@@ -2,7 +2,8 @@
 
 from trl.generation.vllm_generation import VLLMGeneration
 
-from agentenv_trl.trl.samplers import configure_stops
+from agentenv_trl.trl.adapter import VLLMServer
+from agentenv_trl.trl.generation import configure_stops
 from tests.support.training import View, next_turn, spell
 
 
@@ -50,5 +51,5 @@ def use_scripted_server(trainer, script, sampler="trl", **generation_kwargs):
     )
     configure_stops(trainer, trainer._renderer)
     if sampler == "auto":
-        trainer._samplers._server, trainer._why_no_sampler_fits = engine.vllm_client, None
+        trainer._samplers._server, trainer._why_no_sampler_fits = VLLMServer(engine.vllm_client), None
     return engine.vllm_client

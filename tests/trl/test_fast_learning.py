@@ -8,9 +8,9 @@ import transformers
 from peft import LoraConfig
 
 from agentenv_trl.recipe.options import CHECKPOINTING
-from agentenv_trl.trl.prefix_tree import PrefixTree
-from agentenv_trl.trl.regrouping import DIVISORS, deal
-from agentenv_trl.trl.rows import GROUP
+from agentenv_trl.trl.adapter import BatchRow
+from agentenv_trl.trl.learning.prefix_tree import PrefixTree
+from agentenv_trl.trl.learning.regrouping import DIVISORS, deal
 from tests.support.models import tiny_qwen3_5
 from tests.support.replay import dice_env, dice_script, train_both
 from tests.support.training import call, make_trainer, tiny_tokenizer
@@ -158,7 +158,7 @@ def test_log_probabilities_within_a_sampling_mask():
     arguments = trainer.model, ids, torch.ones_like(ids), 5
     with torch.no_grad():
         expected = trainer._get_per_token_logps_and_entropies(*arguments, sampling_mask=candidates)[0]
-        found = trainer._scorer.score(*arguments, loss_mask=loss_mask, sampling_mask=candidates)[0]
+        found = trainer._scorer.score(*arguments, loss_mask=loss_mask, candidates=candidates)[0]
     assert expected.min() > -4
     torch.testing.assert_close(found, expected * loss_mask)
 
@@ -270,9 +270,12 @@ def test_a_tree_has_one_node_for_each_distinct_prefix():
 def test_ranks_get_as_many_rows_and_tokens_and_whole_groups():
     lengths = [400, 400, 50, 50]
     rows = [
-        {GROUP: torch.tensor(group), "prompt_mask": torch.ones(9), "completion_ids": torch.ones(length)}
+        BatchRow({"group": torch.tensor(group), "prompt_mask": torch.ones(9), "completion_ids": torch.ones(length)})
         for group, length in enumerate(lengths)
         for _ in range(4)
     ]
-    assert [[int(row[GROUP]) for row in chunk] for chunk in deal(rows, 2)] == [[0] * 4 + [2] * 4, [1] * 4 + [3] * 4]
+    assert [[int(row.own("group")) for row in chunk] for chunk in deal(rows, 2)] == [
+        [0] * 4 + [2] * 4,
+        [1] * 4 + [3] * 4,
+    ]
     assert sorted(map(len, deal(rows[:13], 4))) == [3, 3, 3, 4]

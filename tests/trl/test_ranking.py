@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from agentenv_trl import AgentEnv, Task, World, outcomes_of, skip_faults, tool
+from agentenv_trl.core.episode import Episode
 from tests.support.training import call, train
 from tests.support.worlds import ONE_TASK
 
@@ -55,6 +56,14 @@ def test_another_group_does_not_count(trainer):
     with AgentEnv.local(Casino, [Task(id=name, prompt="Go.") for name in "ab"]) as env:
         run = train(env, lambda view: "Done." if view.turn else turns[view.row], trainer)
     assert run.rewards == [-2, -2, -5, 1]
+
+
+def test_trls_trainer_gathers_a_batch_once_however_many_rollouts_crash(monkeypatch):
+    ended, end = [], Episode.end
+    monkeypatch.setattr(Episode, "end", lambda episode, *reasons: ended.append(episode) or end(episode, *reasons))
+    run = one_group(AgentEnv.local(Casino, ONE_TASK), bets(*["nonsense"] * 7, "lose"), "trl")
+    assert run.rewards == [-2] * 8
+    assert max(map(ended.count, ended)) == 2  # Each is asked once for its own reward, and once for the batch.
 
 
 def test_where_the_group_is_out_of_sight_the_lowest_reward_so_far_stands_in():

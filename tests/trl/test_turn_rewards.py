@@ -7,7 +7,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, evaluate, outcomes_of, read_traces, serving, tool
 from agentenv_trl.inspect.reports.transcripts import _rollout
-from agentenv_trl.trl.regrouping import DIVISORS
+from agentenv_trl.trl.learning.regrouping import DIVISORS
 from tests.support.mine import MINE_TASKS, Mine, assert_rewards_add_up
 from tests.support.replay import dice_env, train_both
 from tests.support.training import call, tiny_model, tiny_tokenizer, train

@@ -18,7 +18,7 @@ from agentenv_trl.rollout.loop import Policy
 from agentenv_trl.rollout.model_policy import ModelPolicy
 from agentenv_trl.rollout.served_policy import SamplingSettings
 from agentenv_trl.sampling.base import Sampler
-from agentenv_trl.sampling.batched import PatientSampler
+from agentenv_trl.sampling.lockstep import PatientSampler
 from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, generate_plainly, why_no_cache
 
 

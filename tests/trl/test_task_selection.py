@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from agentenv_trl import SetupError
-from agentenv_trl.trl.task_sampling import STATE_KEY
+from agentenv_trl.trl.task_selection import STATE_KEY
 from tests.support.replay import dice_env
 from tests.support.training import call, make_trainer, train
 

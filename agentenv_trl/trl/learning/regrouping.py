@@ -11,14 +11,37 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from agentenv_trl.trl.rows import GROUP, Batch, Collator, Row, loss_tokens, split_rows
+from agentenv_trl.trl.adapter import Batch, BatchRow, Collator
 
 DIVISORS: dict[str, Callable[[Batch], int]] = {
     **dict.fromkeys(("dapo", "cispo", "vespo"), lambda batch: 1),
-    **dict.fromkeys(("grpo", "dr_grpo", "sapo", "luspo"), lambda batch: len(batch["advantages"])),
-    "bnpo": lambda batch: max(1, loss_tokens(batch)),
+    **dict.fromkeys(("grpo", "dr_grpo", "sapo", "luspo"), len),
+    "bnpo": lambda batch: max(1, batch.loss_tokens),
 }
 """For each loss type, the part of its divisor that depends on the micro-batch."""
+
+
+def why_every_rollout_counts(trainer: Any) -> str | None:
+    """Why rollouts with no advantage cannot be left out, if they cannot.
+
+    This reads the trainer's attributes, as TRL's loss does, since a callback may change them between steps.
+    """
+    if trainer.beta:
+        return "the KL term of `beta` gives them a gradient"
+    if trainer.entropy_coef or trainer.use_adaptive_entropy:
+        return "the entropy bonus gives them a gradient"
+    if trainer.top_entropy_quantile < 1:
+        return "`top_entropy_quantile` ranks their tokens too"
+    if trainer.loss_type not in DIVISORS:
+        return f"the loss type {trainer.loss_type!r} is new to this package"
+    return why_batches_matter(trainer)
+
+
+def why_batches_matter(trainer: Any) -> str | None:
+    """Why a row's scores depend on the other rows of its forward pass, if they do."""
+    rope = getattr(trainer.model.config.get_text_config(), "rope_parameters", None) or {}
+    kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
+    return "the model's positions depend on the batch's longest row" if kinds & {"longrope", "dynamic"} else None
 
 
 def regroup(batches: Sequence[Batch], loss_type: str, args: Any, collate: Collator) -> list[Batch]:
@@ -33,28 +56,28 @@ def _regroup_window(
     window: Sequence[Batch], divisor: Callable[[Batch], int], args: Any, collate: Collator
 ) -> list[Batch]:
     ranks = args.world_size
-    rows = [row for batch in window for row in split_rows(_scaled(batch, 1 / divisor(batch)))]
-    kept = gather_object([row for row in rows if row["advantages"].any() and loss_tokens(row)])
+    rows = [row for batch in window for row in batch.scaled(1 / divisor(batch)).rows()]
+    kept = gather_object([row for row in rows if row.advantages.any() and row.loss_tokens])
     # Even a step with nothing to learn takes one backward pass, since ranks and the optimizer expect gradients.
-    count = max(1, math.ceil(len(kept) / (ranks * len(window[0]["advantages"]))))
+    count = max(1, math.ceil(len(kept) / (ranks * len(window[0]))))
     chunks = sorted(deal(kept, count * ranks), key=_tokens)
     batches = []
     for start in range(0, len(chunks), ranks):
         # TRL gathers a figure for each row, so all ranks need as many. A copy with no advantage makes up the number.
         mine, most = chunks[start + args.process_index], max(1, *map(len, chunks[start : start + ranks]))
-        shortest = min(mine or rows, key=lambda row: (not loss_tokens(row), _tokens([row])))
-        batch = collate(mine + [_scaled(shortest, 0)] * (most - len(mine)))
-        batches.append(_scaled(batch, divisor(batch)) | {"num_items_in_batch": window[0]["num_items_in_batch"]})
+        shortest = min(mine or rows, key=lambda row: (not row.loss_tokens, _tokens([row])))
+        batch = collate(mine + [shortest.scaled(0)] * (most - len(mine)))
+        batches.append(batch.scaled(divisor(batch)).with_total_loss_tokens(window[0].total_loss_tokens))
     # The ranks share their gradients in the last micro-batch, so the empty ones come first.
-    return [{} for _ in range(len(window) - count)] + batches
+    return [Batch({}) for _ in range(len(window) - count)] + batches
 
 
-def deal(rows: Sequence[Row], count: int) -> list[list[Row]]:
+def deal(rows: Sequence[BatchRow], count: int) -> list[list[BatchRow]]:
     """Chunks with equal numbers of rows, give or take one, and similar numbers of tokens. They split few groups."""
-    groups = defaultdict[int, list[Row]](list)
+    groups = defaultdict[int, list[BatchRow]](list)
     for row in rows:
-        groups[int(row[GROUP])].append(row)
-    chunks: list[list[Row]] = [[] for _ in range(count)]
+        groups[int(row.own("group"))].append(row)
+    chunks: list[list[BatchRow]] = [[] for _ in range(count)]
     room = [len(rows) // count + (at < len(rows) % count) for at in range(count)]
     loads = [0] * count
     for group in sorted(groups.values(), key=lambda group: -_tokens(group) / len(group)):
@@ -67,10 +90,7 @@ def deal(rows: Sequence[Row], count: int) -> list[list[Row]]:
     return chunks
 
 
-def _tokens(rows: Sequence[Row]) -> int:
-    prompts = {int(row[GROUP]): row["prompt_mask"] for row in rows}
-    return sum(int(mask.sum()) for mask in prompts.values()) + sum(len(row["completion_ids"]) for row in rows)
-
-
-def _scaled(batch: Batch, factor: float) -> Batch:
-    return batch | {"advantages": batch["advantages"] * factor}
+def _tokens(rows: Sequence[BatchRow]) -> int:
+    """A group's prompt counts once, since it is computed once."""
+    one_of_each = {int(row.own("group")): row for row in rows}
+    return sum(row.prompt_length for row in one_of_each.values()) + sum(row.width for row in rows)

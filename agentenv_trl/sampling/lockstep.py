@@ -14,7 +14,7 @@ Generate = Callable[[list[SampleRequest]], list[Tokens]]
 
 
 class LockstepSampler(Sampler):
-    """Each round waits until every open rollout has asked for its next turn."""
+    """Each call of that function waits until every open rollout has asked for its next turn."""
 
     def __init__(self, generate: Generate, any_rank: Callable[[bool], bool] | None = None) -> None:
         """Give `any_rank` where generating is a collective operation. All ranks then make the same calls."""

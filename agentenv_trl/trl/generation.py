@@ -1,10 +1,9 @@
 """Chooses a sampler for the trainer's set-up, and sets TRL's own generation up to stop where ours does."""
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from accelerate.utils import gather_object
 
@@ -14,11 +13,11 @@ from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.chat.turns import STOP
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.sampling.base import Sampler, SampleRequest
-from agentenv_trl.sampling.batched import LockstepSampler, RequestStopper
+from agentenv_trl.sampling.lockstep import LockstepSampler, RequestStopper
 from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, why_no_cache
 from agentenv_trl.sampling.vllm import ColocatedSampler, ServerSampler
-
-T = TypeVar("T")
+from agentenv_trl.trl.adapter import GeneratedTurn, VLLMEngine, VLLMServer, replaced
+from agentenv_trl.trl.distributed import on_any_rank
 
 _DISTRIBUTION = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _UNDERSTOOD = {*_DISTRIBUTION, "do_sample", "suppress_tokens", "stop", "stop_strings"}
@@ -29,22 +28,9 @@ _HARMLESS = {
 }
 
 
-@contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """Give one object other attributes for a while. Its class is left alone."""
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)
-
-
 def configure_stops(trainer: Any, renderer: Renderer) -> None:
     """Make `</tool_call>` the only stop string, and keep the model's own end tokens."""
-    options = trainer.vllm_generation.generation_kwargs if trainer.use_vllm else trainer.generation_kwargs
+    options = VLLMEngine(trainer).extra_options if trainer.use_vllm else trainer.generation_kwargs
     for name in ("stop", "stop_strings"):
         theirs = options.pop(name, None)
         if theirs and theirs not in (STOP, [STOP]):
@@ -63,11 +49,6 @@ def configure_stops(trainer: Any, renderer: Renderer) -> None:
     if renderer.turns.stops:
         # vLLM looks for a stop string in decoded text, from which it would drop a tag that is a special token.
         options.update(stop=[STOP], skip_special_tokens=False)
-
-
-def on_any_rank(value: T) -> T:
-    """Returns the first true value from any rank, or else this rank's own."""
-    return next(filter(None, gather_object([value])), value)
 
 
 def _is_sharded(trainer: Any) -> bool:
@@ -89,11 +70,11 @@ def _model_defaults(trainer: Any) -> dict[str, Any]:
     return {name: value for name, value in own.items() if getattr(trainer.generation_config, name, None) is None}
 
 
-class OwnSamplers:
-    """The samplers that need no lockstep. Every rank must call each method, since some are collective operations."""
+class SamplerFactory:
+    """Makes the samplers that need no lockstep. Every rank must call each method, since some are collective."""
 
     def __init__(self) -> None:
-        self._server: Any = None
+        self._server: VLLMServer | None = None
 
     def why_not(self, trainer: Any) -> str | None:
         """Why none of them covers this trainer's set-up, if none does."""
@@ -115,41 +96,32 @@ class OwnSamplers:
 
     def _connect(self, trainer: Any) -> str | None:
         """TRL connects the main process alone, and here every rank needs a connection of its own."""
-        main = getattr(trainer.vllm_generation, "vllm_client", None)
-        url = gather_object([main and main.base_url])[0]
+        url = gather_object([VLLMEngine(trainer).url])[0]
+        # Each rollout has one request in flight.
+        rollouts = max(trainer.args.generation_batch_size, trainer.args.per_device_eval_batch_size)
         try:
-            self._server = importlib.import_module("trl.generation.vllm_client").VLLMClient(url)
-            # Each rollout has one request in flight, and the pool would drop the connections beyond its size.
-            rollouts = max(trainer.args.generation_batch_size, trainer.args.per_device_eval_batch_size)
-            self._server.session.get_adapter(url).init_poolmanager(1, rollouts)
+            self._server = VLLMServer.connect(url, connections=rollouts)
         except OSError:
             self._server = None
         return f"some processes cannot reach the vLLM server at {url}" if on_any_rank(self._server is None) else None
 
     def context_length(self, trainer: Any) -> int | None:
         if trainer.use_vllm and not _uses_server(trainer):
-            return int(trainer.vllm_generation.llm.llm_engine.model_config.max_model_len)
+            return int(VLLMEngine(trainer).llm.llm_engine.model_config.max_model_len)
         if self._server is not None:
-            return self._server_context_length
+            return self._server.context_length
         return getattr(trainer.model.config.get_text_config(), "max_position_embeddings", None)
-
-    @cached_property
-    def _server_context_length(self) -> int:
-        return int(self._server.get_server_info()["model_config"]["max_model_len"])
 
     @contextmanager
     def open(self, trainer: Any) -> Iterator[Sampler]:
-        """A sampler for one batch. vLLM must already have the current weights, and be awake."""
+        """A sampler for one batch. The weights are synced before any rollout starts, since that is collective."""
         if trainer.use_vllm:
-            engine = trainer.vllm_generation
-            options = {name: getattr(engine, name) for name in _DISTRIBUTION} | {"min_p": engine.min_p or 0.0}
-            options |= engine.generation_kwargs
-            if engine.structured_outputs_regex is not None:
-                options["structured_outputs"] = {"regex": engine.structured_outputs_regex}
-            if _uses_server(trainer):
-                yield ServerSampler(self._server.generate, options, engine.return_sampling_mask)
-            else:
-                yield ColocatedSampler(engine.llm, options, engine.return_sampling_mask)
+            engine = VLLMEngine(trainer)
+            with engine.awake():
+                if self._server is not None:
+                    yield ServerSampler(self._server.generate, engine.sampling_options(), engine.gives_candidates)
+                else:
+                    yield ColocatedSampler(engine.llm, engine.sampling_options(), engine.gives_candidates)
             return
         config = trainer.generation_config.to_dict() | _model_defaults(trainer)
         settings = {name: config[name] for name in (*_DISTRIBUTION, "suppress_tokens") if config[name] is not None}
@@ -161,16 +133,18 @@ class OwnSamplers:
 class TRLSampler(LockstepSampler):
     """Generates through `GRPOTrainer`'s own method for one turn, or through a user's override of it."""
 
-    def __init__(self, trainer: Any, generate_turn: Callable[..., Any], rollouts: int, group_size: int) -> None:
+    def __init__(
+        self, trainer: Any, generate_turn: Callable[..., GeneratedTurn], rollouts: int, group_size: int
+    ) -> None:
         split = trainer.use_vllm and trainer.args.vllm_tensor_parallel_size > 1
         is_collective = _uses_server(trainer) or split or _is_sharded(trainer)
-        super().__init__(self._generate_round, on_any_rank if is_collective else None)
+        super().__init__(self._generate_turns, on_any_rank if is_collective else None)
         self._trainer, self._generate_turn = trainer, generate_turn
         self._rollouts, self._group_size = rollouts, group_size
         self.gives_logprobs = trainer.use_vllm
-        self.gives_candidates = trainer.use_vllm and trainer.vllm_generation.return_sampling_mask
+        self.gives_candidates = trainer.use_vllm and VLLMEngine(trainer).gives_candidates
 
-    def _generate_round(self, requests: list[SampleRequest]) -> list[Tokens]:
+    def _generate_turns(self, requests: list[SampleRequest]) -> list[Tokens]:
         trainer, prompts = self._trainer, [request.prompt for request in requests]
         group_size, self._group_size = self._usable_group_size(prompts), 1
         if not (prompts or trainer.use_vllm):  # This rank only keeps step with the others, which needs a row.
@@ -178,11 +152,9 @@ class TRLSampler(LockstepSampler):
                 self._generate_turn([[0]], None, {}, 1)
             return []
         with self._limits(requests):
-            ids, logprobs, candidates = self._generate_turn(prompts, *self._pixels(requests), group_size)
-        self.gives_logprobs, self.gives_candidates = logprobs is not None, candidates is not None
-        return [
-            Tokens.sampled(row, logprobs and logprobs[at], candidates and candidates[at]) for at, row in enumerate(ids)
-        ]
+            turn = self._generate_turn(prompts, *self._pixels(requests), group_size)
+        self.gives_logprobs, self.gives_candidates = turn.has_logprobs, turn.has_candidates
+        return turn.tokens
 
     def _usable_group_size(self, prompts: list[list[int]]) -> int:
         """A vLLM server samples a whole group from its first prompt, which works only while every group is whole."""
@@ -215,7 +187,7 @@ class TRLSampler(LockstepSampler):
         if self._trainer.use_vllm:
             most = max((request.max_tokens for request in requests), default=1)
             most = most if self._any_rank is None else max(gather_object([most]))
-            return replaced(self._trainer.vllm_generation, max_completion_length=most)
+            return VLLMEngine(self._trainer).limited_to(most)
         # TRL passes `generate` only a config, and stop strings in a config need a tokenizer as well.
         model, criteria = _unwrapped(self._trainer), RequestStopper(requests).criteria
         return replaced(model, generate=partial(model.generate, stopping_criteria=criteria))

@@ -11,11 +11,17 @@ import torch
 
 from agentenv_trl.chat.models import attention_implementation, evaluation_mode
 from agentenv_trl.sampling.kv_cache import require_attention_layers, require_same_windows
-from agentenv_trl.trl.prefix_tree import ATTENTION, PrefixTree
-from agentenv_trl.trl.segments import Scores
+from agentenv_trl.trl.adapter import TokenScores, TRLScorer, score_targets
+from agentenv_trl.trl.distributed import on_any_rank
+from agentenv_trl.trl.learning.prefix_tree import ATTENTION, PrefixTree
+from agentenv_trl.trl.learning.regrouping import why_batches_matter
+
+ALL_OFF = "Learning as TRL does, from every token, because {}."
 
 
 class LossTokenScorer:
+    """With `shares_prefixes`, it also runs the rows as a tree of their prefixes."""
+
     def __init__(self, accelerator: Any, pad_to_multiple_of: int | None) -> None:
         self.shares_prefixes = False
         self._accelerator, self._pad_to_multiple_of = accelerator, pad_to_multiple_of
@@ -32,18 +38,17 @@ class LossTokenScorer:
             self._until_backward = None
 
     def score(
-        self, model: Any, input_ids: Any, attention_mask: Any, width: int, *, loss_mask: Any, sampling_mask: Any = None
-    ) -> Scores:
+        self, model: Any, input_ids: Any, attention_mask: Any, width: int, *, loss_mask: Any, candidates: Any = None
+    ) -> TokenScores:
         """The figures of the last `width` tokens of each row. They are 0 for a token that carries no loss."""
         wanted = (loss_mask > 0) & attention_mask[:, -width:].bool()
         rows, columns = wanted.nonzero(as_tuple=True)
         if not len(rows):  # The backward pass still needs a graph.
             rows = columns = rows.new_zeros(1)
-            sampling_mask = None
+            candidates = None
         places = columns + input_ids.size(1) - width
-        targets = {"shift_labels": input_ids[rows, places][None], "fused_lm_head": True}
-        if sampling_mask is not None:
-            targets["support_ids"] = sampling_mask[rows, columns][None]
+        targets = input_ids[rows, places][None]
+        candidates = None if candidates is None else candidates[rows, columns][None]
         language_model = self._language_model(model)
         with ExitStack() as until_forward:
             until_done = self._until_backward if torch.is_grad_enabled() else until_forward
@@ -59,19 +64,19 @@ class LossTokenScorer:
                 sources = rows * input_ids.size(1) + places - 1
             until_forward.enter_context(language_model.base_model.register_forward_hook(_keeping(sources)))
             with self._accelerator.autocast():
-                output = model(**inputs, **targets)
+                logprobs, entropies = score_targets(model, inputs, targets, candidates)
 
         def in_place(figure: Any) -> Any:
             return figure.new_zeros(wanted.shape).index_put((rows, columns), figure[0]) * wanted
 
-        return in_place(output.log_probs), None if output.entropy is None else in_place(output.entropy), None
+        return in_place(logprobs), None if entropies is None else in_place(entropies), None
 
     def _language_model(self, model: Any) -> Any:
         unwrapped = self._accelerator.unwrap_model(model)
         return unwrapped.get_base_model() if hasattr(unwrapped, "get_base_model") else unwrapped
 
-    def why_wrong(self, model: Any, plain: Callable[..., Scores]) -> str | None:
-        """Score a few rows that share prefixes, beside TRL's `plain` way, and say what went wrong."""
+    def why_wrong(self, model: Any, trl_scorer: TRLScorer) -> str | None:
+        """Score a few rows that share prefixes, beside TRL's own way, and say what went wrong."""
         input_ids = torch.arange(10, 34, device=self._accelerator.device).repeat(3, 1)
         input_ids[1, 12:] += 20
         input_ids[2] = input_ids[2].flip(0)
@@ -79,7 +84,7 @@ class LossTokenScorer:
         attention_mask[2, :3] = attention_mask[1, -2:] = 0
         loss_mask, config = attention_mask[:, -width:], model.config.get_text_config()
         with evaluation_mode(model):
-            expected = plain(model, input_ids, attention_mask, width)[0][loss_mask.bool()]
+            expected = trl_scorer(model, input_ids, attention_mask, width)[0][loss_mask.bool()]
             try:
                 if self.shares_prefixes:
                     require_attention_layers(config)
@@ -101,3 +106,34 @@ def _keeping(sources: torch.Tensor) -> Callable[..., None]:
         output.last_hidden_state = states.index_select(0, sources.to(states.device))[None]
 
     return hook
+
+
+def choose_scorer(
+    trainer: Any, trl_scorer: TRLScorer, override: str | None, say: Callable[[str], None]
+) -> LossTokenScorer | None:
+    """The fastest scorer that gives TRL's gradient. Every rank must call this, and gets the same answer.
+
+    `override` says how the user has changed the loss, if they have.
+    """
+    scorer = LossTokenScorer(trainer.accelerator, trainer.pad_to_multiple_of)
+    if reason := override or _why_not_at_all(trainer) or on_any_rank(scorer.why_wrong(trainer.model, trl_scorer)):
+        say(ALL_OFF.format(reason))
+        return None
+    scorer.shares_prefixes = True
+    if reason := why_batches_matter(trainer) or on_any_rank(scorer.why_wrong(trainer.model, trl_scorer)):
+        say(f"Computing a shared prompt again for each rollout, because {reason}.")
+        scorer.shares_prefixes = False
+    return scorer
+
+
+def _why_not_at_all(trainer: Any) -> str | None:
+    args = trainer.args
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
+        return "FSDP or DeepSpeed is in use"
+    if args.n_gpu > 1 or getattr(trainer.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
+        return "a batch or the model is split across devices"
+    if args.torch_compile:
+        return "`torch_compile` would compile the model again for each batch"
+    if trainer.aux_loss_enabled:
+        return "the loss that balances the experts counts every token"
+    return None

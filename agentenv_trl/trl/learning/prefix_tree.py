@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 from transformers import AttentionInterface
-from trl.trainer.utils import pad
 
 from agentenv_trl.sampling.kv_cache import require_plain_attention
+from agentenv_trl.trl_internals import pad
 
 ATTENTION = "agentenv_trl_prefix_tree"
 

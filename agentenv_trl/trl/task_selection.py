@@ -8,17 +8,17 @@ import math
 import random
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from accelerate.utils import gather_object
-from datasets import Dataset
 from datasets.fingerprint import Hasher
 
 from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.trl.metrics import Metrics
-from agentenv_trl.trl.rows import GROUP, Batch, Collator, loss_tokens, split_rows
+from agentenv_trl.trl.adapter import Batch, Collator, Example, Metrics
+from agentenv_trl.trl.advantages import Round
+from agentenv_trl.trl.distributed import own_rows
 
 STATE_KEY, STATE_VERSION = "agentenv_trl.adaptive_sampling", 1
 _DECAY, _LEAST_CHANCE = 0.25, 0.05
@@ -28,51 +28,14 @@ _PER_ROUND = re.compile(
     r"reward(_std)?|frac_reward_zero_std|(rewards|completions|tools)/.*|(generation|world_wait)_sec.*"
 )
 
-Example = dict[str, Any]
 
-
-class Round(NamedTuple):
-    """One call of TRL's generation and scoring. `batch` is this rank's, and the other fields cover all ranks."""
-
-    batch: Batch
-    rewards: list[float]
-    """Each rollout's total, which is NaN if it is unscored."""
-    is_equal: list[bool | None]
-    """For each group, whether its rewards are equal. It is `None` if fewer than two rollouts were scored."""
-
-    @classmethod
-    def of(cls, batch: Batch, rewards: Any, weights: Any, is_summed: bool, group_size: int) -> "Round":
-        """`rewards` has a column for each function. Unless they are summed first, each is normalised by itself."""
-        totals = (rewards * weights.to(rewards.device)).nansum(dim=1).masked_fill(rewards.isnan().all(dim=1), math.nan)
-        return cls(batch, totals.tolist(), equal_groups(totals[:, None] if is_summed else rewards, group_size))
-
-
-def equal_groups(rewards: torch.Tensor, group_size: int) -> list[bool | None]:
-    groups = rewards.view(-1, group_size, rewards.size(1))
-    missing = groups.isnan()
-    differs = groups.masked_fill(missing, -math.inf).amax(dim=1) > groups.masked_fill(missing, math.inf).amin(dim=1)
-    scored = (~missing.all(dim=2)).sum(dim=1).tolist()
-    return [None if count < 2 else not any(row) for count, row in zip(scored, differs.tolist(), strict=True)]
-
-
-def check_settings(args: Any, dataset: Any, adaptive: bool, refill: float) -> None:
-    if not (isinstance(refill, int | float) and 0 <= refill < math.inf):
-        raise SetupError(f"`refill` is the most extra rollouts, as a multiple of a batch, such as 1. Got {refill!r}.")
-    if (adaptive or refill) and not isinstance(dataset, Dataset):
-        raise SetupError("`adaptive_sampling` and `refill` draw tasks by index, so they need a `datasets.Dataset`.")
-    if refill and args and (args.scale_rewards == "batch" or args.multi_objective_aggregation != "sum_then_normalize"):
-        raise SetupError(
-            "`refill` plays a batch in rounds, so an advantage must depend on its own group alone. "
-            'Use scale_rewards="group" or "none", and multi_objective_aggregation="sum_then_normalize".'
-        )
-
-
-class TaskSampler:
+class TaskSelector:
     """Chooses and plays the tasks of one batch. What it learns goes into the trainer's state and checkpoints."""
 
     def __init__(self, trainer: Any, seed: str, play: Callable[[list[Example]], Round], collate: Collator) -> None:
         self._dataset, self._args, self._refill = trainer.train_dataset, trainer.args, trainer.refill
         self._rng, self._play, self._collate = random.Random(seed), play, collate
+        self._columns: list[str] = []
         self._taken: set[str] = set()
         self._streaks: dict[str, int] = {}
         """For each task, how many of its latest groups in a row had equal rewards."""
@@ -95,7 +58,7 @@ class TaskSampler:
         # Each rank must play as many rollouts, so groups come in multiples of this.
         unit = self._args.world_size // math.gcd(self._args.world_size, self._args.num_generations)
         while count := min(math.ceil(len(_teaching_nothing(result)) / unit), budget // unit) * unit:
-            if GROUP not in result.batch:  # Images are not kept row by row.
+            if not result.batch.can_split:
                 break
             rounds.append(self._play_groups([self._draw() for _ in range(count)]))
             result, budget = self._refilled(result, rounds[-1]), budget - count
@@ -119,7 +82,8 @@ class TaskSampler:
 
     def _play_groups(self, tasks: Sequence[Example]) -> Round:
         everyone = [task for task in tasks for _ in range(self._args.num_generations)]
-        played = self._play([copy.deepcopy(everyone[at]) for at in self._own_rows(len(everyone))])
+        share = len(everyone) // self._args.world_size
+        played = self._play([copy.deepcopy(everyone[at]) for at in own_rows(self._args, share)])
         for key, is_equal in zip(map(_key, tasks), played.is_equal, strict=True):
             if is_equal:
                 self._streaks[key] = self._streaks.get(key, 0) + 1
@@ -127,28 +91,22 @@ class TaskSampler:
                 self._streaks.pop(key, None)
         return played
 
-    def _own_rows(self, total: int) -> range:
-        share = total // self._args.world_size
-        return range(self._args.process_index * share, (self._args.process_index + 1) * share)
-
     def _refilled(self, old: Round, new: Round) -> Round:
         """Put the new groups that teach something in the places of old ones that do not."""
-        if GROUP not in new.batch:
+        if not new.batch.can_split:
             return old
-        size, own = self._args.num_generations, self._own_rows(len(old.rewards))
-        rows, new_rows = dict(zip(own, split_rows(old.batch), strict=True)), gather_object(split_rows(new.batch))
+        size, own = self._args.num_generations, own_rows(self._args, len(old.batch))
+        rows, new_rows = dict(zip(own, old.batch.rows(), strict=True)), gather_object(new.batch.rows())
         is_equal = list(old.is_equal)
         useful = [group for group, equal in enumerate(new.is_equal) if equal is False]
         for place, group in zip(_teaching_nothing(old), useful, strict=False):
             is_equal[place] = False
-            for target, suite in ((place * size + at, group * size + at) for at in range(size)):
+            for target, source in ((place * size + at, group * size + at) for at in range(size)):
                 if target in own:
-                    rows[target] = new_rows[suite] | {GROUP: torch.tensor(place)}
+                    rows[target] = new_rows[source].with_own("group", torch.tensor(place))
         batch = self._collate(list(rows.values()))
-        batch["num_items_in_batch"] = old.batch["num_items_in_batch"].new_tensor(
-            sum(gather_object([loss_tokens(batch)]))
-        )
-        return old._replace(batch=batch, is_equal=is_equal)
+        total = old.batch.total_loss_tokens.new_tensor(sum(gather_object([batch.loss_tokens])))
+        return old._replace(batch=batch.with_total_loss_tokens(total), is_equal=is_equal)
 
 
 def _teaching_nothing(played: Round) -> list[int]:
