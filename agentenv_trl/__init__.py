@@ -19,7 +19,7 @@ from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.kit.workspace import Artifact, Workspace
 from agentenv_trl.rollout.by_hand import LateReplyError
 from agentenv_trl.rollout.health import TooManyFaultsError
-from agentenv_trl.workers.main_thread import on_main_thread
+from agentenv_trl.workers.calls import on_main_thread
 
 if TYPE_CHECKING:
     from agentenv_trl.backends.fleet import Fleet, FleetWorld, Simulator

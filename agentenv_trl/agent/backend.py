@@ -15,8 +15,9 @@ from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
-from agentenv_trl.workers.places import Places, checked_worker_limit
-from agentenv_trl.workers.pool import FORKS_SAFELY, WorkerPool
+from agentenv_trl.workers.interface import checked_runner_kwargs
+from agentenv_trl.workers.places import Places
+from agentenv_trl.workers.processes import FORKS_SAFELY, ProcessOptions, ProcessPool
 
 if TYPE_CHECKING:
     from agentenv_trl.agent.server import ChatServer
@@ -44,9 +45,9 @@ class AgentBackend(Backend):
             raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.")
         self.run, self.options, self.name = run, options, options.name
         self._settings, self._tasks = settings, {task.id: task for task in tasks}
-        self._limit = checked_worker_limit(options.runner_kwargs)
+        self._limit = checked_runner_kwargs(ProcessOptions, options.runner_kwargs).workers
         service = partial(AgentService, run, self._tasks, FailureRule(settings.faults, has_own_process=True))
-        self._pool = WorkerPool(service, self._limit) if options.runner == "processes" else None
+        self._pool = ProcessPool(service, self._limit) if options.runner == "processes" else None
         self._server: ChatServer | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,27 +5,24 @@ Each runner is the agent's stand-in for a world. Its `reset` takes a place, and 
 
 import asyncio
 import contextlib
-import copy
 import inspect
-import os
 import subprocess
 from collections.abc import Awaitable, Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from agentenv_trl.agent.chat_completions import Endpoint
 from agentenv_trl.core import runtime
 from agentenv_trl.core.executor import SerialExecutor
-from agentenv_trl.core.failures import Crash, FailureRule, Fault
-from agentenv_trl.core.runner import GRACE_SECONDS
+from agentenv_trl.core.failures import Crash, FailureRule, Fault, exceptions_behind
+from agentenv_trl.core.runner import GRACE_SECONDS, with_own_config
 from agentenv_trl.core.runtime import LoopThread
 from agentenv_trl.core.score import Score, checked_score
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.threads import Returned, capture, capture_async
 from agentenv_trl.core.world import World
+from agentenv_trl.workers.interface import Worker, WorkerPool
 from agentenv_trl.workers.places import Places
-from agentenv_trl.workers.pool import WorkerPool
-from agentenv_trl.workers.worker import Worker
 
 Agent = Callable[[Task, Endpoint], Any]
 
@@ -38,6 +35,8 @@ class RunResult(NamedTuple):
 
 _TIDYING_SECONDS = 0.05
 """A client that is collected at the end of a run closes itself in a task, which gets this long."""
+_agents_loop = LoopThread("agentenv-agents")
+"""This is not the episodes' loop, where an agent that blocks would stop the endpoint and every deadline."""
 
 
 class AgentRunner(World):
@@ -46,28 +45,28 @@ class AgentRunner(World):
 
 
 class InWorker(AgentRunner):
-    def __init__(self, pool: WorkerPool, known_tasks: Mapping[str, Task]) -> None:
+    def __init__(self, pool: WorkerPool[Any], known_tasks: Mapping[str, Task]) -> None:
         self._pool, self._known_tasks = pool, known_tasks
         self._worker: Worker | None = None
-        self._is_reusable = True
 
     async def reset(self, task: Task) -> None:
         self._worker = await self._pool.take(self._context.can_wait)
 
     async def run(self, task: Task, endpoint: Endpoint) -> RunResult:
-        assert self._worker is not None
+        worker = self._worker
+        assert worker is not None
         # The worker already has every task but a stream's, so a `config` need not pickle.
         sent = task.id if self._known_tasks.get(task.id) is task else task
-        self._is_reusable = False
-        answer: tuple[RunResult, bool] = await self._worker.call("run", sent, endpoint)
+        worker.retired = True  # This stands if the run is cancelled.
+        answer: tuple[RunResult, bool] = await worker.call("run", sent, endpoint)
         result, has_no_task = answer
-        self._is_reusable = has_no_task and isinstance(result.end, Score)  # A failure may have damaged the worker.
+        worker.retired = not (has_no_task and isinstance(result.end, Score))  # A failure may have damaged it.
         return result
 
     async def close(self) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:
-            await self._pool.give_back(worker, self._is_reusable)
+            await self._pool.give_back(worker)
 
 
 class AgentService:
@@ -79,7 +78,8 @@ class AgentService:
 
     async def run(self, task: Task | str, endpoint: Endpoint) -> tuple[RunResult, bool]:
         """The result, and whether it left no task running, which could act in the next run."""
-        call = partial(self._agent, _own_copy(self._known_tasks[task] if isinstance(task, str) else task), endpoint)
+        task = self._known_tasks[task] if isinstance(task, str) else task
+        call = partial(self._agent, with_own_config(task), endpoint)
         returned = await SerialExecutor().run(partial(self._run, call), None)
         return _result_of(returned, self._rule), not (self._loop and asyncio.all_tasks(self._loop))
 
@@ -117,10 +117,10 @@ class OnThread(AgentRunner):
         self._has_place = True
 
     async def run(self, task: Task, endpoint: Endpoint) -> RunResult:
-        call = partial(self._agent, _own_copy(task), endpoint)
+        call = partial(self._agent, with_own_config(task), endpoint)
         returned = capture(call) if inspect.iscoroutinefunction(call) else await asyncio.to_thread(capture, call)
         if inspect.isawaitable(returned[0]):  # A lambda or a decorator may also hide an `async def`.
-            loop = self._unfinished_on = _agents_loop(os.getpid())
+            loop = self._unfinished_on = _agents_loop.get()
             returned = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(capture_async(returned[0]), loop))
             self._unfinished_on = None
         return _result_of(returned, self._rule)
@@ -131,19 +131,8 @@ class OnThread(AgentRunner):
             self._places.give_back()
         loop = self._unfinished_on
         is_blocked = loop is not None and not await asyncio.to_thread(runtime.answers, loop, GRACE_SECONDS)
-        if is_blocked and loop is _agents_loop(os.getpid()):
-            _agents_loop.cache_clear()  # Later runs get a new loop.
-
-
-@cache
-def _agents_loop(process: int) -> asyncio.AbstractEventLoop:
-    """It is not the episodes' loop, where an agent that blocks would stop the endpoint and every deadline."""
-    return LoopThread("agentenv-agents").loop
-
-
-def _own_copy(task: Task) -> Task:
-    """An agent that changes its config must not change the next run's."""
-    return task.model_copy(update={"config": copy.deepcopy(task.config)})
+        if is_blocked and loop is _agents_loop.get():
+            _agents_loop.abandon()
 
 
 def _result_of(returned: Returned, rule: FailureRule) -> RunResult:
@@ -158,16 +147,4 @@ def _result_of(returned: Returned, rule: FailureRule) -> RunResult:
 
 def _follows_a_timeout(error: BaseException) -> bool:
     """Every HTTP client raises an exception of its own, while it handles Python's."""
-    waiting: list[BaseException | None] = [error]
-    seen = set()
-    while waiting:
-        if (each := waiting.pop()) is not None and id(each) not in seen:
-            if isinstance(each, TimeoutError | subprocess.TimeoutExpired):
-                return True
-            seen.add(id(each))
-            waiting += [
-                each.__cause__,
-                each.__context__,
-                *(each.exceptions if isinstance(each, BaseExceptionGroup) else ()),
-            ]
-    return False
+    return any(isinstance(each, TimeoutError | subprocess.TimeoutExpired) for each in exceptions_behind(error))

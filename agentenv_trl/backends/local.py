@@ -15,7 +15,7 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Context, World, overrides
 from agentenv_trl.kit.workspace import Workspace
-from agentenv_trl.workers.main_thread import SignalAwareExecutor
+from agentenv_trl.workers.signals import SignalAwareExecutor
 
 
 class ClassBackend(Backend):
@@ -55,7 +55,7 @@ class ClassBackend(Backend):
             workspace = Workspace(context.workspace.path)
             workspace.restore(world.baseline)
             workspace.stage(context.task.files)
-            return None if wait is None else wait()  # the executor awaits this on the loop
+            return None if wait is None else wait()  # The executor awaits this on the loop.
 
         return prepare if world.baseline is not None or context.task.files else wait
 
@@ -85,7 +85,7 @@ def _checked_tools(world: type[World]) -> tuple[Tool, ...]:
         where = f"{world.__name__}.{attribute}"
         if is_reserved(tool.name) or tool.name == END_TURN:
             raise SetupError(f"{where}: the tool name {tool.name!r} is reserved. Choose another with @tool(name=...).")
-        if hasattr(World, attribute) and attribute != "add_reward":  # Older worlds may have a tool of that name.
+        if hasattr(World, attribute):
             raise SetupError(f"{where} hides World.{attribute}. Rename the method, and use @tool(name={attribute!r}).")
         if names.count(tool.name) > 1:
             raise SetupError(f"{world.__name__} has two tools named {tool.name!r}. Rename one.")

@@ -129,6 +129,14 @@ def pause(give_up: Callable[[], object] | None = None) -> Callable[[], None]:
     return (lambda: None) if (deadline := current.get()) is None else deadline.pause(give_up)
 
 
+def seconds_allowed() -> float | None:
+    """The length of the innermost deadline that the running code has."""
+    deadline = current.get()
+    while deadline is not None and deadline.seconds is None:
+        deadline = deadline._outer
+    return None if deadline is None else deadline.seconds
+
+
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Time in this block counts against none of the running code's deadlines."""

@@ -17,11 +17,13 @@ MAX_PINNED_THREADS = 2048
 class SerialExecutor:
     """With `pinned`, blocking methods share one thread, as a `sqlite3` connection or a browser driver needs."""
 
-    __slots__ = ("_home", "_home_busy", "_pinned", "_running", "timed")
+    __slots__ = ("_home", "_home_busy", "_pinned", "_running", "has_overrun", "timed")
     _homes = threading.Semaphore(MAX_PINNED_THREADS)
 
     def __init__(self, pinned: bool = False, timed: bool = True) -> None:
         self._pinned, self.timed = pinned, timed
+        self.has_overrun = False
+        """Whether any method has missed its deadline, or was cancelled."""
         self._home: JobThread | None = None
         self._home_busy: asyncio.Future[Returned] | None = None
         self._running: asyncio.Future[Returned] | None = None
@@ -87,7 +89,10 @@ class SerialExecutor:
 
     async def _wait(self, running: "asyncio.Future[Returned]", limit: Deadline) -> Any:
         self._running = running
-        await limit.wait_for(running)
+        try:
+            await limit.wait_for(running)
+        finally:
+            self.has_overrun |= not running.done()
         if not running.done():
             raise limit.error()
         self._running = None

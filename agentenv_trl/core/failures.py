@@ -99,7 +99,7 @@ class FailureRule:
             raise WorldError(f"the server reported: {message:.1000}", "server_error")
 
     def _fault_behind(self, error: BaseException) -> BaseException | None:
-        return next(filter(self._is_fault, _chain(error, set())), None)
+        return next(filter(self._is_fault, exceptions_behind(error, only_causes=True)), None)
 
     def _is_fault(self, error: BaseException) -> bool:
         if isinstance(error, SetupError | WorldError):
@@ -116,17 +116,21 @@ def names_of(faults: Faults) -> list[str]:
     return [each.__name__ if isinstance(each, type) else each.pattern for each in faults]
 
 
-def _chain(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    """Frameworks wrap what a tool or a client raises in exceptions of their own.
+def exceptions_behind(error: BaseException, only_causes: bool = False) -> Iterator[BaseException]:
+    """The error and all that led to it. Frameworks wrap what a tool or a client raises in exceptions of their own.
 
-    A `ToolError` ends the chain, as its author has already decided. `__context__` is left out, because code that
-    falls back after an outage can still be crashed by the model.
+    With `only_causes`, a `ToolError` ends the chain, as its author has already decided. `__context__` is then left
+    out too, because code that falls back after an outage can still be crashed by the model.
     """
-    if error is not None and id(error) not in seen and not isinstance(error, ToolError):
-        seen.add(id(error))
-        yield error
-        for each in (error.__cause__, *(error.exceptions if isinstance(error, BaseExceptionGroup) else ())):
-            yield from _chain(each, seen)
+    waiting: list[BaseException | None] = [error]
+    seen = set()
+    while waiting:
+        each = waiting.pop()
+        if each is not None and id(each) not in seen and not (only_causes and isinstance(each, ToolError)):
+            seen.add(id(each))
+            yield each
+            members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            waiting += reversed([each.__cause__, *members, None if only_causes else each.__context__])
 
 
 def _type_of(error: BaseException) -> str:

@@ -49,7 +49,7 @@ def delete_tree(top: Path) -> None:
     pending, emptied = [top], []
     while pending:
         path = pending.pop()
-        with contextlib.suppress(FileNotFoundError):  # another process may be deleting too
+        with contextlib.suppress(FileNotFoundError):  # Another process may be deleting too.
             if not stat.S_ISDIR(path.lstat().st_mode):
                 path.unlink()
                 continue

@@ -63,12 +63,12 @@ def _watched_prefix() -> str:
 
 def remove_after_exit(prefix: str) -> None:
     """Once this process and its forks have ended, remove every path that starts with `prefix`."""
-    with _starting:  # a whole batch asks at once, and one janitor is enough
+    with _starting:  # A whole batch asks at once, and one janitor is enough.
         if prefix in _watched:
             return
-        reading, _ = os.pipe()  # the other end stays open for as long as we live
+        reading, _ = os.pipe()  # The other end stays open for as long as we live.
         _watched.add(prefix)
-        with open(reading, "rb") as pipe, contextlib.suppress(OSError):  # Windows has no such shell
+        with open(reading, "rb") as pipe, contextlib.suppress(OSError):  # Windows has no such shell.
             command = ["/bin/sh", "-c", _SCRIPT, "agentenv-janitor", prefix]
             quiet = subprocess.DEVNULL
             subprocess.run(command, stdin=pipe, stdout=quiet, stderr=quiet, start_new_session=True, check=False)

@@ -42,8 +42,8 @@ class WorldRunner:
     async def open(self, timeout: float | None) -> str:
         """Build and reset the world within `timeout` in all, and return its observation."""
         task, step = self.context.task, partial(self.executor.run, timeout=None)
-        if task.config:  # a world that changes its config must not change the next rollout's
-            task = self.context.task = task.model_copy(update={"config": copy.deepcopy(task.config)})
+        if task.config:
+            task = self.context.task = with_own_config(task)
         try:
             async with within(timeout if self.executor.timed else None) as self.context.reset_deadline:
                 await step(self._build_async if inspect.iscoroutinefunction(self._backend.make) else self._build)
@@ -106,6 +106,11 @@ class WorldRunner:
                     await self.executor.run(self.context.workspace.remove, timeout)
             finally:
                 self.executor.release()
+
+
+def with_own_config(task: Task) -> Task:
+    """A world or an agent that changes its config must not change the next rollout's."""
+    return task.model_copy(update={"config": copy.deepcopy(task.config)})
 
 
 def _as_result(value: Any) -> str:

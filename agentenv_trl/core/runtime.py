@@ -14,48 +14,52 @@ T = TypeVar("T")
 
 
 class LoopThread:
-    def __init__(self, name: str = "agentenv-loop") -> None:
-        self.loop = asyncio.new_event_loop()
+    """An event loop on a thread of its own. It starts at first use, and a forked process starts its own."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self.abandon()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.abandon)
+
+    def abandon(self) -> None:
+        """Start a new loop at the next use."""
+        self.thread: threading.Thread | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._starting = threading.Lock()
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        if (loop := self._loop) is None:
+            with self._starting:
+                loop = self._loop = self._loop or self._start()
+        return loop
+
+    def _start(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
         # asyncio's own pool has a few threads, which would queue the `to_thread` calls of a large batch.
-        self.loop.set_default_executor(ElasticExecutor())
-        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        loop.set_default_executor(ElasticExecutor())
+        self.thread = threading.Thread(target=_run_forever, args=[loop], name=self._name, daemon=True)
         self.thread.start()
-
-    def _run(self) -> None:
-        # A `sys.exit()` in any task ends `run_forever`. That task has the exception too, so only its episode fails.
-        while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                self.loop.run_forever()
+        return loop
 
 
-_runtime: LoopThread | None = None
-_starting = threading.Lock()
+def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    # A `sys.exit()` in any task ends `run_forever`. That task has the exception too, so only its episode fails.
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
 
 
-def _get() -> LoopThread:
-    global _runtime
-    if _runtime is None:
-        with _starting:
-            _runtime = _runtime or LoopThread()
-    return _runtime
-
-
-def _forget_after_fork() -> None:
-    global _runtime, _starting
-    _runtime, _starting = None, threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_after_fork)
+_episodes = LoopThread("agentenv-loop")
 
 
 def post(callback: Callable[..., object], *args: Any) -> None:
     """Call back on the loop, in order, from any thread."""
-    _get().loop.call_soon_threadsafe(callback, *args)
+    _episodes.get().call_soon_threadsafe(callback, *args)
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
-    return asyncio.run_coroutine_threadsafe(coroutine, _get().loop)
+    return asyncio.run_coroutine_threadsafe(coroutine, _episodes.get())
 
 
 def answers(loop: asyncio.AbstractEventLoop, seconds: float) -> bool:
@@ -66,7 +70,7 @@ def answers(loop: asyncio.AbstractEventLoop, seconds: float) -> bool:
 
 
 def loop() -> asyncio.AbstractEventLoop:
-    return _get().loop
+    return _episodes.get()
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -75,7 +79,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def is_on_loop() -> bool:
-    return _runtime is not None and threading.current_thread() is _runtime.thread
+    return threading.current_thread() is _episodes.thread
 
 
 def wait(future: "Future[T]") -> T:

@@ -2,7 +2,7 @@
 
 import asyncio
 import atexit
-import concurrent.futures.thread
+import concurrent.futures
 import contextlib
 import os
 import signal
@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import logger
-from agentenv_trl.core.threads import retire_idle_threads
+from agentenv_trl.core.threads import pool_threads, retire_idle_threads
 
 
 class Closeable(Protocol):
@@ -86,9 +86,8 @@ def _abandon_hung_calls() -> None:
 
     The threads that user code starts from ours are daemons, which are meant not to be waited for.
     """
-    joined: Any = getattr(concurrent.futures.thread, "_threads_queues", {})
-    for thread in [thread for thread in joined if thread.daemon]:
-        del joined[thread]
+    for thread in [thread for thread in pool_threads() if thread.daemon]:
+        del pool_threads()[thread]
 
 
 atexit.register(close_all)

@@ -1,9 +1,10 @@
 """Threads for blocking code. There is no cap, so a hung call starves nobody, and all are daemons, so exit is prompt."""
 
+import concurrent.futures.thread
 import contextlib
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ Returned = tuple[Any, BaseException | None]
 """Errors travel as values: asyncio would let a SystemExit end the loop, and cannot raise a StopIteration."""
 
 _IDLE_SECONDS = 60
-_idle: dict["JobThread", None] = {}  # an ordered set; its single operations are atomic
+_idle: dict["JobThread", None] = {}  # This is an ordered set, whose single operations are atomic.
 _idle_main: dict["JobThread", None] = {}
 """A worker process offers its main thread here, which is the only one that can set signal handlers."""
 
@@ -86,12 +87,17 @@ class JobThread:
             if job is None:
                 return
             job()
-            del job  # or an idle thread would keep the last world alive
+            del job  # Otherwise an idle thread would keep the last world alive.
 
 
 def retire_idle_threads() -> None:
     while _idle:
         JobThread.lease().retire()
+
+
+def pool_threads() -> MutableMapping[threading.Thread, Any]:
+    """Python's own record of the threads of every `ThreadPoolExecutor`, which it joins at exit."""
+    return getattr(concurrent.futures.thread, "_threads_queues", {})
 
 
 class ElasticExecutor(ThreadPoolExecutor):

@@ -329,7 +329,8 @@ class AgentEnv:
     def factory(self) -> Any:
         """For `environment_factory`: one class, or a dict of classes if tasks differ in their tools."""
         for suite in self.suites:  # A trainer is about to load its model.
-            suite.prepare()
+            if not isinstance(suite, AgentSuite):  # Only AgentGRPOTrainer plays an agent, and it prepares afresh.
+                suite.prepare()
         classes = self._catalog.classes
         return dict(classes) if len(classes) > 1 else next(iter(classes.values()))
 

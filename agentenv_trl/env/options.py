@@ -7,11 +7,10 @@ from typing import Any, Literal, TypeVar
 from agentenv_trl.agent.backend import AgentOptions
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.extras import require
 from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.kit.judge import Judge
-from agentenv_trl.workers.processes import ProcessBackend
+from agentenv_trl.workers.proxy import ProxyBackend
 
 T = TypeVar("T")
 Runner = Literal["threads", "processes", "ray"]
@@ -43,13 +42,8 @@ def take_settings(options: dict[str, Any]) -> Settings:
 
 def on_runner(backend: Backend, settings: Settings, runner: Runner, keywords: Mapping[str, Any] | None) -> Backend:
     """The backend that plays these worlds where `runner` says."""
-    if runner == "processes":
-        return ProcessBackend(backend, settings, dict(keywords or {}))
-    if runner == "ray":
-        require("ray", "ray")
-        from agentenv_trl.workers.ray.backend import RayBackend
-
-        return RayBackend(backend, settings, dict(keywords or {}))
+    if runner in ("processes", "ray"):
+        return ProxyBackend(backend, settings, runner, dict(keywords or {}))
     if runner != "threads" or keywords:
         raise SetupError(
             f'`runner` is "threads", "processes" or "ray", and only the last two take `runner_kwargs`; got {runner!r}.'

@@ -1,1 +1,1 @@
-"""Runs user code in other processes."""
+"""Runs user code in other processes. `interface.py` says what a runner provides."""

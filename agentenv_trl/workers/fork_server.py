@@ -42,7 +42,7 @@ class ForkServer:
                 _run_and_exit(lambda: _Server(theirs, work, parent).serve())
 
     def start_worker(self) -> socket.socket:
-        """This raises a `ConnectionError` if the server has died. The worker greets us on the socket."""
+        """Return our end of a new worker's socket. This raises a `ConnectionError` if the server has died."""
         ours, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(ours)

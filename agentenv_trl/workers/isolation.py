@@ -1,6 +1,5 @@
 """Cuts a forked process off from what belongs to its parent."""
 
-import concurrent.futures.thread
 import contextlib
 import ctypes
 import gc
@@ -14,6 +13,8 @@ import warnings
 from queue import SimpleQueue
 from typing import Any
 
+from agentenv_trl.core.threads import pool_threads
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _STANDARD_STREAMS = (0, 1, 2)
 
@@ -21,7 +22,7 @@ _STANDARD_STREAMS = (0, 1, 2)
 def fork() -> int:
     flush_output()  # Both processes would write what is still in the buffers.
     # The first argument of a pool's thread is a weak reference to the pool. A thread that has ended has none.
-    pools = {reference() for thread in _pool_threads() for reference in getattr(thread, "_args", ())[:1]}
+    pools = {reference() for thread in list(pool_threads()) for reference in getattr(thread, "_args", ())[:1]}
     with warnings.catch_warnings():
         # Python warns of a fork beside threads. The child starts its own, and never uses ours.
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -30,10 +31,6 @@ def fork() -> int:
         for pool in filter(None, pools):
             _forget_threads(pool)
     return pid
-
-
-def _pool_threads() -> list[threading.Thread]:
-    return list(getattr(concurrent.futures.thread, "_threads_queues", ()))
 
 
 def _forget_threads(pool: Any) -> None:
@@ -87,7 +84,7 @@ def is_clean(folder: str) -> bool:
     """Whether this worker is still in `folder`, and runs no process or thread that an episode left behind."""
     # An idle thread of a pool waits in the function that it began with, and a busy one is in a job's.
     running = {ident: frame.f_code.co_name for ident, frame in sys._current_frames().items()}
-    idle_in_pools = [each for each in _pool_threads() if running.get(each.ident or 0) == "_worker"]
+    idle_in_pools = [each for each in list(pool_threads()) if running.get(each.ident or 0) == "_worker"]
     others = [each for each in threading.enumerate() if each is not threading.main_thread() and not each.daemon]
     return os.getcwd() == folder and all(each in idle_in_pools for each in others) and not _has_children()
 

@@ -2,29 +2,14 @@
 
 import asyncio
 import sys
-from typing import Annotated, Any
 
 import psutil
-from pydantic import BaseModel, Field
 
 from agentenv_trl.core import deadline
-from agentenv_trl.core.errors import SetupError, WorldError, logger
-from agentenv_trl.core.keywords import checked_keywords
+from agentenv_trl.core.errors import WorldError, logger
 
 _FILES_OF_AN_EPISODE = 4
 _FILES_FOR_THE_TRAINER = 128
-
-
-class WorkerOptions(BaseModel, frozen=True):
-    """The `runner_kwargs`."""
-
-    workers: Annotated[int, Field(ge=1)] | None = None
-
-
-def checked_worker_limit(runner_kwargs: Any) -> int | None:
-    unknown, wrong = "`runner_kwargs` has no option {name!r}.", "runner_kwargs: {name}={value!r}: {why}."
-    keywords = dict(runner_kwargs or {})
-    return checked_keywords(WorkerOptions, keywords, unknown=unknown, wrong=wrong, unknown_error=SetupError).workers
 
 
 class Places:

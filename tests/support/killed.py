@@ -39,11 +39,15 @@ def workspace_of_a_killed_process(folder, **options):
     command = [sys.executable, "-c", _KILLED, json.dumps(options)]
     assert subprocess.run(command, cwd=folder, env=loopback, timeout=3 * WAIT).returncode == -signal.SIGKILL
     workspace = Path((folder / "workspace.txt").read_text())
+    wait_for_janitors(workspace)
+    return workspace
+
+
+def wait_for_janitors(workspace):
     for process in psutil.process_iter(["cmdline"]):
         words = process.info["cmdline"] or []
         if words[-2:-1] == ["agentenv-janitor"] and str(workspace).startswith(os.path.realpath(words[-1])):
             assert has_ended(process)
-    return workspace
 
 
 def has_ended(process):

@@ -25,13 +25,21 @@ def test_a_served_world_earns_the_same():
         assert_rewards_add_up(env)
 
 
-def test_a_world_may_still_have_a_tool_called_add_reward():
-    class Loyalty(Mine):
+def test_a_tool_called_add_reward_needs_a_method_of_another_name():
+    class Hiding(Mine):
         @tool
         def add_reward(self, points: int) -> str:
             """Give points."""
             return "given"
 
+    class Loyalty(Mine):
+        @tool(name="add_reward")
+        def give(self, points: int) -> str:
+            """Give points."""
+            return "given"
+
+    with pytest.raises(SetupError, match=r"hides World\.add_reward"):
+        AgentEnv.local(Hiding, MINE_TASKS)
     with AgentEnv.local(Loyalty, MINE_TASKS) as env:
         assert env.episode("0").call("add_reward", points=3) == "given"
 

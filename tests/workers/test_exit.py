@@ -55,7 +55,7 @@ _HUNG = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor
 from agentenv_trl import AgentEnv, Task, World, tool
-from agentenv_trl.rollout import shutdown
+from agentenv_trl.core import shutdown
 
 shutdown._BLOCKED_SECONDS = 0.5
 blocked = threading.Event()

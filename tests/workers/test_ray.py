@@ -1,6 +1,5 @@
 """`runner="ray"`, on one small cluster that the runner itself starts on loopback."""
 
-import asyncio
 import importlib
 import os
 import pickle
@@ -21,7 +20,7 @@ from pydantic import BaseModel
 from agentenv_trl import AgentEnv, Ending, Score, SetupError, Task, ToolError, World, check, evaluate, tool
 from agentenv_trl.core import runtime
 from agentenv_trl.rollout.expert_policy import play_expert
-from tests.support.killed import has_ended, workspace_of_a_killed_process
+from tests.support.killed import has_ended, wait_for_janitors, workspace_of_a_killed_process
 from tests.support.mine import MINE_TASKS, Mine, assert_rewards_add_up
 
 pytestmark = pytest.mark.slow
@@ -257,7 +256,9 @@ def test_a_dead_actor_costs_only_its_own_rollouts_and_is_replaced(shared, tmp_pa
         assert len(processes) == 2 and places[0][0] not in processes
     assert len(list(tmp_path.iterdir())) == 5  # with the two that were still open
     assert all(map(has_ended, processes))
-    assert not any(folder.parent.exists() for _, folder in places)
+    for _, folder in places:
+        wait_for_janitors(folder)
+        assert not folder.parent.exists()
 
 
 def test_a_call_past_its_deadline_kills_the_actor(shared):
@@ -353,16 +354,6 @@ def test_a_cluster_without_room_never_hangs_a_batch(shared):
         assert whereabouts(env.episode("a"))[0] == process
 
 
-def test_a_folder_on_another_node_is_swept_by_a_task_there(shared, tmp_path, monkeypatch):
-    from agentenv_trl.workers.ray.actor import sweep
-
-    (tmp_path / "left" / "over").mkdir(parents=True)
-    is_folder = os.path.isdir
-    monkeypatch.setattr(os.path, "isdir", lambda path: path != str(tmp_path / "left") and is_folder(path))
-    asyncio.run(sweep(ray.nodes()[0]["NodeID"], str(tmp_path / "left")))
-    assert not (tmp_path / "left").exists()
-
-
 SCRIPT = """
 import os, pathlib, signal, sys, threading
 from agentenv_trl import AgentEnv, Task, World
@@ -402,7 +393,7 @@ def test_a_grpo_step_trains_on_more_rollouts_than_actors(shared):
     from tests.support.training import call, train
 
     backend = shared.suites[0].backend
-    assert pickle.loads(pickle.dumps(backend))._options == backend._options
+    assert pickle.loads(pickle.dumps(backend))._pool._options == backend._pool._options
     run = train(
         shared, lambda view: call("add", point={"x": 5}), rollouts=4, num_generations=4, max_completion_length=400
     )

@@ -1,11 +1,13 @@
-"""Code that sets a signal handler, as `math-verify` does, works on the main thread, and is a fault anywhere else."""
+"""Code that sets a signal handler, as `math-verify` does, works in a worker, and fails aloud on a thread."""
 
+import os
 import signal
 import threading
 
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, ToolError, World, on_main_thread, tool
+from tests.support.killed import has_ended
 from tests.support.training import call, train
 
 PLACES = ["reset", "tool", "score"]
@@ -42,7 +44,7 @@ def rewording(answer):
         raise ToolError("That is no number.") from None
 
 
-def env_for(kind, place, check=verify, decorate=lambda method: method):
+def env_for(kind, place, check=verify, decorate=lambda method: method, **options):
     class Plain:
         @decorate
         def reset(self, *task, **row) -> None:
@@ -71,8 +73,8 @@ def env_for(kind, place, check=verify, decorate=lambda method: method):
             return Plain.get_reward(self)
 
     if kind == "wrapped":
-        return AgentEnv.wrap(Plain, ROWS, reset_retries=0)
-    return AgentEnv.local(Written, [Task(id=n, prompt="Say 42.") for n in range(2)], reset_retries=0)
+        return AgentEnv.wrap(Plain, ROWS, reset_retries=0, **options)
+    return AgentEnv.local(Written, [Task(id=n, prompt="Say 42.") for n in range(2)], reset_retries=0, **options)
 
 
 def outcome_of(env, answer="42"):
@@ -88,8 +90,8 @@ def outcome_of(env, answer="42"):
 def test_a_refused_handler_is_a_failure_that_names_the_fix_and_the_fix_works(kind, place, check):
     outcome = outcome_of(env_for(kind, place, check))
     assert (outcome.reward, outcome.failure.cause) in ((None, "reset_error"), (0, "signal_handler"))
-    assert "on_main_thread" in outcome.failure.message and "in verify" in outcome.failure.traceback
-    assert outcome_of(env_for(kind, place, check, on_main_thread)).reward == 1
+    assert 'runner="processes"' in outcome.failure.message and "in verify" in outcome.failure.traceback
+    assert kind == "wrapped" or outcome_of(env_for(kind, place, check, runner="processes")).reward == 1
     assert outcome_of(env_for(kind, place, on_main_thread(check))).reward == 1
 
 
@@ -99,7 +101,7 @@ def test_the_time_limit_works_under_both_trainers(kind, trainer):
     def script(view):
         return "Done." if view.turn else call("submit", answer="hard" if view.row % 2 else "42")
 
-    with env_for(kind, "tool", decorate=on_main_thread) as env:
+    with env_for(kind, "tool", on_main_thread(verify)) as env:
         run = train(env, script, trainer)
     assert [(each.results, each.reward) for each in run.rollouts] == [(["True"], 1), (["False"], 0)] * 2
 
@@ -114,7 +116,7 @@ def test_a_refusal_that_the_world_swallows_is_pointed_out_once(caplog):
     with env_for("wrapped", "score", forgiving) as env:
         assert train(env, [call("submit", answer="42")]).rewards == [0] * 4
     (warning,) = [message for message in caplog.messages if "signal handler" in message]
-    assert "Plain.get_reward" in warning and "on_main_thread" in warning
+    assert "Plain.get_reward" in warning and 'runner="processes"' in warning
 
 
 def test_the_model_cannot_talk_its_way_into_the_fault():
@@ -130,14 +132,35 @@ def test_an_error_on_the_main_thread_goes_to_its_caller():
     )
 
 
-def test_what_cannot_reach_the_main_thread_says_why():
+def test_a_function_sees_the_values_of_each_call():
+    notebook = {"__name__": "__main__"}
+    exec("def check(answer): return answer == right", notebook)
+    check = on_main_thread(notebook["check"])
+    for notebook["right"], reward in (("42", 1), ("43", 0)):
+        assert outcome_of(env_for("wrapped", "score", check)).reward == reward
+
+
+def test_a_function_that_hangs_is_a_crash_and_its_worker_is_killed(tmp_path):
+    @on_main_thread
+    def hang(answer):
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        threading.Event().wait()
+
+    assert outcome_of(env_for("wrapped", "tool", hang, tool_timeout=2)).crash.cause == "DeadlineError"
+    assert has_ended(int((tmp_path / "pid").read_text()))
+
+
+def test_a_method_runs_only_where_its_changes_are_kept():
+    assert outcome_of(env_for("world", "tool", decorate=on_main_thread, runner="processes")).reward == 1
+    with pytest.raises(SetupError, match=r'Plain\.reset on a copy.*runner="processes"'):
+        outcome_of(env_for("world", "tool", decorate=on_main_thread))
+
+
+def test_what_cannot_reach_a_main_thread_says_why():
     async def later(): ...
 
     with pytest.raises(SetupError, match="plain `def`"):
         on_main_thread(later)
-    env = env_for("wrapped", "tool", on_main_thread(lambda answer: threading.current_thread().name))
-    assert outcome_of(env).calls[0].result == "MainThread"
-    env = env_for("wrapped", "tool", on_main_thread(verify))
-    signal.signal(signal.SIGURG, signal.SIG_DFL)
-    with pytest.raises(SetupError, match="SIGURG"):
-        outcome_of(env)
+    lock = threading.Lock()
+    with pytest.raises(SetupError, match="must pickle"):
+        outcome_of(env_for("wrapped", "tool", on_main_thread(lambda answer: lock.locked())))

@@ -12,6 +12,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, ToolError, World, WorldError, evaluate, tool
 from agentenv_trl.core import deadline
+from agentenv_trl.core.errors import DeadlineError
 from tests.support.killed import has_ended
 from tests.support.training import call, train
 from tests.support.worlds import ONE_TASK, Counter, counter_tasks
@@ -95,6 +96,13 @@ def test_a_worker_that_may_be_damaged_is_not_used_again(machines, code):
         episode.call("run", code=code)
         assert episode.result().fault is None
     assert machines.episode("only").call("run", code="os.getpid()") != first
+
+
+def test_a_graders_missed_deadline_is_not_taken_for_the_worlds(machines, monkeypatch):
+    monkeypatch.setitem(IN_REACH, "DeadlineError", DeadlineError)
+    with machines.episode("only") as episode:
+        episode.call("run", code="throw(DeadlineError('no answer within 60 s'))")
+        assert episode.result().crash.message == "no answer within 60 s"
 
 
 def wait_in_a_queue():

@@ -24,7 +24,7 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context
 from agentenv_trl.kit.workspace import Workspace
-from agentenv_trl.workers.main_thread import SignalAwareExecutor
+from agentenv_trl.workers.signals import SignalAwareExecutor
 
 _FUNCTIONS = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}
 _DEFINING = (*_FUNCTIONS, "path_arguments", "baseline", "needs_reply", "timeout_is_mistake")

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.runner import GRACE_SECONDS
-from agentenv_trl.workers.main_thread import SignalAwareExecutor
+from agentenv_trl.workers.signals import SignalAwareExecutor
 
 
 class Instance:

@@ -14,13 +14,13 @@ from ray._private import node, ray_constants
 
 from agentenv_trl.core import runtime, shutdown
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.threads import JobThread
+from agentenv_trl.core.threads import JobThread, Returned, capture
 
-_OBJECT_STORE_BYTES = 256 << 20  # calls and results are text; Ray would reserve 30% of the memory
+_OBJECT_STORE_BYTES = 256 << 20  # Calls and results are text. Ray would reserve 30% of the memory.
 _PRIVATE_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every platform, this keeps Ray on loopback
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On every platform, this keeps Ray on loopback.
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_process_group_cleanup_enabled": "true",  # what a world has spawned dies with its actor
+    "RAY_process_group_cleanup_enabled": "true",  # What a world has spawned dies with its actor.
 }
 
 # Exit hooks run last to first. Importing Ray has just added one that disconnects, and teardowns must precede it.
@@ -75,16 +75,10 @@ class RayConnection:
 
     async def _on_thread(self, function: Callable[[], object]) -> None:
         assert self._thread is not None
-        done = runtime.AwaitableFuture[Any]()
-
-        def job() -> None:
-            try:
-                done.set_result(function())
-            except BaseException as error:
-                done.set_exception(RuntimeError(str(error) or repr(error)))
-
-        self._thread.submit(job)
-        await asyncio.wrap_future(done)
+        done = runtime.AwaitableFuture[Returned]()
+        self._thread.submit(lambda: done.set_result(capture(function)))
+        if (error := (await done)[1]) is not None:
+            raise RuntimeError(str(error) or repr(error))
 
 
 def _init(address: str, **options: Any) -> None:
