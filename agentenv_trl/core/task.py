@@ -108,6 +108,7 @@ class Task(_Frozen):
         """Validation would turn text that carries images into plain text."""
         if type(prompt) is str:
             return prompt
+        # Most prompts are plain messages, and looking for images in them would take longer than all the rest.
         if type(prompt) is list and all(type(each) is dict and type(each.get("content")) is str for each in prompt):
             return validate(prompt)
         if not isinstance(prompt := _parts_as_text(prompt), list):
@@ -126,7 +127,8 @@ class Task(_Frozen):
 
     def model_post_init(self, context: Any) -> None:
         # This set would be a third of a task's memory. Tasks are frozen, so those that set the same fields share one.
-        object.__setattr__(self, "__pydantic_fields_set__", _shared_set(frozenset(self.model_fields_set)))
+        if type(self) is Task:  # A subclass need not be frozen.
+            object.__setattr__(self, "__pydantic_fields_set__", _shared_set(frozenset(self.model_fields_set)))
 
     @property
     def pictures(self) -> dict[str, Picture]:

@@ -46,13 +46,17 @@ class Row(NamedTuple):
     """The split that its file lists it under, if any."""
 
 
+def check_is_file(path: Path) -> None:
+    if os.path.isdir(path):
+        raise Place(str(path)).error("This is a folder. Name a task file, or pass a bundle as the source.")
+    if not os.path.isfile(path):
+        raise Place(str(path)).error(f"There is no such file.{nearest_file(path)}")
+
+
 def read_bytes(path: Path) -> bytes:
     """The file's content, unpacked if it is gzipped."""
+    check_is_file(path)
     place = Place(str(path))
-    if os.path.isdir(path):
-        raise place.error("This is a folder. Name a task file, or pass a bundle as the source.")
-    if not os.path.isfile(path):
-        raise place.error(f"There is no such file.{nearest_file(path)}")
     try:
         with path.open("rb") as file:
             data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file).read(MAX_FILE_BYTES + 1)

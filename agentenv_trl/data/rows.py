@@ -11,7 +11,7 @@ from typing import Any
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.data.csv_files import read_csv
-from agentenv_trl.data.files import Place, Row, check_count, check_size, read_bytes, split_name
+from agentenv_trl.data.files import Place, Row, check_count, check_is_file, check_size, read_bytes, split_name
 from agentenv_trl.data.json_files import read_json
 from agentenv_trl.data.yaml_files import read_yaml
 
@@ -108,7 +108,7 @@ def _file_rows(path: Path, is_table: bool) -> Iterator[Row]:
             return read_csv(path, is_table)
         case ".parquet":
             return _arrow_rows(_parquet_records(path), str(path))
-    read_bytes(path)  # A folder or a missing file has a better message.
+    check_is_file(path)
     raise Place(str(path)).error(f"A task file's name ends in one of {', '.join(SUFFIXES)}. Save it as one of these.")
 
 

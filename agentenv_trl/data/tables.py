@@ -5,7 +5,7 @@ import math
 import re
 import string
 import warnings
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +63,7 @@ class TableLoader(Loader):
     def __post_init__(self) -> None:
         super().__init__()
         self._columns: dict[str, None] = {}
-        self._counts = Counter[str]()
+        self._numbers = defaultdict[str, Iterator[int]](itertools.count)
 
     def make(self, rows: deque[Row], source: Any, split: str | None, is_streamed: bool = False) -> Iterator[Task]:
         if not (rows := _by_row(rows)):
@@ -78,10 +78,10 @@ class TableLoader(Loader):
             cells = {**self._columns, **data}  # Arrow and CSV leave out empty cells, which become `None` here.
             messages = self._messages(cells, layout, place)
             own_split = split_name(cells["split"]) if isinstance(cells.get("split"), str) else "train"
-            name = split or listed_under or own_split
-            task_id = streamed_id(row) if is_streamed else f"{name}-{self._counts[name]}"
-            self._counts[name] += 1
-            fields = {"id": task_id, "prompt": messages, "config": cells, "split": name, "max_calls": self.max_calls}
+            task_split = split or listed_under or own_split
+            task_id = streamed_id(row) if is_streamed else f"{task_split}-{next(self._numbers[task_split])}"
+            fields: dict[str, Any] = {"id": task_id, "prompt": messages, "config": cells, "split": task_split}
+            fields["max_calls"] = self.max_calls
             yield validated(fields, place)
 
     def _layout(self, columns: list[str], features: Mapping[str, Any], place: Place) -> _Layout:
@@ -187,7 +187,7 @@ def _template_parts(template: str) -> _Parts:
 
 def _filled(parts: _Parts, row: dict[str, Any], place: Place) -> Any:
     if len(parts) == 1 and not parts[0][0] and (cell := row.get(parts[0][1] or "")) not in (None, ""):
-        return cell
+        return cell  # A lone column may hold messages or images, so it is not made into text.
     cells = {name: row[name] for _, name in parts if name and row[name] not in (None, "")}
     questions = [name for _, name in parts if name and name.lower() not in _CONTEXTS]
     if questions and cells.keys().isdisjoint(questions):

@@ -1,5 +1,6 @@
 """Makes checked tasks from rows, and names the file and line of a bad one."""
 
+import contextlib
 import gc
 import re
 import warnings
@@ -30,6 +31,18 @@ def load_tasks(tasks: TaskInput) -> list[Task]:
     return TaskLoader().load(tasks, may_stream=False).tasks
 
 
+@contextlib.contextmanager
+def paused_garbage_collection() -> Iterator[None]:
+    """While many tasks or rows are made, the collector would free nothing, and would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Loader(ABC):
     """Collects the tasks of one world. A subclass says how a row becomes a task."""
 
@@ -41,19 +54,13 @@ class Loader(ABC):
         """Training tasks without end. `tasks` then holds only the first of them."""
 
     def load(self, sources: TaskInput, may_stream: bool = True) -> Self:
-        # The garbage collector would free nothing here, and would double the loading time.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with paused_garbage_collection():
             for split, source in by_split(sources):
                 if may_stream and split in (None, "train") and is_stream(source):
                     self.stream = TaskStream(source, partial(self.make, source=source, split=split, is_streamed=True))
                     self.tasks += self.stream.sample()
                 else:
                     self.tasks += self.make(all_rows(source, self.is_table, len(self.tasks)), source, split)
-        finally:
-            if collecting:
-                gc.enable()
         return self
 
     @abstractmethod

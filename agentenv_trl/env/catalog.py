@@ -16,6 +16,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool, Toolset
 from agentenv_trl.data.streams import SAMPLE
+from agentenv_trl.data.tasks import paused_garbage_collection
 from agentenv_trl.env.batches import BatchCounter
 from agentenv_trl.env.factory import STREAMED_TASK, BaseEnvironment, ClassSpec, environment_class
 from agentenv_trl.env.wrapped import base_class
@@ -85,6 +86,7 @@ class Catalog:
         return row
 
 
+@paused_garbage_collection()
 def as_dataset(rows: Iterator[dict[str, Any]]) -> "Dataset":
     """Rows take several times more memory as dicts than in Arrow, so they are converted a batch at a time."""
     import pyarrow
