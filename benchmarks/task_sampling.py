@@ -62,7 +62,7 @@ class UntilTheGoals(TrainerCallback):
 
 def rollouts_needed(seed, folder, **way):
     schedule = {"max_steps": 200, "lr_scheduler_type": "constant", "eval_strategy": "steps", "eval_steps": 2}
-    quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "resume_from_checkpoint": "true"}
+    quiet = {"logging_steps": 1, "save_strategy": "no", "disable_tqdm": True, "allow_changes": True}
     sizes = {"warm_start_steps": 400, "eval_games": 256, "per_device_eval_batch_size": 256, "max_completion_length": 24}
     options, config = configure(
         "doors", model_name_or_path="scratch", output_dir=folder, seed=seed, **schedule | quiet | sizes | way

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from agentenv_trl.agent.running import Agent, AgentService, InWorker, OnThread
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.failures import FailureRule, names_of
+from agentenv_trl.core.failures import FailureRule
 from agentenv_trl.core.settings import Seconds, Settings
 from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
@@ -54,8 +54,7 @@ class AgentBackend(Backend):
         return type(self), (self.run, self.options, self._settings, list(self._tasks.values()))
 
     def definition(self) -> dict[str, Any]:
-        faults = sorted(names_of(self._settings.faults))
-        return {"world": self.run, "crash_reward": self._settings.crash_reward, "faults": faults}
+        return {"world": self.run}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return ()

@@ -115,12 +115,7 @@ class ChatModel:
 
     def definition(self) -> dict[str, Any]:
         """The options that decide its answers."""
-        # Stored runs record 100,000 where no limit was given, and must still match.
-        return {
-            "model": self.options.model,
-            "max_chars": self.options.max_chars or 100_000,
-            "request": self.options.request,
-        }
+        return {"model": self.options.model, "max_chars": self.options.max_chars, "request": self.options.request}
 
     async def ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> ChatAnswer[T]:
         """The first answer that `read` takes without a `ValueError`. This can be awaited on any loop.

@@ -54,9 +54,6 @@ def _values(game: Any) -> dict[str, Any]:
 
 
 def describe(name: str, kept: Mapping[str, Any]) -> str:
-    # A summary from before there were intervals has none.
-    intervals = kept.get("intervals") or dict.fromkeys(("solve_rate", "reward"), (None, None))
-    lines = [
-        f"  {key} {Estimate(kept[key], *ends):.3f}" for key, ends in intervals.items() if kept.get(key) is not None
-    ]
+    known = {key: ends for key, ends in kept["intervals"].items() if kept.get(key) is not None}
+    lines = [f"  {key} {Estimate(kept[key], *ends):.3f}" for key, ends in known.items()]
     return "\n".join([f"{_TITLES.get(name, name)} ({kept['games']} games):", *lines])

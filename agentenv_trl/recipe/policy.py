@@ -1,5 +1,7 @@
 """Loading the model that a run trains, and its supervised warm start."""
 
+import contextlib
+import json
 import os
 import shutil
 import tempfile
@@ -18,6 +20,7 @@ from agentenv_trl.chat.templates import ensure_tool_template
 from agentenv_trl.chat.vision import Vision
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
+from agentenv_trl.runs.summaries import write_json
 from agentenv_trl.trl.warm_start import IMAGES
 
 
@@ -55,6 +58,15 @@ def load_policy(path: str, options: Options, config: Any, checkpoint: str | None
         task_type="CAUSAL_LM",
     )
     return get_peft_model(model, lora)
+
+
+def follow_moved_model(folder: Path, model: str) -> None:
+    """A run's adapters name their base by its absolute path, which goes stale when the project moves."""
+    for path in folder.glob("*/adapter_config.json") if os.path.isdir(model) and not base_model(model) else ():
+        with contextlib.suppress(ValueError):  # A torn checkpoint is passed over.
+            config = json.loads(path.read_bytes())
+            if os.path.isabs(base := config["base_model_name_or_path"]) and not os.path.isdir(base):
+                write_json(path, config | {"base_model_name_or_path": os.path.abspath(model)})
 
 
 def load_weights(model: Any, checkpoint: Path) -> None:

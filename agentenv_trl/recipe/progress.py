@@ -65,7 +65,7 @@ def plot_rewards(history: Sequence[Mapping[str, Any]], summary: Mapping[str, Any
             axes.plot(*zip(*points, strict=True), marker=".", label=label)
     evaluations = [(0, summary["before"]), (summary["steps"], summary["after"])]
     for step, figures in evaluations:
-        if interval := figures.get("intervals", {}).get("solve_rate"):
+        if None not in (interval := figures["intervals"].get("solve_rate", [None])):
             axes.vlines(step, *interval, color="black", linewidth=1)
     ends = [(step, figures["solve_rate"]) for step, figures in evaluations if figures["solve_rate"] is not None]
     if ends:

@@ -29,9 +29,17 @@ from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_
 from agentenv_trl.recipe.evaluations import describe, evaluation_rows, figures, held_out_split
 from agentenv_trl.recipe.options import SCRATCH, Options
 from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, measure_prompts
-from agentenv_trl.recipe.policy import describe_policy, load_policy, load_weights, save_policy, supervise
+from agentenv_trl.recipe.policy import (
+    describe_policy,
+    follow_moved_model,
+    load_policy,
+    load_weights,
+    save_policy,
+    supervise,
+)
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
+from agentenv_trl.runs.summaries import write_summary
 from agentenv_trl.trl.warm_start import Demonstration, expert_games, sft_dataset
 
 _TRACKERS = {"clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "tensorboard", "trackio", "wandb"}
@@ -44,8 +52,8 @@ class Run:
         self.env, self.options, self.config = env, options, config
         self._teacher = teacher or env
         self._ranks = PartialState(cpu=config.use_cpu)
-        made_from = folder.record_run(env, self._teacher, options)
-        folder.claim_folder(options, config, made_from)
+        identity = folder.identify(env, self._teacher, options, config)
+        folder.claim_folder(options, config, identity)
         self.folder = Path(config.output_dir)
         folder.move_traces(env, options, self.folder)
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
@@ -59,8 +67,10 @@ class Run:
         self._before_vllm = rendezvous(), torch.distributed.is_initialized()
         self._checkpoint = checkpoint_to_resume(config, self.say)
         self._warm_start = self.folder / "warm_start"
-        self.summary = folder.open_summary(options, config, made_from, self._checkpoint, self.say)
+        self.summary = folder.open_summary(options, config, identity, self._checkpoint, self.say)
         self.summary["plan"] = None
+        if self._ranks.is_main_process:
+            follow_moved_model(self.folder, options.model_name_or_path)
         self._ranks.wait_for_everyone()
         self._announce()
         self._name_eval_splits()
@@ -309,6 +319,7 @@ class Run:
             adaptive_sampling=self.options.adaptive_sampling,
             refill=self.options.refill,
         )
+        trainer.run_id = self.summary["run_id"]
         trainer.add_callback(GivenSettings())
         quieten(trainer)
         return trainer
@@ -329,4 +340,4 @@ class Run:
 
     def _save_summary(self) -> None:
         if self._ranks.is_main_process:
-            folder.write_summary(self.folder, self.summary)
+            write_summary(self.folder, self.summary)

@@ -27,6 +27,9 @@ class EpisodeRecord:
     waited: float | None = None
     """Seconds that the player spent waiting for worlds, as this episode's share of its batch."""
     tools: Sequence[dict[str, Any]] = ()
+    run: str = ""
+    attempt: str = ""
+    """Both ids are equal across ranks. A resumed run keeps the first, and gets a new second."""
 
 
 class Recorder(Protocol):

@@ -4,18 +4,19 @@ import contextlib
 import csv
 import itertools
 import json
+import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.results import unscored_cause
-from agentenv_trl.runs.traces import FILES, NO_STEP, STEP_PHASES, STEPS_FILE, VERSION
+from agentenv_trl.runs import migrations
+from agentenv_trl.runs.traces import FILES, NO_STEP, STEP_PHASES, STEPS_FILE
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,13 +58,15 @@ class Trace:
     """Which of the folder's training runs of this world it belongs to. A resumed run keeps its number."""
     crash: str | None = None
     """The type of its crash, if it crashed."""
+    attempt: str = ""
+    """Each start of a run has its own. It is empty outside `AgentGRPOTrainer`."""
 
     def transcript(self) -> Transcript:
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            row = json.loads(file.readline())
+            row = migrations.trace(json.loads(file.readline()), self.path)
         prompt, completion, calls, tools = (json.loads(row[key]) for key in ("prompt", "completion", "calls", "tools"))
-        texts = row["fault_message"], row["fault_traceback"], row.get("reason", "")
+        texts = row["fault_message"], row["fault_traceback"], row["reason"]
         return Transcript(prompt, completion, calls, tools, *texts)
 
 
@@ -86,7 +89,7 @@ def read_traces(folder: str | os.PathLike[str], *, superseded: bool = False) -> 
     if superseded:
         return [trace for path in files for trace in _read(path)]
     folders = itertools.groupby(files, lambda path: path.parent)
-    return [trace for _, ranks in folders for trace in _latest([list(_read(path)) for path in ranks])]
+    return [trace for _, ranks in folders for trace in _latest([each for path in ranks for each in _read(path)])]
 
 
 def read_step_seconds(folder: Path) -> dict[int, list[float]]:
@@ -118,13 +121,8 @@ def _read(path: Path) -> Iterator[Trace]:
 
 
 def _parse(line: bytes, path: Path, offset: int) -> Trace:
-    row = json.loads(line)
-    if row["version"] != VERSION:
-        raise SetupError(
-            f"{path} holds traces of version {row['version']!r:.20}, and this agentenv_trl reads version {VERSION}. "
-            "Use the release that wrote them."
-        )
-    reward = row["reward"] if row.get("has_reward", True) else None
+    row = migrations.trace(json.loads(line), path)
+    reward = row["reward"] if row["has_reward"] else None
     fault = unscored_cause(row["fault"], reward)
     return Trace(
         run=row["run"],
@@ -145,87 +143,54 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
         path=path,
         offset=offset,
         time=row["time"],
-        crash=row.get("crash") or ("unknown" if row["ending"] == Ending.CRASHED else None),
+        crash=row["crash"] or None,
+        attempt=row["attempt"],
     )
 
 
-Run = list[Trace]
-
-
-def _latest(ranks: list[list[Trace]]) -> Iterator[Trace]:
+def _latest(traces: list[Trace]) -> Iterator[Trace]:
     """Number the runs in the files of one folder, and drop what a resumed run played again."""
-    runs_by_rank = [_runs(traces) for traces in ranks]
-    for traces, runs in zip(ranks, runs_by_rank, strict=True):
-        kept = []
-        for world in {trace.world for trace in traces}:
-            # Runs may differ in their number of ranks, so they are counted in the file that has the most.
-            counted = max((each.get(world, []) for each in runs_by_rank), key=len)
-            for run in runs.get(world, ()):
-                number = _nearest(counted, run[0].time)
-                kept += [_numbered(trace, number) for trace in run]
-            stepless = (trace for trace in traces if trace.world == world and trace.step is None)
-            kept += [_numbered(each, sum(run[0].time <= each.time for run in counted) or 1) for each in stepless]
-        yield from sorted(kept, key=lambda trace: trace.offset)
-
-
-def _nearest(runs: list[Run], time: float) -> int:
-    """The number of the run that was playing at this time."""
-    gaps = [min(abs(trace.time - time) for trace in run) for run in runs]
-    return gaps.index(min(gaps)) + 1
-
-
-def _runs(traces: list[Trace]) -> dict[str, list[Run]]:
-    """The training runs in one file, by world."""
-    runs: defaultdict[str, list[Run]] = defaultdict(list)
-    for stretch in _stretches(trace for trace in traces if trace.step is not None):
-        trained = [trace.step or 0 for trace in stretch if trace.phase == "train"]
-        start = trained[0] if trained else stretch[-1].step or 0
-        for world in {trace.world for trace in stretch}:
-            _join(runs[world], [trace for trace in stretch if trace.world == world], start, bool(trained))
-    return runs
-
-
-def _stretches(traces: Iterable[Trace]) -> list[list[Trace]]:
-    """The episodes of each writer, cut where its step goes back. Several writers may take turns in a file."""
-    stretches: list[list[Trace]] = []
-    current: dict[str, list[Trace]] = {}
-    steps: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    runs: dict[str, list[Trace]] = {}
+    for run, attempt in _attempts(traces):
+        runs[run] = _still_standing(runs.get(run, []), attempt) + attempt
+    counts, numbers = Counter[str](), dict[int, int]()
+    for kept in runs.values():
+        counts.update({trace.world for trace in kept})
+        numbers |= {id(trace): counts[trace.world] for trace in kept}
+    # An episode without a step goes with the last run before it in its file.
+    last: dict[tuple[Path, str], int] = {}
     for trace in traces:
-        stretch, step = current.get(trace.run), trace.step or 0
-        if stretch is None or (trace.group is not None and step < steps[trace.run].get(trace.phase, 0)):
-            trained = steps.pop(trace.run, {}).get("train", 0)
-            moved: list[Trace] = []
-            # The next run may have begun with an evaluation, although the last one had none.
-            while stretch and stretch[-1].phase != "train" and (stretch[-1].step or 0) <= step < trained:
-                moved.insert(0, stretch.pop())
-            stretches.append(stretch := moved)
-            current[trace.run] = stretch
-        stretch.append(trace)
-        steps[trace.run][trace.phase] = step
-    return stretches
+        if trace.step is None or id(trace) in numbers:
+            number = last[trace.path, trace.world] = numbers.get(id(trace)) or last.get((trace.path, trace.world), 1)
+            yield _numbered(trace, number)
 
 
-def _join(runs: list[Run], stretch: list[Trace], start: int, trains: bool) -> None:
-    """A stretch that starts at step 0 replaces nothing. A later start resumes the last run that got so far."""
-    played = {(trace.phase, trace.step) for trace in stretch}
+def _attempts(traces: list[Trace]) -> list[tuple[str, list[Trace]]]:
+    """Each attempt's run and traces, in the order of the first rank's file."""
+    by_id = defaultdict(list)
+    for trace in traces:
+        if trace.step is not None:
+            by_id[trace.attempt].append(trace)
+    attempts = migrations.attempts(by_id.pop("", []))
+    # A trainer learns which run it resumes only when it trains, and may have evaluated before that.
+    attempts += [(max(its, key=lambda trace: trace.phase == "train").run, its) for its in by_id.values()]
+    return sorted(attempts, key=lambda each: (each[1][0].path, each[1][0].offset))
 
-    def is_replaced(trace: Trace) -> bool:
-        # The evaluation at the checkpoint's own step still holds, since those weights were kept.
-        given_up = trains and (trace.step or 0) >= start + (trace.phase != "train")
-        return given_up or (trace.phase, trace.step) in played
 
-    if start and runs:
-        run = next((run for run in reversed(runs) if any((each.step or 0) >= start - 1 for each in run)), runs[-1])
-        run[:] = [trace for trace in run if not is_replaced(trace)] + stretch
-    elif runs and not any(trace.phase == "train" or is_replaced(trace) for trace in runs[-1]):
-        runs[-1] += stretch  # a notebook may evaluate in one cell, and train in the next
-    else:
-        runs.append(stretch)
+def _still_standing(earlier: list[Trace], attempt: list[Trace]) -> list[Trace]:
+    """The evaluation at the checkpoint's own step still holds, since those weights were kept."""
+    played = {(trace.phase, trace.step) for trace in attempt}
+    start = min((step or 0 for phase, step in played if phase == "train"), default=math.inf)
+    return [
+        trace
+        for trace in earlier
+        if (trace.step or 0) < start + (trace.phase != "train") and (trace.phase, trace.step) not in played
+    ]
 
 
 def _numbered(trace: Trace, number: int) -> Trace:
     """TRL's own trainers tell an environment no group, so the rollouts of a task in one of their batches are one."""
     group = f"{trace.run}-{trace.step}" if trace.group is None and trace.step is not None else trace.group
     if number > 1 and trace.step is not None:
-        group = f"{number}:{group}"  # every run counts its groups from the start
+        group = f"{number}:{group}"  # Every run counts its groups from the start.
     return trace if (group, number) == (trace.group, 1) else replace(trace, group=group, run_number=number)

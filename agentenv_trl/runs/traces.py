@@ -21,10 +21,11 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.failures import Fault
 from agentenv_trl.rollout.results import EpisodeRecord
+from agentenv_trl.runs import migrations
 
-VERSION = 1
 FILES = "episodes-rank*.jsonl"
 STEPS_FILE = "steps.csv"
+STEPS_VERSION = 1
 STEP_PHASES = ("generation", "waiting", "learning")
 NO_STEP = -1
 IMAGE_SIDE = 512
@@ -33,7 +34,6 @@ PHASES_OF_WAITING = ("queue", "reset", "tools", "score")
 
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _NO_FAULT = Fault("", "")
-_LATER_COLUMNS = ("reason", "crash")
 _BLOCK = 1 << 16
 _writing = threading.Lock()
 
@@ -45,15 +45,16 @@ class TraceWriter:
         self.folder = Path(folder).absolute()
         self.lost = 0
         """Episodes that could not be written."""
-        self._run = uuid.uuid4().hex[:12]
-        self._missing_columns: set[str] | None = None
+        self.run = new_id()
+        """The run of the episodes that name none."""
+        self._first_row: dict[str, Any] | None = None
 
     def __call__(self, record: EpisodeRecord) -> None:
         rank = _rank()
         try:
-            row = _row(record, self._run, rank)
-            for column in self._columns_left_out():
-                del row[column]
+            if self._first_row is None:
+                self._first_row = _first_row(self.folder)
+            row = migrations.trace_like(_row(record, record.run or self.run, rank), self._first_row)
             # Arrow refuses a lone surrogate, which a model can spell in JSON.
             line = (_as_json(row) + "\n").encode(errors="replace")
             with _writing:
@@ -67,25 +68,23 @@ class TraceWriter:
                     *(self.folder, self.lost, error),
                 )
 
-    def _columns_left_out(self) -> set[str]:
-        """A folder that was begun without a column goes on without it, or `datasets` could not load it."""
-        if self._missing_columns is None:
-            first_lines = [line for line in map(_first_line, self.folder.glob(FILES)) if line.endswith(b"\n")]
-            keys = {column: f',"{column}":'.encode() for column in _LATER_COLUMNS}
-            self._missing_columns = {column for column, key in keys.items() for line in first_lines if key not in line}
-        return self._missing_columns
-
     def write_step(self, step: int, seconds: Mapping[str, float]) -> None:
         """Add a training step's seconds. They go into a CSV file, which a search for the traces' JSON does not find."""
         # A full disk is reported by the episodes, which are written to the same folder.
         with contextlib.suppress(OSError), open(self.folder / STEPS_FILE, "a", newline="", encoding="utf-8") as file:
             header = [] if file.tell() else [["version", "step", *STEP_PHASES]]
-            csv.writer(file).writerows([*header, [VERSION, step, *(_us(seconds[name]) for name in STEP_PHASES)]])
+            csv.writer(file).writerows([*header, [STEPS_VERSION, step, *(_us(seconds[name]) for name in STEP_PHASES)]])
 
 
-def _first_line(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.readline()
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def _first_row(folder: Path) -> dict[str, Any]:
+    for path in folder.glob(FILES):
+        with contextlib.suppress(ValueError, TypeError), path.open("rb") as file:
+            return dict(json.loads(file.readline()))
+    return {}
 
 
 def _rank() -> int:
@@ -103,8 +102,9 @@ def _row(record: EpisodeRecord, run: str, rank: int) -> dict[str, Any]:
         for c in outcome.calls
     ]
     return {
-        "version": VERSION,
+        "version": migrations.TRACES_VERSION,
         "run": run,
+        "attempt": record.attempt,
         "rank": rank,
         "time": _us(time.time()),
         "phase": record.phase,

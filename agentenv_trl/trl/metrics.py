@@ -14,8 +14,10 @@ from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.results import Recorder, Result
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.trl.adapter import Metrics
+from agentenv_trl.runs.traces import new_id
 from agentenv_trl.trl.rollouts import Rollout, group_size
 
+_RUN_KEY = "agentenv_trl.run"
 UNSCORED, CRASHED = "unscored_rate", "crash_rate"
 
 
@@ -72,6 +74,11 @@ def _add_rollouts(metrics: Metrics, summaries: Iterable[RolloutSummary]) -> None
             values += [0.0] * (len(metrics[total]) - len(values))
 
 
+def _shared_id() -> str:
+    """Every rank takes the first one's."""
+    return str(gather_object([new_id()])[0])
+
+
 class RunLog(TrainerCallback):  # type: ignore[misc]
     """Turns each batch into metrics and traces, stops a run that faults too often, and times each training step."""
 
@@ -81,6 +88,8 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         self._monitor = FaultMonitor()
         self._writers: set[Recorder] = set()
         self._batches = 0
+        self._run = self._attempt = _shared_id()
+        self._has_trained = False
         self.on_step_begin()
 
     def add_batch(
@@ -100,7 +109,9 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
     def _record(self, trainer: Any, rollouts: Sequence[Rollout], waited: float) -> dict[int, RolloutSummary]:
         """Write this rank's traces, and return its summaries by row. A plain TRL class has neither."""
         phase, step = "train" if trainer.model.training else "eval", trainer.state.global_step
-        summaries = {}
+        saved = trainer.state.stateful_callbacks  # A checkpoint carries the run's id to the next attempt.
+        self._run = saved[_RUN_KEY] = trainer.run_id or saved.get(_RUN_KEY, self._run)
+        ids, summaries = {"run": self._run, "attempt": self._attempt}, {}
         for rollout in rollouts:
             if (suite := rollout.suite) is None:
                 continue
@@ -108,7 +119,7 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
             summaries[rollout.row] = _summarize(suite, rollout, group)
             if suite.recorder is not None and not trainer.off_the_record:
                 messages = {"prompt": played.prompt, "completion": played.completion}
-                suite.record(played.outcome, phase=phase, step=step, group=group, waited=waited, **messages)
+                suite.record(played.outcome, phase=phase, step=step, group=group, waited=waited, **messages, **ids)
                 self._writers.add(suite.recorder)
         return summaries
 
@@ -128,6 +139,11 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
             yield
         finally:
             self._started += time.perf_counter() - started
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_trained:
+            self._run = self._attempt = _shared_id()
+        self._has_trained = True
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self._started, self._seconds = time.perf_counter(), {"generation": 0.0, "waiting": 0.0}

@@ -65,6 +65,8 @@ class AgentGRPOTrainer(GRPOAdapter):
     reward_funcs: list[Any]
     off_the_record = False
     """Set it to try out a model that is not the one in training: no traces are written, and no advice is given."""
+    run_id: str | None = None
+    """The run that its traces name. By default that of the checkpoint which it resumes, or else a new one."""
 
     def __init__(
         self,

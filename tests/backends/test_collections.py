@@ -13,7 +13,7 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from agentenv_trl import AgentEnv, SetupError, Task, check, cli, evaluate, read_traces
-from agentenv_trl.inspect import provenance
+from agentenv_trl.runs.identity import Identity, describe_worlds
 from tests.support.training import call, train
 
 LAKE = {"env_kwargs": {"is_slippery": False}, "actions": ["left", "down", "right", "up"]}
@@ -247,8 +247,8 @@ def test_a_change_of_the_game_is_noticed(make, options):
     records = []
     for given in ({}, {}, options):
         with make(given) as env:
-            records.append(provenance.record(env))
-    assert [bool(provenance.certain(provenance.changes(records[0], other))) for other in records[1:]] == [False, True]
+            records.append(Identity({}, worlds=describe_worlds(env.suites)))
+    assert [bool(records[0].changes(other)) for other in records[1:]] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from trl.rewards import accuracy_reward
 
 from agentenv_trl import AgentEnv, Score, SetupError, WorldError, check, cli, read_traces, tool
-from agentenv_trl.inspect import provenance
+from agentenv_trl.runs.identity import Identity, describe_worlds
 from tests.support.training import call, train
 
 QUESTION = "Ann has 3 pens, and buys 4. How many has she?"
@@ -253,8 +253,8 @@ def test_a_change_of_a_reward_function_is_noticed():
     records = []
     for reward in (lambda reply, row: 1, lambda reply, row: 1, lambda reply, row: 2):
         with AgentEnv.from_dataset(ROWS, [add], reward) as env:
-            records.append(provenance.record(env))
-    assert [bool(provenance.certain(provenance.changes(records[0], other))) for other in records[1:]] == [False, True]
+            records.append(Identity({}, worlds=describe_worlds(env.suites)))
+    assert [bool(records[0].changes(other)) for other in records[1:]] == [False, True]
 
 
 USERS_FILE = '''

@@ -58,7 +58,7 @@ def test_the_difference_is_paired_on_the_tasks_that_both_scored(tmp_path, capsys
     for part in (
         "A 40.0%   B 60.0%   difference +20.0% (95% interval: -",
         "B won         2: 0, 1",
-        "the keyword marks may have changed",
+        "world_kwargs.marks changed",
         "Left out of B: 1 of 6 tasks, and 2 unscored rollouts.",
     ):
         assert part in text

@@ -106,7 +106,7 @@ def test_other_rows_of_a_wrapped_class_are_not_resumed(tmp_path):
     with AgentEnv.wrap(Echo, [{"answer": True}]) as env, AgentEnv.wrap(Echo, [{"answer": False}]) as other:
         evaluate(env, policy="random", output=tmp_path, progress=False)
         assert evaluate(env, policy="random", output=tmp_path, progress=False).resumed == 4
-        with pytest.raises(SetupError, match="tasks was"):
+        with pytest.raises(SetupError, match="the train tasks changed"):
             evaluate(other, policy="random", output=tmp_path)
 
 

@@ -302,18 +302,6 @@ def test_a_sampling_setting_out_of_range_is_refused(options):
         evaluate("wordle", policy="random", **options)
 
 
-def test_a_folder_from_before_the_new_sampling_settings_resumes(tmp_path):
-    with server(solve) as (url, _), AgentEnv.local(Counter, counter_tasks()) as env:
-        options = OPTIONS | {"base_url": url, "output": tmp_path}
-        evaluate(env, **options)
-        settings = json.loads((tmp_path / "eval.json").read_text())
-        del settings["top_p"], settings["repetition_penalty"]
-        (tmp_path / "eval.json").write_text(json.dumps(settings))
-        with pytest.raises(SetupError, match=r"repetition_penalty was 1\.0, now 1\.2"):
-            evaluate(env, repetition_penalty=1.2, **options)
-        assert evaluate(env, **options).resumed == 2
-
-
 def test_a_full_context_is_the_end_of_the_budget(tmp_path):
     def answer(request):
         if "max_tokens" in request or len(request["messages"]) > 1:

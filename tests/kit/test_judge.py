@@ -20,9 +20,9 @@ from agentenv_trl import (
     evaluate,
     read_traces,
 )
-from agentenv_trl.inspect import provenance
 from agentenv_trl.inspect.reports.transcripts import _rollout
 from agentenv_trl.kit.chat_model import excerpt
+from agentenv_trl.runs.identity import Identity, describe_worlds
 from tests.support.chat_server import by_last_words, chat_server, completion, refusal, transcripts
 from tests.support.training import call, make_trainer, train
 from tests.support.worlds import Counter, counter_tasks
@@ -442,9 +442,9 @@ def test_an_evaluation_knows_its_rubric_and_not_its_key(tmp_path):
         for rubric, key in (("Be loud.", "a"), ("Be loud.", "b"), ("Be brief.", "a")):
             judge = {"rubric": rubric, **server.options, "api_key": key}
             with AgentEnv.from_dataset(ROWS, judge=judge) as env:
-                records.append(provenance.record(env))
+                records.append(Identity({}, worlds=describe_worlds(env.suites)))
                 assert evaluate(env, policy="random", limit=2, progress=False).summary.reward is not None
-    assert [provenance.changes(records[0], other) for other in records[1:]] == [[], ["the option judge changed"]]
+    assert [records[0].changes(other) for other in records[1:]] == [[], ["judge changed"]]
 
 
 @pytest.mark.parametrize(

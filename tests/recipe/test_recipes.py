@@ -57,7 +57,7 @@ def test_a_run_resumes_and_another_never_overwrites_it(tmp_path, capsys):
     for other in ({"seed": 1}, {"resume_from_checkpoint": False}):
         with pytest.raises(SystemExit):
             run_recipe("grpo_wordle", output_dir=tmp_path, **other)
-    assert "seed: 42" in capsys.readouterr().err
+    assert "seed was 42" in capsys.readouterr().err
 
     with mock.patch("agentenv_trl.recipe.results.HfApi", autospec=True) as hub:
         save_run(tmp_path, str(tmp_path.with_name("copy")), "me/agent")

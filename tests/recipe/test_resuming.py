@@ -62,22 +62,23 @@ def contents(folder):
 
 def as_the_first_release_wrote_it(folder):
     older = summary(folder)
-    older.pop("made_from", None)
-    (folder / "summary.json").write_text(json.dumps(older))
+    del older["made_from"], older["run_id"]
+    (folder / "summary.json").write_text(json.dumps(older | {"version": 1}))
 
 
 @pytest.mark.parametrize(
     ("world", "tasks", "said"),
     [
-        (scoring(1.0), None, "the code of mark changed"),
-        (scoring(0.0), counter_tasks(7), "the set of train tasks was 8"),
+        (scoring(1.0), None, "the source of mark changed"),
+        (scoring(0.0), counter_tasks(7), "the number of train tasks was 8"),
         ("catch", None, "the world was Game, now Catch"),
     ],
 )
 def test_a_named_folder_refuses_another_world(world, tasks, said, folder):
     stored = contents(folder)
-    with pytest.raises(SetupError, match=f"{said}.*--resume_from_checkpoint true"):
-        cell(world, tasks, output_dir=str(folder))
+    for where in ({"output_dir": str(folder)}, {"resume_from_checkpoint": "true"}):
+        with pytest.raises(SetupError, match=f"{said}.*--allow_changes true"):
+            cell(world, tasks, **where)
     assert contents(folder) == stored
 
 
@@ -86,7 +87,7 @@ def test_the_default_folder_gives_another_world_a_number_and_the_traces_follow(f
     for _ in range(2):
         run = cell(scoring(1.0))
         assert (str(run.folder), rates(run)) == ("outputs/game-2", [1, 1])
-        assert "(the code of mark changed). This run goes to outputs/game-2" in capsys.readouterr().out
+        assert "(the source of mark changed). This run goes to outputs/game-2" in capsys.readouterr().out
     assert [trace.reward for trace in read_traces(run.folder, superseded=True)] == [1] * 32
     assert contents(folder) == stored
 
@@ -100,11 +101,11 @@ def test_the_default_folder_gives_another_world_a_number_and_the_traces_follow(f
 
 def test_going_on_in_a_changed_world_measures_both_ends_again_and_keeps_the_old_figures(folder, capsys):
     first = summary(folder)
-    run = cell(scoring(1.0), max_steps=3, resume_from_checkpoint="true")
+    run = cell(scoring(1.0), max_steps=3, allow_changes=True)
     assert (run.folder.name, rates(run)) == ("game", [1, 1])
-    assert "in spite of changes (the code of mark changed)" in capsys.readouterr().out
+    assert "in spite of changes (the source of mark changed)" in capsys.readouterr().out
     assert summary(folder)["earlier"] == [
-        {"until_step": 2, "changes": ["the code of mark changed"], "before": first["before"], "after": first["after"]}
+        {"until_step": 2, "changes": ["the source of mark changed"], "before": first["before"], "after": first["after"]}
     ]
     assert {trace.run_number for trace in read_traces(folder)} == {1}
 
@@ -112,15 +113,27 @@ def test_going_on_in_a_changed_world_measures_both_ends_again_and_keeps_the_old_
 def test_a_log_that_has_grown_keeps_the_run_in_its_folder(tmp_path, capsys):
     log = []
 
-    def note(lines):
-        lines += ["scored"]
-
     class Game(Counter):
         def score(self, reply):
-            return note(log) or 0
+            return log.append("scored") or 0
 
     assert [cell(Game, output_dir=str(tmp_path)).folder for _ in range(2)] == [tmp_path] * 2
-    assert "(the value of log may have changed). The evaluations are played again." in capsys.readouterr().out
+    assert "holds this run, finished" in capsys.readouterr().out
+
+
+def test_another_release_resumes_the_run_and_measures_it_again(folder, capsys):
+    stored = summary(folder)
+    stored["made_from"]["release"] = "0.0.1"
+    (folder / "summary.json").write_text(json.dumps(stored))
+    assert cell(scoring(0.0), max_steps=3).folder.name == "game"
+    assert "Another release of agentenv_trl played the world, so `before`" in capsys.readouterr().out
+    assert {trace.run for trace in read_traces(folder)} == {stored["run_id"]}
+
+
+def test_a_summary_of_a_later_release_is_refused(folder):
+    (folder / "summary.json").write_text('{"version": 3}')
+    with pytest.raises(SetupError, match=r"version 3.*Upgrade"):
+        cell(scoring(0.0))
 
 
 def test_a_change_that_cannot_be_seen_never_shows_as_a_gain(tmp_path, capsys):
@@ -137,14 +150,14 @@ def test_a_folder_with_no_record_resumes_and_shows_no_false_gain(folder):
     with pytest.raises(SetupError, match="the world was Game, now Catch"):
         cell("catch", output_dir=str(folder))
     assert rates(cell(scoring(1.0))) == [0, 0]
-    assert "made_from" not in summary(folder)
+    assert summary(folder)["made_from"]["release"] is None
     assert (rates(cell(scoring(1.0), max_steps=3)), summary(folder)["steps"]) == ([1, 1], 3)
 
 
 def test_a_resumed_run_trains_with_the_settings_that_it_records(folder, capsys):
     first = summary(folder)
     changed = {"learning_rate": 1e-6, "weight_decay": 0.25, "adam_beta2": 0.5, "save_steps": 4, "warm_start_steps": 9}
-    cell(scoring(0.0), max_steps=4, resume_from_checkpoint="true", **changed)
+    cell(scoring(0.0), max_steps=4, allow_changes=True, **changed)
     logs = json.loads((folder / "trainer_state.json").read_text())["log_history"]
     assert [log["learning_rate"] for log in logs if "loss" in log] == pytest.approx([3e-4, 1.5e-4, 5e-7, 2.5e-7])
     group = torch.load(folder / "checkpoint-4/optimizer.pt")["param_groups"][0]
@@ -166,7 +179,7 @@ def test_a_resumed_run_says_when_the_plan_changes_the_size_of_a_step(folder, cap
 
 
 def test_a_finished_run_does_not_record_a_rate_that_it_never_trained_with(folder):
-    cell(scoring(0.0), resume_from_checkpoint="true", learning_rate=1e-6)
+    cell(scoring(0.0), allow_changes=True, learning_rate=1e-6)
     assert summary(folder)["settings"]["learning_rate"] == 3e-4
 
 
@@ -192,7 +205,7 @@ def test_other_weights_of_a_mix_and_another_teacher_make_another_run(tmp_path):
     (tmp_path / "warm_start").mkdir()
     with pytest.raises(SetupError, match="a: the dataset was 56 rows"):
         start([1, 3], scoring(0))
-    with pytest.raises(SetupError, match="in the teacher, the code of mark changed"):
+    with pytest.raises(SetupError, match="in the teacher, the source of mark changed"):
         start([1, 1], scoring(1))
 
 

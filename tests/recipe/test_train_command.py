@@ -164,14 +164,14 @@ def test_an_option_that_changes_the_world_makes_another_run(tmp_path, capsys):
     run_recipe("grpo_wordle", "-o", "tool_timeout=5", output_dir=tmp_path)
     with pytest.raises(SystemExit):
         run_recipe("grpo_wordle", "-o", 'world_kwargs={"expert_lapses": 0}', output_dir=tmp_path)
-    assert "holds a run with other settings (option" in capsys.readouterr().err
+    assert "holds another run (option" in capsys.readouterr().err
 
 
 def test_a_summary_without_intervals_or_options_resumes(tmp_path, capsys):
     run_recipe("grpo_wordle", output_dir=tmp_path)
     older = summary(tmp_path)
-    del older["plan"], older["settings"]["option"], older["before"]["intervals"]
-    (tmp_path / "summary.json").write_text(json.dumps(older))
+    del older["plan"], older["made_from"], older["settings"]["option"], older["before"]["intervals"]
+    (tmp_path / "summary.json").write_text(json.dumps(older | {"version": 1}))
     run_recipe("grpo_wordle", output_dir=tmp_path, max_steps=3)
     assert (summary(tmp_path)["steps"], summary(tmp_path)["before"]) == (3, older["before"])
 

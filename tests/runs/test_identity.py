@@ -1,30 +1,37 @@
-"""An evaluation resumes only on the world, tasks and model that began it. Runs use the same record."""
+"""An evaluation resumes only on the world, tasks and model that began it. Runs use the same comparison."""
 
 import functools
+import inspect
 import json
 import os
 import shutil
 import subprocess
 import sys
-import zipfile
+from pathlib import Path
 
 import pytest
+from IPython import InteractiveShell
+from traitlets.config import Config
 
 from agentenv_trl import AgentEnv, SetupError, Task, compare, evaluate, read_traces, serving
-from agentenv_trl.inspect import provenance
+from agentenv_trl.workers.imports import import_file
 from tests.support.recipes import ROOT
 from tests.support.runs import Echo
 from tests.support.training import tiny_model, tiny_tokenizer
 from tests.support.worlds import Counter, counter_tasks
 
 CELL = '''
-import dataclasses, functools, numpy, re, threading
+import dataclasses, functools, numpy, os, re, threading
 from agentenv_trl import World, tool
 
 BONUS, PRICES, PATTERN = 0.5, {"win": 1, "draw": {"a", "b"}}, re.compile("yes")
-HERE, API_KEY, CACHE, EPISODES, LOCK = "/home/me/project", "first", {}, 0, threading.Lock()
+API_KEY = "first"
+HERE, CACHE, EPISODES, LOCK = os.getcwd(), {}, 0, threading.Lock()
 UNUSED = 1
 TABLE = numpy.arange(7)
+TABLE[1] = 9
+SCALE = float(os.environ.get("GAME_SCALE", 1))
+config = {"max_steps": 5}
 
 @dataclasses.dataclass
 class Judge:
@@ -60,7 +67,8 @@ class Base(World):
         EPISODES += 1
         CACHE[task.id, EPISODES] = HERE, API_KEY, LOCK
         self.played.append(task.id)
-        self.count = 0
+        config = task.config
+        self.count = 0 + len(config)
 
     @property
     def extra(self):
@@ -81,17 +89,39 @@ class Game(Base):
 
     def score(self, reply):
         if PATTERN.match(reply):
-            return PRICES["win"] + TABLE[0]
+            return PRICES["win"] + TABLE[0] * SCALE
         return worth(self.count) + BONUS + self.extra + JUDGE.grade()
 '''
 TASKS = [Task(id="a", prompt="Press."), Task(id="b", prompt="Press now.")]
 
 
-def world_of(source):
-    """As in a notebook's cell, the class has no file."""
-    namespace = {"__name__": "__main__"}
-    exec(source, namespace)
-    return namespace["Game"]
+@pytest.fixture
+def in_file(tmp_path_factory):
+    """Each world is in a folder of its own, as if its project had moved."""
+
+    def world_of(source):
+        (path := tmp_path_factory.mktemp("project") / "game.py").write_text(source)
+        return import_file(path).Game
+
+    return world_of
+
+
+@pytest.fixture
+def in_cell(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path_factory.getbasetemp()))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # A shell puts its own there.
+    shell = InteractiveShell(config=Config({"HistoryManager": {"enabled": False}}))
+
+    def world_of(source):
+        shell.run_cell(source, store_history=True).raise_error()
+        return shell.user_ns["Game"]
+
+    return world_of
+
+
+@pytest.fixture(params=["in_file", "in_cell"])
+def world_of(request):
+    return request.getfixturevalue(request.param)
 
 
 def play(env, output, **options):
@@ -101,118 +131,155 @@ def play(env, output, **options):
 
 def edited(old, new):
     assert old in CELL
-    return AgentEnv.local(world_of(CELL.replace(old, new)), TASKS)
+    return CELL.replace(old, new)
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("old", "new", "name"),
     [
-        ("+ BONUS", "- BONUS", "the code of Game.score changed"),
-        ("self.count = 0", "self.count = 1", "the code of Base.reset changed"),
-        ("count * scale", "count + scale", "the code of worth changed"),
-        ("scale=2", "scale=3", "the code of worth changed"),
-        ("range(4)", "range(5)", "the code of Base.extra changed"),
-        ("n for n", "-n for n", "the code of Base.extra changed"),
-        ("0.5", "0.6", "the code of BONUS changed"),
-        ("len(self.rubric)", "0", "the code of Judge.grade changed"),
-        ("= 3, []", "= 4, []", "the code of Base.lives changed"),
-        ("level=1", "level=2", "the code of Game.__init__ changed"),
-        ("Press it.", "Push it.", "the tool press changed"),
-        ("hard: bool", "hard: int", "the tool press changed"),
-        ("@tool", "@tool(mistakes=ValueError)", "the tool press changed"),
-        ("    @tool", "    needs_reply = False\n    @tool", "the code of Game.needs_reply is new"),
+        ("+ BONUS", "- BONUS", "Game"),
+        ("self.count = 0", "self.count = 1", "Base"),
+        ("count * scale", "count + scale", "worth"),
+        ("scale=2", "scale=3", "worth"),
+        ("range(4)", "range(5)", "Base"),
+        ("0.5", "0.6", "BONUS"),
+        ("len(self.rubric)", "0", "Judge"),
+        ("= 3, []", "= 4, []", "Base"),
+        ("level=1", "level=2", "Game"),
+        ("Press it.", "Push it.", "Game"),
+        ("hard: bool", "hard: int", "Game"),
+        ("@tool", "@tool(mistakes=ValueError)", "Game"),
+        ('"win": 1', '"win": 2', "PRICES"),
+        ("arange(7)", "arange(1, 8)", "TABLE"),
+        ("TABLE[1] = 9", "TABLE[1] = 8", "TABLE"),
+        ('"yes"', '"no"', "PATTERN"),
+        ("Be fair.", "Be harsh.", "JUDGE"),
+        ("Rules(1)", "Rules(2)", "RULES"),
     ],
 )
-def test_a_change_of_the_code_is_named_and_nothing_is_overwritten(old, new, said, tmp_path):
+def test_a_change_of_the_source_is_named_and_nothing_is_overwritten(old, new, name, world_of, tmp_path):
     play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
     stored = {path: path.read_bytes() for path in tmp_path.rglob("*.json*")}
-    with pytest.raises(SetupError, match=f"another evaluation: {said}. Choose"):
-        play(edited(old, new), tmp_path)
+    with pytest.raises(SetupError, match=f"another evaluation: .*the source of {name} changed"):
+        play(AgentEnv.local(world_of(edited(old, new)), TASKS), tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.json*")} == stored
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
     [
+        ("", ""),
         ("        if PATTERN", "        # Why.\n\n        if PATTERN"),
-        ("        if PATTERN", '        """How it is scored."""\n        pass\n        if PATTERN'),
         ("worth(self.count) + BONUS", "worth(\n self.count,\n) + BONUS"),
-        ("n for n", "each for each"),
         ("UNUSED = 1", "UNUSED = 2"),
-        ("/home/me/project", "/mnt/other/place"),
-        ('"first"', '"second"'),
+        ('"max_steps": 5', '"max_steps": 50'),
+        ('API_KEY = "first"', 'API_KEY = "second"'),
     ],
 )
-def test_what_cannot_change_a_game_is_no_change(old, new, tmp_path):
+def test_what_cannot_change_a_game_is_no_change(old, new, world_of, tmp_path):
     play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
-    assert play(edited(old, new), tmp_path).resumed == 2
+    assert play(AgentEnv.local(world_of(edited(old, new)), TASKS), tmp_path).resumed == 2
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "name"),
-    [
-        ('"win": 1', '"win": 2', "PRICES"),
-        ("arange(7)", "arange(1, 8)", "TABLE"),
-        ('"yes"', '"no"', "PATTERN"),
-        ("Be fair.", "Be harsh.", "JUDGE"),
-        ("Rules(1)", "Rules(2)", "RULES"),
-        ("1.8e9", "1.9e9", "STARTED"),
-    ],
-)
-def test_a_value_that_may_be_harmless_is_neither_refused_nor_mixed(old, new, name, tmp_path, caplog):
+def test_a_number_counts_wherever_it_came_from(world_of, tmp_path, monkeypatch):
     play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
-    result = play(edited(old, new), tmp_path)
-    assert (result.resumed, result.mixed, len(read_traces(tmp_path))) == (0, (), 2)
-    assert f"since the value of {name} may have changed." in caplog.text
-    with zipfile.ZipFile(tmp_path / "earlier-1.zip") as kept:
-        assert kept.read("traces/episodes-rank0.jsonl").count(b"\n") == 2
+    monkeypatch.setenv("GAME_SCALE", "2")
+    with pytest.raises(SetupError, match="evaluation: the source of SCALE changed"):
+        play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
 
 
-def test_the_code_that_runs_counts_and_not_what_its_file_says_by_now(tmp_path):
-    (tmp_path / "game.py").write_text(CELL)
-    play(AgentEnv.local(f"{tmp_path}/game.py:Game", TASKS), tmp_path / "out")
-    (tmp_path / "game.py").write_text(CELL.replace("+ BONUS", "- BONUS"))  # a kernel keeps the module that it imported
-    assert play(AgentEnv.local(f"{tmp_path}/game.py:Game", TASKS), tmp_path / "out").resumed == 2
+@pytest.mark.parametrize("cell", ["PRICES = {}", "PRICES['win'] = 2", "def worth(count): return 0"])
+def test_a_later_cell_counts_if_it_changes_what_the_world_uses(cell, in_cell, tmp_path):
+    play(AgentEnv.local(in_cell(CELL), TASKS), tmp_path)
+    assert play(AgentEnv.local(in_cell("print([PRICES for PRICES in 'ab'])"), TASKS), tmp_path).resumed == 2
+    with pytest.raises(SetupError, match=r"the source of (PRICES|worth) changed"):
+        play(AgentEnv.local(in_cell(cell), TASKS), tmp_path)
 
 
-def test_state_that_playing_leaves_behind_is_no_change(tmp_path):
+def test_code_with_no_text_is_known_by_what_was_compiled(tmp_path):
+    def world_of(source):
+        exec(source, namespace := {"__name__": "__main__"})
+        return AgentEnv.local(namespace["Game"], TASKS)
+
+    assert [play(world_of(CELL), tmp_path).resumed for _ in range(2)] == [0, 2]
+    for old, new in (("count * scale", "count + scale"), ('"win": 1', '"win": 2'), ("Press it", "Push it")):
+        with pytest.raises(SetupError, match="changed"):
+            play(world_of(edited(old, new)), tmp_path)
+
+
+def test_a_file_that_was_edited_after_its_import_never_passes_for_the_new_code(in_file, tmp_path):
+    stale, new = in_file(CELL), edited("+ BONUS", "- BONUS")
+    Path(inspect.getfile(stale)).write_text(new)
+    play(AgentEnv.local(stale, TASKS), tmp_path)
+    with pytest.raises(SetupError, match="the source of Game changed"):
+        play(AgentEnv.local(in_file(new), TASKS), tmp_path)
+
+
+def test_state_that_playing_leaves_behind_is_no_change(world_of, tmp_path):
     world = world_of(CELL)
     assert [play(AgentEnv.local(world, TASKS), tmp_path).resumed for _ in range(2)] == [0, 2]
 
 
-def test_keywords_and_limits_count_but_deadlines_and_keys_do_not(tmp_path):
-    local = functools.partial(AgentEnv.local, world_of(CELL), TASKS)
+def test_a_reward_counts_with_what_it_was_given_but_not_with_its_state(tmp_path):
+    class Marker:
+        def __init__(self, marks):
+            self.marks, self.seen, self.calls = marks, [], 0
+
+        def __call__(self, reply, row):
+            self.seen.append(reply)
+            self.calls += 1
+            return self.marks["any"]
+
+    def closure(marks):
+        seen = []
+        return lambda reply, row: seen.append(reply) or marks["any"]
+
+    for make in (Marker, closure):
+        table, output = functools.partial(AgentEnv.from_dataset, [{"prompt": "Say."}]), tmp_path / make.__name__
+        reward = make({"any": 1})
+        assert [play(table(reward=reward), output).resumed for _ in range(2)] == [0, 1]
+        with pytest.raises(SetupError, match=r"(rewards|marks) changed"):
+            play(table(reward=make({"any": 0})), output)
+
+
+def test_keywords_and_limits_count_but_deadlines_and_keys_do_not(in_file, tmp_path):
+    local = functools.partial(AgentEnv.local, in_file(CELL), TASKS)
     play(local(world_kwargs={"level": 1, "api_key": "sk-first"}), tmp_path)
     assert "sk-first" not in (tmp_path / "eval.json").read_text()
     assert play(local(world_kwargs={"level": 1, "api_key": "sk-second"}, tool_timeout=5), tmp_path).resumed == 2
-    with pytest.raises(SetupError, match="the keyword level changed; the option max_turns is new"):
+    with pytest.raises(SetupError, match=r"max_turns is new; world_kwargs\.level changed"):
         play(local(world_kwargs={"level": 2}, max_turns=3), tmp_path)
 
 
-def test_a_change_can_be_allowed_and_the_figures_say_so_from_then_on(tmp_path):
-    play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
-    play(edited("0.5", "0.6"), tmp_path, allow_changes=True, rollouts=2)
-    result = play(edited("0.5", "0.6"), tmp_path, rollouts=2)
-    assert (result.resumed, result.mixed) == (4, ("the code of BONUS changed",))
-    assert "mix rollouts from before and after a change: the code of BONUS" in str(result)
+def test_a_change_can_be_allowed_and_the_figures_say_so_from_then_on(in_file, tmp_path):
+    play(AgentEnv.local(in_file(CELL), TASKS), tmp_path)
+    world = in_file(edited("range(4)", "range(5)"))
+    play(AgentEnv.local(world, TASKS), tmp_path, allow_changes=True, rollouts=2)
+    result = play(AgentEnv.local(world, TASKS), tmp_path, rollouts=2)
+    assert (result.resumed, result.mixed) == (4, ("the source of Base changed",))
+    assert "mix rollouts from before and after a change: the source of Base" in str(result)
+    assert len({trace.run for trace in read_traces(tmp_path)}) == 1
 
 
 def test_a_bundle_may_move_but_its_files_and_helpers_may_not_change(tmp_path):
-    def bundle(name, data="1", helper="1"):
+    def bundle(name, data="1", helper="1", word="a"):
         (folder := tmp_path / name).mkdir()
         (folder / "bundle.toml").write_text('world = "world.py:Game"')
-        (folder / "world.py").write_text(f"import rules\n{CELL}".replace("+ BONUS", "+ rules.bonus()"))
-        (folder / "rules.py").write_text(f"def bonus():\n    return {helper}")
+        source = f"import rules\nfrom rules import WORDS as NAMED\n{CELL}"
+        (folder / "world.py").write_text(source.replace("+ BONUS", "+ rules.bonus() + len(NAMED)"))
+        (folder / "rules.py").write_text(f"WORDS = [{word!r}]\ndef bonus():\n    return {helper}")
         (folder / "data.txt").write_text(data)
         (folder / "train.jsonl").write_text('{"id": "a", "prompt": "Press.", "files": [{"src": "data.txt"}]}\n')
         return AgentEnv.local(folder)
 
     play(bundle("first"), tmp_path / "out")
     assert play(bundle("moved"), tmp_path / "out").resumed == 1
-    with pytest.raises(SetupError, match="the set of train tasks was 1"):
+    with pytest.raises(SetupError, match="the train tasks changed"):
         play(bundle("data", data="2"), tmp_path / "out")
-    with pytest.raises(SetupError, match="the code of bonus changed"):
+    with pytest.raises(SetupError, match="the source of bonus changed"):
         play(bundle("helper", helper="2"), tmp_path / "out")
+    with pytest.raises(SetupError, match="the source of WORDS changed"):
+        play(bundle("constant", word="b"), tmp_path / "out")
 
 
 def test_a_wrapped_class_is_known_by_its_code_and_its_arguments(tmp_path):
@@ -224,21 +291,21 @@ def test_a_wrapped_class_is_known_by_its_code_and_its_arguments(tmp_path):
         return AgentEnv.wrap(functools.partial(Scaled, scale=scale), [{"prompt": "Yes?", "answer": True}])
 
     assert [play(wrapped(1), tmp_path).resumed for _ in range(2)] == [0, 1]
-    with pytest.raises(SetupError, match="the option environment changed"):
+    with pytest.raises(SetupError, match="environment changed"):
         play(wrapped(2), tmp_path)
     Scaled.get_reward = lambda self: 1.0
-    with pytest.raises(SetupError, match=r"the code of Scaled\.get_reward is new"):
+    with pytest.raises(SetupError, match="the source of <lambda> is new"):
         play(wrapped(1), tmp_path)
 
 
-def test_a_local_server_may_take_another_port_but_not_offer_other_tools(tmp_path):
-    with serving(world_of(CELL), tasks=TASKS) as first, serving(world_of(CELL), tasks=TASKS) as second:
+def test_a_local_server_may_take_another_port_but_not_offer_other_tools(in_file, tmp_path):
+    with serving(in_file(CELL), tasks=TASKS) as first, serving(in_file(CELL), tasks=TASKS) as second:
         assert [play(AgentEnv(url), tmp_path).resumed for url in (first, second)] == [0, 2]
-        with pytest.raises(SetupError, match="the option reward is new"):
+        with pytest.raises(SetupError, match="reward is new"):
             play(AgentEnv(first, reward="sum"), tmp_path)
-    with serving(world_of(CELL.replace("Press it", "Push it")), tasks=TASKS) as url:
+    with serving(in_file(CELL.replace("Press it", "Push it")), tasks=TASKS) as url:
         env = AgentEnv(url)
-        with pytest.raises(SetupError, match="the tool press changed"):
+        with pytest.raises(SetupError, match="the server's tools changed"):
             play(env, tmp_path)
 
 
@@ -258,43 +325,34 @@ def test_new_weights_under_the_same_name_are_another_model(saved, tmp_path):
         played()
 
 
-def test_the_built_in_worlds_have_the_same_record_in_every_process_and_after_playing():
+def test_a_world_is_the_same_in_every_process_and_after_playing(in_file):
     script = """
 import json, sys
-from agentenv_trl import AgentEnv, evaluate
-from agentenv_trl.inspect import provenance
-with AgentEnv.mix({name: AgentEnv.local(name) for name in ("wordle", "sudoku", "grid", "catch", "sql")}) as env:
+from agentenv_trl import AgentEnv, Task, evaluate
+from agentenv_trl.runs.identity import describe_worlds
+built_in = {name: AgentEnv.local(name) for name in ("wordle", "sudoku", "grid", "catch", "sql")}
+with AgentEnv.mix(built_in | {"own": AgentEnv.local(sys.argv[2], [Task(id="a", prompt="Press.")])}) as env:
     if sys.argv[1] == "2":
-        evaluate(env, policy="expert", limit=5, rollouts=1, progress=False)
-    print(json.dumps(provenance.record(env)))
+        evaluate(env, policy="random", limit=6, rollouts=1, progress=False)
+    print(json.dumps(describe_worlds(env.suites)))
 """
-    first, second = (
-        json.loads(subprocess.check_output([sys.executable, "-c", script, n], env=os.environ | {"PYTHONHASHSEED": n}))
-        for n in "12"
-    )
-    assert provenance.changes(first, second) == []
-    assert {"the code of feedback", "the code of Wordle.score"} <= first["worlds"]["wordle"].keys()
-    assert "the code of CatchSimulator.step" in first["worlds"]["catch"]
-    # The package's own machinery is no part of a world, so that a new release changes none.
-    assert not [name for parts in first["worlds"].values() for name in parts if "World." in name]
+
+    def described(seed):
+        command = [sys.executable, "-c", script, seed, f"{inspect.getfile(in_file(CELL))}:Game"]
+        return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}))
+
+    assert (worlds := described("1")) == described("2")
+    # The package's own code is no part of a world, so that a new release changes none.
+    assert {world for world, parts in worlds.items() if any("source" in name for name in parts)} == {"own"}
 
 
-def test_another_python_is_named_in_place_of_all_the_code(tmp_path, caplog):
-    play(AgentEnv.local(world_of(CELL), TASKS), tmp_path)
-    settings = json.loads((tmp_path / "eval.json").read_text())
-    settings["made_from"]["python"] = "3.0"
-    (tmp_path / "eval.json").write_text(json.dumps(settings))
-    assert play(edited("+ BONUS", "- BONUS"), tmp_path).resumed == 0
-    assert "again, since Python was 3.0" in caplog.text
-
-
-def test_an_evaluation_of_the_first_release_resumes(tmp_path):
+def test_an_evaluation_of_the_first_release_resumes_if_the_user_says_so(tmp_path):
     shutil.copytree(ROOT / "tests/stored/first_release/counter_eval", tmp_path / "out")
-    with pytest.raises(SetupError, match="tasks was"):
-        play(AgentEnv.local(Counter, counter_tasks(3)), tmp_path / "out")
-    result = play(AgentEnv.local(Counter, counter_tasks(2)), tmp_path / "out", rollouts=2)
+    with pytest.raises(SetupError, match=r"an earlier release began it.*--allow-changes"):
+        play(AgentEnv.local(Counter, counter_tasks(2)), tmp_path / "out")
+    result = play(AgentEnv.local(Counter, counter_tasks(2)), tmp_path / "out", rollouts=2, allow_changes=True)
     assert (result.resumed, result.summary.rollouts) == (2, 4)
-    assert "A has no record of its world's code" in str(compare(tmp_path / "out", tmp_path / "out"))
+    assert "A was resumed in spite of changes: an earlier release" in str(compare(tmp_path / "out", tmp_path / "out"))
 
 
 def test_an_evaluation_leaves_a_training_run_s_summary_alone(tmp_path):

@@ -15,7 +15,7 @@ from agentenv_trl.runs.records import read_step_seconds, read_traces
 from agentenv_trl.runs.traces import TraceWriter
 from agentenv_trl.trl.warm_start import sft_dataset
 from tests.support.runs import played
-from tests.support.training import call, tiny_tokenizer, train
+from tests.support.training import call, make_trainer, tiny_tokenizer, train
 from tests.support.worlds import Counter, counter_tasks
 
 FILE = "episodes-rank0.jsonl"
@@ -178,6 +178,30 @@ def test_two_real_runs_share_a_folder(tmp_path, trainer):
     assert [trace.run_number for trace in read_traces(tmp_path)] == [1] * 8 + [2] * 8
 
 
+def test_ids_alone_say_which_steps_were_played_again_on_any_rank(tmp_path, monkeypatch):
+    attempts = [("a", "a1", range(4), 1), ("b", "b1", range(1), 2), ("a", "a2", range(2, 4), 2), ("a", "a3", [2], 1)]
+    for rank in (1, 0):  # The order in time says nothing.
+        monkeypatch.setenv("RANK", str(rank))
+        for run, attempt, steps, ranks in attempts:
+            for step in steps if rank < ranks else ():
+                TraceWriter(tmp_path)(played(phase="train", step=step, group="g", run=run, attempt=attempt))
+    kept = [(trace.run_number, trace.attempt, trace.step) for trace in read_traces(tmp_path)]
+    assert kept == [(1, "a1", 0), (1, "a1", 1), (2, "b1", 0), (1, "a3", 2), (2, "b1", 0)]
+
+
+def test_a_checkpoint_carries_its_run_to_the_trainer_that_resumes_it(tmp_path):
+    with AgentEnv.local(Counter, counter_tasks(), trace_dir=tmp_path / "traces") as env:
+        for resume in (None, str(tmp_path / "checkpoint-1")):
+            options = {"steps": 2, "save_strategy": "steps", "save_steps": 1, "output_dir": str(tmp_path)}
+            trainer = make_trainer(env, [call("add", amount=3)], **options)
+            trainer.evaluate(env.dataset.select(range(2)))
+            trainer.train(resume_from_checkpoint=resume)
+        trainer.train()
+    traces = [trace for trace in read_traces(tmp_path) if trace.phase == "train"][::4]
+    assert [(trace.run_number, trace.step) for trace in traces] == [(1, 0), (1, 1), (2, 0), (2, 1)]
+    assert (len({trace.run for trace in traces}), len({trace.attempt for trace in traces})) == (2, 3)
+
+
 def test_unreadable_traces_are_explained(tmp_path, caplog):
     with pytest.raises(SetupError, match="no traces below"):
         read_traces(tmp_path)
@@ -185,8 +209,8 @@ def test_unreadable_traces_are_explained(tmp_path, caplog):
     TraceWriter(tmp_path)(played())
     assert len(read_traces(tmp_path)) == 1
     assert "left out 3 lines" in caplog.text
-    (tmp_path / FILE).write_text('{"version": 2}\n')
-    with pytest.raises(SetupError, match="version 2"):
+    (tmp_path / FILE).write_text('{"version": 3}\n')
+    with pytest.raises(SetupError, match="version 3"):
         read_traces(tmp_path)
 
 

@@ -13,6 +13,9 @@ from unittest import mock
 import pytest
 
 from agentenv_trl import AgentEnv, compare, read_traces, report
+from agentenv_trl.runs import migrations
+from agentenv_trl.runs.identity import Identity
+from agentenv_trl.runs.summaries import identity_in
 from tests.support.recipes import ROOT
 
 HERE = Path(__file__).parent
@@ -21,10 +24,6 @@ FIRST, SECOND = RELEASES = ("first_release", "second_release")
 MADE_IN = "/where/it/was/made"
 CHECKPOINT, LAST_STEP = 2, 4
 """Each run was stopped after step 3, so that step's traces are stored and its weights are not."""
-
-same_python = pytest.mark.skipif(
-    sys.version_info[:2] != (3, 11), reason="The stored digests are of Python 3.11's code, so another plays again."
-)
 
 
 def load(path):
@@ -144,19 +143,29 @@ def test_evaluations_compare_within_a_release_and_across_two(a, b, capsys):
     assert json.loads(capsys.readouterr().out)["won"] == result.won
 
 
-@same_python
 @pytest.mark.parametrize("name", ["expert", "random", "unscored", "wordle"])
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_finished_evaluation_plays_nothing_again(release, name, project):
+def test_a_finished_evaluation_plays_nothing_again(release, name, project, capsys):
     folder = project / "evaluations" / name
     before, traces = load(folder / "summary.json"), (folder / "traces/episodes-rank0.jsonl").read_bytes()
-    # The first release's digest of tasks covers their files' absolute paths, so it too refused a copy of these.
-    has_moved_files = release == FIRST and name != "wordle"
-    give_the_command_again(release, f"evaluations/{name}", *["--allow-changes"] * has_moved_files)
+    with pytest.raises(AssertionError):  # Its world cannot be compared, so its figures may not pass for today's.
+        give_the_command_again(release, f"evaluations/{name}")
+    assert "another evaluation: an earlier release began it" in " ".join(capsys.readouterr().err.split())
+    give_the_command_again(release, f"evaluations/{name}", "--allow-changes")
     assert (folder / "traces/episodes-rank0.jsonl").read_bytes() == traces
     after = load(folder / "summary.json")
     for figure in ("tasks", "rollouts", "solve_rate", "reward", "pass_at", "endings", "unscored", "pass_rates"):
         assert after[figure] == before[figure]
+
+
+def test_an_old_evaluation_is_compared_on_what_it_stored_in_the_clear():
+    agent = HERE / SECOND / "project/evaluations/agent"
+    assert "A is from an earlier release" in str(compare(agent, agent))
+    stored = load(agent / "eval.json")
+    del stored["top_p"]  # The first release had no such setting.
+    old = identity_in(migrations.evaluation(stored, agent))
+    now = Identity({"top_p": 0.5}, worlds={"Agent": {"the number of train tasks": "4", "the train tasks": "#0"}})
+    assert old.changes(now) == ["top_p was 1.0, now 0.5", "the number of train tasks was 3, now 4"]
 
 
 def state_at(folder, step):
@@ -182,12 +191,15 @@ def assert_it_resumes(release, name):
     assert [(trace.run_number, trace.step) for trace in kept[::4]] == [(1, 0), (1, 1), (1, 2), (1, 3)]
     assert_traces_are(kept[: 4 * CHECKPOINT], traces[: 4 * CHECKPOINT])
 
-    # Where the world's code is not on record, the stored evaluations move to `earlier` and are played again.
+    rows = [json.loads(line) for line in (folder / "traces/episodes-rank0.jsonl").read_bytes().splitlines()]
+    assert len({tuple(row) for row in rows}) == 1  # `datasets` loads only rows with the same columns.
+
+    # The world's source cannot be compared, so the stored evaluations move to `earlier` and are played again.
     assert after.get("warm_start") == before.get("warm_start")
-    holder = after["earlier"][0] if release == FIRST or sys.version_info[:2] != (3, 11) else after
-    assert (holder.get("base"), holder["before"]) == (before.get("base"), before["before"])
-    if sys.version_info[:2] == (3, 11):
-        assert [change for entry in after.get("earlier", ()) for change in entry["changes"]] == []
+    (earlier,) = after["earlier"]
+    assert earlier["changes"] == []
+    for figures in before.keys() & {"base", "before"}:
+        assert before[figures].items() <= earlier[figures].items()
     return kept
 
 
@@ -205,14 +217,7 @@ def test_a_stopped_run_goes_on_from_its_checkpoint(release, name, project):
             assert new[task_id] == len({trace.group for trace in traces if trace.task_id == task_id})
 
 
-lost_base = pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="The warm start's adapter names its base model by the old absolute path, and --model does not replace it.",
-)
-
-
-@pytest.mark.parametrize("name", [pytest.param("counter", marks=lost_base), "wordle"])
+@pytest.mark.parametrize("name", ["counter", "wordle"])
 def test_a_stopped_run_goes_on_after_its_project_has_moved(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / SECOND / "project", tmp_path / "moved"))
     assert_it_resumes(SECOND, name)

@@ -59,9 +59,9 @@ class GymBackend(ClassBackend):
         return type(self), self._arguments
 
     def definition(self) -> dict[str, Any]:
-        _, make, _, unfinished_reward, _ = self._arguments
+        _, make, actions, unfinished_reward, _ = self._arguments
         made_by = vars(make) if is_dataclass(make) else make
-        return {"env": made_by, "unfinished_reward": unfinished_reward}
+        return {"env": made_by, "actions": actions, "unfinished_reward": unfinished_reward}
 
     def has_own_end(self, task: Task) -> bool:
         return True

@@ -55,8 +55,7 @@ class McpBackend(Backend):
 
     def definition(self) -> dict[str, Any]:
         servers = {name: server.model_dump(exclude={"env", "headers"}) for name, server in self._servers.items()}
-        no_faults = {} if self._rule.faults else {"faults": None}  # Stored runs record it so.
-        return {"servers": servers, **no_faults} | {name: getattr(self._options, name) for name in _DEFINING}
+        return {"servers": servers} | {name: getattr(self._options, name) for name in _DEFINING}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return self._tools

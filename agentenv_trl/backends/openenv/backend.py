@@ -30,8 +30,6 @@ class RemoteBackend(Backend):
 
     def definition(self) -> dict[str, Any]:
         options = self.sessions.options.model_dump(exclude_defaults=True)
-        if options.get("reward") == "last":  # Wherever the default gives a reward, it gives this one.
-            del options["reward"]
         return {**self._worlds.definition(), "address": self.sessions.address, **options}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:

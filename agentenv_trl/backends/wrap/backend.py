@@ -112,7 +112,7 @@ class WrapBackend(Backend):
         return {**row, ROUTE: task.id} if "task_id" in row else row
 
     def definition(self) -> dict[str, Any]:
-        return {"world": self.cls, "environment": self.factory, "faults": self._settings.faults}
+        return {"world": self.cls, "environment": self.factory}
 
     def warn_of_empty_prompt(self, row: Mapping[str, Any]) -> None:
         """Call this when `reset` gave no text. TRL then trains on an empty prompt, without a word."""

@@ -10,7 +10,7 @@ from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.task import Task
 from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe, Verdict
 from agentenv_trl.inspect.checks.repeats import differs, is_telling
-from agentenv_trl.inspect.inputs import task_content
+from agentenv_trl.runs.identity import task_content
 from agentenv_trl.runs.stats import grouped
 
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")

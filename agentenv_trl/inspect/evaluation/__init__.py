@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import math
 import os
 from collections import Counter
@@ -11,24 +12,28 @@ from pathlib import Path
 from typing import Any, Literal
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.task import Task
 from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.inspect import provenance
-from agentenv_trl.inspect.evaluation import output as folder
 from agentenv_trl.inspect.evaluation.players import SCRIPTED, choose_player
 from agentenv_trl.inspect.evaluation.results import Evaluation
 from agentenv_trl.inspect.evaluation.running import Job, play_jobs
-from agentenv_trl.inspect.fingerprints import weights_digest
-from agentenv_trl.inspect.inputs import EnvOrSource, TasksById, opened, tasks_digest
+from agentenv_trl.inspect.inputs import EnvOrSource, opened
 from agentenv_trl.rollout.expert_policy import require_expert
 from agentenv_trl.rollout.results import Result
 from agentenv_trl.rollout.served_policy import SamplingSettings
-from agentenv_trl.runs.records import Trace
-from agentenv_trl.runs.traces import TraceWriter
+from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.runs import summaries
+from agentenv_trl.runs.identity import Identity, describe_world, listed, weights_digest
+from agentenv_trl.runs.records import Trace, read_traces, trace_files
+from agentenv_trl.runs.stats import grouped
+from agentenv_trl.runs.traces import TraceWriter, new_id
 
 __all__ = ["Evaluation", "evaluate"]
 
 _MAX_ROLLOUTS = 10_000_000
+
+TasksById = dict[str, tuple[Suite, Task]]
 
 
 def evaluate(
@@ -74,21 +79,21 @@ def evaluate(
     _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
     path = None if output is None else Path(output).absolute()
+    writer = None if path is None else TraceWriter(path / summaries.TRACES)
     with opened(source) as env:
-        split, by_id = _tasks(env, split, None if path is None else TraceWriter(path / folder.TRACES))
+        split, by_id = _tasks(env, split, writer)
         chosen = dict(itertools.islice(by_id.items(), limit))
         if policy == "expert":
-            for worlds, _ in chosen.values():
-                require_expert(worlds)
-        for worlds in env.suites:
-            worlds.prepare(afresh=True)
+            for suite, _ in chosen.values():
+                require_expert(suite)
+        for suite in env.suites:
+            suite.prepare(afresh=True)
         player = choose_player(policy, model, tokenizer, base_url, api_key, sampling)
         earlier, mixed = list[Trace](), list[str]()
-        if path is not None:
-            weights = None if policy or base_url else weights_digest(model)
-            settings = _settings(player.name, split, by_id, seed) | ({} if policy else asdict(sampling))
-            settings["made_from"] = provenance.record(env, by_id, weights)
-            earlier, mixed = folder.resume(path, settings, allow_changes)
+        if path and writer:
+            settings = {"policy": player.name, "split": split, "seed": seed} | ({} if policy else asdict(sampling))
+            identity = _identity(settings, None if policy or base_url else weights_digest(model), by_id)
+            writer.run, earlier, mixed = _resume(path, identity, allow_changes)
         results = [_as_result(trace) for trace in earlier if trace.task_id in chosen]
         resumed = len(results)
         have = Counter(result.task_id for result in results if result.fault is None or not retry_unscored)
@@ -97,7 +102,7 @@ def evaluate(
         results += play_jobs(player, jobs, concurrency, resumed, progress)
     evaluation = Evaluation(player.name, split, tuple(results), resumed, path, tuple(mixed))
     if path is not None:
-        folder.write_json(path / folder.SUMMARY, {"version": folder.VERSION, **evaluation.as_dict()})
+        summaries.write_json(path / summaries.SUMMARY, {"version": summaries.FIGURES_VERSION, **evaluation.as_dict()})
     return evaluation
 
 
@@ -141,10 +146,35 @@ def _tasks(env: AgentEnv, split: str | None, writer: TraceWriter | None) -> tupl
     return "+".join(sorted({task.split for _, task in mixed})), by_id
 
 
-def _settings(policy: str, split: str, by_id: TasksById, seed: int) -> dict[str, Any]:
-    """A folder from the first release has no `made_from`, and records its tasks only by the digest here."""
-    worlds = sorted({suite.name for suite, _ in by_id.values()})
-    return {"policy": policy, "worlds": worlds, "split": split, "tasks": tasks_digest(by_id)[:16], "seed": seed}
+def _identity(settings: dict[str, Any], weights: str | None, by_id: TasksById) -> Identity:
+    by_suite = grouped(by_id.values(), lambda pair: pair[0])
+    worlds = {suite.name: describe_world(suite, [task for _, task in pairs]) for suite, pairs in by_suite.items()}
+    return Identity(json.loads(json.dumps(settings, default=repr)), weights, worlds)
+
+
+def _resume(folder: Path, identity: Identity, allow_changes: bool) -> tuple[str, list[Trace], list[str]]:
+    """Claim the folder. Return the evaluation's id, what it has played already, and every change that was allowed."""
+    traces = read_traces(folder / summaries.TRACES) if trace_files(folder / summaries.TRACES) else []
+    run_id, mixed = new_id(), []
+    if traces or (folder / summaries.SUMMARY).exists():  # A training run has a summary too, which must stay.
+        stored = summaries.read_evaluation(folder, "Choose another `output`.")
+    if traces:
+        earlier = summaries.identity_in(stored)
+        changed = earlier.changes(identity)
+        if not earlier.release:
+            changed.append("an earlier release began it, so its world's source and tasks cannot be compared")
+        if changed and not allow_changes:
+            raise SetupError(
+                f"{folder} holds another evaluation: {listed(changed)}. Choose another `output`. "
+                "If none of this affects the figures, resume it with --allow-changes."
+            )
+        run_id, mixed = stored.get("run_id", run_id), list(dict.fromkeys([*stored["mixed"], *changed]))
+    try:
+        (folder / summaries.TRACES).mkdir(parents=True, exist_ok=True)
+        summaries.write_evaluation(folder, {"run_id": run_id, **summaries.as_stored(identity), "mixed": mixed})
+    except OSError as error:
+        raise SetupError(f"Cannot write to {folder}: {error}. Choose another `output`.") from error
+    return run_id, traces, mixed
 
 
 def _as_result(trace: Trace) -> Result:

@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.inspect.evaluation import output
 from agentenv_trl.inspect.evaluation.results import plain
-from agentenv_trl.inspect.provenance import listed
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.runs import summaries
+from agentenv_trl.runs.identity import listed
 from agentenv_trl.runs.records import Trace, read_traces
 from agentenv_trl.runs.stats import Estimate, by_task, mean_estimate, metrics_by_task, pass_rates, rate_difference
 
@@ -42,7 +42,7 @@ class Comparison:
     """What differs between the evaluations, and what was left out."""
 
     def as_dict(self) -> dict[str, Any]:
-        return {"version": output.VERSION, **plain(asdict(self))}
+        return {"version": summaries.FIGURES_VERSION, **plain(asdict(self))}
 
     def __repr__(self) -> str:
         return printable("\n".join(self._lines()))
@@ -60,29 +60,27 @@ class Comparison:
 def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     """How much better the evaluation in the folder `b` is than that in `a`, on the tasks that both scored."""
     fix = "Give the `--output` of an `eval`. For a trained model, run `eval SOURCE --model FOLDER --output DIR` first."
-    settings = [output.read_settings(Path(folder), fix) for folder in (a, b)]
-    played = [read_traces(Path(folder, output.TRACES)) for folder in (a, b)]
+    stored = [summaries.read_evaluation(Path(folder), fix) for folder in (a, b)]
+    played = [read_traces(Path(folder, summaries.TRACES)) for folder in (a, b)]
     before, after = map(pass_rates, played)
     gains = {task: after[task] - before[task] for task in sorted(before.keys() & after.keys())}
-    # Unrelated worlds often number their tasks alike.
-    of_a, of_b = settings
-    unrelated = {*of_a["worlds"]}.isdisjoint(of_b["worlds"]) and of_a["tasks"] != of_b["tasks"]
-    if unrelated or not gains:
-        what = [f"the split {each['split']} of {', '.join(each['worlds'])}" for each in settings]
+    of_a, of_b = map(summaries.identity_in, stored)
+    if not (gains and of_a.shares_a_world(of_b)):  # Unrelated worlds often number their tasks alike.
+        what = [f"the split {each.settings['split']} of {', '.join(each.worlds)}" for each in (of_a, of_b)]
         raise SetupError(f"{a} ({what[0]}) and {b} ({what[1]}) have no scored task in common. Play the same in both.")
     solves = [by_task(traces, lambda trace: float(bool(trace.solved))) for traces in played]
     rewards = [by_task(traces, lambda trace: trace.reward or 0.0) for traces in played]
     ranked = sorted(gains, key=lambda task: -abs(gains[task]))
     return Comparison(
-        a=f"{a} ({of_a['policy']})",
-        b=f"{b} ({of_b['policy']})",
+        a=f"{a} ({of_a.settings['policy']})",
+        b=f"{b} ({of_b.settings['policy']})",
         tasks=len(gains),
         solve_rate=_paired(*solves)._replace(difference=rate_difference(list(gains.values()))),
         reward=_paired(*rewards),
         metrics=dict(_paired_metrics(*played)),
         won=[task for task in ranked if gains[task] > 0],
         lost=[task for task in ranked if gains[task] < 0],
-        notes=list(_notes(settings, played, len(gains))),
+        notes=list(_notes(stored, played, len(gains))),
     )
 
 
@@ -100,14 +98,15 @@ def _paired_metrics(a: list[Trace], b: list[Trace]) -> Iterator[tuple[str, Paire
             yield name, _paired(first[name], second[name])
 
 
-def _notes(settings: list[dict[str, Any]], played: list[list[Trace]], shared: int) -> Iterator[str]:
-    if changed := output.changes(*settings):
+def _notes(stored: list[dict[str, Any]], played: list[list[Trace]], shared: int) -> Iterator[str]:
+    a, b = identities = list(map(summaries.identity_in, stored))
+    if changed := a.changes(b):
         yield f"From A to B: {listed(changed)}."
-    for name, its_settings, traces in zip("AB", settings, played, strict=True):
+    for name, evaluation, identity, traces in zip("AB", stored, identities, played, strict=True):
         tasks, unscored = len({each.task_id for each in traces}), sum(bool(each.fault) for each in traces)
         if tasks > shared or unscored:
             yield f"Left out of {name}: {tasks - shared:,} of {tasks:,} tasks, and {unscored:,} unscored rollouts."
-        if mixed := its_settings.get("mixed"):
+        if mixed := evaluation["mixed"]:
             yield f"{name} was resumed in spite of changes: {listed(mixed)}."
-        if "made_from" not in its_settings:
-            yield f"{name} has no record of its world's code, so a change there would not show."
+        if not identity.release:
+            yield f"{name} is from an earlier release, so a change in its world's source or tasks may not show."

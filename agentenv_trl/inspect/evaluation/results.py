@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.inspect.provenance import listed
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout.results import Result
+from agentenv_trl.runs.identity import listed
 from agentenv_trl.runs.stats import Summary, grouped, pass_rates, summarize
 
 

@@ -1,0 +1,185 @@
+"""What a run or an evaluation was made from: its settings, its model's weights, and each world's source and tasks.
+
+Whatever may hold a key or an answer is kept only as a digest.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from agentenv_trl.backends.remote.address import is_loopback
+from agentenv_trl.core.task import Task
+from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.runs.source import CREDENTIAL, Source, digest
+from agentenv_trl.runs.stats import grouped
+
+OPERATIONAL = re.compile(r".*token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
+"""The keywords of `AgentEnv` that only say how to reach a world, and how long to wait for it."""
+_NO_PART_OF_A_WORLD = ("batch_step", "data_root", "probe_each_task", "split")
+_TASK_DEFAULTS = {name: each.get_default(call_default_factory=True) for name, each in Task.model_fields.items()}
+_SERVERS_TOOLS = "the server's tools"
+_WEIGHT_SAMPLES = 256
+_MAX_LISTED = 8
+
+Worlds = dict[str, dict[str, str]]
+"""For each world, its parts by the words that name them in a message."""
+
+
+def _release() -> str:
+    try:
+        return metadata.version("agentenv-trl")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Two runs are the same run if `changes` finds nothing between them."""
+
+    settings: dict[str, Any]
+    weights: str | None = None
+    worlds: Worlds = field(default_factory=dict)
+    teacher: Worlds = field(default_factory=dict)
+    release: str | None = field(default_factory=_release)
+    """That of this package. It is `None` for an older stored form, of whose worlds only some parts compare."""
+
+    def changes(self, now: "Identity") -> list[str]:
+        """How `now` differs, in words. What only one of the two knows is no difference."""
+        found = [f"{name} was {self.settings[name]!r}, now {now.settings[name]!r}" for name in self.other_settings(now)]
+        if self.weights and now.weights and self.weights != now.weights:
+            found.append("the model's weights changed")
+        is_whole = bool(self.release and now.release)
+        found += _changed_worlds(self.worlds, now.worlds, is_whole)
+        return found + [f"in the teacher, {each}" for each in _changed_worlds(self.teacher, now.teacher, is_whole)]
+
+    def other_settings(self, now: "Identity") -> list[str]:
+        """The names of those that differ. Files may move, where their content is on record."""
+
+        def has_moved(name: str) -> bool:
+            old, new = Path(str(self.settings[name])), Path(str(now.settings[name]))
+            if name in ("model_name_or_path", "policy"):
+                return bool(self.weights) and new.is_dir() and old.name == new.name
+            return name in ("source", "tasks") and bool(self.release)
+
+        differing = (name for name, value in now.settings.items() if self.settings.get(name, value) != value)
+        return [name for name in differing if not has_moved(name)]
+
+    def blind_spot(self, now: "Identity") -> str | None:
+        """Why a world may have changed although `changes` finds nothing."""
+        if any(_SERVERS_TOOLS in parts for parts in now.worlds.values()):
+            return "A server's code cannot be seen"
+        return None if self.release == now.release else "Another release of agentenv_trl played the world"
+
+    def shares_a_world(self, other: "Identity") -> bool:
+        """Whether a world has the same name or the same tasks in both."""
+
+        def marks(worlds: Worlds) -> set[str]:
+            parts = (part for each in worlds.values() for part in each.items())
+            return {*worlds, *(value for name, value in parts if name.endswith("tasks") and value.startswith("#"))}
+
+        return not marks(self.worlds).isdisjoint(marks(other.worlds))
+
+
+def _changed_worlds(earlier: Worlds, now: Worlds, is_whole: bool) -> Iterator[str]:
+    if earlier and now and earlier.keys() != now.keys():
+        yield f"the world was {', '.join(earlier)}, now {', '.join(now)}"
+        return
+    for world in (each for each in now if each in earlier):
+        where = f"{world}: " if len(now) > 1 else ""
+        for name in now[world] | earlier[world]:
+            old, new = earlier[world].get(name), now[world].get(name)
+            if old and new and old != new:
+                yield f"{where}{name} changed" if new.startswith("#") else f"{where}{name} was {old}, now {new}"
+            elif is_whole and old != new:
+                yield f"{where}{name} is {'new' if new else 'gone'}"
+
+
+def listed(items: list[str], separator: str = "; ", most: int = _MAX_LISTED) -> str:
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join(items[:most] + more)
+
+
+def describe_worlds(suites: Iterable[Suite]) -> Worlds:
+    return {suite.name: describe_world(suite, list(suite.tasks.values())) for suite in suites}
+
+
+def describe_world(suite: Suite, tasks: list[Task]) -> dict[str, str]:
+    """A setting that is left at its default is not listed, so a release that adds one changes no world."""
+    given = suite.settings.model_dump(exclude_defaults=True) | suite.backend.definition()
+    keywords = {name: value for name, value in given.pop("world_kwargs", {}).items() if not CREDENTIAL.fullmatch(name)}
+    source, parts = Source(getattr(given.get("world"), "__module__", "").partition(".")[0]), {}
+    if given.keys() & {"address", "servers"}:
+        toolsets = {toolset.key: toolset for toolset in map(suite.toolset, tasks)}
+        parts[_SERVERS_TOOLS] = digest(sorted({_as_text(each.schemas) for each in toolsets.values()}))
+    if address := given.pop("address", None):  # A server on this machine often takes whichever port is free.
+        parts["the address"] = "this machine" if is_loopback(address.host) else address.url
+    if isinstance(baseline := given.pop("baseline", getattr(given.get("world"), "baseline", None)), str | Path):
+        parts["the baseline"] = digest(_files_digest(baseline))
+    for name, value in given.items():
+        if not (value is None or name in _NO_PART_OF_A_WORLD or OPERATIONAL.fullmatch(name)):
+            parts[name] = digest(source.plain(value))
+    parts |= {f"world_kwargs.{name}": digest(source.plain(value)) for name, value in keywords.items()}
+    parts |= {f"the source of {name}": each for name, each in source.digests().items()}
+    for split, its in grouped(tasks, lambda task: task.split).items():
+        parts |= {f"the number of {split} tasks": f"{len(its):,}", f"the {split} tasks": _tasks_digest(suite, its)}
+    return parts
+
+
+def _tasks_digest(suite: Suite, tasks: Iterable[Task]) -> str:
+    """A task's files count by their content, so they may move."""
+    hashed, content_of = hashlib.sha256(), functools.cache(_files_digest)
+    for task in sorted(tasks, key=lambda task: task.id):
+        files = [(file.dest or Path(file.src).name, file.checksum or content_of(file.src)) for file in task.files]
+        content = task_content(task.model_copy(update={"files": files}) if files else task)
+        row = suite.backend.row(task)  # A wrapped class keeps its data here.
+        hashed.update(ascii((task.id, task.seed, content, _as_text(row))).encode())
+    return digest(hashed.hexdigest())
+
+
+def task_content(task: Task) -> str:
+    """All that sets a problem apart but its seed."""
+    given = {name: value for name, value in vars(task).items() if value != _TASK_DEFAULTS[name]}
+    return _as_text({name: value for name, value in given.items() if name not in ("id", "split", "seed")})
+
+
+def _as_text(content: object) -> str:
+    """The text is alike in every process."""
+    try:
+        return json.dumps(content, sort_keys=True, default=_without_addresses)
+    except (TypeError, ValueError):  # A config may have keys that JSON cannot hold.
+        return _without_addresses(content)
+
+
+def _without_addresses(value: object) -> str:
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(repr, value)))
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value.tolist() if hasattr(value, "tolist") else value))
+
+
+def _files_digest(path: str | os.PathLike[str]) -> str:
+    """The content of a file, or the names and content of those in a folder."""
+    top = Path(path)
+    if top.is_dir():
+        files = sorted(file for file in top.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+        return digest([(file.relative_to(top).as_posix(), _files_digest(file)) for file in files])
+    try:
+        with top.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:  # The episode that needs the file will say what is wrong with it.
+        return ""
+
+
+def weights_digest(model: Any) -> str | None:
+    """For a loaded model or a model's folder. A name on the Hub or on a server gives `None`."""
+    if isinstance(model, str | os.PathLike):
+        files = sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("*_model*.bin")])
+        return digest([_files_digest(file) for file in files]) if files else None
+    tensors = [weight.detach().flatten() for weight in model.parameters() if not weight.is_meta]
+    return digest([tensor[:: max(1, len(tensor) // _WEIGHT_SAMPLES)].float().tolist() for tensor in tensors])

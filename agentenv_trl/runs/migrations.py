@@ -1,0 +1,120 @@
+"""Turns what earlier releases stored into today's form, so that no other module has to know an older one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from agentenv_trl.core.errors import SetupError
+
+TRACES_VERSION = RUN_VERSION = EVALUATION_VERSION = 2
+
+Stored = dict[str, Any]
+
+
+def _is_current(stored: Stored, current: int, path: Path) -> bool:
+    if (version := stored["version"]) not in range(1, current + 1):
+        raise SetupError(
+            f"{path} is of version {version!r:.20}, and this release of agentenv_trl reads up to version {current}. "
+            "Upgrade it, with `pip install --upgrade agentenv-trl`."
+        )
+    return bool(version == current)
+
+
+def run_summary(stored: Stored, path: Path, traced_worlds: Callable[[], Iterable[str]]) -> Stored:
+    """A run's `summary.json`. The first release named the worlds only in the traces, and kept no intervals."""
+    if _is_current(stored, RUN_VERSION, path):
+        return stored
+    no_intervals = {"intervals": dict.fromkeys(("solve_rate", "reward"), (None, None))}
+    figures = {name: no_intervals | stored[name] for name in ("base", "before", "after") if name in stored}
+    made_from = stored.get("made_from") or {"worlds": {world: {} for world in traced_worlds()}}
+    return {"settings": {}, **stored, **figures, "version": RUN_VERSION, "made_from": _made_from(made_from)}
+
+
+def evaluation(stored: Stored, path: Path) -> Stored:
+    """An evaluation's `eval.json`."""
+    if _is_current(stored, EVALUATION_VERSION, path):
+        return stored
+    others = ("version", "worlds", "tasks", "made_from", "mixed")
+    settings = {name: value for name, value in stored.items() if name not in others}
+    if "temperature" in settings:  # The first release had neither setting.
+        settings = {"top_p": 1.0, "repetition_penalty": 1.0} | settings
+    made_from = _made_from(stored.get("made_from") or {"worlds": {world: {} for world in stored["worlds"]}})
+    for parts in made_from["worlds"].values():
+        parts["the set of tasks"] = f"#{stored['tasks']}"
+    return {"settings": settings, "made_from": made_from, "mixed": stored.get("mixed", [])}
+
+
+def _made_from(old: Stored) -> Stored:
+    """The digests of code and tasks keep their old names, so they are compared only with others of version 1."""
+    worlds: dict[str, dict[str, str]] = {world: {} for world in old["worlds"]}
+    for world, parts in old["worlds"].items():
+        for name, value in parts.items():
+            worlds[world][name] = value.removeprefix("~")
+            if name.startswith("the set of "):
+                worlds[world][name.replace("set", "number", 1)] = value.partition(" ")[0]
+    return {"weights": old.get("weights"), "worlds": worlds, "release": None}
+
+
+def trace(row: Stored, path: Path) -> Stored:
+    if _is_current(row, TRACES_VERSION, path):
+        return row
+    return {"attempt": "", "reason": "", **row, "crash": row.get("crash") or "unknown" * (row["ending"] == "crashed")}
+
+
+def trace_like(row: Stored, first: Stored) -> Stored:
+    """A row in the form of its folder's `first` one, since `datasets` cannot load rows with different columns."""
+    if first.get("version") != 1:
+        return row
+    return {name: row[name] for name in first if name in row} | {"version": 1, "run": row["attempt"] or row["run"]}
+
+
+def attempts(traces: list[Any]) -> list[tuple[str, list[Any]]]:
+    """The run and the traces of each attempt, among those of a folder that have a step and name no attempt.
+
+    Version 1 named none. Neither do TRL's own trainers, which tell an environment nothing.
+    """
+    found: list[tuple[str, list[Any]]] = []
+    for stretch in _stretches(trace for trace in traces if trace.path == traces[0].path):
+        found.append((_run_of(stretch, found), stretch))
+    # Every rank plays every step, so another rank's trace joins the first rank's that ended nearest to it.
+    same_step = defaultdict(list)
+    for _, stretch in found:
+        for trace in stretch:
+            same_step[trace.phase, trace.step].append((trace.time, stretch))
+    anywhere = [(stretch[-1].time, stretch) for _, stretch in found]
+    for trace in (trace for trace in traces if trace.path != traces[0].path):
+        min(same_step[trace.phase, trace.step] or anywhere, key=lambda each: abs(each[0] - trace.time))[1].append(trace)
+    return found
+
+
+def _stretches(traces: Iterable[Any]) -> list[list[Any]]:
+    """The episodes of each writer, cut where its step goes back. Several writers may take turns in a file."""
+    stretches: list[list[Any]] = []
+    current: dict[str, list[Any]] = {}
+    steps: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for trace in traces:
+        stretch = current.get(trace.run)
+        if stretch is None or (trace.group is not None and trace.step < steps[trace.run].get(trace.phase, 0)):
+            trained = steps.pop(trace.run, {}).get("train", 0)
+            moved: list[Any] = []
+            # The next run may have begun with an evaluation, although the last one had none.
+            while stretch and stretch[-1].phase != "train" and stretch[-1].step <= trace.step < trained:
+                moved.insert(0, stretch.pop())
+            stretches.append(stretch := moved)
+            current[trace.run] = stretch
+        stretch.append(trace)
+        steps[trace.run][trace.phase] = trace.step
+    return stretches
+
+
+def _run_of(stretch: list[Any], earlier: list[tuple[str, list[Any]]]) -> str:
+    """A stretch that starts at step 0 is a new run. A later start resumes the last run that got so far."""
+    start = next((trace.step for trace in stretch if trace.phase == "train"), stretch[-1].step)
+    worlds, played = {trace.world for trace in stretch}, {(trace.phase, trace.step) for trace in stretch}
+    related = [(run, its) for run, its in reversed(earlier) if any(trace.world in worlds for trace in its)]
+    if related and start:
+        return next((run for run, its in related if any(trace.step >= start - 1 for trace in its)), related[0][0])
+    if related and not any(each.phase == "train" or each.step or (each.phase, 0) in played for each in related[0][1]):
+        return related[0][0]  # A notebook may evaluate in one cell, and train in the next.
+    return f"#{len(earlier)}"
