@@ -42,6 +42,7 @@ class Options:
     skip_checks: list[str] | None = _option(None, "Checks to leave out, by name.")  # noqa: RUF009
     vllm_fallback: bool = _option(True, "Go on without vLLM if it cannot start.")
     _: KW_ONLY
+    allow_changes: bool = _option(False, "Go on from the folder's run in spite of a change.")
     sampler: Literal["auto", "trl"] = _option("auto", "auto, or trl for TRL's own, in lockstep.")
     fast_learning: bool = _option(True, "Skip work that cannot change the gradient.")
     adaptive_sampling: bool = _option(False, "Draw tasks with equal rewards less often.")
