@@ -53,7 +53,7 @@ def _damage(checkpoint: Path) -> str | None:
 def _is_whole(file: Path) -> bool:
     try:
         if file.suffix == ".safetensors":
-            safe_open(file, "pt")  # this compares the header with the file's size
+            safe_open(file, "pt")  # This compares the header with the file's size.
         elif file.suffix == ".json":
             json.loads(file.read_bytes())
     except (SafetensorError, OSError, ValueError):
@@ -73,7 +73,7 @@ class GivenSettings(TrainerCallback):  # type: ignore[misc]
             logger.warning("With %s, a resumed run keeps its checkpoint's learning rate.", type(schedule).__name__)
             return
         groups = schedule.optimizer.param_groups
-        groups[0]["weight_decay"] = args.weight_decay  # the other group holds the biases and norms, which never decay
+        groups[0]["weight_decay"] = args.weight_decay  # The other group holds the biases and norms, which never decay.
         for group in groups:
             group["initial_lr"] = args.learning_rate
             if "adam" in args.optim:

@@ -63,12 +63,13 @@ class Run:
             raise SetupError(f"--report_to {tracker} needs that package. Run `pip install {tracker}`.")
         self._vllm_problem, self._fell_back = vllm_problem(), False
         if options.from_scratch:
-            transformers.logging.disable_progress_bar()  # loading and saving take no time
+            transformers.logging.disable_progress_bar()  # Loading and saving take no time.
         self._before_vllm = rendezvous(), torch.distributed.is_initialized()
         self._checkpoint = checkpoint_to_resume(config, self.say)
         self._warm_start = self.folder / "warm_start"
         self.summary = folder.open_summary(options, config, identity, self._checkpoint, self.say)
         self.summary["plan"] = None
+        self._ranks.wait_for_everyone()
         if self._ranks.is_main_process:
             follow_moved_model(self.folder, options.model_name_or_path)
         self._ranks.wait_for_everyone()
@@ -169,9 +170,9 @@ class Run:
         """GRPO, from the last checkpoint if there is one. The model is saved in the output folder."""
         self._checkpoint = checkpoint_to_resume(self.config)
         if not folder.is_finished(self.summary, self.config, self._checkpoint):
-            self.summary.pop("after", None)  # it is of other weights than those that will be saved
+            self.summary.pop("after", None)  # It is of other weights than those that will be saved.
         state = self._checkpoint and TrainerState.load_from_json(Path(self._checkpoint, "trainer_state.json"))
-        if state and 0 < self.config.max_steps <= state.global_step:  # resuming would take one step too many
+        if state and 0 < self.config.max_steps <= state.global_step:  # Resuming would take one step too many.
             self.say(f"GRPO: {self._checkpoint} has all its steps")
             load_weights(self.trainer.model, Path(str(self._checkpoint)))
             self.trainer.state = state
@@ -305,7 +306,7 @@ class Run:
     def _make_trainer(self, model: Any, tokenizer: Any, config: Any) -> Any:
         from agentenv_trl.trl.trainer import AgentGRPOTrainer  # This imports vLLM and Trackio, so it comes late.
 
-        config.model_init_kwargs = None  # the model is already loaded with them
+        config.model_init_kwargs = None  # The model is already loaded with them.
         rows, prompts = self.env.dataset, config.generation_batch_size // config.num_generations
         trainer = AgentGRPOTrainer(
             model=model,

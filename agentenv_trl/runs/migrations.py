@@ -26,7 +26,7 @@ def run_summary(stored: Stored, path: Path, traced_worlds: Callable[[], Iterable
     if _is_current(stored, RUN_VERSION, path):
         return stored
     no_intervals = {"intervals": dict.fromkeys(("solve_rate", "reward"), (None, None))}
-    figures = {name: no_intervals | stored[name] for name in ("base", "before", "after") if name in stored}
+    figures: Stored = {name: no_intervals | stored[name] for name in ("base", "before", "after") if name in stored}
     made_from = stored.get("made_from") or {"worlds": {world: {} for world in traced_worlds()}}
     return {"settings": {}, **stored, **figures, "version": RUN_VERSION, "made_from": _made_from(made_from)}
 
@@ -112,7 +112,9 @@ def _run_of(stretch: list[Any], earlier: list[tuple[str, list[Any]]]) -> str:
     """A stretch that starts at step 0 is a new run. A later start resumes the last run that got so far."""
     start = next((trace.step for trace in stretch if trace.phase == "train"), stretch[-1].step)
     worlds, played = {trace.world for trace in stretch}, {(trace.phase, trace.step) for trace in stretch}
-    related = [(run, its) for run, its in reversed(earlier) if any(trace.world in worlds for trace in its)]
+    related: list[tuple[str, list[Any]]] = [
+        (run, its) for run, its in reversed(earlier) if any(trace.world in worlds for trace in its)
+    ]
     if related and start:
         return next((run for run, its in related if any(trace.step >= start - 1 for trace in its)), related[0][0])
     if related and not any(each.phase == "train" or each.step or (each.phase, 0) in played for each in related[0][1]):

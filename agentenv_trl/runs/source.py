@@ -52,9 +52,13 @@ class Source:
         self._package = package
         self._texts: defaultdict[str, set[str]] = defaultdict(set)
         self._seen: set[object] = set()
+        self._unread: list[tuple[str, Namespace]] = []
 
     def digests(self) -> dict[str, str]:
         """By the name of the function, class or variable."""
+        while self._unread:
+            text, namespace = self._unread.pop()
+            self._add_names(_globals_in(_scope(text)), set(re.findall(r"\.(\w+)", text)), namespace)
         return {name: digest(sorted(texts)) for name, texts in sorted(self._texts.items())}
 
     def plain(self, value: Any, depth: int = 0) -> Any:
@@ -124,19 +128,19 @@ class Source:
                 names = {name for each in _nested(code.__code__) for name in each.co_names}
                 self._add_names(names, names, namespace)
             values = _enclosed(code) if "<locals>" in path or not text else {}
-        # What a function handed to the code that it made is in no text.
-        made = "\n".join(map(ast.unparse, _nodes(namespace, path[:3]) or _nodes(namespace, path[:1])))
-        for name, value in values.items():
-            self._add_value(name, value, made)
+        for name, value in values.items():  # What a function handed to the code that it made is in no text.
+            made = "\n".join(map(ast.unparse, _nodes(namespace, path[:3]) or _nodes(namespace, path[:1])))
+            self._add_value(name, value, made.replace("self.", "") if isinstance(code, type) else made)
 
     def _add_text(self, label: str, text: str, namespace: Namespace) -> None:
-        if text and text not in self._texts[label]:
-            self._texts[label].add(text)
-            self._add_names(_globals_in(_scope(text)), set(re.findall(r"\.(\w+)", text)), namespace)
+        if text and (text, id(namespace)) not in self._seen:
+            self._seen.add((text, id(namespace)))
+            self._unread.append((text, namespace))
+        self._texts[label].add(text)
 
     def _add_value(self, name: str, value: Any, text: str) -> None:
         """Count the value, unless it is a key, or state that `text` changes."""
-        changes_it = rf"\b{name}({_CHANGES_IT})|\.{name} [-+]= |\b(global|nonlocal) .*\b{name}\b"
+        changes_it = rf"(?<![.\w]){name}({_CHANGES_IT})|(?<!self)\.{name} [-+]= |\b(global|nonlocal) .*\b{name}\b"
         if not (CREDENTIAL.fullmatch(name) or re.search(changes_it, text)):
             self._texts[name].add(digest(self.plain(value)))
 
@@ -155,17 +159,18 @@ class Source:
 
     def _add_variable(self, name: str, value: Any, namespace: Namespace) -> None:
         statements = _statements(namespace, name)
-        # A number counts by its value too, since it may come from the command line.
-        if isinstance(value, numbers.Number) or not statements:
+        # A number may come from the command line, and a literal's file may have been edited since it was imported.
+        is_literal = any(isinstance(getattr(each, "value", None), ast.Constant) for each in statements[:1])
+        if isinstance(value, numbers.Number) or (is_literal and isinstance(value, str)) or not statements:
             self._add_value(name, value, "\n".join(_cells(namespace)))
         for statement in statements:
             if not isinstance(statement, ast.ImportFrom):
                 self._add_text(name, ast.unparse(statement), namespace)
-            for node in ast.walk(statement):
-                if isinstance(node, ast.ImportFrom):
-                    originals = {alias.name for alias in node.names if (alias.asname or alias.name) == name}
-                    for module in [each for each in sys.modules if f".{each}".endswith(f".{node.module}")]:
-                        self._add_names(originals, set(), vars(sys.modules[module]) if self._is_users(module) else {})
+            for node in (each for each in ast.walk(statement) if isinstance(each, ast.ImportFrom)):
+                originals = {alias.name for alias in node.names if (alias.asname or alias.name) == name}
+                for path, module in list(sys.modules.items()):
+                    if module is not None and f".{path}".endswith(f".{node.module}") and self._is_users(path):
+                        self._add_names(originals, set(), vars(module))
 
 
 def _place(code: type | FunctionType) -> tuple[Namespace, list[str]]:

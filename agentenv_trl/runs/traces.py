@@ -166,7 +166,7 @@ def _append(path: Path, line: bytes) -> None:
                 line = line[file.write(line) :]
         except OSError:
             file.truncate(size)
-            if not size:  # `datasets` cannot start from an empty file
+            if not size:  # `datasets` cannot start from an empty file.
                 path.unlink()
             raise
 
@@ -176,7 +176,7 @@ def _lock(file: BinaryIO) -> None:
     if sys.platform != "win32":
         import fcntl
 
-        with contextlib.suppress(OSError):  # some network file systems have no locks
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(file, fcntl.LOCK_EX)
 
 

@@ -27,6 +27,7 @@ from agentenv_trl import World, tool
 BONUS, PRICES, PATTERN = 0.5, {"win": 1, "draw": {"a", "b"}}, re.compile("yes")
 API_KEY = "first"
 HERE, CACHE, EPISODES, LOCK = os.getcwd(), {}, 0, threading.Lock()
+ANSWER = "Pressed."
 UNUSED = 1
 TABLE = numpy.arange(7)
 TABLE[1] = 9
@@ -85,7 +86,7 @@ class Game(Base):
         self.count += 1
         self.lives -= 1
         self.finish()
-        return "Pressed."
+        return ANSWER
 
     def score(self, reply):
         if PATTERN.match(reply):
@@ -207,11 +208,12 @@ def test_code_with_no_text_is_known_by_what_was_compiled(tmp_path):
             play(world_of(edited(old, new)), tmp_path)
 
 
-def test_a_file_that_was_edited_after_its_import_never_passes_for_the_new_code(in_file, tmp_path):
-    stale, new = in_file(CELL), edited("+ BONUS", "- BONUS")
+@pytest.mark.parametrize("edit", [("+ BONUS", "- BONUS"), ("0.5", "0.6"), ("Pressed.", "Pushed.")])
+def test_a_file_that_was_edited_after_its_import_never_passes_for_the_new_code(edit, in_file, tmp_path):
+    stale, new = in_file(CELL), edited(*edit)
     Path(inspect.getfile(stale)).write_text(new)
     play(AgentEnv.local(stale, TASKS), tmp_path)
-    with pytest.raises(SetupError, match="the source of Game changed"):
+    with pytest.raises(SetupError, match=r"the source of \w+ changed"):
         play(AgentEnv.local(in_file(new), TASKS), tmp_path)
 
 

@@ -22,14 +22,14 @@ _CHUNK_LINE = '<script type="text/plain" class="chunk"'
 if TYPE_CHECKING:
     _Path = Path
 else:
-    _Path = type(Path())  # before Python 3.12, `Path` itself cannot be subclassed
+    _Path = type(Path())  # Before Python 3.12, `Path` itself cannot be subclassed.
 
 
 class Report(_Path):
     """The path of a report. As the last value of a notebook cell, it shows the report."""
 
     def _repr_html_(self) -> str | None:
-        if self.name != NAME or not self.is_file():  # `parent` and the like are of this class too
+        if self.name != NAME or not self.is_file():  # `parent` and the like are of this class too.
             return None
         # A notebook stores what it shows, so it gets the first chunks alone, which are an even sample.
         lines, spent = [], 0

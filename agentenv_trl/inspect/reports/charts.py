@@ -16,7 +16,7 @@ from agentenv_trl.runs.records import Trace
 from agentenv_trl.runs.stats import flat_share, grouped, is_flat, pass_rates
 
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
-_GREY = "#858d9b"  # reads on a light page and on a dark one
+_GREY = "#858d9b"  # It reads on a light page and on a dark one.
 _MAX_POINTS = 120
 _STYLE: Any = {
     "svg.fonttype": "none",
