@@ -172,8 +172,11 @@ def test_a_summary_without_intervals_or_options_resumes(tmp_path, capsys):
     older = summary(tmp_path)
     del older["plan"], older["made_from"], older["settings"]["option"], older["before"]["intervals"]
     (tmp_path / "summary.json").write_text(json.dumps(older | {"version": 1}))
+    run_recipe("grpo_wordle", output_dir=tmp_path)
+    assert "These games were played earlier" in capsys.readouterr().out
     run_recipe("grpo_wordle", output_dir=tmp_path, max_steps=3)
-    assert (summary(tmp_path)["steps"], summary(tmp_path)["before"]) == (3, older["before"])
+    assert summary(tmp_path)["steps"] == 3
+    assert older["before"].items() <= summary(tmp_path)["earlier"][0]["before"].items()
 
 
 @pytest.mark.parametrize("kind", ["scratch", "adapter", "whole", "vision adapter"])
