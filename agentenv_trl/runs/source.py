@@ -9,6 +9,7 @@ import argparse
 import ast
 import contextlib
 import datetime
+import dis
 import enum
 import functools
 import hashlib
@@ -125,8 +126,9 @@ class Source:
             if not text or code.__code__ not in _compiled(_file_text(namespace)):
                 self._texts[label].add(digest([self.plain(code.__code__), "" if text else code.__doc__]))
             if not text:
-                names = {name for each in _nested(code.__code__) for name in each.co_names}
-                self._add_names(names, names, namespace)
+                steps = [step for each in _nested(code.__code__) for step in dis.get_instructions(each)]
+                names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+                self._add_names(names, {step.argval for step in steps if step.opcode in dis.hasname}, namespace)
             values = _enclosed(code) if "<locals>" in path or not text else {}
         for name, value in values.items():  # What a function handed to the code that it made is in no text.
             made = "\n".join(map(ast.unparse, _nodes(namespace, path[:3]) or _nodes(namespace, path[:1])))

@@ -20,7 +20,7 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 # The threads that could leak: ours, a server's and TRL's loop. The last stops when its trainer is collected.
 COUNT_LEAKS = """
 import gc, threading, psutil
-from agentenv_trl.rollout import shutdown
+from agentenv_trl.core import shutdown
 gc.collect()
 for thread in threading.enumerate():
     if "GRPOTrainer" in thread.name or "serv" in thread.name.lower():

@@ -197,6 +197,17 @@ def test_a_later_cell_counts_if_it_changes_what_the_world_uses(cell, in_cell, tm
         play(AgentEnv.local(in_cell(cell), TASKS), tmp_path)
 
 
+def test_a_lambda_counts_with_the_names_that_it_uses_and_no_others(world_of, tmp_path):
+    def table(source):
+        reward = world_of(f"{source}\nGame.mark = lambda reply, row: worth(0) and row.config").mark
+        return AgentEnv.from_dataset([{"prompt": "Say."}], reward=reward)
+
+    play(table(CELL), tmp_path)
+    assert play(table(edited('"max_steps": 5', '"max_steps": 50')), tmp_path).resumed == 1
+    with pytest.raises(SetupError, match="the source of worth changed"):
+        play(table(edited("scale=2", "scale=3")), tmp_path)
+
+
 def test_code_with_no_text_is_known_by_what_was_compiled(tmp_path):
     def world_of(source):
         exec(source, namespace := {"__name__": "__main__"})
