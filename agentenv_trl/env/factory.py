@@ -12,8 +12,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar, cast
 
+from agentenv_trl.backends.wrap.backend import Reservation
 from agentenv_trl.chat.messages import as_blocks, without_optional
 from agentenv_trl.chat.schemas import difference
 from agentenv_trl.core import runtime
@@ -95,6 +97,8 @@ class BaseEnvironment:
     _episode: Episode | None = None
     _unreported = False
     _is_ranked_by_trainer = False
+    _agentenv_reservation: Reservation | None = None
+    """Only a wrapped class has one."""
 
     def __init__(self) -> None:
         check_get_reward()  # TRL's trainers make an instance as they start, which is the time to stop them.
@@ -129,6 +133,11 @@ class BaseEnvironment:
         if episode.over:
             raise_if_fatal([runtime.wait(episode.outcome).fault])
         return _for_trl(joined([*task.pictures.values(), prompt_suffix(task, observation)], "")) or None
+
+    @classmethod
+    def _bases(cls, suite: Suite) -> tuple[type, ...]:
+        """The bases of the suite's classes. A wrapped class adds the user's."""
+        return (cls,)
 
     @classmethod
     def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
@@ -188,8 +197,12 @@ class Environment(BaseEnvironment):
         return self._spec.counter.rankers[suite.name].reward(self._playing(), outcome, batch)
 
 
-class _EnvironmentType(type):
+@cache
+def _metaclass(base: type) -> type:
     """A metaclass is the only hook that pickle offers for a class made at run time."""
+    metaclass = type("EnvironmentType", (base,), {})
+    copyreg.pickle(metaclass, _reduce)
+    return metaclass
 
 
 _classes: "weakref.WeakValueDictionary[str, type[BaseEnvironment]]" = weakref.WeakValueDictionary()
@@ -199,7 +212,8 @@ def environment_class(spec: ClassSpec) -> type[BaseEnvironment]:
     if (cls := _classes.get(spec.uid)) is None:
         toolset = spec.suite.toolset(spec.sample)
         namespace = {name: _method(tool) for name, tool in toolset.items()}
-        made: Any = _EnvironmentType(spec.name, (spec.base,), {**namespace, "_spec": spec, "_toolset": toolset})
+        bases = spec.base._bases(spec.suite)
+        made: Any = _metaclass(type(bases[-1]))(spec.name, bases, {**namespace, "_spec": spec, "_toolset": toolset})
         cls = _classes[spec.uid] = made
     return cls
 
@@ -221,9 +235,6 @@ def _reduce(cls: Any) -> Any:
     return (environment_class, (cls._spec,)) if "_spec" in vars(cls) else cls.__qualname__
 
 
-copyreg.pickle(_EnvironmentType, _reduce)
-
-
 def task_in_row(suite: Suite, row: dict[str, Any]) -> Task:
     is_streamed = suite.stream is not None and row.get(STREAMED_TASK)
     return cast(Task, pickle.loads(row[STREAMED_TASK])) if is_streamed else suite.task(row["task_id"])
@@ -232,6 +243,10 @@ def task_in_row(suite: Suite, row: dict[str, Any]) -> Task:
 def playing_in(environment: object) -> tuple[Suite, Episode] | None:
     """The suite and the episode of an environment that has been reset, or `None` for a plain TRL class."""
     return (environment._spec.suite, environment._playing()) if isinstance(environment, BaseEnvironment) else None
+
+
+def reservation_of(environment: object) -> Reservation | None:
+    return environment._agentenv_reservation if isinstance(environment, BaseEnvironment) else None
 
 
 def suite_of(factory: object) -> Suite | None:

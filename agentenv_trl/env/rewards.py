@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.wrap.backend import ROUTE
-from agentenv_trl.backends.wrap.view import View
+from agentenv_trl.backends.wrap.view import view_of
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.ranking import Standing, ranked
-from agentenv_trl.env.factory import BaseEnvironment, playing_in
+from agentenv_trl.env.factory import playing_in, reservation_of
 from agentenv_trl.trl_internals import calls_get_reward
 
 RewardFunction = Callable[..., Any]
@@ -120,8 +120,8 @@ def _sound_columns(columns: dict[str, Any], failed: list[bool]) -> dict[str, Any
 def _unwrap(columns: dict[str, Any]) -> None:
     """Put in the user's instances, and the values of theirs that a mix had to replace with its own."""
     for place, environment in enumerate(columns["environments"]):
-        hold = getattr(environment, "_agentenv_hold", None) if isinstance(environment, BaseEnvironment) else None
-        if hold is not None and hold.instance is not None:
-            columns["environments"][place] = View(hold.instance)
-            for name in columns.keys() & hold.row.keys() & {"task_id", "environment"}:
-                columns[name][place] = hold.row[name]
+        reservation = reservation_of(environment)
+        if reservation is not None and reservation.instance is not None:
+            columns["environments"][place] = view_of(reservation.instance)
+            for name in columns.keys() & reservation.row.keys() & {"task_id", "environment"}:
+                columns[name][place] = reservation.row[name]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from agentenv_trl.backends.wrap.backend import ROUTE, Reservation, WrapBackend
-from agentenv_trl.backends.wrap.view import View, read_failed
+from agentenv_trl.backends.wrap.view import HIDDEN, blank_subclass, read, read_failed
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.outcome import Ending
@@ -21,33 +21,31 @@ _FAILED = (Ending.FAULT, Ending.CRASHED)
 class WrappedEnvironment(BaseEnvironment):
     """Attributes that it does not have are the instance's. Its own have long names, so as to hide none of those."""
 
-    _agentenv_hold: Reservation | None = None
     _agentenv_left: tuple[Episode, AwaitableFuture[None]] | None = None
 
     @property
     def _agentenv_backend(self) -> WrapBackend:
         return cast(WrapBackend, self._spec.suite.backend)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance` in reward functions. TRL goes by `type`."""
-        return self._agentenv_backend.cls
+    @classmethod
+    def _bases(cls, suite: Suite) -> tuple[type, ...]:
+        return cls, blank_subclass(cast(WrapBackend, suite.backend).cls)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or self._episode is None or self._agentenv_hold is None:
+        if name.startswith("__") or self._episode is None or self._agentenv_reservation is None:
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r} before its first reset")
         runtime.wait(self._episode.opened)
-        instance = self._agentenv_hold.instance
+        instance = self._agentenv_reservation.instance
         if instance is None or self._episode.ending in _FAILED:
             return read_failed(instance, name, is_unscored=self._episode.ending is Ending.FAULT)
-        return getattr(View(instance), name)
+        return read(instance, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        hold = self._agentenv_hold
-        if hold is None or hasattr(type(self), name):
+        reservation = self._agentenv_reservation
+        if reservation is None or getattr(type(self), name, HIDDEN) is not HIDDEN:
             return super().__setattr__(name, value)
         runtime.wait(self._playing().opened)
-        return None if hold.instance is None else setattr(hold.instance.target, name, value)
+        return None if reservation.instance is None else setattr(reservation.instance.target, name, value)
 
     @classmethod
     def _guard_rewards(cls, functions: list[Any]) -> list[Any]:
@@ -55,29 +53,29 @@ class WrappedEnvironment(BaseEnvironment):
 
     def reset(self, /, **row: Any) -> Any:
         if self._unreported and not self._agentenv_backend.has_reward:
-            self._report()  # without a `get_reward`, this is the first sign that the last episode is over
+            self._report()  # Without a `get_reward`, this is the first sign that the last episode is over.
         return super().reset(**row)
 
     def _task_for(self, row: dict[str, Any]) -> Task:
         backend, in_mix = self._agentenv_backend, bool(self._spec.suite.prefix)
         task = super()._task_for({"task_id": row[ROUTE]} if ROUTE in row and not in_mix else row)
-        self._leave()  # while the last hold is still at hand
+        self._leave()  # The last reservation is still at hand.
         key = uuid.uuid4().hex
-        self._agentenv_hold = backend.holds[key] = Reservation(
+        self._agentenv_reservation = backend.reservations[key] = Reservation(
             _users_row(row, backend.rows[task.config["row"]], in_mix)
         )
-        return task.model_copy(update={"config": {**task.config, "hold": key}})
+        return task.model_copy(update={"config": {**task.config, "reservation": key}})
 
     def _leave(self) -> AwaitableFuture[None] | None:
         """Let go of the instance, which is then reused or closed."""
-        backend, episode, hold = self._agentenv_backend, self._episode, self._agentenv_hold
-        if episode is None or hold is None:
+        backend, episode, reservation = self._agentenv_backend, self._episode, self._agentenv_reservation
+        if episode is None or reservation is None:
             return None
         if self._agentenv_left is None or self._agentenv_left[0] is not episode:
             super()._leave()
             done: AwaitableFuture[None] = AwaitableFuture()
             self._agentenv_left = episode, done
-            runtime.post(backend.pool.in_background, _give_back(backend, episode, hold, done))
+            runtime.post(backend.pool.in_background, _give_back(backend, episode, reservation, done))
         # TRL's own trainers wait for each observation in turn, and would then wait for the sum of all `close` calls.
         one_by_one = backend.observes(episode.task) and not is_resetting_batch()
         closes = not backend.pool.reuse or episode.ending in _FAILED
@@ -97,11 +95,13 @@ def base_class(suite: Suite) -> type[BaseEnvironment]:
     return ScoredEnvironment if is_scored else WrappedEnvironment
 
 
-async def _give_back(backend: WrapBackend, episode: Episode, hold: Reservation, done: AwaitableFuture[None]) -> None:
+async def _give_back(
+    backend: WrapBackend, episode: Episode, reservation: Reservation, done: AwaitableFuture[None]
+) -> None:
     try:
         await episode.closed
-        if hold.instance is not None:
-            await backend.pool.give_back(hold.instance)
+        if reservation.instance is not None:
+            await backend.pool.give_back(reservation.instance)
     except Exception as error:
         episode.supervisor.log.failure("failed_teardowns", backend.rule.classify(error, "close"), episode.task)
     finally:

@@ -115,7 +115,7 @@ def test_a_stopped_slot_holds_nobody_up_and_is_soon_not_waited_for():
     fleet, simulator = sums(2)
     with fleet:
         assert [fleet.step(0, 1).result(WAIT) for _ in range(3)] == [1, 2, 3]
-        fleet._driver._gather_seconds = NEVER
+        fleet._simulator_thread._gather_seconds = NEVER
         assert fleet.step(0, 1).result(WAIT) == 4
     assert simulator.masks == [[True, False]] * 4
 
@@ -386,9 +386,9 @@ def test_every_catch_task_can_be_won_but_not_by_standing_still():
                 while not episode.over:
                     episode.call("move", direction="stay")
                 assert episode.result().reward <= 0.25
-    if thread := Catch.fleet._driver._thread:
+    if thread := Catch.fleet._simulator_thread._thread:
         thread.join(WAIT)
-    assert (Catch.fleet._driver._thread, Catch.fleet.free_slots) == (None, Catch.fleet.slots)
+    assert (Catch.fleet._simulator_thread._thread, Catch.fleet.free_slots) == (None, Catch.fleet.slots)
 
 
 def test_catch_draws_a_start_from_the_seed_and_refuses_a_bad_one():

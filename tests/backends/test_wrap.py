@@ -1,11 +1,15 @@
 """`AgentEnv.wrap`, beside the same classes under plain TRL."""
 
+import abc
 import asyncio
+import dataclasses
 import functools
+import gc
 import math
 import pickle
 import sqlite3
 import threading
+import typing
 from types import SimpleNamespace
 
 import pytest
@@ -390,6 +394,50 @@ def test_skip_faults_shows_attributes_that_the_shell_would_hide():
     with AgentEnv.wrap(Clashing, rows(2)) as env:
         assert asyncio.run(skip_faults(read)(environments=[started(env)])) == [7]
     assert pickle.loads(pickle.dumps(skip_faults(functools.partial(dict, a=1))))(b=2) == {"a": 1, "b": 2}
+
+
+class Game(typing.Protocol):
+    def reset(self, **row): ...
+
+
+@pytest.mark.parametrize("base", [object, dict, abc.ABC, Game, typing.Generic[typing.AnyStr]])
+def test_what_reward_functions_get_is_of_the_users_class_and_runs_none_of_its_hooks(base):
+    hooks = []
+
+    class Hooked(*([] if base is object else [base])):
+        def __new__(cls):
+            hooks.append("new")
+            return super().__new__(cls)
+
+        def __init_subclass__(cls):
+            hooks.append("subclass")
+
+        def __del__(self):
+            hooks.append("del")
+
+    @dataclasses.dataclass
+    class Stack(Hooked):
+        size: int = 0
+
+        def reset(self, **row) -> None:
+            self.size = 3
+
+        def close(self): ...
+
+        def __len__(self):
+            return self.size
+
+    def size(environments):
+        assert all(isinstance(each, Stack) and each.__class__ is type(each) for each in environments)
+        return [each.size + len(each) for each in environments]
+
+    with AgentEnv.wrap(Stack, rows(1)) as env:
+        rollout = started(env)
+        assert size([rollout]) == skip_faults(size)(environments=[rollout]) == [6]
+        assert skip_faults(lambda environments: [vars(environments[0])["size"]])(environments=[rollout]) == [3]
+        assert not callable(env.factory.close)
+        gc.collect()
+        assert hooks == ["subclass", "new"]
 
 
 class Returning:

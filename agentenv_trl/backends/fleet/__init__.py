@@ -45,12 +45,12 @@ class Fleet(AbstractContextManager["Fleet"]):
         _fleets[self._uid] = self
 
     def _start_afresh(self) -> None:
-        self._driver = SimulatorThread(self.simulator, self.slots, self.gather_seconds)
+        self._simulator_thread = SimulatorThread(self.simulator, self.slots, self.gather_seconds)
         self._lock = threading.RLock()
         self._free = list(range(self.slots))
         self._leases: dict[int, Lease] = {}
         self._line = WaitingLine(self._free.__len__)
-        self._finalizer = weakref.finalize(self, self._driver.close, _CLOSE_SECONDS)
+        self._finalizer = weakref.finalize(self, self._simulator_thread.close, _CLOSE_SECONDS)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fleet._restore, (self._uid, self.simulator, self.slots, self.gather_seconds)
@@ -67,7 +67,7 @@ class Fleet(AbstractContextManager["Fleet"]):
     @property
     def steps(self) -> int:
         """How many masked steps have run."""
-        return self._driver.steps
+        return self._simulator_thread.steps
 
     @property
     def free_slots(self) -> int:
@@ -92,7 +92,7 @@ class Fleet(AbstractContextManager["Fleet"]):
             while True:
                 await self._line.wait_for_turn(ticket, lambda: notice)
                 with self._lock:
-                    if self._free:  # another thread may have taken the slot
+                    if self._free:  # Another thread may have taken the slot.
                         return self.lease()
 
     def reset(self, slot: int, start: Any) -> "Future[Any]":
@@ -110,7 +110,7 @@ class Fleet(AbstractContextManager["Fleet"]):
         with self._lock:
             if (slot := self._checked(slot)) in self._leases:
                 raise SetupError(f"Slot {slot} is leased. Step it through its lease.")
-            return self._driver.step(slot, action)
+            return self._simulator_thread.step(slot, action)
 
     def close(self) -> None:
         """Close the simulator. This can be repeated, and also runs at exit."""
@@ -123,7 +123,7 @@ class Fleet(AbstractContextManager["Fleet"]):
         with self._lock:
             for slot in starts.keys() & self._leases.keys():
                 self._leases[slot].was_reset = True
-            return self._driver.reset(starts)
+            return self._simulator_thread.reset(starts)
 
     def _checked(self, slot: Any) -> int:
         # NumPy would take -1 for the last slot, and True for the second.
@@ -144,21 +144,21 @@ class Lease:
         with self.fleet._lock:
             self._check_held()
             self.was_reset = False
-            return self.fleet._driver.reset({self.slot: start})[0]
+            return self.fleet._simulator_thread.reset({self.slot: start})[0]
 
     def step(self, action: Any) -> "Future[Any]":
         with self.fleet._lock:
             self._check_held()
             if self.was_reset:
                 raise WorldError(f"slot {self.slot} was reset from outside, in the middle of its game", "slot_reset")
-            return self.fleet._driver.step(self.slot, action)
+            return self.fleet._simulator_thread.step(self.slot, action)
 
     def release(self) -> None:
         fleet = self.fleet
         with fleet._lock:
             if fleet._leases.get(self.slot) is self:
                 del fleet._leases[self.slot]
-                fleet._driver.vacate(self.slot)
+                fleet._simulator_thread.vacate(self.slot)
                 heapq.heappush(fleet._free, self.slot)
                 if fleet._line:
                     runtime.post(fleet._line.wake)
@@ -198,7 +198,7 @@ class FleetWorld(World):
             self._hold_lease(await fleet.lease_when_free())
 
     def _hold_lease(self, lease: Lease) -> Lease:
-        self._release_lease()  # a world's `reset` may choose another fleet than its class's
+        self._release_lease()  # A world's `reset` may choose another fleet than its class's.
         self._lease = lease
         # The next batch may start while this episode's teardown still runs, so `close` would be too late.
         self._context.on_end.append(lease.release)

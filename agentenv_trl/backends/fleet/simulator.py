@@ -70,14 +70,18 @@ class SimulatorThread:
         self._changed = threading.Condition()
         self._resets: _Batch = {}
         self._queues: dict[int, deque[_Command]] = {}
-        self._misses: dict[int, int] = {}  # the slots in use, and how many steps each has just sat out
-        self._awaited: set[int] = set()  # those of them that the next step waits for
-        self._held: set[int] = set()
-        self._latest: dict[int, Future[Any]] = {}  # of each slot's last command
+        self._misses: dict[int, int] = {}
+        """The slots in use, and how many steps each has just sat out."""
+        self._awaited: set[int] = set()
+        """Those of them that the next step waits for."""
+        self._in_reset: set[int] = set()
+        """The slots whose reset is running."""
+        self._latest: dict[int, Future[Any]] = {}
+        """The future of each slot's last command."""
         self._first_call = self._last_call = 0.0
         self._closed = False
         self._thread: threading.Thread | None = None
-        # Only the driver's thread touches these two.
+        # Only the simulator's thread touches these two.
         self._simulator: Simulator | None = None
         self._slow_resets: dict[Iterator[Any], _Batch] = {}
 
@@ -138,7 +142,7 @@ class SimulatorThread:
             dropped = [command for slot in list(self._misses) for command in self._drain(slot)]
             self._changed.notify()
         _fail(dropped, _closed())
-        if thread is None:  # the fleet is idle, so any thread may close the simulator
+        if thread is None:  # The fleet is idle, so any thread may close the simulator.
             self._shut_down()
         elif thread is not threading.current_thread():
             thread.join(timeout)
@@ -154,7 +158,7 @@ class SimulatorThread:
             thread.start()
             self._thread = thread
 
-    # Everything below runs on the driver's thread.
+    # Everything below runs on the simulator's thread.
 
     def _drive(self) -> None:
         while (work := self._next_work()) is not None:
@@ -181,9 +185,9 @@ class SimulatorThread:
         """Wait for resets and steps to run, or give `None` when the thread is to end."""
         with self._changed:
             while not self._closed:
-                resets = {slot: self._resets.pop(slot) for slot in list(self._resets) if slot not in self._held}
-                self._held.update(resets)
-                ready = [slot for slot in self._queues if slot not in self._held]
+                resets = {slot: self._resets.pop(slot) for slot in list(self._resets) if slot not in self._in_reset}
+                self._in_reset.update(resets)
+                ready = [slot for slot in self._queues if slot not in self._in_reset]
                 wait = self._time_to_gather() if ready else None
                 steps = self._take_steps(ready) if wait == 0 else {}
                 if resets or steps or self._slow_resets:
@@ -196,13 +200,13 @@ class SimulatorThread:
         return None
 
     def _time_to_gather(self) -> float:
-        if self._awaited <= self._held:
+        if self._awaited <= self._in_reset:
             return 0
         due = min(self._last_call + self._gather_seconds, self._first_call + _MAX_GATHERS * self._gather_seconds)
         return max(0, due - time.monotonic())
 
     def _take_steps(self, ready: list[int]) -> _Batch:
-        for slot in self._awaited - self._held:
+        for slot in self._awaited - self._in_reset:
             self._misses[slot] += 1
             if self._misses[slot] >= _MAX_MISSES:
                 self._awaited.discard(slot)
@@ -214,7 +218,7 @@ class SimulatorThread:
         return {slot: command for slot, command in steps.items() if command.future.set_running_or_notify_cancel()}
 
     def _call(self, method: str, batch: _Batch) -> Any:
-        import numpy as np  # it is slow to load, and `import agentenv_trl` loads this module
+        import numpy as np  # It is slow to load, and `import agentenv_trl` loads this module.
 
         if self._simulator is None:
             try:
@@ -238,7 +242,7 @@ class SimulatorThread:
                 results = yield from results
             _hand_out(batch, [None] * self._slots if results is None else results)
         with self._changed:
-            self._held.difference_update(batch)
+            self._in_reset.difference_update(batch)
 
     def _shut_down(self) -> None:
         for batch in self._slow_resets.values():
@@ -277,5 +281,5 @@ def _failing_together(batch: _Batch) -> Iterator[None]:
 
 def _fail(commands: Iterable[_Command], error: BaseException) -> None:
     for command in commands:
-        with contextlib.suppress(InvalidStateError):  # its caller has given up
+        with contextlib.suppress(InvalidStateError):  # Its caller has given up.
             command.future.set_exception(error)

@@ -66,7 +66,7 @@ class WrapBackend(Backend):
         self.factory, self.rows, self.rule, self._settings = factory, rows, settings.rule, settings
         self._has_warned = False
         self.pool = InstancePool(settings.close_timeout)
-        self.holds: weakref.WeakValueDictionary[str, Reservation] = weakref.WeakValueDictionary()
+        self.reservations: weakref.WeakValueDictionary[str, Reservation] = weakref.WeakValueDictionary()
         self.cls = cls = self._find_class()
         self.name = cls.__name__
         methods = dict(inspect.getmembers(cls, inspect.isfunction))
@@ -74,7 +74,7 @@ class WrapBackend(Backend):
             raise SetupError(f"{self.name} has no `reset(self, **row)`, which every TRL environment needs.")
         self.has_reward = "get_reward" in methods
         tools = (_tool(cls, name) for name in methods if name not in _NOT_TOOLS and not name.startswith("_"))
-        self._tools = tuple({tool.name: tool for tool in tools}.values())  # TRL goes by `__name__`, so aliases are one
+        self._tools = tuple({tool.name: tool for tool in tools}.values())  # TRL merges aliases by `__name__`.
         may_return_text = inspect.signature(methods["reset"]).return_annotation not in (None, "None", type(None))
         self._observes = may_return_text if observe is None else observe
         self.pool.reuse = self._reuse = not has_close(cls) if reuse is None else reuse
@@ -93,7 +93,7 @@ class WrapBackend(Backend):
             raise SetupError("This class is the `factory` of an AgentEnv. Hand it to the trainer as it is.")
         cls = factory.func if isinstance(factory, partial) else factory
         try:
-            with contextlib.suppress(ValueError):  # a class with a built-in base may have no signature
+            with contextlib.suppress(ValueError):  # A class with a built-in base may have no signature.
                 inspect.signature(factory).bind()
         except TypeError as error:
             raise SetupError(f"Cannot build an environment: {error}. Give arguments by `functools.partial`.") from None
@@ -107,7 +107,7 @@ class WrapBackend(Backend):
 
     def row(self, task: Task) -> dict[str, Any]:
         row = dict(self.rows[task.config["row"]])
-        if not isinstance(row.get("prompt"), list):  # TRL can call tools only in a conversation
+        if not isinstance(row.get("prompt"), list):  # TRL can call tools only in a conversation.
             row["prompt"] = task.messages
         return {**row, ROUTE: task.id} if "task_id" in row else row
 
@@ -147,13 +147,13 @@ class WrappedWorld(World):
         self._backend = backend
         self._instance = backend.pool.take()
         self._observation = ""
-        self._held = False
+        self._is_reserved = False
 
     async def reset(self, task: Task) -> None:
         backend, instance = self._backend, self._instance
-        hold = backend.holds.get(task.config.get("hold", ""))
-        row = copy.deepcopy(backend.rows[task.config["row"]] if hold is None else hold.row)
-        instance.healthy = False  # this stays false if the reset fails
+        reservation = backend.reservations.get(task.config.get("reservation", ""))
+        row = copy.deepcopy(backend.rows[task.config["row"]] if reservation is None else reservation.row)
+        instance.healthy = False  # This stays false if the reset fails.
         if instance.target is None:
             await instance.build(backend.factory)
         if not accepts(reset := instance.target.reset, (), row):
@@ -171,8 +171,8 @@ class WrappedWorld(World):
         if not self._observation:
             backend.warn_of_empty_prompt(row)
         instance.healthy = True
-        if hold is not None:
-            hold.instance, self._held = instance, True
+        if reservation is not None:
+            reservation.instance, self._is_reserved = instance, True
 
     async def observe(self) -> str:
         return self._observation
@@ -180,7 +180,7 @@ class WrappedWorld(World):
     async def run_tool(self, name: str, arguments: dict[str, Any]) -> str:
         instance = self._instance
         method = getattr(instance.target, name)
-        instance.healthy = False  # this stays false if the call is cancelled
+        instance.healthy = False  # This stays false if the call is cancelled.
         try:
             result = await instance.run(partial(method, **arguments))
         except Exception as error:
@@ -201,7 +201,7 @@ class WrappedWorld(World):
         return reward
 
     async def close(self) -> None:
-        if not self._held:
+        if not self._is_reserved:
             await self._backend.pool.give_back(self._instance)
 
 

@@ -26,7 +26,7 @@ class Instance:
 
     async def run(self, function: Callable[[], Any]) -> Any:
         async with self._lock:
-            return await self._executor.run(function, None)  # the episode enforces the deadlines
+            return await self._executor.run(function, None)  # The episode enforces the deadlines.
 
     async def close(self, timeout: float | None, on_late_return: Callable[[], object]) -> None:
         """A method that is still running may open more resources, so `on_late_return` should close again."""

@@ -4,36 +4,85 @@ import asyncio
 import inspect
 import math
 import numbers
+import types
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from agentenv_trl.backends.wrap.instances import Instance
 from agentenv_trl.core import runtime
 
+HIDDEN = property()
+"""Reading a property that has no getter falls through to `__getattr__`."""
 
-class View:
-    """A proxy for the instance. It runs properties and methods on the tools' thread, as `sqlite3` requires."""
+
+class _Stateless:
+    """It stands before the user's class, so that none of that class's hooks run for an object that is not theirs."""
+
+    __getattribute__, __setattr__ = object.__getattribute__, object.__setattr__
+    __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__
+
+    def __new__(cls, *args: Any) -> Any:
+        built_in: Any = cls
+        while inspect.isfunction(built_in.__new__):
+            built_in = built_in.__base__
+        return built_in.__new__(cls)
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+    def __del__(self) -> None:
+        pass
+
+
+@cache
+def blank_subclass(cls: type) -> type:
+    """A subclass that hides the members of `cls`. Reward functions tell the worlds of a mix apart with `isinstance`."""
+    hidden = {name: HIDDEN for name in dir(cls) if not name.startswith("__")}
+    return types.new_class(cls.__name__, (_Stateless, cls), exec_body=lambda namespace: namespace.update(hidden))
+
+
+class _View:
+    _agentenv_instance: Instance
 
     def __init__(self, instance: Instance) -> None:
-        object.__setattr__(self, "instance", instance)
+        object.__setattr__(self, "_agentenv_instance", instance)
 
-    def __getattribute__(self, name: str) -> Any:
-        instance: Instance = object.__getattribute__(self, "instance")
-        target = instance.target
-        if name == "__class__" or instance.closed:
-            return getattr(target, name)
-        member = inspect.getattr_static(target, name, None)
-        if inspect.iscoroutinefunction(member):
-            return partial(_await_on_loop, instance, getattr(target, name))
-        if inspect.isfunction(member):
-            return partial(_call_on_thread, instance, getattr(target, name))
-        if hasattr(type(member), "__get__") or member is None:
-            return _call_on_thread(instance, getattr, target, name)
-        return member
+    def __getattr__(self, name: str) -> Any:
+        return read(self._agentenv_instance, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(object.__getattribute__(self, "instance").target, name, value)
+        setattr(self._agentenv_instance.target, name, value)
+
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return vars(self._agentenv_instance.target)
+
+
+@cache
+def _view_class(cls: type) -> type:
+    return types.new_class(cls.__name__, (_View, blank_subclass(cls)))
+
+
+def view_of(instance: Instance) -> object:
+    """An object of the user's class whose attributes are all the instance's."""
+    cls: type = type(instance.target)
+    return _view_class(cls)(instance)
+
+
+def read(instance: Instance, name: str) -> Any:
+    """An attribute of the instance. Properties and methods run on the tools' thread, as `sqlite3` requires."""
+    target = instance.target
+    if instance.closed:
+        return getattr(target, name)
+    member = inspect.getattr_static(target, name, None)
+    if inspect.iscoroutinefunction(member):
+        return partial(_await_on_loop, instance, getattr(target, name))
+    if inspect.isfunction(member):
+        return partial(_call_on_thread, instance, getattr(target, name))
+    if hasattr(type(member), "__get__") or member is None:
+        return _call_on_thread(instance, getattr, target, name)
+    return member
 
 
 def _call_on_thread(instance: Instance, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -77,5 +126,5 @@ UNKNOWN = Unknown(math.nan)
 
 def read_failed(instance: Instance | None, name: str, is_unscored: bool) -> Any:
     """Read an attribute of a failed instance without running its code. After a fault, numbers become NaN."""
-    value = getattr(instance and instance.target, "__dict__", {}).get(name)
+    value = getattr(None if instance is None else instance.target, "__dict__", {}).get(name)
     return UNKNOWN if value is None or (is_unscored and isinstance(value, numbers.Number)) else value
