@@ -5,24 +5,27 @@ The server's own failure is tried again, and is then a `WorldError`. What no lat
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import time
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, retry_if_result, stop_after_attempt
+
+from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.retries import backoff
 
 if TYPE_CHECKING:
     import openai
 
-_RETRIES = 5  # the `openai` package makes these itself, and waits as long as the server asks
-_RETRY_SECONDS = 0.25
+_BACKOFF = backoff(0.5, 8)
+_LONGEST_PAUSE = 120
+_RATE_LIMIT_SECONDS = 900
 _FAILED_FINISHES = ("error", "abort")
 _REFUSALS = (400, 413, 422)
-_RATE_LIMIT_SECONDS = 900
-_RATE_LIMIT_PAUSE = 5.0
 # With these values a server samples from the whole distribution. We send them because vLLM would otherwise apply the
 # model's own defaults. A server that refuses one can do without it, unless the user asked for another value.
 _NEUTRAL = {"repetition_penalty": 1, "min_p": 0, "top_k": 0, "top_p": 1}
@@ -32,14 +35,6 @@ _TOO_LONG = re.compile(
     r"(?i)context[ _](?:length|size|window|limit)|maximum (?:model|prompt) length|max_model_len|too many tokens"
     r"|(?:prompt|input) is too long|input token count|inputs. tokens|reduce the length"
 )
-
-had_trouble: ContextVar[bool] = ContextVar("had_trouble", default=False)
-"""Whether the server has reported trouble of its own to this task. The `openai` package may have tried again since."""
-
-
-async def _note_trouble(response: Any) -> None:
-    if response.status_code == 429 or response.status_code >= 500:
-        had_trouble.set(True)
 
 
 class ContextFullError(Exception):
@@ -51,7 +46,22 @@ class RefusedError(SetupError):
 
 
 class Client:
-    def __init__(self, base_url: str, api_key: str | None, retries: int = _RETRIES) -> None:
+    """The pauses between tries count against no deadline.
+
+    Args:
+        retries: How often a request is sent again after a lost connection, or after the server's own failure.
+        timeout: The deadline for each try. A try that misses it raises `TimeoutError`, and is not repeated.
+        patience: The most seconds that one request waits for a rate limit to lift.
+    """
+
+    def __init__(
+        self,
+        base_url: str,
+        api_key: str | None,
+        retries: int = 5,
+        timeout: float | None = None,
+        patience: float = math.inf,
+    ) -> None:
         import httpx  # It is slow to import.
 
         try:
@@ -66,7 +76,7 @@ class Client:
         self._url = url.copy_with(path=url.path.rstrip("/") or "/v1")
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
         self._api = self._new_api()
-        self._retries = retries
+        self._retries, self._timeout, self._patience = retries, timeout, patience
         self._refused: set[str] = set()
         self._answered_at = 0.0
         self._has_warned = False
@@ -79,12 +89,15 @@ class Client:
             default_query=dict(self._url.params),
             api_key=self._key or "unused",  # the package insists on a key, but `_send` leaves this one out
             timeout=openai.Timeout(1800, connect=10),
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"response": [_note_trouble]}),
+            max_retries=0,  # Its own retries miss a failure under the status 200, and cannot pause a deadline.
+            # The package's default client closes its connections again after the collector has freed their file
+            # descriptors. The loop then stops reading from whichever sockets have those numbers by now.
+            http_client=openai.DefaultAsyncHttpxClient(),
         )
 
     async def only_model(self) -> str:
         try:
-            models = self._json(await self._send("models", retries=0)).get("data")
+            models = self._json(await self._send("models")).get("data")
         finally:
             await self.close()
         names = [str(model.get("id")) for model in models or () if isinstance(model, dict)]
@@ -100,22 +113,18 @@ class Client:
         """Get a chat completion. If the server refuses a field that we can do without, ask again without it."""
         optional = [*(field for field, value in _NEUTRAL.items() if request.get(field) == value), *_OPTIONAL]
         optional += also_optional
-        failures = 0
         while True:
             left_out = self._refused & {"max_tokens", *optional}
             body = {field: value for field, value in request.items() if field not in left_out}
             if "max_tokens" in request and "max_tokens" in left_out:
                 body["max_completion_tokens"] = request["max_tokens"]
-            response = await self._send_patiently("chat/completions", body)
+            response = await self._send_with_retries(body)
             if response.status_code not in _REFUSALS:
                 if (problem := _reported_failure(content := self._json(response))) is None:
                     return content
                 if _TOO_LONG.search(problem):
                     raise ContextFullError(problem)
-                if (failures := failures + 1) > self._retries:
-                    raise WorldError(f"{self._shown} reported a failure: {problem}", "model_error")
-                await asyncio.sleep(_RETRY_SECONDS * failures)
-                continue
+                raise WorldError(f"{self._shown} reported a failure: {problem}", "model_error")
             if response.status_code == 413 or _TOO_LONG.search(response.text):
                 raise ContextFullError(response.text[:300])
             renamed = ["max_tokens"] if "max_completion_tokens" in response.text else []
@@ -124,33 +133,49 @@ class Client:
                 raise self._error(response)
             self._refused.add(named[0])
 
-    async def _send_patiently(self, path: str, body: dict[str, Any]) -> Any:
-        """Wait out a rate limit, for as long as the server still answers some of our requests."""
-        started = time.monotonic()
-        while (response := await self._send(path, body, self._retries)).status_code == 429:
-            pause, waited = _asked_pause(response.headers), time.monotonic() - max(started, self._answered_at)
-            if waited + pause > _RATE_LIMIT_SECONDS or "insufficient_quota" in response.text:
-                return response
-            if not self._has_warned:
-                self._has_warned = True
-                logger.warning("%s limits our rate of requests (HTTP 429). Waiting for it.", self._shown)
-            await asyncio.sleep(pause)
-        self._answered_at = time.monotonic()
+    async def _send_with_retries(self, body: dict[str, Any]) -> Any:
+        retrying = _retrying(
+            retry=retry_if_exception_type((SetupError, WorldError)) | retry_if_result(_has_failed),
+            stop=stop_after_attempt(self._retries + 1),
+            wait=lambda state: min(_pause(state), _LONGEST_PAUSE),
+        )
+        return await retrying(self._send_when_allowed, body)
+
+    async def _send_when_allowed(self, body: dict[str, Any]) -> Any:
+        """Wait out a rate limit. That uses up none of the retries."""
+        retrying = _retrying(
+            retry=retry_if_result(_is_rate_limit), stop=self._has_waited_too_long, wait=_pause, before_sleep=self._warn
+        )
+        response: Any = await retrying(self._send, "chat/completions", body)
+        if response.status_code != 429:
+            self._answered_at = time.monotonic()
         return response
 
-    async def _send(self, path: str, body: Any = None, retries: int = 0) -> Any:
-        """The server's last HTTP response, whatever its status."""
+    def _has_waited_too_long(self, state: RetryCallState) -> bool:
+        """A rate limit is worth waiting for as long as the server still answers some of our requests."""
+        next_try = time.monotonic() + state.upcoming_sleep
+        last_sign_of_life = max(state.start_time, self._answered_at)
+        return next_try > min(last_sign_of_life + _RATE_LIMIT_SECONDS, state.start_time + self._patience)
+
+    def _warn(self, state: RetryCallState) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s limits our rate of requests (HTTP 429). Waiting for it.", self._shown)
+
+    async def _send(self, path: str, body: Any = None) -> Any:
+        """Make one try, and give the HTTP response, whatever its status. Only a failed connection is an error."""
         import openai
 
         # The package adds the user's OpenAI account and gateway headers from the environment, whatever the server.
         headers: Any = {name: openai.omit for name in self._api.default_headers if name not in _PLAIN_HEADERS}
         headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
-        options: Any = {"max_retries": retries, "headers": headers}
+        options: Any = {"headers": headers}
         raw = openai.AsyncAPIResponse[str]
         try:
-            if body is None:
-                return (await self._api.get(path, cast_to=raw, options=options)).http_response
-            return (await self._api.post(path, cast_to=raw, body=body, options=options)).http_response
+            async with deadline.within(self._timeout):
+                if body is None:
+                    return (await self._api.get(path, cast_to=raw, options=options)).http_response
+                return (await self._api.post(path, cast_to=raw, body=body, options=options)).http_response
         except openai.APIStatusError as error:
             return error.response
         except openai.APIConnectionError as error:
@@ -162,10 +187,9 @@ class Client:
     def _json(self, response: Any) -> dict[str, Any]:
         if not response.is_success:
             raise self._error(response)
-        with contextlib.suppress(ValueError):
-            if isinstance(content := response.json(), dict):
-                return content
-        raise SetupError(f"The server's answer is no JSON object: {response.text!r:.200}. Check `base_url`.")
+        if (content := _json_object(response)) is None:
+            raise SetupError(f"The server's answer is no JSON object: {response.text!r:.200}. Check `base_url`.")
+        return content
 
     def _error(self, response: Any) -> Exception:
         fix = {
@@ -188,6 +212,51 @@ class Client:
         await api.close()
 
 
+def _retrying(**policy: Any) -> AsyncRetrying:
+    """When it gives up, it returns the last try's response, or raises that try's error."""
+    return AsyncRetrying(sleep=_sleep, retry_error_callback=_last_result, **policy)
+
+
+def _last_result(state: RetryCallState) -> Any:
+    assert state.outcome is not None
+    return state.outcome.result()
+
+
+def _pause(state: RetryCallState) -> float:
+    """The pause that the server asks for, or else our own."""
+    headers = _last_result(state).headers if state.outcome and not state.outcome.failed else {}
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with contextlib.suppress(KeyError, ValueError):
+            if (pause := float(headers[name]) * unit) > 0:
+                return pause
+    return _BACKOFF(state)
+
+
+async def _sleep(seconds: float) -> None:
+    with deadline.paused():
+        await asyncio.sleep(seconds)
+
+
+def _is_rate_limit(response: Any) -> bool:
+    """An account that has used up its quota gets the same status, but waiting does not help it."""
+    return response.status_code == 429 and "insufficient_quota" not in response.text
+
+
+def _has_failed(response: Any) -> bool:
+    """Whether the server reports a failure of its own, which another try may not meet."""
+    if not response.is_success:
+        return bool(response.status_code in (408, 409) or response.status_code >= 500)
+    problem = None if (content := _json_object(response)) is None else _reported_failure(content)
+    return problem is not None and not _TOO_LONG.search(problem)
+
+
+def _json_object(response: Any) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        if isinstance(content := response.json(), dict):
+            return content
+    return None
+
+
 def _reported_failure(content: Mapping[str, Any]) -> str | None:
     """A gateway has already sent the status 200 when the model behind it fails, so it says so in the body."""
     match content:
@@ -203,11 +272,3 @@ def _reported_failure(content: Mapping[str, Any]) -> str | None:
 def _mentions(text: str, field: str) -> bool:
     """Some servers write `top_p` as `topP`."""
     return re.search(rf"(?i)\b{field.replace('_', '_?')}\b", text) is not None
-
-
-def _asked_pause(headers: Mapping[str, str]) -> float:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with contextlib.suppress(KeyError, ValueError):
-            if (pause := float(headers[name]) * unit) > 0:
-                return pause
-    return _RATE_LIMIT_PAUSE

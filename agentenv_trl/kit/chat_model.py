@@ -12,11 +12,11 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Field
 
-from agentenv_trl.chat.client import Client, ContextFullError, RefusedError, had_trouble
+from agentenv_trl.chat.client import Client, ContextFullError, RefusedError
 from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
@@ -26,6 +26,8 @@ from agentenv_trl.core.task import Task
 T = TypeVar("T")
 TaskText = str | Callable[[Task], str]
 Request = dict[str, Any]
+Write = Callable[[int], Request]
+"""Makes a request, with at most so many characters of the conversation."""
 Line = tuple[str, str]
 """Who spoke, and what they said."""
 
@@ -56,12 +58,16 @@ class Said(NamedTuple):
     is_cut: bool
 
 
-class ChatAnswer(NamedTuple, Generic[T]):
-    value: T
-    tokens: int
-    """Those of all tries."""
+@dataclass
+class ContextRoom:
+    """How much of one conversation fits the server's context. It shrinks when the server finds a request too long.
+
+    Conversations never share one, since a text that is dense in tokens would then shorten all the others.
+    """
+
     chars: int
-    """The limit under which the conversation was sent."""
+    fits_max_tokens: bool = True
+    """Servers count `max_tokens` against the context, so it is left out before any text is."""
 
 
 @dataclass
@@ -107,8 +113,11 @@ class ChatModel:
 
     def _connect(self) -> None:
         self._process = os.getpid()
-        self._client = Client(self.options.base_url, self.options.api_key, retries=self.options.retries)
-        self._slots = asyncio.Semaphore(self.options.concurrency)
+        options, tries = self.options, self.options.retries + 1
+        self._client = Client(
+            options.base_url, options.api_key, options.retries, options.timeout, patience=tries * options.timeout
+        )
+        self._slots = asyncio.Semaphore(options.concurrency)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ChatModel, (self.role, self._crash, dict(self.options))
@@ -117,35 +126,33 @@ class ChatModel:
         """The options that decide its answers."""
         return {"model": self.options.model, "max_chars": self.options.max_chars, "request": self.options.request}
 
-    async def ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> ChatAnswer[T]:
-        """The first answer that `read` takes without a `ValueError`. This can be awaited on any loop.
+    def new_room(self) -> ContextRoom:
+        return ContextRoom(self.options.max_chars or sys.maxsize)
 
-        `write` makes the request, with at most so many characters of the conversation.
+    async def ask(self, write: Write, read: Callable[[Said], T], room: ContextRoom) -> tuple[T, int]:
+        """The first answer that `read` takes without a `ValueError`, and the tokens of all tries.
+
+        Any event loop can await this.
         """
-        return await asyncio.wrap_future(runtime.submit(self._ask(write, read)))
+        return await asyncio.wrap_future(runtime.submit(self._ask(write, read, room)))
 
-    async def _ask(self, write: Callable[[int], Request], read: Callable[[Said], T]) -> ChatAnswer[T]:
+    async def _ask(self, write: Write, read: Callable[[Said], T], room: ContextRoom) -> tuple[T, int]:
         if self._process != os.getpid():  # A forked process cannot use its parent's connections.
             self._connect()
-        chars, failures, tokens, is_tight = self.options.max_chars or sys.maxsize, 0, 0, False
+        failures = tokens = 0
         while True:
-            request = {"model": self.options.model, **write(chars)}
-            length = min(chars, sum(len(message["content"]) for message in request["messages"]))
-            if is_tight:
+            request = {"model": self.options.model, **write(room.chars)}
+            if not room.fits_max_tokens:
                 request.pop("max_tokens", None)
             # At a temperature of 0, the same request would get the same useless answer.
             request |= {"temperature": 1, "seed": request.get("seed", 0) + failures} if failures else {}
-            had_trouble.set(False)
             try:
                 response = await self._complete(request | self.options.request)
                 tokens += sum(_token_counts(response).values())
-                return ChatAnswer(read(_said_in(response)), tokens, chars)
+                return read(_said_in(response)), tokens
             except ContextFullError as error:
                 # A shorter text does not count as a retry, or a policy could go unscored by writing a lot.
-                if "max_tokens" in request:  # Servers count this against the context, so it goes first.
-                    is_tight = True
-                elif (chars := length // 2) < _LEAST_CHARS:
-                    raise self._fault(f"the {self.role}'s context is too small: {error}") from None
+                self._shrink(room, request, error)
             except RefusedError as error:
                 raise await self._unanswered(str(error), f"{self.role}_error") from None
             except SetupError as error:
@@ -158,9 +165,16 @@ class ChatModel:
             except TimeoutError:  # A conversation can talk a model into writing without end.
                 if (failures := failures + 1) > self.options.retries:
                     late = f"no answer within {self.options.timeout:g} s. Raise the {self.role}'s `timeout`."
-                    if had_trouble.get():  # The time went on waiting out the server's errors.
-                        raise WorldError(late, f"{self.role}_timeout") from None
                     raise await self._unanswered(late, f"{self.role}_timeout") from None
+
+    def _shrink(self, room: ContextRoom, request: Request, error: ContextFullError) -> None:
+        length = min(room.chars, sum(len(message["content"]) for message in request["messages"]))
+        if "max_tokens" in request:
+            room.fits_max_tokens = False
+        elif length // 2 >= _LEAST_CHARS:
+            room.chars = length // 2
+        else:
+            raise self._fault(f"the {self.role}'s context is too small: {error}") from None
 
     async def _unanswered(self, message: str, cause: str) -> Exception:
         """A crash if the server is well, so that the conversation must be to blame. Otherwise the fault `cause`."""
@@ -182,9 +196,8 @@ class ChatModel:
         with deadline.paused():
             await self._slots.acquire()
         try:
-            async with deadline.within(self.options.timeout):
-                self.usage["calls"] += 1
-                response = await self._client.complete(request, also_optional=("response_format", "temperature"))
+            self.usage["calls"] += 1
+            response = await self._client.complete(request, also_optional=("response_format", "temperature"))
         finally:
             self._slots.release()
         self.usage.update(_token_counts(response))

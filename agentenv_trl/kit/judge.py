@@ -90,9 +90,9 @@ class Judge:
         labels = [_label(lines) for lines in tries]
         # Judges favour some places in a list. In the order of their hashes, that favours no kind of try.
         labelled = dict(sorted(zip(labels, tries, strict=True)))
-        write = partial(_request, text_for(self.rubric, task), labelled)
-        verdicts, tokens, chars = await self._model.ask(write, partial(_read_verdicts, labelled))
-        is_cut = _excerpts(labelled, chars) != _excerpts(labelled, sys.maxsize)
+        write, room = partial(_request, text_for(self.rubric, task), labelled), self._model.new_room()
+        verdicts, tokens = await self._model.ask(write, partial(_read_verdicts, labelled), room)
+        is_cut = _excerpts(labelled, room.chars) != _excerpts(labelled, sys.maxsize)
         metrics = {"judge_tokens": tokens / len(labels), "judge_cut": float(is_cut)}
         return [self._as_score(verdicts[label], metrics) for label in labels]
 

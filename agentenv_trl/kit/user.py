@@ -63,6 +63,7 @@ class Conversation:
 
     def __init__(self, user: SimulatedUser, task: Task, model: ChatModel | None) -> None:
         self._user, self._task, self._model = user, task, model
+        self._room = None if model is None else model.new_room()
         self._replies: list[str] = []
         # The user's model writes as "assistant", so the roles are swapped.
         swapped = {"user": "assistant", "assistant": "user"}
@@ -73,10 +74,10 @@ class Conversation:
     async def answer(self, reply: str) -> str | None:
         """The user's next message, or `None` if they leave."""
         self._replies.append(reply)
-        if self._model is None:
+        if self._model is None or self._room is None:
             return await self._follow_script()
         self._lines.append(("user", reply.strip() or "(no reply)"))
-        text = (await self._model.ask(self._request, _as_it_is)).value
+        text, _ = await self._model.ask(self._request, _as_it_is, self._room)
         self._lines.append(("assistant", text))
         return text if text and _END not in text else None
 

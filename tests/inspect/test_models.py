@@ -258,7 +258,7 @@ def test_a_server_gets_none_of_the_users_openai_account(key, tmp_path, monkeypat
 
 
 def test_a_long_rate_limit_is_waited_out_at_the_pace_that_the_server_asks_for(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(client, "_RATE_LIMIT_PAUSE", 10**6)  # a client that ignored the header would give up
+    monkeypatch.setattr(client, "_BACKOFF", lambda _: 10**6)  # a client that ignored the header would give up
     busy = [(429, {})] * 40
     episode, requests = served_episode(tmp_path, lambda request: busy.pop() if busy else solve(request))
     assert (episode["reward"], len(requests), caplog.text.count("HTTP 429")) == (1, 41, 1)
@@ -340,8 +340,7 @@ def test_a_failing_server_stops_the_evaluation_and_scores_nothing(tmp_path, repl
     ],
 )
 @pytest.mark.parametrize("kind", ["table", "agent"])
-def test_a_servers_own_failure_is_tried_again_and_is_then_a_fault(failure, kind, monkeypatch):
-    monkeypatch.setattr("agentenv_trl.chat.client._RETRY_SECONDS", 0)
+def test_a_servers_own_failure_is_tried_again_and_is_then_a_fault(failure, kind):
     tries = []
 
     def answer(request):

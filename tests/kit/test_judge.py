@@ -1,9 +1,12 @@
 import asyncio
+import contextlib
+import gc
 import itertools
 import json
 import pickle
 import random
 import re
+import socket
 import threading
 
 import pytest
@@ -20,6 +23,7 @@ from agentenv_trl import (
     evaluate,
     read_traces,
 )
+from agentenv_trl.core import runtime
 from agentenv_trl.inspect.reports.transcripts import _rollout
 from agentenv_trl.kit.chat_model import excerpt
 from agentenv_trl.runs.identity import Identity, describe_worlds
@@ -118,14 +122,58 @@ def test_a_verdict_may_be_fenced_or_follow_reasoning(form):
         assert outcome_of(env, "Go!").reward == 0.1
 
 
-@pytest.mark.parametrize("limits_rate", [False, True])
-def test_a_server_that_never_answers_is_given_up_on(limits_rate):
+@pytest.mark.parametrize(("limits_rate", "cause"), [(False, "judge_timeout"), (True, "judge_error")])
+def test_a_server_that_never_answers_is_given_up_on(limits_rate, cause):
     def stall(request):
         return refusal(429, "slow down") if limits_rate or server.closing.wait() else None
 
     with chat_server(stall) as server, judged(server, judge={"timeout": 0.2, "retries": 1}) as env:
         outcome = outcome_of(env, "Go!")
-    assert (outcome.reward, outcome.fault.cause) == (None, "judge_timeout")
+    assert (outcome.reward, outcome.fault.cause) == (None, cause)
+
+
+@pytest.mark.parametrize("status", [429, 503, 200])
+def test_the_pause_that_a_server_asks_for_counts_against_no_deadline(status):
+    class Cheer(World):
+        async def score(self, reply):
+            return await judge.score(self.task, reply)
+
+    def busy_at_first(request):
+        return refusal(status, "Busy.") if len(server.requests) == 2 else by_last_words(request)
+
+    with chat_server(busy_at_first, retry_after_ms=1500) as server:
+        judge, task = Judge("Be loud.", **server.options), Task(id="t", prompt="Cheer.")
+        asyncio.run(judge.score(task, "Go!"))  # The first request imports what it needs.
+        with AgentEnv.local(Cheer, [task], score_timeout=1) as env:
+            assert outcome_of(env, "Go!!", "t").reward == 0.2
+
+
+def test_trying_again_leaves_a_seeded_run_its_random_numbers():
+    answers = iter([refusal(503, "busy"), None])
+    with chat_server(lambda request: next(answers) or by_last_words(request), retry_after_ms=0) as server:
+        judge, before = Judge("Be loud.", **server.options), random.getstate()
+        assert asyncio.run(judge.score(Task(id="t", prompt="Cheer."), "Go!")).reward == 0.1
+    assert random.getstate() == before
+
+
+def test_a_judge_that_is_collected_leaves_the_loops_other_sockets_alone():
+    async def collect_and_listen():
+        gc.collect()
+        loop = asyncio.get_running_loop()
+        with contextlib.ExitStack() as stack:  # These sockets take the numbers that were just freed.
+            sockets = [stack.enter_context(end) for _ in range(20) for end in socket.socketpair()]
+            for each in sockets:
+                loop.add_reader(each, print)
+            for _ in range(100):
+                await asyncio.sleep(0)
+            return [loop.remove_reader(each) for each in sockets]
+
+    with chat_server() as server:
+        judge = Judge("Be loud.", **server.options)
+        judge.cycle = judge  # Only the collector can free it now.
+        asyncio.run(judge.score(Task(id="t", prompt="Cheer."), "Go!"))
+        del judge
+        assert all(runtime.run(collect_and_listen()))
 
 
 def test_closing_does_not_wait_for_the_judge():
@@ -204,7 +252,7 @@ def test_a_transcript_is_shortened_when_the_server_says_that_it_is_too_long(too_
     ("answer", "kind", "cause"),
     [
         (refusal(503, "busy"), "fault", "judge_error"),
-        (refusal(429, "slow down"), "fault", "judge_timeout"),
+        (refusal(429, "slow down"), "fault", "judge_error"),
         (refusal(400, "flagged"), "crash", "no_verdict"),
         (completion("What was the question?"), "crash", "no_verdict"),
         (None, "crash", "no_verdict"),

@@ -63,7 +63,7 @@ def test_the_user_hears_only_replies_can_leave_and_carries_no_loss(path):
         (refusal(200, "The provider is down."), "user_error"),
         (refusal(500, "oops"), "user_error"),
         ((200, b"nonsense"), "user_error"),
-        (refusal(429, "slow down"), "user_timeout"),
+        (refusal(429, "insufficient_quota"), "user_error"),
         (None, "user_timeout"),
     ],
 )
@@ -106,6 +106,25 @@ def test_a_small_context_costs_the_limit_on_tokens_before_any_text():
     with chat_server(small) as server, talking(played_by(server)) as env:
         env.episode("train-0").next_turn().end("word " * 200)
     assert server.requests[0]["messages"] == server.requests[1]["messages"]
+
+
+def test_a_conversation_remembers_how_much_of_it_fits_and_shortens_no_other():
+    refused = []
+
+    def small(request):
+        if "max_tokens" in request or str(request).count("漢") > 1000:
+            return refused.append(request) or refusal(400, "maximum context length")
+        return "Go on."
+
+    with chat_server(small) as server, talking(played_by(server)) as env:
+        episode = env.episode("train-0")
+        episode.next_turn().end("漢" * 50_000)
+        turn, in_the_first_turn = episode.next_turn(), len(refused)
+        turn.end("And?")
+        assert (episode.next_turn().prompt, len(refused)) == ("Go on.", in_the_first_turn)
+        (other := env.episode("train-1")).next_turn().end("x" * 50_000)
+        other.next_turn()
+    assert server.requests[-1]["messages"][-1]["content"] == "x" * 50_000
 
 
 @pytest.mark.parametrize("reply", ["", "word " * 20_000, "<|im_end|>\ud800"], ids=["empty", "huge", "control"])

@@ -85,7 +85,7 @@ class Host:
         self.sessions, self.created, self.received, self.silent = {}, 0, [], set()
         self.gate, self.late_reply_sent = threading.Event(), threading.Event()
         self._server = _Server(("127.0.0.1", 0), _Handler)
-        self.hub_token, self.headers_seen = hub_token, []
+        self.hub_token, self.headers_seen, self.max_body_bytes = hub_token, [], 1 << 30
         if certificate is not None:
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             tls.load_cert_chain(certificate)
@@ -295,6 +295,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.is_hidden():
             return self.answer(404, {})
+        if len(body) > host.max_body_bytes:
+            return self.answer(413, {})
         if self.path == "/session":
             host.sessions[name := uuid.uuid4().hex] = Session()
             host.created += 1

@@ -35,7 +35,7 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def chat_server(answer=by_last_words):
+def chat_server(answer=by_last_words, retry_after_ms=1):
     """`answer(request)` gives a text, or a status and a body. The server has `options`, `requests` and `closing`."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -52,7 +52,7 @@ def chat_server(answer=by_last_words):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(body)))
-                self.send_header("Retry-After-Ms", "1")
+                self.send_header("Retry-After-Ms", str(retry_after_ms))
                 self.end_headers()
                 self.wfile.write(body)
 

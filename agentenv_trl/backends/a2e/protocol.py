@@ -73,7 +73,7 @@ class EventStream:
         for piece in chunk.splitlines(keepends=True):
             self._line += piece
             if len(self._line) + len(self._data) > MAX_MESSAGE_BYTES:
-                raise protocol_error(f"a message of more than {MAX_MESSAGE_BYTES >> 20} MiB")
+                raise WorldError(f"the host's message is over {MAX_MESSAGE_BYTES >> 20} MiB", "answer_too_big")
             if not piece.endswith(b"\n"):
                 continue
             line, self._line = self._line, bytearray()

@@ -18,6 +18,7 @@ from agentenv_trl.core.errors import DeadlineError, SetupError, WorldError
 
 # Servers drop an idle connection after 5 s. A step sent just then would fail, and a step must never be sent twice.
 _LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=4, keepalive_expiry=2)
+_CAUSES = {404: "session_lost", 413: "request_too_big"}
 _MAX_WAITING = 64
 """How many sessions are kept open in the hope of a late reply."""
 
@@ -163,7 +164,7 @@ class HostSession:
             async with self._client.stream(method, path, **request) as response:
                 if not response.is_success:
                     status = response.status_code
-                    cause = "session_lost" if status == 404 and path != "/session" else "http_error"
+                    cause = "http_error" if path == "/session" else _CAUSES.get(status, "http_error")
                     hint = "; check `headers`" if status in (401, 403) else ""
                     raise WorldError(f"the host answered {method} {response.url.path} with HTTP {status}{hint}", cause)
                 yield response

@@ -136,7 +136,7 @@ class HostWorld(World):
         link, on_push = self._link, self._options.on_push
         self._inbox = Inbox(None if on_push is None else partial(on_push, task))
         self._session, self._connected = await link.pool.acquire(), True
-        self._context.check_overrun = self._session.check_alive
+        self._context.check_overrun = self._check_alive
         request = reset_request(self._options, task)
         if link.roots is not None:
             self._data = DataPlane(self._request, link.roots.take(), link.reset_timeout)
@@ -151,13 +151,18 @@ class HostWorld(World):
         while self._early_pushes:
             self._take_push(self._early_pushes.pop(0))
 
+    async def _check_alive(self) -> None:
+        with _too_big_is_a_crash():
+            await self._session.check_alive()
+
     async def observe(self) -> str:
         return self._view(self._state)
 
     async def play(self, move: Callable[[], Awaitable[str]]) -> str:
         """Make a `step` or a `use_tool`, and give what the model sees."""
         try:
-            text = OVER if self._over else await move()
+            with _too_big_is_a_crash():
+                text = OVER if self._over else await move()
         except HostError as error:
             if not self._done:
                 raise self._failure(error.code, error.text, is_mistake=error.code in MISTAKES) from None
@@ -198,6 +203,10 @@ class HostWorld(World):
         return CrashError(f'{message} (to let the model play on, pass `mistakes=["{code}"]`)', code)
 
     async def score(self, reply: str) -> Score | float:
+        with _too_big_is_a_crash():
+            return await self._score(reply)
+
+    async def _score(self, reply: str) -> Score | float:
         if self._link.stepper.scope == "host" and self._all_answered:
             # A batch is answered on another session's stream, so its pushes may still be on their way on this one.
             await self._session.request("ping")
@@ -212,7 +221,7 @@ class HostWorld(World):
             return Score(reward, solved, {"steps": len(self._step_rewards), "truncated": self._truncated})
         rewards, ends = tuple(self._step_rewards), (self._done, self._truncated)
         played = Playthrough(self.task, reply, reward, rewards, self._state, *ends, tuple(await self._artifacts()))
-        score: Score | float = await call_back(self._options.score, played)
+        score: Score | float = await _call_back(self._options.score, played)
         return score
 
     async def close(self) -> None:
@@ -324,7 +333,18 @@ class HostWorld(World):
         return as_text(state if render is None else render(state))
 
 
-async def call_back(function: Callable[..., Any], *arguments: Any) -> Any:
+@contextlib.contextmanager
+def _too_big_is_a_crash() -> Iterator[None]:
+    """The model can send huge arguments, or ask for a huge result. As a fault, that would get it out of its score."""
+    try:
+        yield
+    except WorldError as error:
+        if error.cause in ("request_too_big", "answer_too_big"):
+            raise CrashError(str(error), error.cause) from None
+        raise
+
+
+async def _call_back(function: Callable[..., Any], *arguments: Any) -> Any:
     """Run a user's callback, off the loop if it may block."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments)
@@ -367,7 +387,7 @@ class Inbox:
     async def _deliver(self, callback: Callable[[Push], Any]) -> None:
         while self._undelivered:
             try:
-                await call_back(callback, self._undelivered.popleft())
+                await _call_back(callback, self._undelivered.popleft())
             except Exception:
                 logger.exception("A2E: `on_push` failed. The episode goes on.")
 

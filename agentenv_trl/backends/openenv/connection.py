@@ -17,7 +17,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
-from agentenv_trl.backends.remote.address import Address
+from agentenv_trl.backends.remote.address import Address, is_loopback
 from agentenv_trl.backends.remote.http import BRIEF_SECONDS
 from agentenv_trl.core import deadline
 from agentenv_trl.core.content import MAX_MESSAGE_BYTES
@@ -73,9 +73,7 @@ class OpenEnvConnection:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def open(cls, address: Address, peer: tuple[str, int] | None, timeout: float) -> "OpenEnvConnection":
-        """Connect to `peer`, which is one of the host's IP addresses. With no `peer`, connect through the proxy."""
-        route: dict[str, Any] = {} if peer is None else {"host": peer[0], "port": peer[1], "proxy": None}
+    async def open(cls, address: Address, timeout: float) -> "OpenEnvConnection":
         socket = await _ConnectWithoutRedirects(
             f"ws{address.url.removeprefix('http')}/ws",
             additional_headers=address.headers,
@@ -85,7 +83,9 @@ class OpenEnvConnection:
             ping_timeout=_PING_TIMEOUT,
             max_size=MAX_MESSAGE_BYTES,
             logger=_SILENT,
-            **route,
+            proxy=address.uses_proxy or None,
+            # Across a network, a host's first address may be silent, as IPv6 often is. This tries its next one too.
+            happy_eyeballs_delay=None if is_loopback(address.host) else 0.25,
         )
         return cls(socket)
 

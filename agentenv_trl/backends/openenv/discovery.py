@@ -7,6 +7,8 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.openenv.connection import ServerError
 from agentenv_trl.backends.openenv.sessions import Sessions
@@ -85,17 +87,13 @@ def _reset_arguments(plan: RemoteTask, worlds: ClassBackend, sessions: Sessions)
 async def _probe_all(resets: list[dict[str, Any]], sessions: Sessions) -> list[Any]:
     settings, slots = sessions.settings, asyncio.Semaphore(_PROBES_AT_ONCE)
 
+    @retry(retry=retry_if_exception_type(WorldError), stop=stop_after_attempt(settings.reset_retries + 1), reraise=True)
     async def probe(arguments: dict[str, Any]) -> Any:
-        for retries_left in range(settings.reset_retries, -1, -1):
-            try:
-                async with slots, asyncio.timeout(settings.reset_timeout):
-                    return await _probe(arguments, sessions)
-            except TimeoutError:
-                raise SetupError(f"{sessions.address.url} did not finish a reset within `reset_timeout`.") from None
-            except WorldError:
-                if not retries_left:
-                    raise
-        return None
+        try:
+            async with slots, asyncio.timeout(settings.reset_timeout):
+                return await _probe(arguments, sessions)
+        except TimeoutError:
+            raise SetupError(f"{sessions.address.url} did not finish a reset within `reset_timeout`.") from None
 
     probes = [asyncio.create_task(probe(arguments)) for arguments in resets]
     try:

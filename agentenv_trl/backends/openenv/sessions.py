@@ -6,20 +6,21 @@ import json
 import math
 import os
 import re
-import socket
 import sys
 import time
 from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
+from tenacity import AsyncRetrying, retry_if_exception_type
 from websockets.exceptions import InvalidHandshake, InvalidStatus
 
 from agentenv_trl.backends.openenv.connection import OpenEnvConnection, ServerError, StepResult, encode
 from agentenv_trl.backends.remote.address import Address, ConnectionOptions
-from agentenv_trl.backends.remote.http import BRIEF_SECONDS, backoff
+from agentenv_trl.backends.remote.http import BRIEF_SECONDS
 from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.retries import backoff
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.waiting import WaitingLine
 from agentenv_trl.core.world import Context
@@ -29,10 +30,13 @@ HEADROOM = 1.5
 _COUNTING_SECONDS = 0.5  # we let the rest of a batch start, so that the advice counts all its games
 _RANKS_SECONDS = 3.0  # we only guess at other ranks' games, so we wait longer before we blame them
 _REFUSAL_SECONDS = 5.0
-_REMEMBERED = 4096
+_CONNECTION_ERRORS = (OSError, EOFError, InvalidHandshake)
+_REMEMBERED_PLAYS = 4096
 
 
 class OpenEnvOptions(ConnectionOptions):
+    """The keywords of `AgentEnv(url)`, beside the shared settings."""
+
     server_kind = "an OpenEnv server"
 
     reward: Literal["last", "sum"] | None = None
@@ -48,6 +52,8 @@ class OpenEnvOptions(ConnectionOptions):
 
 
 class SeedWatch:
+    """Warns that a server ignores seeds, if two plays of one task get different answers."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         self._seen: dict[int, int] = {}
@@ -60,7 +66,7 @@ class SeedWatch:
         key, digest = hash(encode(asked)), hash(json.dumps(answer, sort_keys=True))
         if self._seen.setdefault(key, digest) != digest:
             self.warn(f"gave different answers to the same play of task {task_id!r}, so it seems to ignore seeds")
-        if len(self._seen) > _REMEMBERED:
+        if len(self._seen) > _REMEMBERED_PLAYS:
             del self._seen[next(iter(self._seen))]
 
     def warn(self, evidence: str) -> None:
@@ -71,6 +77,10 @@ class SeedWatch:
                 "well as skill. Make the server's `reset` use its `seed`, if you can.",
                 *(self._url, evidence),
             )
+
+
+class _FullError(Exception):
+    """The server had no session for this try, and a later one may get it."""
 
 
 class Sessions:
@@ -90,8 +100,6 @@ class Sessions:
         self._idle: dict[OpenEnvConnection, asyncio.TimerHandle] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._down: tuple[float, float] | None = None  # the first and the last failure of an outage
-        self._good_peer: tuple[str, int] | None = None
-        self._lookup: asyncio.Task[Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sessions, (self.address, self.options, self.settings)
@@ -176,26 +184,34 @@ class Sessions:
         self, arguments: dict[str, Any], ticket: asyncio.Event, can_wait: bool
     ) -> tuple[OpenEnvConnection, StepResult]:
         """A game that can wait sleeps while our own fill the server. It polls if others do, as they leave unseen."""
-        pauses = backoff()
-        while True:
-            if can_wait:
-                await self._line.wait_for_turn(ticket, self._notice)
-            ticket.clear()
-            tried_at = self._trying[ticket] = asyncio.get_running_loop().time()
-            try:
-                return await self._try_to_start(arguments)
-            except ServerError as error:
-                if error.code != "CAPACITY_REACHED":
-                    raise
-                capacity = error.data.get("max_sessions")
-            finally:
-                del self._trying[ticket]
-            self._handle_full(capacity, can_wait)
-            if can_wait and (limit := deadline.current.get()) is not None:  # The refused try was part of the wait.
-                limit.add(asyncio.get_running_loop().time() - tried_at)
+
+        async def pause(seconds: float) -> None:
             with deadline.paused() if can_wait else contextlib.nullcontext(), contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(next(pauses)):
+                async with asyncio.timeout(seconds):
                     await ticket.wait()
+
+        retrying = AsyncRetrying(retry=retry_if_exception_type(_FullError), wait=backoff(), sleep=pause)
+        return await retrying(self._start_in_turn, arguments, ticket, can_wait)
+
+    async def _start_in_turn(
+        self, arguments: dict[str, Any], ticket: asyncio.Event, can_wait: bool
+    ) -> tuple[OpenEnvConnection, StepResult]:
+        if can_wait:
+            await self._line.wait_for_turn(ticket, self._notice)
+        ticket.clear()
+        tried_at = self._trying[ticket] = asyncio.get_running_loop().time()
+        try:
+            return await self._try_to_start(arguments)
+        except ServerError as error:
+            if error.code != "CAPACITY_REACHED":
+                raise
+            capacity = error.data.get("max_sessions")
+        finally:
+            del self._trying[ticket]
+        self._handle_full(capacity, can_wait)
+        if can_wait and (limit := deadline.current.get()) is not None:  # The refused try was part of the wait.
+            limit.add(asyncio.get_running_loop().time() - tried_at)
+        raise _FullError
 
     def _handle_full(self, capacity: Any, can_wait: bool) -> None:
         """Note that the server is full, and raise if waiting for it is pointless or has taken too long."""
@@ -230,22 +246,24 @@ class Sessions:
         return f"{self.address.url} {room}, so games wait for a session. {_advice(len(self._games), _ranks())}"
 
     async def _connect(self) -> OpenEnvConnection:
-        pauses, down = backoff(), 0.0
-        while True:
-            tried_at = time.monotonic()
-            try:
-                connection = await self._connect_once(self.address.patience(down))
-            except (OSError, EOFError, InvalidHandshake) as error:
-                status = error.response.status_code if isinstance(error, InvalidStatus) else 0
-                if fatal := self.address.status_error(status) or self.address.certificate_error(error):
-                    raise fatal from None
-                if (down := self._outage(tried_at)) >= self.address.wake_timeout:
-                    message = f"{self.address.url} has not answered for {down:.0f} s (`wake_timeout`): {error}"
-                    raise WorldError(message, "server_unreachable") from None
-                await asyncio.sleep(next(pauses))
-            else:
-                self._down = None
-                return connection
+        retrying = AsyncRetrying(retry=retry_if_exception_type(_CONNECTION_ERRORS), wait=backoff())
+        return await retrying(self._connect_once, time.monotonic())
+
+    async def _connect_once(self, started: float) -> OpenEnvConnection:
+        """Make one try. Its failure becomes our own error if waiting cannot help, or has gone on for too long."""
+        tried_at = time.monotonic()
+        try:
+            connection = await OpenEnvConnection.open(self.address, self.address.patience(tried_at - started))
+        except _CONNECTION_ERRORS as error:
+            status = error.response.status_code if isinstance(error, InvalidStatus) else 0
+            if fatal := self.address.status_error(status) or self.address.certificate_error(error):
+                raise fatal from None
+            if (down := self._outage(tried_at)) >= self.address.wake_timeout:
+                message = f"{self.address.url} has not answered for {down:.0f} s (`wake_timeout`): {error}"
+                raise WorldError(message, "server_unreachable") from None
+            raise
+        self._down = None
+        return connection
 
     def _outage(self, tried_at: float) -> float:
         """How long the server has been away. Games share this clock, so they do not each wait it out."""
@@ -253,29 +271,6 @@ class Sessions:
         first, last = self._down or (tried_at, now)
         self._down = (first if now - last < 60 else tried_at, now)
         return now - self._down[0]
-
-    async def _connect_once(self, timeout: float) -> OpenEnvConnection:
-        if self.address.uses_proxy:
-            return await OpenEnvConnection.open(self.address, None, timeout)
-        peers = sorted(await self._peers(), key=lambda peer: peer != self._good_peer)
-        while True:
-            peer = peers.pop(0)
-            try:
-                connection = await OpenEnvConnection.open(self.address, peer, timeout)
-            except OSError as error:
-                if not peers or self.address.certificate_error(error):
-                    raise
-            else:
-                self._good_peer = peer
-                return connection
-
-    async def _peers(self) -> list[tuple[str, int]]:
-        """A look-up of the host's name takes a thread, so games that connect at the same time share one."""
-        if self._lookup is None or self._lookup.done():
-            loop = asyncio.get_running_loop()
-            lookup = loop.getaddrinfo(self.address.host, self.address.port, type=socket.SOCK_STREAM)
-            self._lookup = asyncio.create_task(lookup)
-        return [(str(peer[0]), int(peer[1])) for *_, peer in await asyncio.shield(self._lookup)]
 
 
 def _ranks() -> int:

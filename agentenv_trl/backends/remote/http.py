@@ -1,16 +1,16 @@
-"""HTTP requests to a server that may be asleep or restarting, and the back-off that all backends retry with."""
+"""HTTP requests to a server that may be asleep or restarting."""
 
 import contextlib
 import json
-import random
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type
 
 from agentenv_trl.backends.remote.address import Address
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.retries import backoff
 
 MAX_BODY_BYTES = 256 * 2**20
 BRIEF_SECONDS = 5.0
@@ -20,14 +20,6 @@ _ABSENT = (404, 405, 426, 501)
 _CLOSED_PORT_SECONDS = 2.0  # a wrong port should fail sooner than a Space takes to wake
 _CONNECT_SECONDS = 10.0
 _LISTING_SECONDS = 120.0  # a server that is awake may still have to load its tasks
-_jitter = random.SystemRandom()  # drawing from `random` would change a seeded training run
-
-
-def backoff(first: float = 0.05, longest: float = 2.0) -> Iterator[float]:
-    """Growing pauses between tries. They are uneven, so that a batch does not come back all at once."""
-    while True:
-        yield first * _jitter.uniform(0.5, 1)
-        first = min(2 * first, longest)
 
 
 def client_settings(address: Address) -> dict[str, Any]:
@@ -36,13 +28,14 @@ def client_settings(address: Address) -> dict[str, Any]:
 
 
 class _NotYetError(Exception):
-    pass
+    """The server may still be starting."""
 
 
 class Http:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._client = httpx.Client(**client_settings(address))
+        self._has_warned = False
 
     def close(self) -> None:
         self._client.close()
@@ -70,24 +63,27 @@ class Http:
 
     def json(self, path: str, body: Any = None) -> Any:
         """The JSON at `path`, or `None` if the server has no such route. A server that is starting is waited for."""
-        started, pauses, told = time.monotonic(), backoff(0.1, 5), False
-        while True:
-            seconds = self.address.patience(time.monotonic() - started)
-            try:
-                return self._fetch(path, body, seconds if path == "/health" else max(seconds, _LISTING_SECONDS))
-            except (httpx.TransportError, _NotYetError) as error:
-                if untrusted := self.address.certificate_error(error):
-                    raise untrusted from None
-                waited = time.monotonic() - started
-                if waited >= self._timeout(error):
-                    raise SetupError(
-                        f"{self.address.url} did not answer in {waited:.0f} s ({str(error) or type(error).__name__}). "
-                        "Check the URL and that the server runs, or allow it more time with `wake_timeout`."
-                    ) from None
-                if waited > _CLOSED_PORT_SECONDS and not told:
-                    told = True
-                    logger.warning("Waiting up to %.0f s for %s to wake.", self._timeout(error), self.address.url)
-            time.sleep(next(pauses))
+        retrying = Retrying(retry=retry_if_exception_type((httpx.TransportError, _NotYetError)), wait=backoff(0.1, 5))
+        return retrying(self._try, path, body, time.monotonic())
+
+    def _try(self, path: str, body: Any, started: float) -> Any:
+        """Make one try. Its failure becomes a `SetupError` if waiting cannot help, or has gone on for too long."""
+        seconds = self.address.patience(time.monotonic() - started)
+        try:
+            return self._fetch(path, body, seconds if path == "/health" else max(seconds, _LISTING_SECONDS))
+        except (httpx.TransportError, _NotYetError) as error:
+            if untrusted := self.address.certificate_error(error):
+                raise untrusted from None
+            waited = time.monotonic() - started
+            if waited >= self._timeout(error):
+                raise SetupError(
+                    f"{self.address.url} did not answer in {waited:.0f} s ({str(error) or type(error).__name__}). "
+                    "Check the URL and that the server runs, or allow it more time with `wake_timeout`."
+                ) from None
+            if waited > _CLOSED_PORT_SECONDS and not self._has_warned:
+                self._has_warned = True
+                logger.warning("Waiting up to %.0f s for %s to wake.", self._timeout(error), self.address.url)
+            raise
 
     def _timeout(self, error: Exception) -> float:
         may_be_asleep = self.address.is_space or self.address.options.wake_timeout is not None

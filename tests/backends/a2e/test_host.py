@@ -230,14 +230,42 @@ def test_an_idle_session_whose_stream_was_cut_is_reused(host):
     assert host.created == 1
 
 
-@pytest.mark.parametrize("event", ["not json", "[1]", json.dumps({"big": "x" * 9000})], ids=["text", "list", "big"])
-def test_a_garbled_stream_is_a_fault(host, event, monkeypatch):
-    monkeypatch.setattr(protocol, "MAX_MESSAGE_BYTES", 5000)
+@pytest.mark.parametrize("event", ["not json", "[1]"])
+def test_a_garbled_stream_is_a_fault(host, event):
     with connect(host) as env:
         episode = started(env)
         host.newest["session"].outbox.put(event)
         episode.call("add", amount=1)
         assert episode.result().fault.cause == "protocol_error"
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "cause"),
+    [
+        ("echo", {"text": "x" * 9000}, "answer_too_big"),
+        ("raw", {"payload": {"do": "push", "push": {"delta": {"x": "x" * 9000}}}}, "answer_too_big"),
+        ("echo", {"text": "x" * 30_000}, "request_too_big"),
+    ],
+    ids=["result", "push", "request"],
+)
+def test_a_message_that_the_model_makes_too_big_is_a_crash(host, name, arguments, cause, monkeypatch):
+    monkeypatch.setattr(protocol, "MAX_MESSAGE_BYTES", 5000)
+    host.max_body_bytes = 20_000
+    with connect(host) as env:
+        episode = started(env)
+        episode.call(name, **arguments)
+        assert (episode.result().reward, episode.result().crash.cause) == (0, cause)
+        assert env.episode("t").call("add", amount=1) == '{"count": 1}'
+
+
+def test_a_push_that_is_too_big_is_a_crash_after_the_last_call_and_a_fault_in_a_reset(host, monkeypatch):
+    with connect(host) as env:
+        (episode := started(env)).call("add", amount=1)
+        monkeypatch.setattr(protocol, "MAX_MESSAGE_BYTES", 100)
+        host.push(delta={"x": "x" * 100})
+        until_streams_end(env)
+        assert episode.result().crash.cause == "answer_too_big"
+        assert env.episode("t").result().fault.cause == "answer_too_big"
 
 
 def test_events_may_be_split_anywhere():

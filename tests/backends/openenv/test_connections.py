@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import itertools
 import socket
@@ -7,6 +8,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, RemoteWorld, SetupError, serving, tool
 from agentenv_trl.backends.openenv import connection, sessions
+from agentenv_trl.core import runtime
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.threads import ElasticExecutor
 from benchmarks import remote_faults
@@ -207,15 +209,33 @@ def test_wake_timeout_bounds_the_wait_for_a_server_that_falls_silent_in_a_run():
         assert within_a_deadline(lambda: play(env, "to-3")).fault.cause == "server_unreachable"
 
 
-def test_games_take_no_threads():
-    def ours():
-        return sum(thread.name.startswith("agentenv") for thread in threading.enumerate())
+def our_threads():
+    return sum(thread.name.startswith("agentenv") for thread in threading.enumerate())
 
-    with plain() as running, AgentEnv(running.url.replace("127.0.0.1", "localhost"), TASKS) as env:
-        before = ours()
+
+@pytest.mark.parametrize(("host", "for_lookups"), [("127.0.0.1", 0), ("localhost", runtime.MAX_LOOKUPS)])
+def test_games_take_no_threads(host, for_lookups):
+    with plain() as running, AgentEnv(running.url.replace("127.0.0.1", host), TASKS) as env:
+        before = our_threads()
         games = [env.episode("to-3") for _ in range(40)]
         assert {game.call("step", amount=1) for game in games} == {"count = 1"}
-        assert ours() <= before + 1
+        assert our_threads() <= before + for_lookups
+
+
+def test_a_thousand_slow_lookups_take_few_threads_and_hold_up_no_other_work(monkeypatch):
+    async def look_up_all():
+        loop = asyncio.get_running_loop()
+        lookups = asyncio.gather(*(loop.getaddrinfo("localhost", 80) for _ in range(1000)))
+        await asyncio.sleep(0)
+        threads = await asyncio.to_thread(our_threads)
+        answered.set()
+        return threads, len(await lookups)
+
+    answered = threading.Event()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: answered.wait(60))
+    before = runtime.run(asyncio.to_thread(our_threads))
+    threads, answers = runtime.run(look_up_all())
+    assert (threads <= before + runtime.MAX_LOOKUPS, answers) == (True, 1000)
 
 
 def test_games_through_cuts_stalls_garbage_and_a_restart():
