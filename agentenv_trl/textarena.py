@@ -28,13 +28,13 @@ def connect_wordle(url: str, tasks: TaskInput | None = None, **options: Any) -> 
     connection = OpenEnvOptions.of(
         {name: value for name, value in options.items() if name in OpenEnvOptions.model_fields}
     )
-    with contextlib.closing(OpenEnvHttp(Address(url, connection))) as web:
-        web.wake()
-        is_textarena = "message" in web.action_schema().get("properties", {})
+    with contextlib.closing(OpenEnvHttp(Address(url, connection))) as http:
+        http.wake()
+        is_textarena = "message" in http.action_schema().get("properties", {})
     env = AgentEnv(url, tasks, **({"world": TextArenaWordle} if is_textarena else {}) | options)
     try:
         with env.episode(next(iter(env.tasks))) as game:
-            game.next_turn()  # a server with another game is refused here, before the model loads
+            game.next_turn()  # A server with another game is refused here, before the model loads.
             if not any(schema["function"]["name"] == "guess" for schema in game.tools):
                 raise SetupError(
                     f"{url} has no tool `guess`. Start `agentenv-trl serve wordle`, or TextArena's Wordle."

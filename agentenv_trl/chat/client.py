@@ -82,12 +82,12 @@ class Client:
         self._has_warned = False
 
     def _new_api(self) -> "openai.AsyncOpenAI":
-        import openai  # this takes a second, which only those who use a server should pay
+        import openai  # This takes a second, which only those who use a server should pay.
 
         return openai.AsyncOpenAI(
             base_url=str(self._url.copy_with(query=None)),
             default_query=dict(self._url.params),
-            api_key=self._key or "unused",  # the package insists on a key, but `_send` leaves this one out
+            api_key=self._key or "unused",  # The package insists on a key, but `_send` leaves this one out.
             timeout=openai.Timeout(1800, connect=10),
             max_retries=0,  # Its own retries miss a failure under the status 200, and cannot pause a deadline.
             # The package's default client closes its connections again after the collector has freed their file

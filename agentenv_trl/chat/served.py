@@ -24,7 +24,7 @@ class ServedTurn:
     calls: list[ToolCall]
     ids: list[str | None]
     """The server's own, which it wants back with the results."""
-    reading: TurnText
+    turn_text: TurnText
     cut: bool
     """Whether it ran into `max_tokens`."""
     prompt_tokens: int
@@ -43,7 +43,7 @@ class ServedTurn:
         message, cut = choice["message"], choice.get("finish_reason") == "length"
         text = _encodable(message.get("content") or "")
         parsed = (message.get("tool_calls") or [])[: 1 if one_call else None]
-        if cut:  # a server's parser may also return a call that was cut short
+        if cut:  # A server's parser may also return a call that was cut short.
             text += _START * bool(parsed)
             parsed = parsed[:-1]
         # Servers leave out the stop string. vLLM also says whether there was one.
@@ -72,7 +72,7 @@ class ServedTurn:
     def stopped_while_thinking(self) -> bool:
         """A call that is only drafted also ends on the stop string."""
         silent = bool(self.reasoning) and not self.text.strip()
-        return not (self.cut or self.calls) and (silent or self.reading.inside == "think")
+        return not (self.cut or self.calls) and (silent or self.turn_text.inside == "think")
 
     @property
     def message(self) -> dict[str, Any]:
@@ -133,7 +133,7 @@ def _written_calls(text: str, one_call: bool) -> tuple[str, list[ToolCall]]:
     rest, position = "", 0
     for match in _ENDS_A_CALL.finditer(text):
         if read_turn(text[: match.end()]).closed_calls == len(calls):
-            continue  # a draft in the reasoning
+            continue  # This is a draft in the reasoning.
         before, _, body = text[position : match.start()].rpartition(_START)
         try:
             call = json.loads(body)

@@ -14,7 +14,7 @@ class WaitingLine:
 
     def __init__(self, free_places: Callable[[], int]) -> None:
         self._free_places = free_places
-        self._tickets: dict[asyncio.Event, None] = {}  # an ordered set
+        self._tickets: dict[asyncio.Event, None] = {}  # This is an ordered set.
         self._has_warned = False
 
     def __len__(self) -> int:

@@ -91,7 +91,7 @@ class ServedPolicy(Policy):
         self._last_room = min(budget - before, answer.completion_tokens)
         if self._spent > budget and not (is_first or answer.cut):
             return Action(ending=Ending.TOKEN_BUDGET)
-        return action_of(answer.message, answer.reading, complete=not answer.cut, has_call_tags=False)
+        return action_of(answer.message, answer.turn_text, complete=not answer.cut, has_call_tags=False)
 
     async def answer(self, request: ChatRequest) -> Reply:
         """Pass an agent's request on. As in training, the budget covers replies and what is added to a history."""
@@ -116,7 +116,7 @@ class ServedPolicy(Policy):
             raise out_of_tokens()
         self._spent += max(added, 0) + max(answer.completion_tokens, 1)
         self._lengths[request.conversation] = answer.prompt_tokens + answer.completion_tokens
-        is_malformed = request.tools and answer.reading.tried_a_call and not (answer.calls or answer.cut)
+        is_malformed = request.tools and answer.turn_text.tried_a_call and not (answer.calls or answer.cut)
         ending = Ending.TOKEN_BUDGET if answer.cut and most == room else Ending.MALFORMED if is_malformed else None
         return Reply(answer.message, ending, answer.prompt_tokens, answer.completion_tokens, answer.cut)
 
@@ -158,7 +158,7 @@ class ServedPolicy(Policy):
     async def _complete(self, request: dict[str, Any], one_call: bool, reads_calls: bool = True) -> ServedTurn:
         try:
             response = await self._client.complete(request)
-        except ContextFullError:  # vLLM counts `max_tokens` as taken; without it, a turn gets what is left
+        except ContextFullError:  # vLLM counts `max_tokens` as taken. Without it, a turn gets what is left.
             response = await self._client.complete({k: v for k, v in request.items() if k != "max_tokens"})
         taken = {field: value for field, value in request.items() if self._client.takes(field)}
         return ServedTurn.of(response, taken, one_call, reads_calls)

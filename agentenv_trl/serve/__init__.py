@@ -72,10 +72,10 @@ def serve(
 ) -> None:
     """Serve until Ctrl-C or SIGTERM, then wait for the teardowns. `tasks` and `options` go to `AgentEnv.open`."""
     with _opened(source, tasks, options) as env:
-        runner = _runner(env, host, port, token, max_sessions)
-        print(f"Serving {len(env.tasks)} tasks at {runner.url}", flush=True)
+        server = _server(env, host, port, token, max_sessions)
+        print(f"Serving {len(env.tasks)} tasks at {server.url}", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
-            runner.run_here()
+            server.run_here()
 
 
 @contextlib.contextmanager
@@ -90,7 +90,7 @@ def serving(
     **options: Any,
 ) -> Iterator[str]:
     """Serve in the background of a notebook or a test, on a free port by default, and yield the URL."""
-    with _opened(source, tasks, options) as env, _runner(env, host, port, token, max_sessions).in_background() as url:
+    with _opened(source, tasks, options) as env, _server(env, host, port, token, max_sessions).in_background() as url:
         yield url
 
 
@@ -105,7 +105,7 @@ def _opened(
     return contextlib.nullcontext(source)
 
 
-def _runner(env: AgentEnv, host: str, port: int, token: str | None, max_sessions: int | None) -> "UvicornServer":
+def _server(env: AgentEnv, host: str, port: int, token: str | None, max_sessions: int | None) -> "UvicornServer":
     from agentenv_trl.serve.server import UvicornServer
 
     app = build_app(env, token, max_sessions)

@@ -44,7 +44,7 @@ class UvicornServer(uvicorn.Server):
         self._up.set_result(None)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._on_stop()  # otherwise uvicorn would wait for each call that hangs
+        self._on_stop()  # Otherwise uvicorn would wait for each call that hangs.
         await super().shutdown(sockets)
 
     def run_here(self) -> None:

@@ -101,8 +101,8 @@ class ServedSession(Environment):  # type: ignore[misc]
             self._playing, self._recorded = (suite, episode), False
             self._state = State(episode_id=episode_id or uuid.uuid4().hex, task_id=suite.task_id(task))
             observation = await episode.opened
-            report = ExtensionResponse.saying(observation, ending=episode.ending, tools=tool_list(suite, task))
-            fields = await self._status_fields(report, scored=False)
+            response = ExtensionResponse.saying(observation, ending=episode.ending, tools=tool_list(suite, task))
+            fields = await self._status_fields(response, scored=False)
             fields["metadata"] |= prompt_fields(opening_messages(task, observation))
             return Observation(**fields)
 
@@ -118,35 +118,35 @@ class ServedSession(Environment):  # type: ignore[misc]
             self._state.step_count += 1
             episode = self._playing[1]
             request = ExtensionRequest.model_validate(action.metadata[KEY]) if KEY in action.metadata else None
-            report = await _play(episode, action.tool_name, action.arguments, request)
-            report.number = request.number if request else 0
-            fields = await self._status_fields(report, scored=request is None or request.kind == "score")
-            return CallToolObservation(**_result(episode, action.tool_name, report), **fields)
+            response = await _play(episode, action.tool_name, action.arguments, request)
+            response.number = request.number if request else 0
+            fields = await self._status_fields(response, scored=request is None or request.kind == "score")
+            return CallToolObservation(**_result(episode, action.tool_name, response), **fields)
 
     def _tools(self) -> list[dict[str, Any]]:
         if self._playing is None:
             return tool_list(*self._listing.choose(None, None, 0, None))
         return tool_list(self._playing[0], self._playing[1].task)
 
-    async def _status_fields(self, report: ExtensionResponse, scored: bool) -> dict[str, Any]:
+    async def _status_fields(self, response: ExtensionResponse, scored: bool) -> dict[str, Any]:
         """An observation's `done`, `reward` and `metadata`. With `scored`, wait for a finished episode's score."""
         assert self._playing is not None
         suite, episode = self._playing
-        if report.ending is None or not (scored or report.ending in (Ending.FAULT, Ending.CRASHED)):
-            return {"done": report.ending is not None, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
+        if response.ending is None or not (scored or response.ending in (Ending.FAULT, Ending.CRASHED)):
+            return {"done": response.ending is not None, "metadata": {KEY: response.model_dump(exclude_defaults=True)}}
         outcome = await episode.outcome
         if not self._recorded:
             self._recorded = True
             suite.record(outcome)
         if outcome.fault is not None:
-            report.fault = outcome.fault.cause
-            return _failure(f"The world failed ({outcome.fault.cause}). The server's log says why.", report)
-        report.solved, report.metrics = outcome.solved, dict(outcome.metrics)
+            response.fault = outcome.fault.cause
+            return _failure(f"The world failed ({outcome.fault.cause}). The server's log says why.", response)
+        response.solved, response.metrics = outcome.solved, dict(outcome.metrics)
         if outcome.crash is not None:  # Its reason is a traceback, which may quote the task's `config`.
-            report.crash = outcome.crash.cause
+            response.crash = outcome.crash.cause
         else:
-            report.reason, report.incomplete = outcome.reason, episode.is_incomplete
-        return {"done": True, "reward": outcome.reward, "metadata": {KEY: report.model_dump(exclude_defaults=True)}}
+            response.reason, response.incomplete = outcome.reason, episode.is_incomplete
+        return {"done": True, "reward": outcome.reward, "metadata": {KEY: response.model_dump(exclude_defaults=True)}}
 
     def _leave(self) -> AwaitableFuture[None] | None:
         playing, self._playing, self._state = self._playing, None, State()
@@ -165,45 +165,45 @@ async def _play(
     for refused in request.refused if request else ():
         await episode.call(*refused)
     kind = request.kind if request else "call"
-    if kind == "call" and name == END_TURN and name not in episode.tools:  # the world does not offer it as a tool
+    if kind == "call" and name == END_TURN and name not in episode.tools:  # The world does not offer it as a tool.
         kind = "reply" if episode.supervisor.backend.needs_reply(episode.task) else kind if request else "score"
     reply = str(arguments.get("response") or "")
     if kind == "call":
-        return await _report_on(episode, partial(episode.call, name, arguments))
+        return await _response_to(episode, partial(episode.call, name, arguments))
     if kind == "reply":
-        return await _report_on(episode, partial(episode.reply, reply))
+        return await _response_to(episode, partial(episode.reply, reply))
     final_reply = request is None or request.final_reply
     outcome = await (episode.end(Ending.REPLY, reply) if final_reply else episode.end())
     return ExtensionResponse(text=OVER, ending=outcome.ending)
 
 
-async def _report_on(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) -> ExtensionResponse:
-    """Make the report as soon as the call is answered. A score that fails just after would change the ending."""
-    report: AwaitableFuture[ExtensionResponse] = AwaitableFuture()
+async def _response_to(episode: Episode, ask: Callable[[], AwaitableFuture[Any]]) -> ExtensionResponse:
+    """Make the response as soon as the call is answered. A score that fails just after would change the ending."""
+    response: AwaitableFuture[ExtensionResponse] = AwaitableFuture()
     made, rewarded = len(episode.calls), len(episode.rewards)
 
     def answered(answer: "Future[str | None]") -> None:
         text, mistake = answer.result(), any(call.mistake for call in episode.calls[made:])
         text, rewards = OVER if text is None else text, episode.rewards[rewarded:]
-        report.set_result(ExtensionResponse.saying(text, mistake=mistake, ending=episode.ending, rewards=rewards))
+        response.set_result(ExtensionResponse.saying(text, mistake=mistake, ending=episode.ending, rewards=rewards))
 
     runtime.post(lambda: ask().add_done_callback(answered))
-    return await report
+    return await response
 
 
-def _result(episode: Episode, name: str, report: ExtensionResponse) -> dict[str, Any]:
+def _result(episode: Episode, name: str, response: ExtensionResponse) -> dict[str, Any]:
     """A call's result in the shape of OpenEnv's own tool environments."""
-    if report.mistake:
+    if response.mistake:
         kind = "invalid_args" if name in episode.tools else "tool_not_found"
-        return {"tool_name": name, "error": {"error_type": kind, "message": report.text.removeprefix("Error: ")}}
-    result = {"content": [{"type": "text", "text": report.text}], "data": report.text, "is_error": False}
-    if name == END_TURN and report.ending is None:
-        result["prompt"] = report.text
+        return {"tool_name": name, "error": {"error_type": kind, "message": response.text.removeprefix("Error: ")}}
+    result = {"content": [{"type": "text", "text": response.text}], "data": response.text, "is_error": False}
+    if name == END_TURN and response.ending is None:
+        result["prompt"] = response.text
     return {"tool_name": name, "result": result}
 
 
-def _failure(message: str, report: ExtensionResponse) -> dict[str, Any]:
-    metadata = {"status": "error", "error": message, KEY: report.model_dump(exclude_defaults=True)}
+def _failure(message: str, response: ExtensionResponse) -> dict[str, Any]:
+    metadata = {"status": "error", "error": message, KEY: response.model_dump(exclude_defaults=True)}
     return {"done": True, "reward": None, "metadata": metadata}
 
 

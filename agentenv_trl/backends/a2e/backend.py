@@ -50,7 +50,7 @@ class HostBackend(Backend):
         return self._tools
 
     async def make(self) -> HostWorld:
-        if os.getpid() not in self._links:  # a forked process must leave its parent's sessions alone
+        if os.getpid() not in self._links:  # A forked process must leave its parent's sessions alone.
             self.use_pool(SessionPool(self._address, self._options))
         return HostWorld(self._links[os.getpid()])
 
@@ -79,11 +79,11 @@ def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
 def connect(url: str, tasks: Sequence[Task], settings: Settings, **keywords: Any) -> tuple[Backend, list[Task]]:
     """Connect to the host, and check all that can be checked before a model loads."""
     options = A2EOptions.of(keywords)
-    _check_plan(options, tasks)
+    _check_tasks(options, tasks)
     return runtime.run(_discover(SessionPool(options.reach(url), options), options, tasks, settings)), list(tasks)
 
 
-def _check_plan(options: A2EOptions, tasks: Sequence[Task]) -> None:
+def _check_tasks(options: A2EOptions, tasks: Sequence[Task]) -> None:
     if not tasks:
         raise SetupError("An A2E host has no tasks of its own. Pass `tasks`, or --tasks FILE on the command line.")
     for task in tasks:

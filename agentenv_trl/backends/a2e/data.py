@@ -71,7 +71,7 @@ class DataPlane:
         # A host may take a query as a glob or as a substring. Only a plain path, or none, means the same to both.
         query = "" if re.search(r"[*?\[]", pattern) else str(PurePosixPath(pattern))
         listed = {path: found for path, found in (await self._get(query)).items() if matches(path, pattern)}
-        if content:  # file by file, so that only what was asked for crosses the wire
+        if content:  # We fetch file by file, so that only what was asked for crosses the wire.
             room = MAX_COLLECTED_BYTES
             for path, found in sorted(listed.items()):
                 with_content = await self._get(path, max_bytes) if found.size <= min(max_bytes, room) else {}
@@ -139,7 +139,7 @@ class DataRoots:
             if reusable:
                 self._unclean.discard(root)
         finally:
-            if reusable:  # even if the host is away, since a root is also restored before each use
+            if reusable:  # The host may be away, but a root is also restored before each use.
                 self._spare.append(root)
 
     async def close(self) -> None:

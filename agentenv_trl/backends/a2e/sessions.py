@@ -153,7 +153,7 @@ class HostSession:
     async def _send(self, body: str) -> None:
         try:
             async with self._http("POST", "/send", content=body, headers={"Content-Type": "application/json"}) as reply:
-                await reply.aread()  # only then can its connection serve the next request
+                await reply.aread()  # Only then can its connection serve the next request.
         except WorldError as error:
             self._fail(error)
             raise
@@ -215,7 +215,7 @@ class HostSession:
         return next(by_episode, next(iter(of_type), None))
 
     def _fail(self, error: WorldError) -> None:
-        self.failure = self.failure or WorldError(str(error), error.cause)  # without its traceback's frames
+        self.failure = self.failure or WorldError(str(error), error.cause)  # A copy keeps no traceback alive.
         for request in self._unanswered.values():
             if not request.reply.done():
                 request.reply.set_result(None)

@@ -57,7 +57,7 @@ class Stepper:
             # With single steps, we can tell which rollout caused an error.
             self._batching = False
             logger.warning("A2E: going on with single steps, since %s", error)
-            if not error.unserved:  # some may have run, so none is sent again
+            if not error.unserved:  # Some may have run, so none is sent again.
                 results[:] = [CrashError(str(error), "batch_error")] * len(steps)
         except Exception as error:
             results[:] = [error] * len(steps)
@@ -108,6 +108,6 @@ async def _tells_apart(owner: HostSession, asker: HostSession, reset: Message, t
     except HostError:
         reached = False
     for session, episode_id in zip((owner, asker), episodes, strict=True):
-        with contextlib.suppress(HostError):  # the second reset may have closed the first episode
+        with contextlib.suppress(HostError):  # The second reset may have closed the first episode.
             await session.request("env/close/req", episode_id=episode_id)
     return reached

@@ -121,12 +121,12 @@ class HostWorld(World):
     def __init__(self, link: Link) -> None:
         self._link, self._options = link, link.options
         self._connected = False
-        self._all_answered = True  # every request that we sent has been answered
+        self._all_answered = True  # Every request that we sent has been answered.
         self._episode_id: str | None = None
         self._early_pushes: list[Message] = []
         self._data: DataPlane | None = None
         self._state: Any = None
-        self._ahead: Message = {}  # state that was pushed after a step, but arrived before that step's reply
+        self._ahead: Message = {}  # A push that follows a step can overtake that step's reply.
         self._step_rewards: list[float] = []
         self._push_reward = 0.0
         self._done = self._truncated = False
@@ -166,7 +166,7 @@ class HostWorld(World):
         except HostError as error:
             if not self._done:
                 raise self._failure(error.code, error.text, is_mistake=error.code in MISTAKES) from None
-            text = OVER  # a push ended the game while the request was on its way
+            text = OVER  # A push ended the game while the request was on its way.
         # Updates go first. They happened first, and a long result is cut from its end.
         return "\n".join([*self._inbox.read(), text])
 
@@ -214,7 +214,7 @@ class HostWorld(World):
         if self._bad_push is not None:
             raise self._bad_push
         if not self._over:
-            self._session.raise_if_failed()  # a push with a reward may have been lost with the stream
+            self._session.raise_if_failed()  # A push with a reward may have been lost with the stream.
         reward = math.fsum(self._step_rewards) + self._push_reward
         if self._options.score is None:
             solved = None if self._done and not self._truncated else False
@@ -270,7 +270,7 @@ class HostWorld(World):
             raise
         except (TimeoutError, asyncio.CancelledError):
             self._context.incomplete = True
-            self.finish()  # the host may still run the request, so the game ends even if this is a mistake
+            self.finish()  # The host may still run the request, so the game ends even if this is a mistake.
             raise
         self._all_answered = all_answered
 
@@ -285,7 +285,7 @@ class HostWorld(World):
         options = self._options
         if self._data is None or options.collect is None:
             return []
-        await self._close_episode()  # an environment writes out its files when it closes
+        await self._close_episode()  # An environment writes out its files when it closes.
         return await self._data.collect(options.collect, options.collect_bytes > 0, options.collect_bytes)
 
     def _take(self, observation: Observation) -> None:
@@ -297,7 +297,7 @@ class HostWorld(World):
             self.finish()
 
     def _take_push(self, message: Message) -> None:
-        if self._episode_id is None:  # a push can overtake the code that waits for the reset's reply
+        if self._episode_id is None:  # A push can overtake the code that waits for the reset's reply.
             self._early_pushes.append(message)
         elif message.get("episode_id") == self._episode_id:
             try:
@@ -324,7 +324,7 @@ class HostWorld(World):
     def _mistake(self, text: str) -> ToolError:
         updates = self._inbox.peek()
         if len(message := "\n".join([text, *updates])) > _MAX_MISTAKE_CHARS:
-            return ToolError(text)  # the updates would be cut, so they wait for the next result
+            return ToolError(text)  # The updates would be cut, so they wait for the next result.
         self._inbox.read()
         return ToolError(message)
 

@@ -70,26 +70,26 @@ class McpBackend(Backend):
         return SignalAwareExecutor()
 
     def preparation(self, world: Any, context: Context) -> Callable[[], object]:
-        async def use(instance: RunningServers) -> RunningServers:
-            world.instance, context.workspace = instance, instance.workspace
-            await instance.check(self._listings)
-            return instance
+        async def use(running: RunningServers) -> RunningServers:
+            world.running, context.workspace = running, running.workspace
+            await running.check(self._listings)
+            return running
 
         async def connect() -> None:
             files = () if self._stages_late else context.task.files
             spare = self._pool.spares.popleft() if self._pool.spares else None
             try:
-                instance = await use(spare or self._pool.new(files))
+                running = await use(spare or self._pool.new(files))
             except WorldError:
                 if spare is None:
                     raise
                 await spare.discard()  # Spares can die together while they wait, which must not use up the retries.
-                instance = await use(self._pool.new(files))
+                running = await use(self._pool.new(files))
             if self._starts_ahead:  # This keeps as many spares ready as were ever asked for together.
                 self._pool.spares.append(self._pool.new(files))
             if self._stages_late:
-                await asyncio.to_thread(Workspace(instance.workspace.path).stage, context.task.files)
-            world.connections = (await self._pool.common(self._listings)).connections | instance.connections
+                await asyncio.to_thread(Workspace(running.workspace.path).stage, context.task.files)
+            world.connections = (await self._pool.common(self._listings)).connections | running.connections
 
         return connect
 
@@ -97,10 +97,10 @@ class McpBackend(Backend):
         await self._pool.close()
 
     async def _discover(self, files: Files, timeout: float | None) -> Listings:
-        instance = self._pool.new(() if self._stages_late else files)
+        running = self._pool.new(() if self._stages_late else files)
         try:
             async with asyncio.timeout(timeout):
-                listings = await asyncio.shield(instance.ready) | (await self._pool.common()).ready.result()
+                listings = await asyncio.shield(running.ready) | (await self._pool.common()).ready.result()
         except TimeoutError:
             raise SetupError(f"The MCP servers did not start within {timeout:g} s. Raise `reset_timeout`.") from None
         except Exception as error:
@@ -108,7 +108,7 @@ class McpBackend(Backend):
                 raise
             raise SetupError(f"Cannot start: {error}\nCheck its settings. A command starts in the workspace.") from None
         finally:
-            await asyncio.gather(instance.discard(), self._pool.close())
+            await asyncio.gather(running.discard(), self._pool.close())
         return {name: listings[name] for name in self._servers}
 
 

@@ -80,7 +80,7 @@ def _digest(tools: list[dict[str, Any]]) -> set[str]:
 
 
 class ServerPool:
-    """Starts instances, and holds the shared one and the spares until it is closed."""
+    """Starts each episode's servers, and holds the shared ones and the spares until it is closed."""
 
     def __init__(self, own: Mapping[str, Server], shared: Mapping[str, Server], baseline: Path | None) -> None:
         self._own, self._shared, self._baseline = own, shared, baseline
@@ -106,6 +106,6 @@ class ServerPool:
         return common
 
     async def close(self) -> None:
-        instances, self._common = [*self.spares, *filter(None, [self._common])], None
+        unused, self._common = [*self.spares, *filter(None, [self._common])], None
         self.spares.clear()
-        await asyncio.gather(*(instance.discard() for instance in instances))
+        await asyncio.gather(*(running.discard() for running in unused))

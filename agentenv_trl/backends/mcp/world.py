@@ -42,7 +42,7 @@ class McpWorld(World):
         self._options, self._routes, self._rule, self._suspects = options, routes, rule, suspects
         self._overran: set[str] = set()
         """The servers that may still be busy with a call of this episode's that was cut off."""
-        self.instance: RunningServers | None = None
+        self.running: RunningServers | None = None
         self.connections: dict[str, McpConnection] = {}
 
     def call(self, name: str, /, **arguments: Any) -> Any:
@@ -75,23 +75,23 @@ class McpWorld(World):
             raise ToolError(f"The result of {name} is not JSON: {text!r:.200}") from None
 
     async def _result(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        assert self.instance is not None
+        assert self.running is not None
         route = self._routes[name]
         try:
             result = await self._send(route, self._with_real_paths(arguments) if route.takes_real_paths else arguments)
             if not result.get("isError"):
-                return dict(map_texts(self.instance.as_shown, result))
+                return dict(map_texts(self.running.as_shown, result))
             message = _text_of(result)
         except ToolError as error:
             message = str(error)
         self._rule.check_message(message)
-        raise ToolError(self.instance.as_shown(message))
+        raise ToolError(self.running.as_shown(message))
 
     async def _send(self, route: Route, arguments: dict[str, Any]) -> dict[str, Any]:
-        assert self.instance is not None
+        assert self.running is not None
         connection = self.connections[route.server]
         # Nothing but this episode's calls can have broken a server that was started for it.
-        is_own = route.server in self.instance.connections and connection.is_program
+        is_own = route.server in self.running.connections and connection.is_program
         try:
             await self._check_free(route.server)
             return await connection.call(route.name, arguments)
@@ -117,13 +117,13 @@ class McpWorld(World):
 
     def _with_real_paths(self, value: Any, name: str = "") -> Any:
         """Only an argument with the name of a path is changed. Any other may be content, which must stay as it is."""
-        assert self.instance is not None
+        assert self.running is not None
         if isinstance(value, dict):
             return {key: self._with_real_paths(item, key) for key, item in value.items()}
         if isinstance(value, list):
             return [self._with_real_paths(item, name) for item in value]
         is_path = isinstance(value, str) and self._options.path_arguments.search(name)
-        return self.instance.as_meant(value) if is_path else value
+        return self.running.as_meant(value) if is_path else value
 
     def reset(self, task: Task) -> Any:
         return self._options.setup and self._options.setup(self)
@@ -155,8 +155,8 @@ class McpWorld(World):
         return self._options.expert and self._options.expert(self, rng)
 
     async def close(self) -> None:
-        if self.instance is not None:
-            await self.instance.stop()
+        if self.running is not None:
+            await self.running.stop()
 
 
 def _wait_unless_on_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:

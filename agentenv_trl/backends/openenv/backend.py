@@ -22,10 +22,11 @@ from agentenv_trl.core.world import Context, World
 
 
 class RemoteBackend(Backend):
-    def __init__(self, name: str, sessions: Sessions, plans: list[RemoteTask], worlds: ClassBackend) -> None:
+    def __init__(self, name: str, sessions: Sessions, remote_tasks: list[RemoteTask], worlds: ClassBackend) -> None:
         self.name = name if worlds.world is RemoteWorld else worlds.name
         self.has_expert = worlds.has_expert
-        self.sessions, self._plans, self._worlds = sessions, {plan.task.id: plan for plan in plans}, worlds
+        self.sessions, self._worlds = sessions, worlds
+        self._remote_tasks = {remote.task.id: remote for remote in remote_tasks}
         self.hears_replies = self._overrides("on_reply")
 
     def definition(self) -> dict[str, Any]:
@@ -33,26 +34,29 @@ class RemoteBackend(Backend):
         return {**self._worlds.definition(), "address": self.sessions.address, **options}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
-        return self._worlds.tools(task) or self._plan(task).offer.tools
+        return self._worlds.tools(task) or self._remote_task(task).server_tools.tools
 
     async def make(self) -> World:
         return self._worlds.make()
 
     def preparation(self, world: World, context: Context) -> None:
-        plan = self._plan(context.task)
-        attach_game(world, (ServedGame if plan.offer.served else Game)(self.sessions, plan, context))
+        remote = self._remote_task(context.task)
+        attach_game(world, (ServedGame if remote.server_tools.served else Game)(self.sessions, remote, context))
 
     def observes(self, task: Task) -> bool:
         if (chosen := self.sessions.options.observe) is not None:
             return chosen
-        return self._plan(task).observes or self._overrides("observe") or not task.messages[-1]["content"]
+        return self._remote_task(task).observes or self._overrides("observe") or not task.messages[-1]["content"]
 
     def needs_reply(self, task: Task) -> bool:
-        return bool(task.turns) or self._worlds.world.needs_reply or self.hears_replies or self._plan(task).needs_reply
+        for_every_task = self._worlds.world.needs_reply or self.hears_replies
+        return for_every_task or bool(task.turns) or self._remote_task(task).needs_reply
 
     def has_own_end(self, task: Task) -> bool:
-        plan = self._plan(task)
-        return plan.has_own_end if plan.offer.served else not (plan.offer.takes_reply or self.needs_reply(task))
+        remote = self._remote_task(task)
+        if remote.server_tools.served:
+            return remote.has_own_end
+        return not (remote.server_tools.takes_reply or self.needs_reply(task))
 
     async def close(self) -> None:
         await self.sessions.close()
@@ -60,10 +64,10 @@ class RemoteBackend(Backend):
     def _overrides(self, method: str) -> bool:
         return getattr(self._worlds.world, method) is not getattr(RemoteWorld, method)
 
-    def _plan(self, task: Task) -> RemoteTask:
-        if task.id not in self._plans:
+    def _remote_task(self, task: Task) -> RemoteTask:
+        if task.id not in self._remote_tasks:
             raise SetupError(f"Task {task.id!r} is not one of those that this AgentEnv was made with.")
-        return self._plans[task.id]
+        return self._remote_tasks[task.id]
 
 
 def _checked_worlds(world: Any, world_kwargs: Mapping[str, Any] | None) -> ClassBackend:
@@ -93,20 +97,20 @@ def connect(
     address = Address(url, options)
     if tasks is None and world.default_tasks.__func__ is not World.default_tasks.__func__:  # type: ignore[attr-defined]
         tasks = list(world.default_tasks())
-    with contextlib.closing(OpenEnvHttp(address)) as web:
-        web.wake()
+    with contextlib.closing(OpenEnvHttp(address)) as http:
+        http.wake()
         sessions = Sessions(address, options, settings)
-        name = web.name()
+        name = http.name()
         try:
-            listed = listed_tasks(web.tasks(name) if name else {}, needs_prompts=tasks is None)
+            listed = listed_tasks(http.tasks(name) if name else {}, needs_prompts=tasks is None)
             if tasks is None and not listed:
                 raise SetupError(
                     f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is "
                     'the prompt: AgentEnv(url, [Task(id=str(n), prompt="") for n in range(1000)]).'
                 )
-            plans = with_a_split_to_train_on(listed, settings) if tasks is None else given_tasks(tasks, listed)
-            if not all(plan.offer.served for plan in plans):
-                plans = with_probed_tools(plans, worlds, sessions, web)
+            remote_tasks = with_a_split_to_train_on(listed, settings) if tasks is None else given_tasks(tasks, listed)
+            if not all(remote.server_tools.served for remote in remote_tasks):
+                remote_tasks = with_probed_tools(remote_tasks, worlds, sessions, http)
         except WorldError as error:
             raise SetupError(f"Cannot learn the tools of {address.url}: {error}") from None
-    return RemoteBackend(name or "remote", sessions, plans, worlds), [plan.task for plan in plans]
+    return RemoteBackend(name or "remote", sessions, remote_tasks, worlds), [remote.task for remote in remote_tasks]

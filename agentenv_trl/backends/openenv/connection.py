@@ -78,7 +78,7 @@ class OpenEnvConnection:
             f"ws{address.url.removeprefix('http')}/ws",
             additional_headers=address.headers,
             ssl=address.tls,
-            compression=None,  # its buffers would cost more than the rest of a game
+            compression=None,  # Its buffers would cost more than the rest of a game.
             open_timeout=min(timeout, _OPEN_SECONDS),
             ping_timeout=_PING_TIMEOUT,
             max_size=MAX_MESSAGE_BYTES,
@@ -146,7 +146,7 @@ class OpenEnvConnection:
         answer: asyncio.Future[str | bytes | None] = asyncio.get_running_loop().create_future()
         self._answer = answer
         try:
-            with contextlib.suppress(ConnectionClosed):  # `_read` records why it closed
+            with contextlib.suppress(ConnectionClosed):  # `_read` records why it closed.
                 await self._socket.send(text)
             frame = await answer
         except BaseException:

@@ -56,32 +56,33 @@ class OpenEnvHttp(Http):
 
 
 def with_probed_tools(
-    plans: list[RemoteTask], worlds: ClassBackend, sessions: Sessions, web: OpenEnvHttp
+    remote_tasks: list[RemoteTask], worlds: ClassBackend, sessions: Sessions, http: OpenEnvHttp
 ) -> list[RemoteTask]:
     """A probe may start a container on the server, so by default we probe only one task for each `agent`."""
 
-    def kind(plan: RemoteTask) -> str:
-        return plan.task.id if sessions.options.probe_each_task else plan.agent
+    def kind(remote: RemoteTask) -> str:
+        return remote.task.id if sessions.options.probe_each_task else remote.agent
 
-    @functools.cache  # tasks with the same tools share them
-    def offer(listing: str) -> ServerTools:
+    @functools.cache  # Tasks with the same tools share them.
+    def tools_of(listing: str) -> ServerTools:
         tools = json.loads(listing)
-        return ServerTools.of_action(web.action_schema()) if tools is None else ServerTools.listed(tools)
+        return ServerTools.of_action(http.action_schema()) if tools is None else ServerTools.listed(tools)
 
-    samples = {kind(plan): plan for plan in reversed(plans)}
-    resets = [_reset_arguments(plan, worlds, sessions) for plan in samples.values()]
+    samples = {kind(remote): remote for remote in reversed(remote_tasks)}
+    resets = [_reset_arguments(remote, worlds, sessions) for remote in samples.values()]
     listings = runtime.run(_probe_all(resets, sessions))
-    offers = {name: offer(json.dumps(listing)) for name, listing in zip(samples, listings, strict=True)}
-    return [replace(plan, offer=offers[kind(plan)], needs_reply=offers[kind(plan)].takes_reply) for plan in plans]
+    by_kind = {name: tools_of(json.dumps(listing)) for name, listing in zip(samples, listings, strict=True)}
+    probed = ((remote, by_kind[kind(remote)]) for remote in remote_tasks)
+    return [replace(remote, server_tools=tools, needs_reply=tools.takes_reply) for remote, tools in probed]
 
 
-def _reset_arguments(plan: RemoteTask, worlds: ClassBackend, sessions: Sessions) -> dict[str, Any]:
+def _reset_arguments(remote: RemoteTask, worlds: ClassBackend, sessions: Sessions) -> dict[str, Any]:
     """We build a world to get them, since a subclass may change them."""
-    world, context = worlds.make(), Context(plan.task)
+    world, context = worlds.make(), Context(remote.task)
     assert isinstance(world, RemoteWorld)
     attach(world, context)
-    attach_game(world, Game(sessions, plan, context))
-    return world.reset_arguments(plan.task)
+    attach_game(world, Game(sessions, remote, context))
+    return world.reset_arguments(remote.task)
 
 
 async def _probe_all(resets: list[dict[str, Any]], sessions: Sessions) -> list[Any]:

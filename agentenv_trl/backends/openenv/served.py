@@ -27,19 +27,19 @@ class ServedGame(Game):
         # The server keeps its tasks' seeds to itself, so only a seed that the caller chose is sent.
         task = self._context.task
         chosen = {} if task.seed == Task(id=task.id, prompt="").seed else {"seed": task.seed}
-        return {**self.plan.selector, **chosen}
+        return {**self.remote_task.selector, **chosen}
 
     async def _check_opening(self, step: StepResult) -> None:
-        report = self._report(step)
-        self.plan.offer.check_same(report.tools, self._context.task.id)
-        self._follow(report)
+        response = self._response(step)
+        self.server_tools.check_same(response.tools, self._context.task.id)
+        self._follow(response)
 
     def opening_text(self, step: StepResult) -> str:
         return self.text(step)
 
     def text(self, step: StepResult) -> str:
-        report = self._report(step)
-        return with_pictures(_as_written(report.text), report.pictures)
+        response = self._response(step)
+        return with_pictures(_as_written(response.text), response.pictures)
 
     async def step(self, action: dict[str, Any]) -> StepResult:
         if action.get("type") != "call_tool":
@@ -49,35 +49,35 @@ class ServedGame(Game):
     async def call(self, name: str, arguments: dict[str, Any]) -> StepResult:
         if self.done:
             raise ToolError(OVER)
-        check_size(arguments)  # the server checks the values, in the words of a local world
-        step, report = await self._request(call_action(name, arguments), "call")
-        self._follow(report)
-        if report.mistake:
-            raise ToolError(_as_written(report.text).removeprefix("Error: "))
+        check_size(arguments)  # The server checks the values, in the words of a local world.
+        step, response = await self._request(call_action(name, arguments), "call")
+        self._follow(response)
+        if response.mistake:
+            raise ToolError(_as_written(response.text).removeprefix("Error: "))
         return step
 
     async def reply(self, text: str) -> str | None:
-        if self._context.calling == END_TURN and self.plan.needs_reply:
+        if self._context.calling == END_TURN and self.remote_task.needs_reply:
             step = await self.call(END_TURN, {"response": text})
-            report = self._report(step)
+            response = self._response(step)
         else:
-            step, report = await self._request(call_action(END_TURN, {"response": text}), "reply")
-            self._follow(report)
+            step, response = await self._request(call_action(END_TURN, {"response": text}), "reply")
+            self._follow(response)
         self._replies_sent = len(self._context.replies)
-        return None if report.ending == Ending.REPLY else self.text(step)
+        return None if response.ending == Ending.REPLY else self.text(step)
 
     async def score(self, reply: str) -> Score:
         if self._cut_short:
             return Score(0.0)
         action = call_action(END_TURN, {"response": reply})
-        step, report = await self._request(action, "score", final_reply=self._has_final_reply())
+        step, response = await self._request(action, "score", final_reply=self._has_final_reply())
         if step.reward is None:
             raise self._drop(bad_reply("no reward for a finished episode"))
         self.rewards.append(step.reward)
         self._mark_scored()
-        self._context.incomplete |= report.incomplete
+        self._context.incomplete |= response.incomplete
         # Our episode adds the rewards of the turns again.
-        return Score(step.reward - sum(self._context.rewards), report.solved, report.metrics, report.reason)
+        return Score(step.reward - sum(self._context.rewards), response.solved, response.metrics, response.reason)
 
     async def _request(
         self, action: dict[str, Any], kind: Any, final_reply: bool = False
@@ -90,45 +90,45 @@ class ServedGame(Game):
             step = await self._send({**action, "metadata": {KEY: dict(request)}})
         except ServerError as error:
             raise self._drop(error) from None
-        report = self._report(step)
-        if report.number != request.number:
-            raise self._drop(bad_reply(f"the answer to request {report.number} for request {request.number}"))
+        response = self._response(step)
+        if response.number != request.number:
+            raise self._drop(bad_reply(f"the answer to request {response.number} for request {request.number}"))
         if self._requests == 1 and self._opening is not None:
-            self.sessions.seeds.see(self._context.task.id, [*self._opening, refused, kind, action], report.text)
-        return step, report
+            self.sessions.seeds.see(self._context.task.id, [*self._opening, refused, kind, action], response.text)
+        return step, response
 
     def _as_refused(self, call: Call) -> tuple[str, Any]:
         """Rewrite a call that we refused so that the server refuses it too, and counts it without running it."""
         name = defuse(str(call.name))[:200]
-        offered = name in self.plan.offer.remote_tools
+        offered = name in self.server_tools.remote_tools
         try:
             check_size(call.arguments)
         except ToolError:
             return name, None
         return name, None if offered and isinstance(call.arguments, dict) else call.arguments
 
-    def _follow(self, report: ExtensionResponse) -> None:
+    def _follow(self, response: ExtensionResponse) -> None:
         """End our episode if the server's has ended. Ours counts `max_calls` itself, so that ending is left to it."""
-        self.done = report.ending is not None
-        self._context.rewards += report.rewards
+        self.done = response.ending is not None
+        self._context.rewards += response.rewards
         limit = self._context.task.max_calls
-        at_limit = report.ending == Ending.MAX_CALLS and limit is not None and self._calls_told >= limit
+        at_limit = response.ending == Ending.MAX_CALLS and limit is not None and self._calls_told >= limit
         if self.done and not at_limit:
             self._context.finished = True
 
-    def _report(self, step: StepResult) -> ExtensionResponse:
+    def _response(self, step: StepResult) -> ExtensionResponse:
         try:
-            report = ExtensionResponse.model_validate(step.metadata.get(KEY))
+            response = ExtensionResponse.model_validate(step.metadata.get(KEY))
         except ValidationError:
             raise self._drop(bad_reply("an answer that is not a served world's")) from None
-        if report.crash is not None:
-            raise CrashError(f"the world on {self.sessions.address.url} crashed. Its log says why", report.crash)
-        if report.fault is None:
-            return report
+        if response.crash is not None:
+            raise CrashError(f"the world on {self.sessions.address.url} crashed. Its log says why", response.crash)
+        if response.fault is None:
+            return response
         message = f"{self.sessions.address.url}: {step.metadata.get('error')}"
-        if report.fault in ("setup", "unknown_task"):
+        if response.fault in ("setup", "unknown_task"):
             raise SetupError(message)
-        raise WorldError(message, "server_stopped" if report.fault == "aborted" else report.fault)
+        raise WorldError(message, "server_stopped" if response.fault == "aborted" else response.fault)
 
 
 def _as_written(text: str) -> str:

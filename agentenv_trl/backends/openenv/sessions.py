@@ -27,8 +27,8 @@ from agentenv_trl.core.world import Context
 
 HEADROOM = 1.5
 """How many sessions we advise for each game, since some are still closing when the next batch starts."""
-_COUNTING_SECONDS = 0.5  # we let the rest of a batch start, so that the advice counts all its games
-_RANKS_SECONDS = 3.0  # we only guess at other ranks' games, so we wait longer before we blame them
+_COUNTING_SECONDS = 0.5  # We let the rest of a batch start, so that the advice counts all its games.
+_RANKS_SECONDS = 3.0  # We only guess at other ranks' games, so we wait longer before we blame them.
 _REFUSAL_SECONDS = 5.0
 _CONNECTION_ERRORS = (OSError, EOFError, InvalidHandshake)
 _REMEMBERED_PLAYS = 4096
@@ -90,16 +90,16 @@ class Sessions:
         self.address, self.options, self.settings = address, options, settings
         self.seeds = SeedWatch(address.url)
         self.has_scored = False
-        self._games: set[object] = set()  # this process's games that have a session or want one
-        self._playing: set[object] = set()  # those that have one
-        self._trying: dict[asyncio.Event, float] = {}  # when each reset in flight began
+        self._games: set[object] = set()  # These games of this process have a session, or want one.
+        self._playing: set[object] = set()  # These have one.
+        self._trying: dict[asyncio.Event, float] = {}  # This holds when each reset in flight began.
         self._line = WaitingLine(self._free_places)
-        self._capacity: int | None = None  # a server tells its capacity only when it is full
+        self._capacity: int | None = None  # A server tells its capacity only when it is full.
         self._full_since: float | None = None
-        self._most_games = 0  # since the server has been full
+        self._most_games = 0  # This counts from when the server became full.
         self._idle: dict[OpenEnvConnection, asyncio.TimerHandle] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._down: tuple[float, float] | None = None  # the first and the last failure of an outage
+        self._down: tuple[float, float] | None = None  # These are an outage's first and last failure.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sessions, (self.address, self.options, self.settings)
@@ -116,8 +116,8 @@ class Sessions:
             self._games.add(game)
             started = await self._start_when_free(arguments, ticket, context.can_wait)
             self._playing.add(game)
-            self._capacity = self._capacity and max(self._capacity, len(self._playing))  # a server may have replicas
-        if context.can_wait:  # if a subclass's `close` never releases the session, the line must still move on
+            self._capacity = self._capacity and max(self._capacity, len(self._playing))  # A server may have replicas.
+        if context.can_wait:  # The line must move on even if a subclass's `close` never releases the session.
             context.on_end.append(partial(asyncio.get_running_loop().call_later, 2 * BRIEF_SECONDS, self._leave, game))
         return started
 
@@ -134,7 +134,7 @@ class Sessions:
             self._playing.remove(game)
             self._full_since = None
             if not (self._playing or self._line):
-                self._capacity = None  # the server may be restarted with more room before the next batch
+                self._capacity = None  # The server may be restarted with more room before the next batch.
             self._line.wake()
 
     def _keep(self, connection: OpenEnvConnection) -> bool:
@@ -165,7 +165,7 @@ class Sessions:
             try:
                 return connection, await self._reset(connection, arguments)
             except WorldError as error:
-                if error.cause != "connection_lost":  # if it died while it was idle, we just try the next one
+                if error.cause != "connection_lost":  # If it died while it was idle, we just try the next one.
                     raise
         connection = await self._connect()
         return connection, await self._reset(connection, arguments)

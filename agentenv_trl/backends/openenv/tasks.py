@@ -27,7 +27,7 @@ class RemoteTask:
     """The reset arguments that name the task on the server."""
     agent: str = ""
     """What the Task API gives as its `agent`. Tasks with the same one are taken to have the same tools."""
-    offer: ServerTools = _NOT_YET_PROBED
+    server_tools: ServerTools = _NOT_YET_PROBED
     observes: bool = False
     needs_reply: bool = False
     has_own_end: bool = False
@@ -40,46 +40,46 @@ def listed_tasks(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[R
         for split, tasks in splits.items()
         for index, row in enumerate(tasks)
     ]
-    plans = []
-    offers: dict[str, ServerTools] = {}
+    remote_tasks = []
+    known_tools: dict[str, ServerTools] = {}
     for task_id, (split, index, row) in zip(_ids(rows), rows, strict=True):
         try:
-            plans.append(_served(task_id, split, row, offers) if KEY in row else _plain(task_id, split, index, row))
+            remote = _served(task_id, split, row, known_tools) if KEY in row else _plain(task_id, split, index, row)
         except ValidationError as error:
-            if not needs_prompts and KEY not in row:
-                plans.append(_plain(task_id, split, index, {"agent": row.get("agent")}))
-                continue
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
-            raise SetupError(
-                f"The server's task {task_id!r} cannot be used ({where}: {problem['msg']}). Pass your own `tasks`."
-            ) from None
-    return plans
+            if needs_prompts or KEY in row:
+                problem = error.errors()[0]
+                where = ".".join(map(str, problem["loc"]))
+                raise SetupError(
+                    f"The server's task {task_id!r} cannot be used ({where}: {problem['msg']}). Pass your own `tasks`."
+                ) from None
+            remote = _plain(task_id, split, index, {"agent": row.get("agent")})
+        remote_tasks.append(remote)
+    return remote_tasks
 
 
-def with_a_split_to_train_on(plans: list[RemoteTask], settings: Settings) -> list[RemoteTask]:
+def with_a_split_to_train_on(remote_tasks: list[RemoteTask], settings: Settings) -> list[RemoteTask]:
     """A server's only split, such as `all`, is its training split, unless its name says that it is held out."""
-    splits = {plan.task.split for plan in plans}
+    splits = {remote.task.split for remote in remote_tasks}
     chosen = "split" in settings.model_fields_set
-    if len(splits) > 1 or plans[0].offer.served or chosen or splits.pop() in HELD_OUT_SPLITS:
-        return plans
-    return [replace(plan, task=plan.task.model_copy(update={"split": settings.split})) for plan in plans]
+    if len(splits) > 1 or remote_tasks[0].server_tools.served or chosen or splits.pop() in HELD_OUT_SPLITS:
+        return remote_tasks
+    return [replace(remote, task=remote.task.model_copy(update={"split": settings.split})) for remote in remote_tasks]
 
 
 def given_tasks(tasks: list[Task], listed: list[RemoteTask]) -> list[RemoteTask]:
     """The caller's tasks. Each is joined to the server's task that its `config` or its id names, if any."""
-    by_id = {plan.task.id: plan for plan in listed}
+    by_id = {remote.task.id: remote for remote in listed}
     by_split: dict[str, list[RemoteTask]] = {}
-    for plan in listed:
-        by_split.setdefault(plan.task.split, []).append(plan)
-    plans = []
+    for remote in listed:
+        by_split.setdefault(remote.task.split, []).append(remote)
+    remote_tasks = []
     for task in tasks:
         _check_playable(task)
         match = _named(task, by_id, by_split)
-        if match is None and listed and listed[0].offer.served:
+        if match is None and listed and listed[0].server_tools.served:
             match = _picked_by_seed(task, by_split)
-        plans.append(RemoteTask(task, {}) if match is None else replace(match, task=_joined(task, match)))
-    return plans
+        remote_tasks.append(RemoteTask(task, {}) if match is None else replace(match, task=_joined(task, match)))
+    return remote_tasks
 
 
 def _ids(rows: list[tuple[str, int, dict[str, Any]]]) -> list[str]:
@@ -100,15 +100,17 @@ def _plain(task_id: str, split: str, index: int, row: dict[str, Any]) -> RemoteT
     return RemoteTask(task, {"split": split, "index": index}, str(row.get("agent") or ""))
 
 
-def _served(task_id: str, split: str, row: dict[str, Any], offers: dict[str, ServerTools]) -> RemoteTask:
-    """Tasks with the same tools share one entry of `offers`."""
+def _served(task_id: str, split: str, row: dict[str, Any], known_tools: dict[str, ServerTools]) -> RemoteTask:
+    """Tasks with the same tools share one entry of `known_tools`."""
     if not isinstance(row[KEY], dict) or row[KEY].get("version") != VERSION:
         raise SetupError("The server runs another version of agentenv-trl. Install the same one on both sides.")
     facts = TaskFacts.model_validate(row[KEY])
     task = Task(id=task_id, split=split, prompt=facts.prompt, turns=facts.turns, max_calls=facts.max_calls)
-    if (key := json.dumps([row.get("tools"), facts.timeouts])) not in offers:
-        offers[key] = ServerTools.listed(row.get("tools"), served=True, timeouts=facts.timeouts)
-    return RemoteTask(task, {"task_id": task_id}, "", offers[key], facts.observes, facts.needs_reply, facts.has_own_end)
+    if (key := json.dumps([row.get("tools"), facts.timeouts])) not in known_tools:
+        known_tools[key] = ServerTools.listed(row.get("tools"), served=True, timeouts=facts.timeouts)
+    return RemoteTask(
+        task, {"task_id": task_id}, "", known_tools[key], facts.observes, facts.needs_reply, facts.has_own_end
+    )
 
 
 def _check_playable(task: Task) -> None:
@@ -134,14 +136,14 @@ def _picked_by_seed(task: Task, by_split: dict[str, list[RemoteTask]]) -> Remote
             f"Task {task.id!r} names none of the server's tasks, and a served world takes no `config` from a client. "
             f"Use one of its ids, such as {example!r}, in one of its splits ({', '.join(by_split)}), or pass no tasks."
         )
-    plans = by_split[task.split]
-    plan = plans[task.seed % len(plans)]
-    return replace(plan, selector={**plan.selector, "seed": task.seed})
+    remote_tasks = by_split[task.split]
+    remote = remote_tasks[task.seed % len(remote_tasks)]
+    return replace(remote, selector={**remote.selector, "seed": task.seed})
 
 
 def _joined(task: Task, match: RemoteTask) -> Task:
     update: dict[str, Any] = {} if task.prompt else {"prompt": match.task.prompt}
-    if match.offer.served:
+    if match.server_tools.served:
         if task.turns and task.turns != match.task.turns:
             raise SetupError(f"Task {task.id!r} has `turns` of its own, but a served world plays the server's.")
         update |= {"turns": match.task.turns, "max_calls": task.max_calls or match.task.max_calls}

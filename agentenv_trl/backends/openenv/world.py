@@ -66,7 +66,7 @@ class RemoteWorld(World):
         return list(self._game.rewards)
 
     async def on_reply(self, reply: str) -> str | None:
-        if self._game.plan.offer.takes_reply:
+        if self._game.server_tools.takes_reply:
             return await self._game.reply(reply)
         prompt: Any = super().on_reply(reply)
         return None if prompt is None else str(prompt)
@@ -85,8 +85,8 @@ def attach_game(world: World, game: "Game") -> None:
 
 
 class Game:
-    def __init__(self, sessions: Sessions, plan: RemoteTask, context: Context) -> None:
-        self.plan = plan
+    def __init__(self, sessions: Sessions, remote: RemoteTask, context: Context) -> None:
+        self.remote_task, self.server_tools = remote, remote.server_tools
         self.rewards: list[float] = []
         self.done = False
         self.sessions, self._context = sessions, context
@@ -99,10 +99,10 @@ class Game:
 
     def reset_arguments(self) -> dict[str, Any]:
         task = self._context.task
-        return {"seed": task.seed, **self.plan.selector, **task.config}
+        return {"seed": task.seed, **self.remote_task.selector, **task.config}
 
     async def open(self, arguments: dict[str, Any]) -> StepResult:
-        await self.close()  # a subclass may reset twice, and must not wait for its own session
+        await self.close()  # A subclass may reset twice, and must not wait for its own session.
         self._connection, step = await self.sessions.start(self._key, arguments, self._context)
         self._context.check_overrun = lambda: self._open_connection.check_alive()
         await self._check_opening(step)
@@ -112,9 +112,9 @@ class Game:
 
     async def _check_opening(self, step: StepResult) -> None:
         check_opened(step)
-        if not self.plan.offer.takes_actions:
+        if not self.server_tools.takes_actions:
             listing = await self._send(LIST_TOOLS)
-            self.plan.offer.check_same(listed_tools(listing), self._context.task.id)
+            self.server_tools.check_same(listed_tools(listing), self._context.task.id)
 
     def opening_text(self, step: StepResult) -> str:
         # Environments with tools have no fields of their own, and put their opening in the metadata.
@@ -134,7 +134,7 @@ class Game:
         return self._checked(await self.step(call_action(name, arguments)))
 
     def text(self, step: StepResult) -> str:
-        is_result = "tool_name" in step.observation and not self.plan.offer.takes_actions
+        is_result = "tool_name" in step.observation and not self.server_tools.takes_actions
         return result_text(step.observation.get("result")) if is_result else observation_text(step)
 
     async def reply(self, text: str) -> str | None:
@@ -145,7 +145,7 @@ class Game:
         except ToolError:
             if self._context.calling is not None:
                 raise
-            self._end_as_it_stands()  # outside a call, the model cannot be told to try again
+            self._end_as_it_stands()  # Outside a call, the model cannot be told to try again.
             return None
         self._replies_sent = len(self._context.replies)
         if step.done:
@@ -154,7 +154,7 @@ class Game:
         return value_text(result["prompt"]) if isinstance(result, dict) and "prompt" in result else result_text(result)
 
     async def score(self, reply: str) -> Score:
-        if self.plan.offer.takes_reply:
+        if self.server_tools.takes_reply:
             await self._end_open_turns(reply if self._has_final_reply() else "")
         elif not self.done:
             await self._check_still_open()
@@ -199,12 +199,12 @@ class Game:
     async def _send(self, action: dict[str, Any]) -> StepResult:
         try:
             return await self._open_connection.play("step", action)
-        except asyncio.CancelledError:  # a missed deadline ends the session, even if it counts as a mistake
+        except asyncio.CancelledError:  # A missed deadline ends the session, even if it counts as a mistake.
             self._end_as_it_stands()
             raise
 
     async def _act(self, action: dict[str, Any]) -> StepResult:
-        if self.done:  # some servers would take the step, and repeat their reward
+        if self.done:  # Some servers would take the step, and repeat their reward.
             raise ToolError(OVER)
         arguments = action.get("arguments") if action.get("type") == "call_tool" else action
         check_arguments(arguments)
@@ -213,7 +213,7 @@ class Game:
             step = await self._send(action)
         except ServerError as error:
             raise self._classify(error, action) from None
-        if action.get("type") == "call_tool" and not self.plan.offer.takes_actions:
+        if action.get("type") == "call_tool" and not self.server_tools.takes_actions:
             self._check_answers(step, action)
         if step.done and step.reward is None and step.metadata.get("status") == "error":
             raise self._drop(WorldError(f"the server gave up: {step.metadata.get('error')}", "server_error"))
@@ -246,8 +246,8 @@ class Game:
     def _problems(self, error: ServerError, action: dict[str, Any]) -> list[tuple[Any, Any]]:
         """What is wrong with the action. This is empty if the invalid object was the server's own."""
         fields = set(action)
-        if self.plan.offer.takes_actions:
-            fields |= set(self.plan.offer.remote_tools[STEP].schema["properties"])
+        if self.server_tools.takes_actions:
+            fields |= set(self.server_tools.remote_tools[STEP].schema["properties"])
         errors = error.data.get("errors")
         problems = [(e.get("loc") or (), e.get("msg")) for e in errors or () if isinstance(e, dict)]
         if not problems:
@@ -289,7 +289,7 @@ class Game:
         except TimeoutError:
             raise WorldError("the server no longer answers", "connection_lost") from None
         except ServerError:
-            if not self._open_connection.healthy:  # on a healthy connection, the server just has no state to show
+            if not self._open_connection.healthy:  # On a healthy connection, the server just has no state to show.
                 raise
 
 

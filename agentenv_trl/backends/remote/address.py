@@ -43,7 +43,7 @@ class ConnectionOptions(BaseModel):
             cls,
             keywords,
             unknown=f"There is no option {{name!r}} for {cls.server_kind}.",
-            wrong="The option `{name}` is wrong: {why}.",  # its value may be a secret
+            wrong="The option `{name}` is wrong: {why}.",  # Its value may be a secret.
             also_known=[*Settings.model_fields, *also_known],
         )
 
@@ -75,7 +75,7 @@ class Address:
     def _add_header(self, name: str, value: str) -> bool:
         if name.lower() in map(str.lower, self.headers):
             return False
-        if not _HEADER.fullmatch(f"{name}:{value}"):  # the HTTP libraries' own errors would quote the value
+        if not _HEADER.fullmatch(f"{name}:{value}"):  # The HTTP libraries' own errors would quote the value.
             raise SetupError("The token or a header is empty, or has a line break or a character that is not ASCII.")
         self.headers[name] = value
         return True
@@ -136,7 +136,7 @@ def _base_url(text: str) -> str:
     if app := _SPACE_APP.fullmatch(text):
         return f"https://{app[1].lower()}"
     if space := _SPACE_PAGE.fullmatch(text) or re.fullmatch(rf"(?ai){_SPACE_ID}/?", text):
-        if os.path.exists(text):  # the user hardly meant a stranger's Space of that name
+        if os.path.exists(text):  # The user hardly meant a stranger's Space of that name.
             raise SetupError(f"{text!r} is a path here. Use AgentEnv.local({text!r}), or 'hf://{text}' for the Space.")
         return f"https://{re.sub(r'[^a-z0-9]', '-', space[1].lower())}.hf.space"
     if re.search(r"[@?#]", text):
@@ -155,7 +155,7 @@ def _base_url(text: str) -> str:
     return f"{'https' if _SECURE[parts.scheme] else 'http'}://{parts.netloc}{path}"
 
 
-@functools.cache  # building one takes longer than a whole game on loopback
+@functools.cache  # Building one takes longer than a whole game on loopback.
 def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
     try:
         return httpx.create_ssl_context() if ca_file is None else ssl.create_default_context(cafile=ca_file)

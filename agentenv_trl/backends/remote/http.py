@@ -17,9 +17,9 @@ BRIEF_SECONDS = 5.0
 """How long we wait for what a live server does at once, such as answering a ping."""
 _NOT_YET = (408, 425, 429, 502, 503, 504)
 _ABSENT = (404, 405, 426, 501)
-_CLOSED_PORT_SECONDS = 2.0  # a wrong port should fail sooner than a Space takes to wake
+_CLOSED_PORT_SECONDS = 2.0  # A wrong port should fail sooner than a Space takes to wake.
 _CONNECT_SECONDS = 10.0
-_LISTING_SECONDS = 120.0  # a server that is awake may still have to load its tasks
+_LISTING_SECONDS = 120.0  # A server that is awake may still have to load its tasks.
 
 
 def client_settings(address: Address) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Http:
                 f"There is no OpenEnv server or A2E host at {address.url}. Check the Space's id, and, if it is "
                 "private, run `hf auth login` or set HF_TOKEN."
             )
-        if httpx.URL(address.url).path.endswith("/web"):  # the user pasted the address of OpenEnv's page for browsers
+        if httpx.URL(address.url).path.endswith("/web"):  # The user pasted the address of OpenEnv's page for browsers.
             address.url = address.url.removesuffix("/web")
 
     def refusal(self, path: str) -> str:
@@ -111,7 +111,7 @@ class Http:
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
-            if address.is_space:  # a Space that is starting shows a page
+            if address.is_space:  # A Space that is starting shows a page.
                 raise _NotYetError("it shows a page that is not the server's") from None
             raise SetupError(f"{url} did not answer with JSON. Is this an OpenEnv server or an A2E host?") from None
 
@@ -120,7 +120,7 @@ def _read(response: httpx.Response, url: str, seconds: float) -> bytearray:
     content, deadline = bytearray(), time.monotonic() + seconds
     for chunk in response.iter_bytes():
         content += chunk
-        if time.monotonic() > deadline:  # httpx's own timeout starts again with each chunk
+        if time.monotonic() > deadline:  # httpx's own timeout starts again with each chunk.
             raise httpx.ReadTimeout("its answer does not end")
         if len(content) > MAX_BODY_BYTES:
             raise SetupError(f"{url} sent more than the limit of {MAX_BODY_BYTES >> 20} MB. Serve fewer tasks.")
