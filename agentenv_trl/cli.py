@@ -1,99 +1,73 @@
-"""The `agentenv-trl` command. Each command loads only what it needs, so that `--help` is quick."""
+"""The `agentenv-trl` command. Each command loads only what it needs, so that `--help` is quick.
+
+A command takes the words that follow its name, and returns the exit code. Most of its flags are keywords of the
+function that does the work, and that function's signature gives them their types and defaults.
+"""
 
 import importlib.metadata
 import json
 import logging
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from typer import Argument, Option
 
 import agentenv_trl
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.keywords import json_or_text, keywords_from_pairs
+from agentenv_trl.core.flags import FlagParser
+from agentenv_trl.core.keywords import did_you_mean, keywords_from_pairs
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.env.sources import SOURCE_HELP
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout.health import TooManyFaultsError
 
 if TYPE_CHECKING:
     from agentenv_trl.inspect.checks import Finding
 
-app = typer.Typer(
-    help="Train on worlds; check, play, evaluate and serve them; and report on runs.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-Source = Annotated[str, Argument(help="A built-in's name, a bundle, file.py:name, a table, gymnasium:ID or a URL.")]
-Tasks = Annotated[list[str] | None, Option(metavar="FILE", help="In place of the source's own. It can be repeated.")]
-Options = Annotated[
-    list[str] | None, Option("--option", "-o", metavar="NAME=VALUE", help="A keyword for AgentEnv: tool_timeout=5.")
-]
-TemplateKwargs = Annotated[str | None, Option(metavar="JSON", help='Such as {"enable_thinking": false}.')]
-_BUDGET = "Tokens for a whole episode, results included."
+_PROGRAM = "agentenv-trl"
+_BUDGET_HELP = "Tokens for a whole episode, results included."
+_TEMPLATE_HELP = 'Such as {"enable_thinking": false}.'
 _STYLES = {"passed": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 
 
-@app.callback(invoke_without_command=True)
-def _version(version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False) -> None:
-    if version:
-        print(f"agentenv-trl {importlib.metadata.version('agentenv-trl')}")
-        raise typer.Exit
-
-
-@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, add_help_option=False)
-def train(context: typer.Context) -> None:
-    """Evaluate, warm start, run GRPO and evaluate again."""
+def _train(words: list[str]) -> int:
     from agentenv_trl.recipe import Run, SourceOptions, parse_command_line
     from agentenv_trl.worlds.wordle import reduced_tasks
 
-    # TRL's parser reads the flags, since most of them are GRPOConfig's.
-    options, config = parse_command_line("train", SourceOptions, argv=context.args, prog="agentenv-trl train")
+    options, config = parse_command_line("train", SourceOptions, argv=words, prog=f"{_PROGRAM} train")
     if not options.source:
-        raise SetupError("Name what to train on, as in `agentenv-trl train wordle`. --help lists the kinds of source.")
+        raise SetupError(f"Name what to train on, as in `{_PROGRAM} train wordle`.\n{SOURCE_HELP}")
     keywords: dict[str, Any] = {"tasks": options.tasks, "trace_dir": f"{config.output_dir}/traces"}
-    # The tiny policy can learn only a reduced Wordle. Its teacher often errs, so that GRPO has something to improve.
+    # The tiny policy can learn only a reduced Wordle. Its expert often errs, so that GRPO has something to improve.
     if reduced := options.from_scratch and options.source == "wordle" and not options.tasks:
         keywords |= {"tasks": reduced_tasks(), "world_kwargs": {"expert_lapses": 0.5}}
     with AgentEnv.open(options.source, **options.env_keywords(**keywords)) as env, Run(env, options, config) as run:
         run.all_steps(skip_checks=["splits"] if reduced else [])
+    return 0
 
 
-@app.command()
-def check(
-    source: Source,
-    model: Annotated[str | None, Option(help="Also check this model's template. No weights are loaded.")] = None,
-    quick: Annotated[bool, Option("--quick", help="Only the checks that recipes run.")] = False,
-    skip: Annotated[list[str] | None, Option(metavar="CHECK", help="Leave a check out.")] = None,
-    max_completion_length: Annotated[int | None, Option(help=_BUDGET)] = None,
-    chat_template_kwargs: TemplateKwargs = None,
-    tasks: Tasks = None,
-    option: Options = None,
-) -> None:
-    """Look for what would spoil a training run. Exits with 1 if a check fails."""
-    template_kwargs = _json_object(chat_template_kwargs)
-    with _open(source, tasks, option) as env:
-        findings = agentenv_trl.check(
-            env,
-            model,
-            quick,
-            max_completion_length=max_completion_length,
-            chat_template_kwargs=template_kwargs,
-            skip=skip or (),
-            on_finding=partial(_show_finding, in_mix=len(env.suites) > 1),
-        )
+def _check(words: list[str]) -> int:
+    parser = _source_parser("check")
+    parser.add_keywords(
+        agentenv_trl.check,
+        model="Also check this model's template. No weights are loaded.",
+        quick="Run only the checks that recipes run.",
+        skip="Leave this check out. It can be repeated.",
+        max_completion_length=_BUDGET_HELP,
+        chat_template_kwargs=_TEMPLATE_HELP,
+    )
+    env, keywords = _open_source(**parser.parse(words))
+    with env:
+        findings = agentenv_trl.check(env, on_finding=partial(_show_finding, in_mix=len(env.suites) > 1), **keywords)
     statuses = [finding.status for finding in findings]
     print(", ".join(f"{statuses.count(status)} {status}" for status in _STYLES if status in statuses))
-    raise typer.Exit(0 if findings.ok else 1)
+    return 0 if findings.ok else 1
 
 
 def _show_finding(finding: "Finding", in_mix: bool) -> None:
@@ -104,111 +78,140 @@ def _show_finding(finding: "Finding", in_mix: bool) -> None:
     row.add_row(Text(finding.status, _STYLES[finding.status]), Text(finding.name, "bold"), Text(printable(text)))
     if sys.stdout.isatty():
         Console().print(row)
-    else:  # a log is searched by line, so nothing is wrapped
+    else:  # People search a log by line, so nothing is wrapped.
         print(f"{finding.status:9}{finding.name:13}" + printable(text).replace("\n", "\n" + " " * 22), flush=True)
 
 
-@app.command()
-def play(
-    source: Source,
-    task: Annotated[str | None, Option(metavar="ID", help="By default, the first task.")] = None,
-    model: Annotated[str | None, Option(help="Show everything through this model's chat template.")] = None,
-    chat_template_kwargs: TemplateKwargs = None,
-    tasks: Tasks = None,
-    option: Options = None,
-) -> None:
-    """Play a task in the terminal, seeing what the model would."""
-    template_kwargs = _json_object(chat_template_kwargs)
-    with _open(source, tasks, option) as env:
-        outcome = agentenv_trl.play(env, task, model=model, chat_template_kwargs=template_kwargs)
-    raise typer.Exit(0 if outcome.failure is None else 1)
+def _play(words: list[str]) -> int:
+    parser = _source_parser("play")
+    parser.add_argument("--task", dest="task_id", help="By default, the first task.")
+    parser.add_keywords(
+        agentenv_trl.play,
+        model="Show everything through this model's chat template.",
+        chat_template_kwargs=_TEMPLATE_HELP,
+    )
+    env, keywords = _open_source(**parser.parse(words))
+    with env:
+        return 0 if agentenv_trl.play(env, **keywords).failure is None else 1
 
 
-@app.command("eval")
-def evaluate(
-    context: typer.Context,
-    source: Source,
-    policy: Annotated[str | None, Option(metavar="expert|random", help="Play by script.")] = None,
-    model: Annotated[str | None, Option(help="A model or an adapter. With --base-url, the served name.")] = None,
-    base_url: Annotated[str | None, Option(metavar="URL", help="An OpenAI-compatible server.")] = None,
-    split: Annotated[str | None, Option(help="By default a held-out one, such as eval or test.")] = None,
-    limit: Annotated[int | None, Option(help="Play only the first N tasks.")] = None,
-    rollouts: Annotated[int, Option(help="Rollouts of each task.")] = 4,
-    output: Annotated[Path | None, Option(metavar="DIR", help="For traces and a report. Resumes.")] = None,
-    retry_unscored: Annotated[bool, Option("--retry-unscored", help="On resuming, replace unscored ones.")] = False,
-    allow_changes: Annotated[bool, Option("--allow-changes", help="Resume in spite of a change.")] = False,
-    concurrency: Annotated[int, Option(help="Episodes at once, or a local model's batch size.")] = 16,
-    max_completion_length: Annotated[int, Option(help=_BUDGET)] = 4096,
-    temperature: Annotated[float, Option(help="0 is greedy.")] = 1.0,
-    top_p: Annotated[float, Option(help="1 samples from all tokens.")] = 1.0,
-    repetition_penalty: Annotated[float, Option(help="1 is no penalty.")] = 1.0,
-    chat_template_kwargs: TemplateKwargs = None,
-    stop_at_tool_call: Annotated[bool, Option(help="One call to a turn, as in training.")] = True,
-    seed: int = 0,
-    api_key: Annotated[str | None, Option(help="By default, OPENAI_API_KEY.")] = None,
-    tasks: Tasks = None,
-    option: Options = None,
-) -> None:
-    """Measure a model or a scripted policy, through the same episodes as training."""
-    # The other flags are named after the function's keywords.
-    keywords = {name: value for name, value in context.params.items() if name not in ("source", "tasks", "option")}
-    keywords["chat_template_kwargs"] = _json_object(chat_template_kwargs)
-    with _open(source, tasks, option) as env:
+def _eval(words: list[str]) -> int:
+    parser = _source_parser("eval")
+    parser.add_keywords(
+        agentenv_trl.evaluate,
+        policy="Play by script: expert or random.",
+        model="A model or an adapter. With --base_url, the served name.",
+        base_url="An OpenAI-compatible server.",
+        api_key="By default, OPENAI_API_KEY.",
+        split="By default a held-out one, such as eval or test.",
+        limit="Play only the first N tasks.",
+        rollouts="Rollouts of each task.",
+        output="A folder for traces and a report. An evaluation that it holds is resumed.",
+        retry_unscored="On resuming, play another rollout for each unscored one.",
+        allow_changes="Resume in spite of a change.",
+        concurrency="Episodes at once, or a local model's batch size.",
+        max_completion_length=_BUDGET_HELP,
+        temperature="0 is greedy.",
+        top_p="1 samples from all tokens.",
+        repetition_penalty="1 is no penalty.",
+        chat_template_kwargs=_TEMPLATE_HELP,
+        stop_at_tool_call="Allow several calls in a turn. Training allows one.",
+        seed="The seed for sampling.",
+    )
+    env, keywords = _open_source(**parser.parse(words))
+    with env:
         result = agentenv_trl.evaluate(env, **keywords)
     print(result)
-    if output is not None:
-        print(f"Report: {agentenv_trl.report(output)}")
+    if "output" in keywords:
+        print(f"Report: {agentenv_trl.report(keywords['output'])}")
     if result.summary.reward is None:
-        raise SetupError("No rollout was scored. Run `agentenv-trl check` on this source to see why.")
+        raise SetupError(f"No rollout was scored. Run `{_PROGRAM} check` on this source to see why.")
+    return 0
 
 
-@app.command()
-def compare(
-    a: Annotated[Path, Argument(metavar="A", help="The --output of an evaluation, such as the base model's.")],
-    b: Annotated[Path, Argument(metavar="B", help="That of another, such as the trained model's.")],
-    as_json: Annotated[bool, Option("--json", help="Print JSON, with every task that was won or lost.")] = False,
-) -> None:
-    """Show how much better B is than A, on the tasks that both scored."""
-    result = agentenv_trl.compare(a, b)
-    print(json.dumps(result.as_dict(), indent=2) if as_json else result)
+def _compare(words: list[str]) -> int:
+    parser = _parser("compare")
+    parser.add_argument("a", metavar="A", help="The --output of an evaluation, such as the base model's.")
+    parser.add_argument("b", metavar="B", help="That of another, such as the trained model's.")
+    parser.add_argument("--json", action="store_true", help="Print JSON, with every task that was won or lost.")
+    given = parser.parse(words)
+    result = agentenv_trl.compare(given["a"], given["b"])
+    print(json.dumps(result.as_dict(), indent=2) if given["json"] else result)
+    return 0
 
 
-@app.command()
-def report(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A run's or an evaluation's folder.")],
-    max_megabytes: Annotated[float, Option(help="Room for compressed transcripts.")] = 20,
-) -> None:
-    """Write DIR/report.html from the traces below DIR, and print its path."""
-    print(agentenv_trl.report(folder, max_megabytes=max_megabytes))
+def _report(words: list[str]) -> int:
+    parser = _parser("report")
+    parser.add_argument("folder", metavar="DIR", help="A run's or an evaluation's folder.")
+    parser.add_keywords(agentenv_trl.report, max_megabytes="Room for compressed transcripts.")
+    print(agentenv_trl.report(**parser.parse(words)))
+    return 0
 
 
-@app.command()
-def serve(
-    source: Source,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    token: Annotated[str | None, Option(envvar="AGENTENV_TOKEN", help="Clients must give it.")] = None,
-    max_sessions: Annotated[int | None, Option(help="Episodes at once.")] = None,
-    tasks: Tasks = None,
-    option: Options = None,
-) -> None:
-    """Serve a world over the OpenEnv protocol."""
-    from agentenv_trl.serve import serve as serve_world
+def _serve(words: list[str]) -> int:
+    from agentenv_trl.serve import serve
 
-    with _open(source, tasks, option) as env:
-        serve_world(env, host=host, port=port, token=token, max_sessions=max_sessions)
+    parser = _source_parser("serve")
+    parser.add_keywords(
+        serve,
+        host="The address to listen on.",
+        port="0 takes a free one.",
+        token="Clients must give it. By default, AGENTENV_TOKEN.",
+        max_sessions="Episodes at once.",
+    )
+    given: dict[str, Any] = {"token": os.environ.get("AGENTENV_TOKEN") or None} | parser.parse(words)
+    if given.get("port", 0) not in range(65536):
+        parser.error("--port takes a number from 0 to 65535.")
+    env, keywords = _open_source(**given)
+    with env:
+        serve(env, **keywords)
+    return 0
 
 
-def _open(source: str, tasks: list[str] | None, options: list[str] | None) -> AgentEnv:
-    return AgentEnv.open(source, [Path(file) for file in tasks] if tasks else None, **keywords_from_pairs(options))
+_COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
+    "train": (_train, "Evaluate, warm start, run GRPO and evaluate again."),
+    "check": (_check, "Look for what would spoil a run. Exit with 1 if a check fails."),
+    "play": (_play, "Play a task in the terminal, and see what the model would."),
+    "eval": (_eval, "Measure a model or a scripted policy, in the episodes of training."),
+    "compare": (_compare, "Show how much better B is than A, on the tasks that both scored."),
+    "report": (_report, "Write DIR/report.html from the traces below DIR, and print its path."),
+    "serve": (_serve, "Serve a world over the OpenEnv protocol."),
+}
 
 
-def _json_object(text: str | None) -> dict[str, Any]:
-    value = json_or_text(text or "{}")
-    if not isinstance(value, dict):
-        example = json.dumps({"enable_thinking": False})
-        raise SetupError(f"--chat-template-kwargs takes a JSON object, such as '{example}', not {text!r}.")
-    return value
+def _parser(command: str, **keywords: Any) -> FlagParser:
+    return FlagParser(f"{_PROGRAM} {command}", description=_COMMANDS[command][1], **keywords)
+
+
+def _source_parser(command: str) -> FlagParser:
+    parser = _parser(command, usage="%(prog)s SOURCE [flags]", epilog=SOURCE_HELP)
+    parser.add_argument("source", metavar="SOURCE", help="See below.")
+    tasks, option = "Tasks in place of the source's own.", "A keyword for AgentEnv, such as tool_timeout=5."
+    parser.add_argument("--tasks", action="append", type=Path, metavar="FILE", help=f"{tasks} It can be repeated.")
+    parser.add_argument("-o", "--option", action="append", metavar="NAME=VALUE", help=f"{option} It can be repeated.")
+    return parser
+
+
+def _open_source(
+    source: str, tasks: list[Path] | None, option: list[str] | None, **others: Any
+) -> tuple[AgentEnv, dict[str, Any]]:
+    """The environment that the flags of `_source_parser` name, and the values of the command's own flags."""
+    return AgentEnv.open(source, **{"tasks": tasks} | keywords_from_pairs(option)), others
+
+
+def _run(words: list[str]) -> int:
+    commands = "".join(f"  {name:<10}{summary}\n" for name, (_, summary) in _COMMANDS.items())
+    parser = FlagParser(
+        _PROGRAM, usage="%(prog)s COMMAND [flags]", epilog=f"COMMAND is one of:\n{commands}\n{SOURCE_HELP}"
+    )
+    parser.add_argument("--version", action="store_true", help="Show the version and exit.")
+    command, *rest = words or ["--help"]
+    if command in _COMMANDS:
+        return _COMMANDS[command][0](rest)
+    if not (command.startswith("-") and parser.parse([command])["version"]):
+        parser.error(f"There is no command {command!r}.{did_you_mean(command, _COMMANDS)}")
+    print(_PROGRAM, importlib.metadata.version("agentenv-trl"))
+    return 0
 
 
 class _PrintableFormatter(logging.Formatter):
@@ -219,12 +222,12 @@ class _PrintableFormatter(logging.Formatter):
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. An error is one message and exit code 1, unless AGENTENV_TRACEBACK is set."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter())  # a fault's message may quote the model
+    handler.setFormatter(_PrintableFormatter())  # A fault's message may quote the model.
     logger.addHandler(handler)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="agentenv-trl")
+        sys.exit(_run(sys.argv[1:] if arguments is None else arguments))
     except Exception as error:
         if os.environ.get("AGENTENV_TRACEBACK"):
             raise
@@ -235,6 +238,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _explain(error: Exception) -> str:
+    notes = getattr(error, "__notes__", [])
     if isinstance(error, SetupError | TooManyFaultsError | OSError):
-        return str(error).partition("\nTraceback (most recent call last)")[0]
-    return f"{type(error).__name__}: {error}\nSet AGENTENV_TRACEBACK=1 to see where."
+        return "\n".join([str(error).partition("\nTraceback (most recent call last)")[0], *notes])
+    return "\n".join([f"{type(error).__name__}: {error}", *notes, "Set AGENTENV_TRACEBACK=1 to see where."])

@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=2 accelerate launch recipes/grpo_inventory.py [--model NAME] [any flag of GRPOConfig]
 
-The warm start teaches the format of a call, from a teacher that mostly ignores the question. GRPO teaches which
+The warm start teaches the format of a call, from an expert that mostly ignores the question. GRPO teaches which
 number to give. At these sizes it does not learn the questions that take a second look-up. The evaluations ask
 about machines that no training task has.
 """

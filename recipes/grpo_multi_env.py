@@ -24,7 +24,7 @@ class MixOptions(Options):
 
 
 def built_in_worlds(small: bool, keywords: dict) -> dict[str, AgentEnv]:
-    lapses = {"expert_lapses": 0.5 if small else 0}  # an imperfect teacher leaves GRPO something to learn
+    lapses = {"expert_lapses": 0.5 if small else 0}  # An imperfect expert leaves GRPO something to learn.
     worlds = {
         "wordle": {"tasks": reduced_tasks() if small else None, "world_kwargs": lapses},
         "sudoku": {"tasks": sudoku_tasks(4, blanks=1) if small else sudoku_tasks(6, train=1000)},

@@ -2,7 +2,7 @@
 
     accelerate launch recipes/grpo_support.py [--model NAME] [any flag of GRPOConfig]
 
-Without a GPU, a tiny policy learns from scratch. Its teacher often ignores the policy, and GRPO teaches it when to
+Without a GPU, a tiny policy learns from scratch. The expert often ignores the policy, and GRPO teaches it when to
 refuse. The evaluations use orders that no training task has.
 """
 

@@ -23,13 +23,13 @@ def main() -> None:
     options, config = parse_command_line("wordle", WordleOptions)
     settings = {"trace_dir": f"{config.output_dir}/traces"}
     if options.from_scratch and not options.env_url:
-        # 16 words and 3 guesses. This teacher often ignores the feedback, which leaves GRPO something to learn.
+        # 16 words and 3 guesses. This expert often ignores the feedback, which leaves GRPO something to learn.
         settings |= {"tasks": reduced_tasks(), "world_kwargs": {"expert_lapses": 0.5}}
     settings = options.env_keywords(**settings)
     env = connect_wordle(options.env_url, **settings) if options.env_url else AgentEnv.local("wordle", **settings)
-    teacher = AgentEnv.local("wordle") if options.env_url else env  # a server has no expert
+    with_expert = AgentEnv.local("wordle") if options.env_url else env  # A server has no expert.
 
-    with env, teacher, Run(env, options, config, teacher) as run:
+    with env, with_expert, Run(env, options, config, with_expert) as run:
         # The reduced game holds no secret back, and TextArena ignores seeds, which gets a warning of its own.
         run.check(skip=["determinism"] if options.env_url else ["splits"] if options.from_scratch else [])
         run.evaluate_base()

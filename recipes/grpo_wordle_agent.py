@@ -58,9 +58,9 @@ def main() -> None:
     options, config = parse_command_line("wordle_agent", Options)
     tasks = reduced_tasks() if options.from_scratch else list(Wordle.default_tasks())
     env = AgentEnv.agent(play_wordle, tasks, **options.env_keywords(trace_dir=f"{config.output_dir}/traces"))
-    teacher = AgentEnv.local(Wordle, tasks, world_kwargs={"expert_lapses": 0.5 * options.from_scratch})
+    with_expert = AgentEnv.local(Wordle, tasks, world_kwargs={"expert_lapses": 0.5 * options.from_scratch})
 
-    with env, teacher, Run(env, options, config, teacher) as run:
+    with env, with_expert, Run(env, options, config, with_expert) as run:
         run.all_steps(skip_checks=["splits"] if options.from_scratch else [])
 
 

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -123,7 +124,11 @@ def test_eval_and_report(command, tmp_path):
         ("check wordel", "wordle"),
         ("check wordle -o tool_timeout", "NAME=VALUE"),
         ("check wordle -o tool_timout=1", "tool_timeout"),
-        ("check wordle --chat-template-kwargs [1]", "JSON object"),
+        ("check gym:CartPole-v1", "gymnasium:ID"),
+        ("check mcp:", "mcp:FILE"),
+        ("check servers.json --tasks tasks.jsonl -o score=loud.py:score", "write mcp:servers.json"),
+        ("check questions.csv.gz", "-o reward=numeric"),
+        ("check textarena:Wordle-v0 --tasks tasks.jsonl", "its own tasks"),
         ("check wordle --tasks missing.jsonl", "missing.jsonl"),
         ("play wordle --task 7", "no task '7'"),
         ("eval wordle", "Say who plays"),
@@ -136,6 +141,42 @@ def test_an_error_is_one_message(command, line, words):
     code, out, err = command(line)
     assert (code, out, err.count("Error: ") > 0, "Traceback" in err) == (1, "", True, False)
     assert words in err
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("chek wordle", "Did you mean 'check'"),
+        ("check", "SOURCE"),
+        ("check wordle sudoku", "'sudoku' belongs to no flag"),
+        ("check wordle --chat-template-kwargs [1]", "JSON object"),
+        ("eval wordle --api-ke=secret", "Did you mean '--api_key'"),
+        ("eval wordle --limit few", "--limit"),
+        ("serve wordle --port 70000", "65535"),
+    ],
+)
+def test_a_wrong_command_line_is_one_message(command, line, words):
+    code, out, err = command(line)
+    assert (code, out, len(err.splitlines()), "secret" in err) == (2, "", 1, False)
+    assert words in err
+
+
+@pytest.mark.parametrize("joint", ["-", "_"])
+def test_a_flag_takes_hyphens_and_underscores_alike(command, tmp_path, joint):
+    flags = "--max-completion-length=99 --no-stop-at-tool-call --top-p 0.5".replace("-", joint).replace("__", "--")
+    assert command(f"eval {flags} wordle --policy expert --limit 1 --output=a-b")[0] == 0
+    assert (tmp_path / "a-b/report.html").is_file()
+
+
+def test_the_spelling_alone_decides_the_kind_of_a_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("wordle", "Wordle", "mcp:x", "set.json"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "bundle.toml").write_text('world = "catch"')
+    for source in ("wordle", "./wordle", Path("wordle"), "Wordle", "./mcp:x", "set.json/", "wordle/bundle.toml"):
+        for open_env in (AgentEnv.open, AgentEnv.local):
+            with open_env(source) as env:
+                assert env.suites[0].name == ("Wordle" if source == "wordle" else "Catch")
 
 
 def test_serve_takes_its_token_from_the_environment(monkeypatch):
@@ -155,6 +196,17 @@ def test_serve_takes_its_token_from_the_environment(monkeypatch):
         assert "Traceback" not in process.stdout.read()
 
 
-def test_the_command_line_loads_no_training_library():
-    script = "import sys, agentenv_trl.cli; assert not {'torch', 'numpy', 'datasets', 'trl'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)
+HELP_OF_EVERY_COMMAND = """
+import contextlib, sys
+from agentenv_trl.cli import main
+
+for command in ("", "check", "play", "eval", "compare", "report", "serve"):
+    with contextlib.suppress(SystemExit):
+        main([*command.split(), "--help"])
+assert not {"torch", "numpy", "datasets", "trl"} & set(sys.modules)
+"""
+
+
+def test_help_lists_the_sources_and_loads_no_training_library():
+    shown = subprocess.run([sys.executable, "-c", HELP_OF_EVERY_COMMAND], check=True, capture_output=True, text=True)
+    assert (shown.stdout.count("usage: "), shown.stdout.count("a2e:URL")) == (7, 5)

@@ -21,7 +21,15 @@ from agentenv_trl.core.world import World
 from agentenv_trl.data import manifest
 from agentenv_trl.data.files import COMMON_SPLITS, Place, Row, read_text
 from agentenv_trl.data.paths import FileResolver
-from agentenv_trl.data.references import BUILT_IN, checked_world, find_world
+from agentenv_trl.data.references import (
+    BUILT_IN,
+    checked_world,
+    find_world,
+    names_code,
+    names_table,
+    no_such_world,
+    spelling_of,
+)
 from agentenv_trl.data.rows import SUFFIXES, TaskInput, by_split, path_of, suffix_of
 from agentenv_trl.data.streams import TaskStream
 from agentenv_trl.data.tasks import TaskLoader, explain, given_fields, load_tasks
@@ -45,28 +53,29 @@ class Bundle:
 def load_bundle(source: LocalSource, tasks: TaskInput | None = None) -> Bundle:
     """`source` is a class, a built-in's name, `module:Class`, `file.py:Class`, or a bundle. `tasks` replace its own."""
     if isinstance(source, str | os.PathLike):
-        if (path := _manifest_path(source)) is not None:
-            return _BundleLoader(path).bundle(tasks)
-        source = find_world(os.fspath(source), Path.cwd())
+        text = spelling_of(source)
+        if text not in BUILT_IN and not names_code(text):  # `./wordle` names a bundle, even where `wordle` is a folder.
+            return _BundleLoader(_manifest_path(text)).bundle(tasks)
+        source = find_world(text, Path.cwd())
     world = checked_world(source, repr(source), " Pass the class itself, not an instance.")
     loaded = TaskLoader(_tool_names(world)).load(world.default_tasks() if tasks is None else tasks)
     return Bundle(world, loaded.tasks, stream=loaded.stream)
 
 
-def _manifest_path(source: str | os.PathLike[str]) -> Path | None:
-    if source in BUILT_IN:  # a run's output folder may well be called `wordle`; `./wordle` names a bundle
-        return None
-    path = Path(os.path.expanduser(source))
-    if os.path.isfile(path / manifest.NAME):
-        return path / manifest.NAME
-    if os.path.isdir(path):
-        raise SetupError(f'{path} has no {manifest.NAME}. Add one, with a line such as: world = "world.py:MyWorld"')
-    if suffix_of(path) in SUFFIXES and ":" not in path.name:
+def _manifest_path(text: str) -> Path:
+    path = Path(os.path.expanduser(text))
+    if names_table(text):
         raise SetupError(
             f"{path} is a task file. Name a world as the source, and pass this file as `tasks`. "
-            "For a table of questions, name a grader instead: `-o reward=numeric`, or `AgentEnv.from_dataset`."
+            "For a table of questions, use `AgentEnv.from_dataset`."
         )
-    return path if path.suffix.lower() == ".toml" else None
+    if path.suffix.lower() == ".toml":
+        return path
+    if not os.path.isdir(path):
+        raise no_such_world(text, Path())
+    if not os.path.isfile(path / manifest.NAME):
+        raise SetupError(f'{path} has no {manifest.NAME}. Add one, with a line such as: world = "world.py:MyWorld"')
+    return path / manifest.NAME
 
 
 def _tool_names(world: type[World]) -> list[str]:

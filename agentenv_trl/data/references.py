@@ -1,4 +1,4 @@
-"""Finds the world or function that a text names: `wordle`, `package.module:Class` or `path/file.py:Class`."""
+"""Finds what a text names: `wordle`, `package.module:Class` or `path/file.py:Class`."""
 
 import importlib
 import os
@@ -12,29 +12,45 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.world import World
 from agentenv_trl.data.files import nearest_file
+from agentenv_trl.data.rows import SUFFIXES, suffix_of
 from agentenv_trl.workers import imports
 
 BUILT_IN = ("catch", "code", "grid", "inventory", "sql", "sudoku", "support", "wordle")
+_LOCAL_CHOICES = f"Name a built-in ({', '.join(BUILT_IN)}), `module:Class`, `file.py:Class`, or a bundle's folder."
 _FILE = re.compile(r"(?P<file>.+\.py)(?::(?P<name>[\w.]+))?")
 _MODULE = re.compile(r"(?P<module>[\w-]+(?:\.[\w-]+)*):(?P<name>[\w.]+)")
+
+
+def spelling_of(source: str | os.PathLike[str]) -> str:
+    """A `Path` always names a file or a folder, so it gets back the `./` that it drops."""
+    return source if isinstance(source, str) else os.path.join(os.curdir, os.path.expanduser(source))
+
+
+def names_table(text: str) -> bool:
+    return suffix_of(text) in SUFFIXES and not text.endswith(("/", os.sep))
+
+
+def names_code(text: str) -> bool:
+    return _match(text) is not None
+
+
+def no_such_world(text: str, folder: Path, choices: str = _LOCAL_CHOICES) -> SetupError:
+    nearest = nearest_file(folder / text) if "/" in text else did_you_mean(text.lower(), BUILT_IN)
+    return SetupError(f"There is no built-in world or bundle {text!r}.{nearest} {choices}")
 
 
 def find_world(reference: str, folder: Path) -> type[World]:
     """Files and modules are looked for in `folder` first."""
     if (name := reference.lower()) in BUILT_IN:
         return _world_in(importlib.import_module(f"agentenv_trl.worlds.{name}"), name.title(), reference)
-    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    match = _match(reference)
     if match is None:
-        nearest = nearest_file(folder / reference) if "/" in reference else did_you_mean(reference, BUILT_IN)
-        raise SetupError(
-            f"There is no built-in world or bundle {reference!r}.{nearest} Name a built-in "
-            f"({', '.join(BUILT_IN)}), `module:Class`, `file.py:Class`, or a folder with a bundle.toml."
-        )
+        raise no_such_world(reference, folder)
     return _world_in(_import(match, folder), match["name"], reference)
 
 
 def find_function(reference: str) -> object:
-    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
+    match = _match(reference)
     if match is None or not match["name"]:
         raise SetupError(f"Name a function as `file.py:function` or `module:function`, not {reference!r}")
     module = _import(match, Path.cwd())
@@ -44,12 +60,13 @@ def find_function(reference: str) -> object:
 
 
 def find_named(reference: str) -> Any:
-    """What `file.py:name` or `module:name` names, if it is an environment or could make one."""
-    match = _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
-    if match is None or not match["name"] or os.path.exists(reference):
-        return None
-    named = getattr(_import(match, Path.cwd()), match["name"], None)
-    return named if callable(named) or hasattr(type(named), "dataset") else None
+    """What `file.py:name` or `module:name` names, or `None` if it names nothing."""
+    match = _match(reference)
+    return getattr(_import(match, Path.cwd()), match["name"], None) if match and match["name"] else None
+
+
+def _match(reference: str) -> re.Match[str] | None:
+    return _FILE.fullmatch(reference) or _MODULE.fullmatch(reference)
 
 
 def _import(match: re.Match[str], folder: Path) -> ModuleType:

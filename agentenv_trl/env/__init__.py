@@ -7,24 +7,22 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from agentenv_trl.agent.backend import AGENT_MAX_TURNS, AgentBackend, NoWorld
 from agentenv_trl.agent.chat_completions import Endpoint
 from agentenv_trl.agent.episode import AgentSuite
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend
-from agentenv_trl.backends.mcp.config import Servers, lists_servers
+from agentenv_trl.backends.mcp.config import Servers
 from agentenv_trl.core import shutdown
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.extras import require
 from agentenv_trl.core.settings import Settings
-from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
 from agentenv_trl.data.bundles import LocalSource, load_bundle
-from agentenv_trl.data.references import find_named
-from agentenv_trl.data.rows import SUFFIXES, TaskInput, suffix_of
+from agentenv_trl.data.rows import TaskInput
 from agentenv_trl.data.tables import Prompt, TableLoader
 from agentenv_trl.data.tasks import load_tasks
 from agentenv_trl.env.catalog import Catalog, as_dataset, is_streaming
@@ -37,6 +35,7 @@ from agentenv_trl.env.options import (
     on_runner,
     take_settings,
 )
+from agentenv_trl.env.sources import open_source
 from agentenv_trl.kit import graders
 from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.rollout.by_hand import Play
@@ -224,42 +223,13 @@ class AgentEnv:
 
     @classmethod
     def open(cls, source: LocalSource, tasks: TaskInput | None = None, **options: Any) -> Self:
-        """Whatever a command line names: a server, a Space, MCP servers, a table, a collection, or a local world."""
-        from agentenv_trl.backends.remote.address import is_address
-
-        if lists_servers(source):
-            return cls.mcp(os.fspath(source), tasks, **options)
-        if not (isinstance(source, str) and is_address(source)):
-            if (make := cls._maker(source, options)) is None:
-                return cls.local(source, tasks, **options)
-            if tasks is not None:
-                raise SetupError(f"{source} brings its own tasks, so leave out `tasks`.")
-            if accepts(make, [], {"task": None, "endpoint": None}) and not accepts(make, [], options):
-                raise SetupError(f"{source} makes no AgentEnv. For an agent, name `env = AgentEnv.agent(run, tasks)`.")
-            if not isinstance(env := make(**options), cls):
-                raise SetupError(f"{source} must return an AgentEnv, not {env!r:.60}.")
-            return env
-        from agentenv_trl.backends.a2e import is_host
-
-        if "env_name" in options or is_host(source, options):
-            return cls.a2e(source, tasks, **options)
-        return cls(source, tasks, **options)
-
-    @classmethod
-    def _maker(cls, source: LocalSource, options: Mapping[str, Any]) -> Callable[..., Any] | None:
-        """What makes the environment from its options, unless `source` is a world or a bundle."""
+        """Whatever a command takes as its SOURCE, or a `World` class. `agentenv-trl --help` lists the spellings."""
         if not isinstance(source, str | os.PathLike):
-            return None
-        collection, colon, name = os.fspath(source).partition(":")
-        if colon and collection in ("reasoning-gym", "gymnasium", "textarena"):
-            return partial(getattr(cls, collection.replace("-", "_")), name)
-        if suffix_of(source) in SUFFIXES and options.keys() & {"reward", "judge"}:
-            return partial(cls.from_dataset, source)
-        named = find_named(os.fspath(source))
-        return named._reopened if isinstance(named, AgentEnv) else None if isinstance(named, type) else named
+            return cls.local(source, tasks, **options)
+        return cast(Self, open_source(cls, source, tasks, options))
 
-    def _reopened(self, trace_dir: str | None = None, **options: Any) -> Self:
-        """The environment that a user's file has already made. Only the folder of its traces can still change."""
+    def reopened(self, trace_dir: str | None = None, **options: Any) -> Self:
+        """This environment with another folder for its traces. This is for the commands, and no part of the API."""
         if options:
             raise SetupError(
                 f"This AgentEnv is already made, so it cannot take `{next(iter(options))}`. Set that in its file, or "

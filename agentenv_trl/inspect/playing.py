@@ -16,6 +16,7 @@ from agentenv_trl.core.episode import Action
 from agentenv_trl.core.keywords import json_or_text
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import Toolset
+from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.inputs import EnvOrSource, opened, renderer_of
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout import loop
@@ -47,20 +48,27 @@ def play(
     """
     renderer = renderer_of(model, chat_template_kwargs)
     with opened(source) as env:
-        own = (m.task_id(t) for m in env.suites for t in m.tasks.values() if t.split == m.settings.split)
-        worlds, task = env.find(next(own, next(iter(env.tasks))) if task_id is None else task_id)
-        worlds.require_world("played by hand")
-        episode, driver = worlds.start(task), Driver()
+        suite, task = env.find(_first_task_id(env) if task_id is None else task_id)
+        suite.require_world("played by hand")
+        episode, driver = suite.start(task), Driver()
         try:
-            _print(f"{worlds.name}, task {worlds.task_id(task)}", "dim")
+            _print(f"{suite.name}, task {suite.task_id(task)}", "dim")
             runtime.wait(episode.opened)
             trajectory = driver.run(loop.play(episode, _Person(episode.tools, renderer, read, driver)))
         finally:
             runtime.wait(episode.abort())
-        worlds.record(outcome := trajectory.outcome)
+        suite.record(outcome := trajectory.outcome)
     raise_if_fatal([outcome.fault])
     _print_outcome(outcome)
     return outcome
+
+
+def _first_task_id(env: AgentEnv) -> str:
+    for suite in env.suites:
+        for task in suite.tasks.values():
+            if task.split == suite.settings.split:
+                return suite.task_id(task)
+    return next(iter(env.tasks))
 
 
 class _Person(loop.Policy):

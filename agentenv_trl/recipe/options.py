@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -41,7 +41,6 @@ class Options:
     base_games: int = _option(64, "Games played before the warm start.")
     skip_checks: list[str] | None = _option(None, "Checks to leave out, by name.")  # noqa: RUF009
     vllm_fallback: bool = _option(True, "Go on without vLLM if it cannot start.")
-    _: KW_ONLY
     allow_changes: bool = _option(False, "Go on from the folder's run in spite of a change.")
     sampler: Literal["auto", "trl"] = _option("auto", "auto, or trl for TRL's own, in lockstep.")
     fast_learning: bool = _option(True, "Skip work that cannot change the gradient.")
@@ -62,7 +61,7 @@ class Options:
 
 @dataclass
 class SourceOptions(Options):
-    source: str = _option("", "A built-in, a bundle, module:Class or a URL.")
+    source: str = _option("", "What to train on. --help-all lists the kinds.")
     tasks: str | None = _option(None, "Task files, in place of the source's own.")
     """With several `--tasks`, this is a list, which `AgentEnv` takes too."""
 

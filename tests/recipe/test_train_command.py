@@ -148,7 +148,7 @@ def test_it_trains_on_an_a2e_host(tmp_path):
     (tmp_path / "moves.py").write_text('def add(amount: int) -> None:\n    """Add to the counter."""')
     with Host() as host:
         words = ["--tasks", tmp_path / "tasks.csv", "-o", f"actions={tmp_path}/moves.py:add"]
-        assert command("train", host.url, *words, *flags(output_dir=tmp_path / "run")) == 0
+        assert command("train", f"a2e:{host.url}", *words, *flags(output_dir=tmp_path / "run")) == 0
     assert (summary(tmp_path / "run")["steps"], summary(tmp_path / "run")["after"]["unscored_rate"]) == (2, 0)
 
 

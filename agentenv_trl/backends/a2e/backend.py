@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-import re
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,8 +12,7 @@ from agentenv_trl.backends.a2e.sessions import HostSession, SessionPool
 from agentenv_trl.backends.a2e.stepping import Scope, find_scope
 from agentenv_trl.backends.a2e.tools import Definition, build_tools, list_tools
 from agentenv_trl.backends.a2e.world import LONGEST_WAIT, A2EOptions, HostWorld, Link, reset_request
-from agentenv_trl.backends.remote.address import Address, ConnectionOptions
-from agentenv_trl.backends.remote.http import Http
+from agentenv_trl.backends.remote.address import Address
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError, WorldError, logger
@@ -66,14 +64,6 @@ class HostBackend(Backend):
     async def close(self) -> None:
         if (link := self._links.pop(os.getpid(), None)) is not None:
             await link.close()
-
-
-def is_host(url: str, keywords: Mapping[str, Any]) -> bool:
-    """Only an A2E host has the route `/stream`, where it refuses a request that names no session."""
-    shared = {name: value for name, value in keywords.items() if name in ConnectionOptions.model_fields}
-    with contextlib.closing(Http(Address(url, A2EOptions.of(shared)))) as http:
-        http.wake()
-        return re.search(r"(?i)x-session-id|session not found", http.refusal("/stream")) is not None
 
 
 def connect(url: str, tasks: Sequence[Task], settings: Settings, **keywords: Any) -> tuple[Backend, list[Task]]:

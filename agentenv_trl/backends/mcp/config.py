@@ -4,14 +4,13 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeGuard
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.signatures import map_texts
-from agentenv_trl.data.files import read_text
 from agentenv_trl.data.rows import rows
 
 Servers = Mapping[str, Any] | str | os.PathLike[str]
@@ -19,7 +18,6 @@ Servers = Mapping[str, Any] | str | os.PathLike[str]
 WORKSPACE = "/workspace"
 """What the model and a server's settings call the episode's folder, wherever it really is."""
 
-_MAX_BYTES = 16 << 20
 _KEYS = ("mcpServers", "servers")
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _WORKSPACE_VARIABLES = ("workspace", "workspaceFolder")
@@ -97,14 +95,6 @@ def read_servers(given: Servers) -> dict[str, Server]:
     if not servers:
         raise SetupError("`servers` holds no server that is enabled. Add one.")
     return servers
-
-
-def lists_servers(source: object) -> TypeGuard[str | os.PathLike[str]]:
-    """Whether a command's source is a client's file of servers, and no table of questions."""
-    path = Path(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else Path()
-    if path.suffix.lower() != ".json" or not os.path.isfile(path) or path.stat().st_size > _MAX_BYTES:
-        return False
-    return re.search(r'"(?:mcpServers|servers)"\s*:\s*\{', read_text(path)) is not None
 
 
 def is_script(argument: str) -> bool:

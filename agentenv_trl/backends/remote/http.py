@@ -1,6 +1,5 @@
 """HTTP requests to a server that may be asleep or restarting."""
 
-import contextlib
 import json
 import time
 from typing import Any
@@ -52,14 +51,6 @@ class Http:
             )
         if httpx.URL(address.url).path.endswith("/web"):  # The user pasted the address of OpenEnv's page for browsers.
             address.url = address.url.removesuffix("/web")
-
-    def refusal(self, path: str) -> str:
-        """What the server says when it turns down a GET request. This is empty for any other result."""
-        url, seconds = self.address.url + path, self.address.patience(0)
-        with contextlib.suppress(httpx.TransportError), self._client.stream("GET", url, timeout=seconds) as reply:
-            if reply.status_code in (400, 404, 422):
-                return _read(reply, url, seconds).decode(errors="replace")
-        return ""
 
     def json(self, path: str, body: Any = None) -> Any:
         """The JSON at `path`, or `None` if the server has no such route. A server that is starting is waited for."""

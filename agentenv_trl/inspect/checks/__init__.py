@@ -120,12 +120,12 @@ def check(
     findings = []
     with opened(source) as env:
         renderer = renderer_of(model, chat_template_kwargs)
-        for each in env.suites:
-            each.prepare(afresh=True)
-            probe = (agent.AgentProbe if each.is_agent else Probe)(each, quick)
+        for suite in env.suites:
+            suite.prepare(afresh=True)
+            probe = (agent.AgentProbe if suite.is_agent else Probe)(suite, quick)
             for name, function in _checks_for(probe, renderer, max_completion_length):
                 verdict = Verdict("skipped", "You asked to skip it.") if name in skip else _verdict(function, probe)
-                findings.append(Finding(each.name, name, *verdict))
+                findings.append(Finding(suite.name, name, *verdict))
                 if on_finding is not None:
                     on_finding(findings[-1])
     return Findings(tuple(findings))

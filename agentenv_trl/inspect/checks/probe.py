@@ -146,7 +146,12 @@ class Probe:
             return self._play_calls(episode, calls, guesser.word() if reply is None else reply)
 
     def guesser(self, task: Task, observation: str, seed: int = 0) -> Guesser:
+        started = time.monotonic()
         guesser = Guesser(self.suite.toolset(task), random.Random(f"{task.id}-{seed}"))
+        if (
+            self._deadline is not None
+        ):  # A toolset's first guesser may wait for examples, which is not the world's time.
+            self._deadline += time.monotonic() - started
         guesser.read(self.shown(task, observation))
         return guesser
 

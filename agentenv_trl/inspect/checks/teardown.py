@@ -34,19 +34,19 @@ def teardown(probe: Probe) -> Verdict:
 
 
 def _leaks(probe: Probe, folder: str, collect: bool) -> str:
-    readings = []
+    counts = []
     for _ in range(3):  # pools and caches fill in the first round, and a leak grows in every one
         for _ in range(_EPISODES):
             probe.replay(probe.scripts[-1])
         if collect:
             gc.collect()
-        readings.append(_held(folder))
-    first, second, third = readings
+        counts.append(_count_resources(folder))
+    first, second, third = counts
     leaks = [kind for kind in first if min(second[kind] - first[kind], third[kind] - second[kind]) >= _EPISODES]
     return " and ".join(f"{third[kind] - first[kind]} {kind}" for kind in leaks)
 
 
-def _held(folder: str) -> dict[str, int]:
+def _count_resources(folder: str) -> dict[str, int]:
     process = psutil.Process()
     return {
         "threads": sum(not thread.name.startswith("agentenv-") for thread in threading.enumerate()),

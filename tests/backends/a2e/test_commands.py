@@ -1,4 +1,4 @@
-"""Every command takes an A2E host as it takes any other URL."""
+"""Every command takes an A2E host as `a2e:URL`."""
 
 import io
 import json
@@ -35,10 +35,10 @@ def run(*arguments):
 
 
 def test_check_eval_and_play(host, monkeypatch):
-    assert run("check", host.url, "--quick", *FLAGS) == 0
-    assert run("eval", host.url, "--policy", "random", *FLAGS) == 0
+    assert run("check", f"a2e:{host.url}", "--quick", *FLAGS) == 0
+    assert run("eval", f"a2e:{host.url}", "--policy", "random", *FLAGS) == 0
     monkeypatch.setattr("sys.stdin", io.StringIO("add 3\n/quit\n"))
-    assert run("play", host.url, *FLAGS) == 0
+    assert run("play", f"a2e:{host.url}", *FLAGS) == 0
     assert host.sent("env/step/req")[-1]["action"]["payload"] == {"amount": 3}
 
 
@@ -47,7 +47,11 @@ def test_serve(host):
     from agentenv_trl import serving
 
     options = {"actions": "moves.py:add", "score": "moves.py:score", "mistakes": "runtime_error, timeout"}
-    with serving(host.url, tasks="tasks.jsonl", **options) as url, AgentEnv.open(url) as env, env.episode("t") as game:
+    with (
+        serving(f"a2e:{host.url}", tasks="tasks.jsonl", **options) as url,
+        AgentEnv.open(url) as env,
+        env.episode("t") as game,
+    ):
         game.call("add", amount=2)
         assert game.result().reward == 0.2
 
@@ -63,4 +67,10 @@ def test_serve(host):
 )
 def test_what_is_missing_is_named(host, tasks, actions, words):
     with pytest.raises(SetupError, match=words):
-        AgentEnv.open(host.url, tasks, actions=actions)
+        AgentEnv.open(f"a2e:{host.url}", tasks, actions=actions)
+
+
+@pytest.mark.parametrize("flags", [FLAGS, FLAGS[:2], []])
+def test_a_host_without_the_prefix_is_told_of_it(host, flags, capsys):
+    assert run("check", host.url, *flags) == 1
+    assert "write a2e:URL" in capsys.readouterr().err

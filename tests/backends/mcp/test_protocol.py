@@ -335,11 +335,11 @@ def test_a_clients_file_is_a_source_for_the_commands(tmp_path, monkeypatch):
     )
     rules = [{"role": "*", "action": "disable", "tools": ["crash", "hang", "about", "read", "refuse"]}]
     (tmp_path / "t.jsonl").write_text("\n".join(json.dumps(task.model_dump() | {"access": rules}) for task in TASKS))
-    with AgentEnv.open("mcp.json", "t.jsonl", score=reached, expert=adding) as env:
+    with AgentEnv.open("mcp:mcp.json", "t.jsonl", score=reached, expert=adding) as env:
         assert check(env).ok
         assert evaluate(env, policy="expert", progress=False).summary.solve_rate.value == 1
     with pytest.raises(SystemExit) as exit_:
-        cli.main(["check", "mcp.json", "--tasks", "t.jsonl", "--quick", "-o", f"score={__name__}:reached"])
+        cli.main(["check", "mcp:mcp.json", "--tasks", "t.jsonl", "--quick", "-o", f"score={__name__}:reached"])
     assert exit_.value.code == 0
 
 

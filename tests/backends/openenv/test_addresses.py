@@ -118,7 +118,7 @@ def test_an_a2e_host_on_a_space_gets_the_login_only_if_it_is_private(tls, monkey
     with Host(certificate=tls, hub_token=TOKEN if private else None) as host:
         resolve_to(monkeypatch, host.url)
         with AgentEnv.open(
-            host.url.replace("http://127.0.0.1", f"https://{SPACE}"), TASKS, ca_file=tls, actions=[add]
+            host.url.replace("http://127.0.0.1", f"a2e:https://{SPACE}"), TASKS, ca_file=tls, actions=[add]
         ) as env:
             assert play(env, "to-3", ("add", {"amount": 3})).reward is not None
     assert not any("Authorization" in headers for headers in host.headers_seen)
