@@ -17,8 +17,8 @@ from typing import Any
 from agentenv_trl.backends.remote.address import is_loopback
 from agentenv_trl.core.task import Task
 from agentenv_trl.rollout.suite import Suite
-from agentenv_trl.runs.source import CREDENTIAL, Source, digest
 from agentenv_trl.runs.stats import grouped
+from agentenv_trl.runs.user_code import CREDENTIAL, UserCode, digest
 
 OPERATIONAL = re.compile(r".*token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
 """The keywords of `AgentEnv` that only say how to reach a world, and how long to wait for it."""
@@ -114,7 +114,7 @@ def describe_world(suite: Suite, tasks: list[Task]) -> dict[str, str]:
     """A setting that is left at its default is not listed, so a release that adds one changes no world."""
     given = suite.settings.model_dump(exclude_defaults=True) | suite.backend.definition()
     keywords = {name: value for name, value in given.pop("world_kwargs", {}).items() if not CREDENTIAL.fullmatch(name)}
-    source, parts = Source(getattr(given.get("world"), "__module__", "").partition(".")[0]), {}
+    code, parts = UserCode(getattr(given.get("world"), "__module__", "").partition(".")[0]), {}
     if given.keys() & {"address", "servers"}:
         toolsets = {toolset.key: toolset for toolset in map(suite.toolset, tasks)}
         parts[_SERVERS_TOOLS] = digest(sorted({_as_text(each.schemas) for each in toolsets.values()}))
@@ -124,9 +124,9 @@ def describe_world(suite: Suite, tasks: list[Task]) -> dict[str, str]:
         parts["the baseline"] = digest(_files_digest(baseline))
     for name, value in given.items():
         if not (value is None or name in _NO_PART_OF_A_WORLD or OPERATIONAL.fullmatch(name)):
-            parts[name] = digest(source.plain(value))
-    parts |= {f"world_kwargs.{name}": digest(source.plain(value)) for name, value in keywords.items()}
-    parts |= {f"the source of {name}": each for name, each in source.digests().items()}
+            parts[name] = digest(code.plain(value))
+    parts |= {f"world_kwargs.{name}": digest(code.plain(value)) for name, value in keywords.items()}
+    parts |= {f"the source of {name}": each for name, each in code.digests().items()}
     for split, its in grouped(tasks, lambda task: task.split).items():
         parts |= {f"the number of {split} tasks": f"{len(its):,}", f"the {split} tasks": _tasks_digest(suite, its)}
     return parts

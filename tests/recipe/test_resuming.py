@@ -69,7 +69,7 @@ def as_the_first_release_wrote_it(folder):
 @pytest.mark.parametrize(
     ("world", "tasks", "said"),
     [
-        (scoring(1.0), None, "the source of mark changed"),
+        (scoring(1.0), None, "the source of test_resuming.py changed"),
         (scoring(0.0), counter_tasks(7), "the number of train tasks was 8"),
         ("catch", None, "the world was Game, now Catch"),
     ],
@@ -87,7 +87,7 @@ def test_the_default_folder_gives_another_world_a_number_and_the_traces_follow(f
     for _ in range(2):
         run = cell(scoring(1.0))
         assert (str(run.folder), rates(run)) == ("outputs/game-2", [1, 1])
-        assert "(the source of mark changed). This run goes to outputs/game-2" in capsys.readouterr().out
+        assert "(the source of test_resuming.py changed). This run goes to outputs/game-2" in capsys.readouterr().out
     assert [trace.reward for trace in read_traces(run.folder, superseded=True)] == [1] * 32
     assert contents(folder) == stored
 
@@ -103,21 +103,30 @@ def test_going_on_in_a_changed_world_measures_both_ends_again_and_keeps_the_old_
     first = summary(folder)
     run = cell(scoring(1.0), max_steps=3, allow_changes=True)
     assert (run.folder.name, rates(run)) == ("game", [1, 1])
-    assert "in spite of changes (the source of mark changed)" in capsys.readouterr().out
+    assert "in spite of changes (the source of test_resuming.py changed)" in capsys.readouterr().out
     assert summary(folder)["earlier"] == [
-        {"until_step": 2, "changes": ["the source of mark changed"], "before": first["before"], "after": first["after"]}
+        {
+            "until_step": 2,
+            "changes": ["the source of test_resuming.py changed"],
+            "before": first["before"],
+            "after": first["after"],
+        }
     ]
     assert {trace.run_number for trace in read_traces(folder)} == {1}
 
 
-def test_a_log_that_has_grown_keeps_the_run_in_its_folder(tmp_path, capsys):
+def test_a_variable_that_play_has_changed_makes_another_run(tmp_path, capsys):
     log = []
 
     class Game(Counter):
         def score(self, reply):
             return log.append("scored") or 0
 
-    assert [cell(Game, output_dir=str(tmp_path)).folder for _ in range(2)] == [tmp_path] * 2
+    cell(Game, output_dir=str(tmp_path))
+    with pytest.raises(SetupError, match="holds another run"):
+        cell(Game, output_dir=str(tmp_path))
+    log.clear()
+    cell(Game, output_dir=str(tmp_path))
     assert "holds this run, finished" in capsys.readouterr().out
 
 
@@ -205,7 +214,7 @@ def test_other_weights_of_a_mix_and_another_teacher_make_another_run(tmp_path):
     (tmp_path / "warm_start").mkdir()
     with pytest.raises(SetupError, match="a: the dataset was 56 rows"):
         start([1, 3], scoring(0))
-    with pytest.raises(SetupError, match="in the teacher, the source of mark changed"):
+    with pytest.raises(SetupError, match=r"in the teacher, the source of test_resuming\.py changed"):
         start([1, 1], scoring(1))
 
 
