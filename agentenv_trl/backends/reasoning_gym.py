@@ -9,7 +9,7 @@ from typing import Any
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.extras import require
 from agentenv_trl.core.keywords import did_you_mean
-from agentenv_trl.kit.graders.answers import FinalAnswer
+from agentenv_trl.kit.graders.answers import FinalAnswer, Form
 from agentenv_trl.workers.calls import FunctionWorkers
 
 SYSTEM_PROMPT = "Work the problem out. Then give only your final answer between <answer> and </answer>."
@@ -45,8 +45,10 @@ class Puzzles:
 
     def score(self, reply: str, row: dict[str, Any]) -> float:
         _, tag, rest = reply.rpartition("<answer>")
-        final = FinalAnswer(reply)
-        answer = (rest.partition("</answer>")[0] if tag else final.text if final.is_enclosed else reply).strip()
+        final = FinalAnswer.of(reply)
+        answer = (
+            rest.partition("</answer>")[0] if tag else final.text if final.form is Form.ENCLOSED else reply
+        ).strip()
         # NaN is never further from the right number than a tolerance, so some scorers would pay for it in full.
         if _NAN.search(answer) and not _NAN.search(str(row["answer"])):
             return 0.0

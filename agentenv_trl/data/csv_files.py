@@ -38,9 +38,14 @@ _FORMATTED = re.compile(
     r"(?i)[-+\u2212(']?[$€£]? ?[-\u2212]?[0-9]+(?:[,.'\u2019\s][0-9]{3})*(?:[,.][0-9]+)?\s?[$€£%]?[-)]?"
     r"|n/?a|nan|-?inf|null|none|[-\u2013\u2014?]|#[a-z/0]+[!?]?|#+"
 )
+_TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|average|mean|summe|gesamt):?")
 _BOOLEANS = {"true": True, "false": False}
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
 _TEXTS = re.compile(r"""\[\s*["'\]]""")
+
+
+class AmbiguousNumber(str):
+    """A table's cell such as 1,200 in a file with semicolons. It can be shown as it is, but it cannot be graded."""
 
 
 def read_csv(path: Path, is_table: bool) -> Iterator[Row]:
@@ -56,13 +61,13 @@ def read_csv(path: Path, is_table: bool) -> Iterator[Row]:
         if count > 1:
             raise place.error("Two columns have this name. Remove one.", name)
     rows = []
-    for place, cells in records:
+    for place, cells in _without_total(records) if is_table else records:
         if cells != header:  # Files that were joined repeat the header.
             rows.append(row := Row(place, {}))
             check_count(len(rows), place)
             _add_cells(row, cells, columns)
     for column in (column for column in columns if column.texts):
-        name, values = (column.name, column.as_written()) if is_table else column.as_field(separator)
+        name, values = (column.name, column.as_written(separator)) if is_table else column.as_field(separator)
         for row, value in zip(column.rows, values, strict=True):
             row.data[name] = value
     yield from rows
@@ -112,6 +117,20 @@ def _records(text: str, skipped: int, separator: str, source: str) -> Iterator[t
         raise Place(source, line).error(problem) from None
 
 
+def _without_total(records: Iterator[tuple[Place, list[str]]]) -> Iterator[tuple[Place, list[str]]]:
+    """A spreadsheet may end in a row that says "Total" and otherwise holds only numbers."""
+    if (last := next(records, None)) is None:
+        return
+    for record in records:
+        yield last
+        last = record
+    words = [cell for cell in last[1] if cell and not _FORMATTED.fullmatch(cell) and _number(cell) is None]
+    if len(words) == 1 and _TOTAL.fullmatch(words[0]):
+        warnings.warn(f"{last[0]}: The row `{words[0]}` is no question, so it is left out.", stacklevel=2)
+    else:
+        yield last
+
+
 def _add_cells(row: Row, cells: list[str], columns: "list[_Column]") -> None:
     if len(cells) == 1 and any(column.name for column in columns[1:]):
         raise row.place.error("This line has one cell. Use the header's separator, or remove it if it is a note.")
@@ -133,8 +152,12 @@ class _Column:
     rows: list[Row]
     texts: list[str]
 
-    def as_written(self) -> list[Any]:
+    def as_written(self, separator: str) -> list[Any]:
         """A table's column holds numbers or lists only if that loses nothing. With `0.50` or `007`, it stays text."""
+        if self._has_decimal_commas(separator):
+            self.texts = [text.replace(",", ".") for text in self.texts]
+        elif separator == ";" and (unclear := self._unclear_numbers()):
+            return [AmbiguousNumber(text) if text in unclear else text for text in self.texts]
         if all((number := _number(text)) is not None and str(number) == text for text in self.texts):
             return list(map(_number, self.texts))
         if all(_MESSAGES.match(text) or _TEXTS.match(text) for text in self.texts):
@@ -167,17 +190,32 @@ class _Column:
             return [_BOOLEANS[text.lower()] for text in texts]
         if all(text.startswith(("[", "{")) for text in texts) and any(map(_is_json, texts)):
             return self._as_json()
-        fractions = [text for text in texts if not isinstance(_number(text), int)]
-        may_be_thousands = all(map(_MAYBE_THOUSANDS.fullmatch, fractions))
-        if separator != "," and all(map(_DECIMAL_COMMA.fullmatch, fractions)) and not may_be_thousands:
+        if self._has_decimal_commas(separator):
             return [_number(text.replace(",", ".")) for text in texts]
+        fractions = self._fractions()
         if not_numbers := [text for text in fractions if _number(text) is None]:
             self._check_text(not_numbers)
             return texts
-        if separator == ";" and fractions and may_be_thousands:  # Such spreadsheets write a thousand as 1.000.
+        if separator == ";" and self._unclear_numbers():
             fix = f"Drop it, or name the column `{self.name}:json`."
             raise self._error(fractions[0], f"In {fractions[0]!r}, the point may mark thousands. {fix}")
         return list(map(_number, texts))
+
+    def _fractions(self) -> list[str]:
+        return [text for text in self.texts if not isinstance(_number(text), int)]
+
+    def _has_decimal_commas(self, separator: str) -> bool:
+        if separator == ",":
+            return False
+        fractions = self._fractions()
+        return all(map(_DECIMAL_COMMA.fullmatch, fractions)) and not all(map(_MAYBE_THOUSANDS.fullmatch, fractions))
+
+    def _unclear_numbers(self) -> set[str]:
+        """A spreadsheet that uses semicolons may write a thousand as 1.000, unless the column also has such as 0.5."""
+        fractions = self._fractions()
+        if any(_FLOAT.fullmatch(text) and not _MAYBE_THOUSANDS.fullmatch(text) for text in fractions):
+            return set(filter(_DECIMAL_COMMA.fullmatch, fractions))
+        return {text for text in fractions if _MAYBE_THOUSANDS.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text)}
 
     def _check_text(self, not_numbers: list[str]) -> None:
         """Raise or warn if the column will be read as text, although it seems meant to hold numbers."""

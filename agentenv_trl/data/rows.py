@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import json
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -77,6 +78,17 @@ def is_stream(source: object) -> bool:
     return _is_function(source) or (_is_dataset(source) and not hasattr(source, "__len__"))
 
 
+def class_labels(source: Any, column: str) -> list[str]:
+    """The names that a column's numbers stand for, if it is a `ClassLabel` of a dataset or of its Parquet file."""
+    if (path := path_of(source)) is None or suffix_of(path) != ".parquet":
+        return list(getattr((getattr(source, "features", None) or {}).get(column), "names", ()))
+    from pyarrow import BufferReader, parquet
+
+    metadata = parquet.read_schema(BufferReader(read_bytes(path))).metadata or {}
+    feature = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {}).get(column)
+    return list(feature["names"]) if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else []
+
+
 def without_nones(value: Any) -> Any:
     """Arrow gives every row every key, so a `None` means that one is absent."""
     if isinstance(value, dict):
@@ -129,7 +141,9 @@ def _arrow_rows(records: Iterable[dict[str, Any]], source: str) -> Iterator[Row]
 
 
 def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
-    for batch in dataset.with_format(None).iter(_BATCH):
+    # A format such as NumPy's only changes the values' types, but `with_transform` makes the rows themselves.
+    is_transformed = getattr(dataset, "format", {}).get("type") == "custom"
+    for batch in (dataset if is_transformed else dataset.with_format(None)).iter(_BATCH):
         yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
 

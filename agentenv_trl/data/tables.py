@@ -16,17 +16,20 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import picture_in, pictures_of, with_pictures
 from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.task import Task
+from agentenv_trl.data.choices import as_lines, choice_columns, choices_of, is_index, right_label
+from agentenv_trl.data.csv_files import AmbiguousNumber
 from agentenv_trl.data.files import QUESTION_COLUMNS, Place, Row, split_name
 from agentenv_trl.data.json_files import json_in_cell
+from agentenv_trl.data.rows import class_labels
 from agentenv_trl.data.streams import streamed_id
 from agentenv_trl.data.tasks import Loader, validated
 
 Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
+AnswerColumn = str | Callable[[dict[str, Any]], Any] | None
 _Parts = list[tuple[str, str | None]]
 """A template, as each piece of text and the column that follows it."""
 
 _CONTEXTS = ("body", "context", "passage", "story")
-_CHOICE = re.compile(r"(?i)choices|options|(?:choice|option|op)[ _]?[a-e0-5]")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](?:role|content|from)["']""")
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 _SPREADSHEET_ERRORS = ("#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
@@ -43,7 +46,11 @@ class _Layout(NamedTuple):
 
     prompt: _Parts
     answer: str | None
+    labels: list[str]
+    """The names that the answers stand for, if they are the numbers of a `ClassLabel`."""
+    choices: list[str]
     images: list[str]
+    split: str | None
 
 
 @dataclass
@@ -51,12 +58,13 @@ class TableLoader(Loader):
     """The arguments are those of `AgentEnv.from_dataset`. A task's id is its split and its number there."""
 
     prompt: Prompt = None
-    answer: str | None = None
+    answer: AnswerColumn = None
     system_prompt: str | None = None
     max_calls: int | None = None
     needs_answers: bool = False
     is_number: Callable[[Any], bool] | None = None
     """Set where the answers should be numbers."""
+    is_multiple_choice: bool = False
 
     is_table = True
 
@@ -72,42 +80,47 @@ class TableLoader(Loader):
             if not isinstance(data, Mapping):
                 raise place.error(f"A row has named columns, such as `question`, but this is {data!r:.60}.")
         self._columns |= dict.fromkeys(itertools.chain.from_iterable(row.data for row in rows))
-        layout = self._layout(list(self._columns), getattr(source, "features", None) or {}, rows[0].place)
+        layout = self._layout(list(self._columns), source, rows[0].place)
         while rows:
             place, data, listed_under = row = rows.popleft()
             cells = {**self._columns, **data}  # Arrow and CSV leave out empty cells, which become `None` here.
             messages = self._messages(cells, layout, place)
-            own_split = split_name(cells["split"]) if isinstance(cells.get("split"), str) else "train"
+            own_split = split_name(named) if isinstance(named := cells.get(layout.split or ""), str) else "train"
             task_split = split or listed_under or own_split
             task_id = streamed_id(row) if is_streamed else f"{task_split}-{next(self._numbers[task_split])}"
             fields: dict[str, Any] = {"id": task_id, "prompt": messages, "config": cells, "split": task_split}
             fields["max_calls"] = self.max_calls
             yield validated(fields, place)
 
-    def _layout(self, columns: list[str], features: Mapping[str, Any], place: Place) -> _Layout:
-        answer = self._answer_column(columns, place)
-        # In a `datasets` object, a `ClassLabel` column holds the numbers of its labels.
-        if self.needs_answers and answer and hasattr(features.get(answer), "int2str"):
-            raise SetupError(
-                f"`{answer}` holds numbers that stand for {_listed(features[answer].names)}. Make a column of what the "
-                f"model should write, with `dataset.map` and `dataset.features[{answer!r}].int2str`, and name it in "
-                "`answer=`."
-            )
+    def _layout(self, columns: list[str], source: Any, place: Place) -> _Layout:
+        answer, choices = self._answer_column(columns, place), choice_columns(columns)
+        if self.is_multiple_choice and not choices:
+            raise place.error("The grader `choice` needs a column `choices` or `options`, or columns `A`, `B`, `C`...")
+        labels = class_labels(source, answer) if self.needs_answers and answer else []
         images = [] if callable(self.prompt) else _among(("image", "images"), columns)
-        return _Layout(self._prompt_parts(columns, answer, place), answer, images)
+        split = next(iter(_among(["split"], columns)), None)
+        return _Layout(self._prompt_parts(columns, answer, choices, place), answer, labels, choices, images, split)
 
     def _messages(self, cells: dict[str, Any], layout: _Layout, place: Place) -> Messages:
         """The row's prompt. This also sets `cells["answer"]`, and takes the images out of `cells`."""
-        prompt = self.prompt(cells) if callable(self.prompt) else _filled(layout.prompt, cells, place)
+        shown = cells
+        if self.is_multiple_choice:  # The model has to see the letters that it may answer with.
+            lines = as_lines(choices_of(cells))
+            shown = cells | {"choices": lines} | ({layout.choices[0]: lines} if len(layout.choices) == 1 else {})
+        prompt = self.prompt(cells) if callable(self.prompt) else _filled(layout.prompt, shown, place)
         messages = _as_messages(prompt, place)
-        if layout.answer is not None:
-            cells["answer"] = cells[layout.answer]
+        if callable(self.answer):
+            cells["answer"] = self.answer(cells)
+        elif layout.answer is not None:
+            cells["answer"] = _labelled(_cell(cells, layout.answer, place), layout.labels)
         elif messages[-1]["role"] == "assistant":
             cells["answer"] = messages[-1]["content"]
         while messages[-1]["role"] in ("assistant", "tool"):  # A conversation may end in its answer and the way to it.
             messages.pop()
         if self.needs_answers:
             self._check_answer(cells.get("answer"), place, layout.answer)
+        if self.needs_answers and layout.choices:
+            self._check_choice(cells, place, layout.answer)
         for column in layout.images:
             _add_images(messages, cells.pop(column), column, place, f"{{{column}}}" in str(self.prompt))
         return _with_system_prompt(self.system_prompt, messages) if self.system_prompt else messages
@@ -115,6 +128,11 @@ class TableLoader(Loader):
     def _check_answer(self, value: Any, place: Place, column: str | None) -> None:
         if type(value) in (int, float, str) and _PLAIN_NUMBER.fullmatch(str(value)):
             return  # The checks below take longer than all the rest of a row.
+        if isinstance(value, AmbiguousNumber):
+            problem = f"In {value!r:.40}, the mark may stand before decimals or between thousands."
+            raise place.error(
+                f"{problem} Save the file with commas between its cells, and numbers like 1234.5.", column
+            )
         if value in (None, "", [], *_SPREADSHEET_ERRORS) or (isinstance(value, float) and math.isnan(value)):
             fix = "Fill it in, or remove the row." if column else 'Name its column, with `answer="..."`.'
             raise place.error(f"The grader needs an answer, and this row has none. {fix}", column)
@@ -128,9 +146,24 @@ class TableLoader(Loader):
             self.is_number = None  # One warning is enough for a table.
             warnings.warn(str(place.error(_NO_NUMBER.format(repr(value)), column)), stacklevel=2)
 
+    def _check_choice(self, cells: dict[str, Any], place: Place, column: str | None) -> None:
+        answer, choices = cells["answer"], choices_of(cells)
+        if not self.is_multiple_choice:
+            if is_index(answer) and 0 <= answer <= len(choices) and choices and f"{answer:g}" not in choices.values():
+                raise place.error('It seems to be the index of a choice. Pass `reward="choice"`.', column)
+            return
+        for each in answer if isinstance(answer, list) else [answer]:
+            try:
+                right_label(each, choices)
+            except ValueError as error:
+                raise place.error(str(error), column) from None
+
     def _answer_column(self, columns: list[str], place: Place) -> str | None:
+        if callable(self.answer):
+            return None
         if self.answer is not None:
-            return _existing(self.answer, columns, place)
+            _existing(_column_of(self.answer, columns), columns, place)
+            return self.answer
         found = next(filter(None, (_among(names, columns) for names in _ANSWERS)), [None])
         if found == _among(["label"], columns):  # Beside a solution, a label is as likely to be the topic.
             found = [*found, *_among(["solution"], columns)]
@@ -138,15 +171,18 @@ class TableLoader(Loader):
             raise place.error(f'The answer could be {_listed(found)}. Choose one, as in `answer="{found[0]}"`.')
         return found[0] if len(found) == 1 else None
 
-    def _prompt_parts(self, columns: list[str], answer: str | None, place: Place) -> _Parts:
+    def _prompt_parts(self, columns: list[str], answer: str | None, choices: list[str], place: Place) -> _Parts:
         if callable(prompt := self.prompt):
             return []
-        if prompt is None:
-            parts = _usual_prompt(columns, place)
+        if prompt is None and self.is_multiple_choice:
+            parts = [*_usual_prompt(columns, [], place), ("\n\n", "choices")]
+        elif prompt is None:
+            parts = _usual_prompt(columns, choices, place)
         else:
             parts = [("", prompt)] if prompt in columns or "{" not in prompt else _template_parts(prompt)
+        known = [*columns, "choices"] if self.is_multiple_choice else columns
         for name in filter(None, (name for _, name in parts)):
-            if _existing(name, columns, place) == answer:
+            if _existing(name, known, place) == _column_of(answer or "", columns):
                 raise SetupError(f"`prompt` names `{name}`, which would show the model its answer. Leave it out.")
         return parts
 
@@ -160,9 +196,30 @@ def _by_row(rows: deque[Row]) -> deque[Row]:
     return deque(rows[0]._replace(data={name: cells[index] for name, cells in columns.items()}) for index in indices)
 
 
-def _usual_prompt(columns: list[str], place: Place) -> _Parts:
-    questions, contexts, letters = (_among(names, columns) for names in (QUESTION_COLUMNS, _CONTEXTS, set("abcde")))
-    choices = letters if len(letters) > 2 else [column for column in columns if _CHOICE.fullmatch(str(column).strip())]
+def _column_of(name: str, columns: Collection[str]) -> str:
+    """A dotted name such as `reward_model.ground_truth` leads into a column, unless it is a column's own name."""
+    return name if name in columns else name.partition(".")[0]
+
+
+def _cell(cells: dict[str, Any], name: str, place: Place) -> Any:
+    value = cells[column := _column_of(name, cells)]
+    for key in name.removeprefix(column).split(".")[1:]:
+        value = json_in_cell(value, place, column) if isinstance(value, str) else value
+        if not (isinstance(value, Mapping) and key in value):
+            raise place.error(f"There is no `{key}` in {value!r:.60}.", name)
+        value = value[key]
+    return value
+
+
+def _labelled(value: Any, labels: list[str]) -> Any:
+    """A `ClassLabel` of -1 marks a row whose answer is withheld."""
+    if labels and type(value) is int:
+        return labels[value] if 0 <= value < len(labels) else None
+    return value
+
+
+def _usual_prompt(columns: list[str], choices: list[str], place: Place) -> _Parts:
+    questions, contexts = _among(QUESTION_COLUMNS, columns), _among(_CONTEXTS, columns)
     if not questions:
         raise place.error(f'No column is named like a question. Choose from {_listed(columns)}, with `prompt="..."`.')
     if len(questions) > 1 or len(contexts) > 1 or choices:
@@ -171,6 +228,7 @@ def _usual_prompt(columns: list[str], place: Place) -> _Parts:
         raise place.error(
             f'The prompt could be made from {_listed(found)}. Choose one, as in `prompt="{questions[0]}"`, or give '
             f'a template, such as `prompt="{template}"`.'
+            + (' For multiple choice, `reward="choice"` shows the choices with letters.' if choices else "")
         )
     return [("", contexts[0]), ("\n\n", questions[0])] if contexts else [("", questions[0])]
 

@@ -23,7 +23,7 @@ from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.data.bundles import LocalSource, load_bundle
 from agentenv_trl.data.rows import TaskInput
-from agentenv_trl.data.tables import Prompt, TableLoader
+from agentenv_trl.data.tables import AnswerColumn, Prompt, TableLoader
 from agentenv_trl.data.tasks import load_tasks
 from agentenv_trl.env.catalog import Catalog, as_dataset, is_streaming
 from agentenv_trl.env.options import (
@@ -86,7 +86,7 @@ class AgentEnv:
         reward: Rewards = None,
         *,
         prompt: Prompt = None,
-        answer: str | None = None,
+        answer: AnswerColumn = None,
         system_prompt: str | None = None,
         max_calls: int | None = None,
         user: SimulatedUser | None = None,
@@ -99,10 +99,10 @@ class AgentEnv:
 
         Args:
             rows: A file, a `datasets` object, a list of dicts or a function of an index, or a dict of these by split.
-            reward: `"exact"`, `"numeric"`, `"math"`, a function `(reply, row)`, or one in TRL's signature. Several go
-                in a list, or in a dict with their weights.
+            reward: `"exact"`, `"numeric"`, `"math"`, `"choice"`, `"f1"`, a function `(reply, row)`, or one in TRL's
+                signature. Several go in a list, or in a dict with their weights.
             prompt: A column, a template such as `"{context} {question}"`, or a function of the row.
-            answer: The column that rewards see as `row["answer"]`.
+            answer: What rewards see as `row["answer"]`: a column, a dotted name inside one, or a function of the row.
             max_calls: The model may still reply after its last call.
         """
         checked = checked_settings({"offer_end_turn": False} | settings)
@@ -118,7 +118,9 @@ class AgentEnv:
         functions = [each.function for each in rewards]
         is_number = graders.is_number if graders.numeric in functions else None
         needs_answers = any(map(graders.is_built_in, functions))
-        table = TableLoader(prompt, answer, system_prompt, limit, needs_answers, is_number).load(rows)
+        table = TableLoader(
+            prompt, answer, system_prompt, limit, needs_answers, is_number, graders.choice in functions
+        ).load(rows)
         return cls._of(on_runner(backend, checked, runner, runner_kwargs), table.tasks, checked, table.stream)
 
     @classmethod

@@ -125,7 +125,6 @@ def test_a_functions_prompt_loses_its_answer_too_and_a_users_reward_needs_none()
         ([{"question": "a", "answer": {"text": ["b"]}}], {}, "A grader takes a text, a number or a list"),
         ([{"question": "a", "answer": float("nan")}], {}, "The grader needs an answer"),
         ([{"question": "a", "answer": "#DIV/0!"}], {}, "The grader needs an answer"),
-        (datasets.Dataset.from_dict({"question": ["a"], "label": ["no"]}).class_encode_column("label"), {}, "int2str"),
         (ROWS, {"prompt": "{question} {level:.1f}"}, "make `prompt` a function"),
         ([{"question": "a", "gold": 1}], {}, "needs an answer.*answer="),
         ([*ROWS, {"question": "a", "answer": None}], {}, "item 9, field `answer`: The grader needs an answer"),
@@ -150,7 +149,7 @@ def test_bad_input_is_refused_with_its_fix(rows, options, message):
         AgentEnv.from_dataset(rows, **{"reward": "numeric"} | options)
 
 
-@pytest.mark.parametrize("answer", ["2,5", "10 000", "n/a", "Yes"])
+@pytest.mark.parametrize("answer", ["2,5", "n/a", "Yes"])
 def test_an_answer_that_is_no_number_is_named_once(answer):
     with pytest.warns(UserWarning, match="item 9, field `answer`: .* is no number") as warned:
         AgentEnv.from_dataset([*ROWS, *[{"question": "a", "answer": answer}] * 2], reward="numeric").close()

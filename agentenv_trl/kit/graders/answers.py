@@ -1,81 +1,128 @@
-"""Finds the one final answer in a reply, so that a model earns nothing by giving several."""
+"""Finds the final answer in a reply. Every grader reads this one answer, so a model earns nothing by giving several."""
 
 import re
-import unicodedata
-from collections.abc import Callable, Mapping
-from decimal import Decimal
-from fractions import Fraction
-from typing import Any
-
-from agentenv_trl.core.score import Score
-from agentenv_trl.kit.graders.numbers import numbers_in, only_number, starts_with_number
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
 _READ_CHARS = 20_000
-# A model may repeat its instructions, with an empty box or "between <answer> and </answer>".
-_ENCLOSURE = re.compile(r"(?i)\\boxed\s*\{(?!\s*\})|<answer>(?!\s*(?:and\s*)?</answer>)")
-# Markdown's headings also start with ####, so that counts only on the last line.
-_MARKER = re.compile(r"(?i)(?<!#)####(?!#)(?=[^\n]*\Z)|\banswer(?: is\b:?|[*_]*:)")
+_MAX_NESTING = 3
+_OPENING = re.compile(
+    # A model may repeat its instructions, with an empty box or "between <answer> and </answer>".
+    r"(?P<box>\\(?:boxed|fbox)\s*\{(?!\s*\}))"
+    r"|(?P<tag><answer>(?!\s*(?:and\s*)?</answer>))"
+    # Markdown's headings also start with ####, so that counts only on the last line.
+    r"|(?P<label>(?<!#)####(?!#)(?=[^\n]*\Z)|\banswer(?: is\b[*_]*:?|[*_]*:))",
+    re.IGNORECASE,
+)
+_SENTENCE_START = re.compile(r"(?i)(?:\A|[^\w ] *)(?:(?:the|my|so|final|correct) )*\Z|\bfinal \Z")
+_LOWERCASE_WORD = re.compile(r"[ \t]+[a-z]{2}")
 _DISPLAY_OR_LINE = re.compile(r"(?s)\$\$(.*?)\$\$|\\\[(.*?)\\\]|([^\n]*)")
-_END_OF_CLAUSE = re.compile(r"[.,;]\s|\s\((?=[a-z])|\s(?:since|because|as)\s")
-_LATEX_TEXT = re.compile(r"\\(?:text|mathrm|textbf|mathbf)\{([^{}]*)\}")
-_CHOICE = re.compile(r"\A\(?([a-z])\)\Z")
+_BETWEEN_BOXES = re.compile(r"(?:[\s$,}]|\\[()\[\]]|\\q?quad|\\text\{)*(?:(or)|and|,)(?:[\s$}]|\\[()\[\]]|\\q?quad)*")
+# "It is 12. Or 13." is one thought.
+_SENTENCE_END = re.compile(r"(?i)(?:(?<=[.!?])\s+|\n\s*)(?!\s|(?:or|maybe|perhaps|alternatively)\b)")
+_EXPLANATION = re.compile(r"(?:[,;] | \()(?=[a-z]{2,} )(?!or |and )| (?:since|because|as) ")
 
 
-def grade(reply: str, row: Mapping[str, Any], matches: Callable[["FinalAnswer", str], bool]) -> Score:
-    given = FinalAnswer(reply)
-    is_right = bool(given.text) and any(matches(given, each) for each in right_answers(row["answer"]))
-    shown = given.text if len(given.text) <= 80 else f"...{given.text[-80:]}"
-    return Score(float(is_right), reason=f"The final answer is {shown!r}, and {'right' if is_right else 'wrong'}.")
+class Form(Enum):
+    """How an answer was stated."""
+
+    ENCLOSED = auto()  # in a box or a tag
+    LABELLED = auto()  # as in "Answer: 7" or "the answer is 7"
+    IN_PASSING = auto()  # as in "the answer is found by adding", which may state nothing
+    UNMARKED = auto()
 
 
-def right_answers(answer: Any) -> list[str]:
-    """A row's answer may be a list of right answers, or a worked solution that ends in a marked one."""
-    return [FinalAnswer(_spelled(each)).text for each in (answer if isinstance(answer, list | tuple) else [answer])]
-
-
-def _spelled(answer: Any) -> str:
-    """In LaTeX, the `e` of `1e-05` would be Euler's number."""
-    return format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer)
-
-
+@dataclass(frozen=True)
 class FinalAnswer:
-    """The last `\\boxed{}` or `<answer>`, else the line after the last `####` or "Answer:", else the whole text."""
+    text: str
+    form: Form
+    prose: str
+    """Where to look for a value if `text` is a sentence about the answer."""
 
-    def __init__(self, text: str) -> None:
-        self._whole = text = text[-_READ_CHARS:].strip()
-        enclosed, marked = ([*pattern.finditer(text)][-1:] for pattern in (_ENCLOSURE, _MARKER))
-        self.is_enclosed, self.is_marked = bool(enclosed), bool(enclosed or marked)
-        if enclosed:
-            rest = text[enclosed[0].end() :]
-            text = re.split("(?i)</answer>", rest)[0] if enclosed[0][0][0] == "<" else _up_to_closing_brace(rest)
-        elif marked:
-            text = "".join(_DISPLAY_OR_LINE.findall(text[marked[0].end() :].lstrip("*_ \n"))[0])
-        self.text = text.strip()
-
-    @property
-    def number(self) -> Fraction | None:
-        """In a box or a tag, the only number. After another marker, the one that follows. Otherwise the last."""
-        if self.is_enclosed:
-            return only_number(self.text.rpartition("=")[2])
-        result = _END_OF_CLAUSE.split(self.text)[0].rpartition("=")[2]
-        if self.is_marked and starts_with_number(result):
-            return numbers_in(result)[0]
-        return next(reversed(numbers_in(self._whole)), None)
+    @classmethod
+    def of(cls, reply: str) -> "FinalAnswer":
+        """The last answer that the reply states, or else all of it."""
+        reply = reply[-_READ_CHARS:].strip()
+        answer = _last_stated(reply) or cls(reply, Form.UNMARKED, reply)
+        for _ in range(_MAX_NESTING):  # A tag may hold a box, or a sentence that states the answer.
+            if answer.form is Form.ENCLOSED:
+                answer = _last_stated(answer.text) or answer
+        return answer
 
 
-def _up_to_closing_brace(text: str) -> str:
+def sentences(text: str) -> list[str]:
+    return _SENTENCE_END.split(text.strip())
+
+
+def first_clause(text: str) -> str:
+    """What a stated answer says before it explains itself."""
+    return _EXPLANATION.split(sentences(text)[0])[0]
+
+
+class _Statement(NamedTuple):
+    form: Form
+    opening: re.Match[str]
+    end: int
+    content: str = ""
+
+
+def _last_stated(reply: str) -> FinalAnswer | None:
+    statements = list(_statements(reply))
+    statements = [each for each in statements if each.form is not Form.IN_PASSING] or statements
+    if not statements:
+        return None
+    last = statements[-1]
+    if last.form is Form.ENCLOSED:
+        text = _with_boxes_before(statements, reply)
+        return FinalAnswer(text, last.form, text)
+    rest = reply[last.end :].lstrip("*_ \t\n")
+    line = "".join(_DISPLAY_OR_LINE.findall(rest)[0]).strip()
+    return FinalAnswer(line, last.form, rest if last.form is Form.IN_PASSING else line)
+
+
+def _statements(reply: str) -> Iterator[_Statement]:
+    position = 0
+    while opening := _OPENING.search(reply, position):
+        start = position = opening.end()
+        if opening["box"]:
+            position = _after_closing_brace(reply, start)
+            # A box that is never closed may hold only the start of its answer.
+            yield _Statement(Form.ENCLOSED, opening, position, reply[start : position - 1] * (position <= len(reply)))
+            if position > len(reply):
+                return
+        elif opening["tag"]:  # A server leaves out the closing tag if that was its stop string.
+            content = re.split("(?i)</answer>", reply[start:], maxsplit=1)[0]
+            position += len(content)
+            yield _Statement(Form.ENCLOSED, opening, position, content)
+        elif start < len(reply.rstrip("*_")):
+            yield _Statement(Form.IN_PASSING if _is_in_passing(opening) else Form.LABELLED, opening, position)
+
+
+def _is_in_passing(label: re.Match[str]) -> bool:
+    """Remarks such as "the answer is correct" and "to check the answer:" must not replace an answer stated before."""
+    if " is" in label[0].lower():
+        return not label[0].endswith(":") and _LOWERCASE_WORD.match(label.string, label.end()) is not None
+    before = label.string[max(0, label.start() - 40) : label.start()]
+    return label[0] != "####" and not _SENTENCE_START.search(before)
+
+
+def _after_closing_brace(text: str, start: int) -> int:
     depth = 1
-    for brace in re.finditer(r"(?<!\\)[{}]", text):
-        if (depth := depth + (1 if brace[0] == "{" else -1)) == 0:
-            return text[: brace.start()]
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        if (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)) == 0:
+            return brace.end()
+    return len(text) + 1
+
+
+def _with_boxes_before(statements: list[_Statement], reply: str) -> str:
+    """Boxes that are joined by "or", "and" or a comma make one answer, which may be a hedge or a list of roots."""
+    text = statements[-1].content.strip()
+    for earlier, later in zip(statements[-2::-1], statements[::-1], strict=False):
+        link = _BETWEEN_BOXES.fullmatch(reply[earlier.end : later.opening.start()][:60])
+        if link is None or not (earlier.opening["box"] and later.opening["box"]):
+            break
+        if earlier.content != later.content:
+            text = f"{earlier.content.strip()}{' or' if link[1] else ','} {text}"
     return text
-
-
-def _normalised(text: str) -> str:
-    text = _LATEX_TEXT.sub(r"\1", unicodedata.normalize("NFKC", text))
-    plain = " ".join(text.casefold().split())
-    return _CHOICE.sub(r"\1", plain.lstrip(" \"'`*").rstrip(" .\"'`*")) or plain
-
-
-def same_text(given: "FinalAnswer", expected: str) -> bool:
-    return _normalised(given.text) == _normalised(expected)
