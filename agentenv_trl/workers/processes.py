@@ -75,6 +75,8 @@ class ProcessWorker(Worker):
 
     async def _read(self) -> None:
         reader, writer = await self._opening
+        # asyncio refers to a reader weakly. At exit it would collect this task of an idle worker's, with a warning.
+        vars(writer.transport.get_protocol())["worker"] = self
         try:
             while isinstance(message := await receive(reader), Return):
                 if (answer := self._unanswered.get(message.number)) is not None and not answer.done():
