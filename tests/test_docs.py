@@ -13,9 +13,8 @@ from tests.support.chat_server import by_last_words, chat_server
 from tests.support.recipes import ROOT
 from tests.support.training import tiny_model, tiny_tokenizer
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run: .*? -->\n)?```python\n(.*?)```", re.DOTALL)
-every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @pytest.fixture
@@ -27,7 +26,7 @@ def endpoint(monkeypatch):
 
 
 def test_a_question_file_a_calculator_and_a_grader_train_in_ten_lines(tmp_path, monkeypatch):
-    source = BLOCK.search((ROOT / "docs/datasets.md").read_text("utf-8"))[2]
+    source = BLOCK.search((ROOT / "docs/guide/table.md").read_text("utf-8"))[2]
     assert len([line for line in source.splitlines() if line]) <= 10
     monkeypatch.chdir(tmp_path)
     (tmp_path / "questions.jsonl").write_text('{"question": "What is 6 * 7?", "answer": "#### 42"}\n')
@@ -54,7 +53,7 @@ def test_examples_run(page, tmp_path, monkeypatch, endpoint):
             exec(code, vars(module))
 
 
-@every_page
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -66,8 +65,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page_and_the_api_page_every_name():
-    readme, api = PAGES[0].read_text("utf-8"), (ROOT / "docs/api.md").read_text("utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    readme, api = PAGES[0].read_text("utf-8"), (ROOT / "docs/reference/api.md").read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in readme] == []
     assert [
         name for name in [*agentenv_trl.__all__, *Settings.model_fields] if not re.search(rf"`@?{name}\b", api)
     ] == []
