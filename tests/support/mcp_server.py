@@ -12,6 +12,7 @@ from pathlib import Path
 
 NUMBER = {"type": "object", "properties": {"amount": {"type": "integer", "title": "Amount"}}, "required": ["amount"]}
 TOOLS = ["add", "total", "about", "read", "give", "refuse", "crash", "hang", "reset"]
+HAS_TOOLS = "--no-tools" not in sys.argv
 
 
 def text(value):
@@ -25,9 +26,12 @@ class Counter:
     def answer(self, request):
         params, reply = request.get("params") or {}, {"jsonrpc": "2.0", "id": request["id"]}
         if request["method"] == "initialize":
-            about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "counter", "version": "1"}}
+            about = {
+                "capabilities": {"tools": {}} if HAS_TOOLS else {},
+                "serverInfo": {"name": "counter", "version": "1"},
+            }
             return reply | {"result": {"protocolVersion": params["protocolVersion"], **about}}
-        if request["method"] == "tools/list":  # two to a page
+        if request["method"] == "tools/list" and HAS_TOOLS:  # two to a page
             at = int(params.get("cursor") or 0)
             page = [{"name": name, "inputSchema": NUMBER if name == "add" else {"type": "object"}} for name in TOOLS]
             return reply | {

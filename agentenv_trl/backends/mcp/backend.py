@@ -4,11 +4,13 @@ import asyncio
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
 from agentenv_trl.backends.dataset import functions_named
-from agentenv_trl.backends.mcp.config import McpOptions, Server, Servers, names_workspace, read_servers
+from agentenv_trl.backends.mcp.client_files import read_servers
+from agentenv_trl.backends.mcp.config import McpOptions, Server, Servers, names_workspace
 from agentenv_trl.backends.mcp.pool import Files, Listings, RunningServers, ServerPool
 from agentenv_trl.backends.mcp.world import McpWorld, Route
 from agentenv_trl.chat.schemas import aliases, argument_parser, defuse_schema, tidied
@@ -48,13 +50,14 @@ class McpBackend(Backend):
         self._starts_ahead = options.start_ahead and (len(files) == 1 or self._stages_late)
         self._listings = runtime.run(self._discover(files[0], settings.reset_timeout))
         in_workspace = {name for name, each in own.items() if each.takes_real_paths}
-        self._routes, self._tools = _offer(self._listings, in_workspace, (TimeoutError,) * options.timeout_is_mistake)
+        allowed = {name: _allowed(name, servers[name], tools) for name, tools in self._listings.items()}
+        self._routes, self._tools = _offer(allowed, in_workspace, (TimeoutError,) * options.timeout_is_mistake)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self._arguments
 
     def definition(self) -> dict[str, Any]:
-        servers = {name: server.model_dump(exclude={"env", "headers"}) for name, server in self._servers.items()}
+        servers = {name: server.definition() for name, server in self._servers.items()}
         return {"servers": servers} | {name: getattr(self._options, name) for name in _DEFINING}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
@@ -150,11 +153,23 @@ def _warn_of_fixed_paths(servers: dict[str, Server]) -> None:
             )
 
 
+def _allowed(name: str, server: Server, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A tool that is turned off gets no route, so nothing can call it. A misspelt name would leave it on."""
+    names = [tool["name"] for tool in tools]
+    for pattern in (*server.include_tools, *server.exclude_tools):
+        if pattern != "*" and not any(fnmatchcase(each, pattern) for each in names):
+            message = f"The server {name!r} has no tool {pattern!r} to turn on or off.{did_you_mean(pattern, names)}"
+            warnings.warn(message, stacklevel=2)
+    return [tool for tool in tools if server.allows(tool["name"])]
+
+
 def _offer(listings: Listings, in_workspace: set[str], mistakes: Any) -> tuple[dict[str, Route], tuple[Tool, ...]]:
     """A name that two servers use gets each server's name before it."""
     listed = {(server, tool["name"]): tool for server, tools in listings.items() for tool in tools}
     if not listed:
-        raise SetupError("The MCP servers list no tools. Resources and prompts are not offered to the model.")
+        raise SetupError(
+            "The MCP servers list no tools that are turned on. Resources and prompts are not offered to the model."
+        )
     uses = Counter(name for _, name in listed)
     names = {(server, name): name if uses[name] == 1 else f"{server}_{name}" for server, name in listed}
     usable, routes, tools = aliases(list(names.values())), {}, []

@@ -1,26 +1,23 @@
-"""The keywords of `AgentEnv.mcp`, and the `mcpServers` object that MCP clients keep their servers in."""
+"""The keywords of `AgentEnv.mcp`, and the settings of one server."""
 
 import os
 import re
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic import BaseModel
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.signatures import map_texts
-from agentenv_trl.data.rows import rows
 
 Servers = Mapping[str, Any] | str | os.PathLike[str]
 
 WORKSPACE = "/workspace"
 """What the model and a server's settings call the episode's folder, wherever it really is."""
 
-_KEYS = ("mcpServers", "servers")
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
-_WORKSPACE_VARIABLES = ("workspace", "workspaceFolder")
 
 
 class McpOptions(BaseModel, frozen=True):
@@ -42,7 +39,7 @@ class McpOptions(BaseModel, frozen=True):
 
 
 class Server(BaseModel, coerce_numbers_to_str=True):
-    """Clients add keys of their own, which are ignored."""
+    """Its texts may hold `${workspace}`, `${NAME}` and `${NAME:-default}`."""
 
     command: str | None = None
     args: list[str] = []
@@ -50,8 +47,19 @@ class Server(BaseModel, coerce_numbers_to_str=True):
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] = {}
-    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "streamable_http"] | None = None
-    disabled: bool = False
+    type: Literal["stdio", "local", "http", "streamable-http", "streamableHttp", "streamable_http"] | None = None
+    file_env: dict[str, str] = {}
+    """The variables from its `envFile`. They are taken as they are, and `env` overrides them."""
+    include_tools: list[str] = ["*"]
+    exclude_tools: list[str] = []
+
+    def allows(self, tool: str) -> bool:
+        is_included = any(fnmatchcase(tool, each) for each in self.include_tools)
+        return is_included and not any(fnmatchcase(tool, each) for each in self.exclude_tools)
+
+    def definition(self) -> dict[str, Any]:
+        """It holds no secret. Stored runs have a digest of just these keys, and know the tools by their schemas."""
+        return self.model_dump(include={"command", "args", "cwd", "url", "type"}) | {"disabled": False}
 
     @property
     def takes_real_paths(self) -> bool:
@@ -67,48 +75,24 @@ class Server(BaseModel, coerce_numbers_to_str=True):
 
     def filled(self, workspace: Path) -> "Server":
         """With values for `${workspace}` and the user's variables. Until then it holds no secret from those."""
+        fields = map_texts(lambda text: with_variables(text, workspace), self.model_dump(exclude={"file_env"}))
+        return Server(**fields | {"env": self.file_env | fields["env"]})
 
-        def value(match: re.Match[str]) -> str:
-            if match[1] in _WORKSPACE_VARIABLES:
-                return str(workspace)
-            if (found := os.environ.get(match[1], match[2])) is None:
-                raise SetupError(f"An MCP server's settings use {match[0]}, which is not set. Export it.")
-            return found
 
-        return Server(**map_texts(lambda text: _VARIABLE.sub(value, text), self.model_dump()))
+def with_variables(setting: str, workspace: Path) -> str:
+    def value(match: re.Match[str]) -> str:
+        if match[1] == "workspace":
+            return str(workspace)
+        if (found := os.environ.get(match[1], match[2])) is None:
+            raise SetupError(f"An MCP server's settings use {match[0]}, which is not set. Export it.")
+        return found
+
+    return _VARIABLE.sub(value, setting)
 
 
 def names_workspace(setting: str) -> bool:
-    return any(match[1] in _WORKSPACE_VARIABLES for match in _VARIABLE.finditer(setting))
-
-
-def read_servers(given: Servers) -> dict[str, Server]:
-    content = given if isinstance(given, Mapping) else next((row.data for row in rows(given)), None)
-    if content is None:
-        raise SetupError(f"{given}: It holds no servers. Add one, under `mcpServers`.")
-    listed = next((content[key] for key in _KEYS if key in content), content) if isinstance(content, Mapping) else None
-    if not (isinstance(listed, Mapping) and all(isinstance(entry, Mapping) for entry in listed.values())):
-        raise SetupError(
-            '`servers` gives each server a name: {"git": {"command": "mcp-server-git"}}, or a file of that.'
-        )
-    servers = {name: _server(name, entry) for name, entry in listed.items() if not entry.get("disabled")}
-    if not servers:
-        raise SetupError("`servers` holds no server that is enabled. Add one.")
-    return servers
+    return any(match[1] == "workspace" for match in _VARIABLE.finditer(setting))
 
 
 def is_script(argument: str) -> bool:
     return argument.endswith((".py", ".js", ".mjs", ".cjs", ".ts", ".jar", ".sh")) and os.path.isfile(argument)
-
-
-def _server(name: str, entry: Mapping[str, Any]) -> Server:
-    if entry.get("type") == "sse":
-        raise SetupError(f"The server {name!r} uses the retired SSE transport. Give its streamable HTTP address.")
-    try:
-        server = Server(**to_jsonable_python(entry))  # This turns paths into text.
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise SetupError(f"The server {name!r} has a wrong `{problem['loc'][0]}`: {problem['msg']}.") from None
-    if (server.command is None) == (server.url is None):
-        raise SetupError(f"The server {name!r} needs either a `command` or a `url`.")
-    return server

@@ -46,7 +46,12 @@ class McpConnection:
         cursor: Any = None
         for _ in range(_MAX_PAGES):
             params = None if cursor is None else types.PaginatedRequestParams(cursor=cursor)
-            page = _as_sent(await self._unless_lost(session.list_tools(params=params)))
+            try:
+                page = _as_sent(await self._unless_lost(session.list_tools(params=params)))
+            except Exception as error:
+                if cursor is None and _code_of(error) == types.METHOD_NOT_FOUND:
+                    return []  # This server has only resources or prompts.
+                raise
             tools += page["tools"]
             if not (cursor := page.get("nextCursor")):
                 return tools
@@ -80,8 +85,7 @@ class McpConnection:
         except TimeoutError:
             return False
         except Exception as error:
-            code = getattr(getattr(error, "error", None), "code", _CONNECTION_CLOSED)
-            if code == _CONNECTION_CLOSED or self._http_error:  # Any other error is an answer.
+            if _code_of(error) == _CONNECTION_CLOSED or self._http_error:  # Any other error is an answer.
                 raise self._lost() from error
         return True
 
@@ -172,6 +176,11 @@ async def _turn_into_error(response: Any, request_id: Any) -> None:
     }
     refusal = new_response(200, json={"jsonrpc": "2.0", "id": request_id, "error": error})
     response.status_code, response.headers, response.stream = refusal.status_code, refusal.headers, refusal.stream
+
+
+def _code_of(error: Exception) -> int:
+    """An error that is not the protocol's own counts as a closed connection."""
+    return getattr(getattr(error, "error", None), "code", _CONNECTION_CLOSED)
 
 
 def _absolute_if_script(argument: str) -> str:

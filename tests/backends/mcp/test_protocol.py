@@ -151,6 +151,55 @@ def test_every_kind_of_block_is_shown(tmp_path):
     assert image.getpixel((0, 0)) == (255, 0, 0)
 
 
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"includeTools": ["total", "about"]},
+        {"tools": ["total", "a*"], "excludeTools": ["add"]},
+        {"disabledTools": sorted(set(mcp_server.TOOLS) - {"total", "about"})},
+    ],
+)
+def test_a_tool_that_is_turned_off_is_neither_offered_nor_run(limit):
+    with counting({"counter": SERVER | limit}) as env:
+        assert names(env) == ["about", "total"]
+        episode = env.episode("1")
+        assert episode.call("add", amount=1).startswith("Error: There is no tool")
+        assert (episode.call("total"), episode.result().reward) == ('{"total": 0}', 0)
+
+
+def test_a_misspelt_name_of_a_tool_to_turn_off_is_pointed_out():
+    with pytest.warns(UserWarning, match="no tool 'crahs'.*'crash'"):
+        counting({"counter": SERVER | {"excludeTools": ["crahs"]}}).close()
+
+
+def test_a_server_without_tools_does_not_stop_the_rest():
+    empty = SERVER | {"args": [*SERVER["args"], "--no-tools"]}
+    with counting({"prompts": empty, "counter": SERVER, "off": SERVER | {"includeTools": []}}) as env:
+        assert env.episode("1").call("add", amount=1) == "1"
+    with pytest.raises(SetupError, match="list no tools"):
+        counting({"prompts": empty})
+
+
+def test_a_file_of_vs_codes_finds_its_script_and_its_variables_in_the_project(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHOP_KEY", "given")
+    shutil.copy(mcp_server.__file__, tmp_path / "server.py")
+    (tmp_path / ".env").write_text('# Keys\r\nexport WORD="a ${B} $C"\r\nKEY=old\r\n', encoding="utf-8-sig")
+    (file := tmp_path / ".vscode/mcp.json").parent.mkdir()
+    file.write_text(
+        """{
+        // The shop
+        "servers": {"counter": {
+            "type": "stdio", "command": PYTHON, "args": ["${workspaceFolder}${/}server.py", "http://a/*b*/",],
+            "envFile": "${workspaceFolder}/.env", "env": {"KEY": "$SHOP_KEY"}, /* It wins. */
+        }},
+    }""".replace("PYTHON", json.dumps(sys.executable))
+    )
+    with counting(file) as env:
+        seen = about(env.episode("1"))
+        assert "${B}" not in str(env.suites[0].backend.definition())
+    assert (seen["env"]["WORD"], seen["env"]["KEY"], seen["args"]) == ("a ${B} $C", "given", ["http://a/*b*/"])
+
+
 def test_a_server_gets_only_the_variables_that_it_is_given(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "secret")
     monkeypatch.setenv("SHOP_KEY", "given")
