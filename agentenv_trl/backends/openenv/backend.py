@@ -102,7 +102,9 @@ def connect(
         sessions = Sessions(address, options, settings)
         name = http.name()
         try:
-            listed = listed_tasks(http.tasks(name) if name else {}, needs_prompts=tasks is None)
+            listed = listed_tasks(
+                http.tasks(name, needs_all=tasks is None) if name else {}, needs_prompts=tasks is None
+            )
             if tasks is None and not listed:
                 raise SetupError(
                     f"{address.url} lists no tasks, so pass your own. With an empty prompt, the server's opening is "

@@ -15,12 +15,17 @@ from agentenv_trl.backends.openenv.sessions import Sessions
 from agentenv_trl.backends.openenv.tasks import RemoteTask
 from agentenv_trl.backends.openenv.tools import ServerTools
 from agentenv_trl.backends.openenv.world import LIST_TOOLS, Game, RemoteWorld, attach_game, check_opened, listed_tools
-from agentenv_trl.backends.remote.http import Http
+from agentenv_trl.backends.remote.http import MAX_BODY_BYTES, Http
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.world import Context, attach
+from agentenv_trl.data.files import MAX_TASKS
 
 _PROBES_AT_ONCE = 4
+
+
+class _UnlistableError(SetupError):
+    """A split cannot be read whole."""
 
 
 class OpenEnvHttp(Http):
@@ -34,24 +39,63 @@ class OpenEnvHttp(Http):
                 return schema
         raise SetupError(f"{self.address.url} lists no tools, and gives no schema of its action at /schema.")
 
-    def tasks(self, name: str) -> dict[str, list[Any]]:
-        """Each split's tasks. The result is empty if the server has no Task API."""
+    def tasks(self, name: str, needs_all: bool) -> dict[str, list[Any]]:
+        """Each split's tasks. The result is empty if the server has no Task API.
+
+        A server's list may be only a preview, so `num_tasks` says how many there are. Without `needs_all`, the
+        preview will do for a split that cannot be read whole.
+        """
         root = f"/{quote(name, safe='')}"
         splits = self.json(f"{root}/splits")
         if not isinstance(splits, list):
             return {}
         names = [str(split.get("name") if isinstance(split, dict) else split) for split in splits]
-        return {split: tasks for split in names if (tasks := self._split(root, split))}
+        return {split: tasks for split in names if (tasks := self._split(root, split, needs_all))}
 
-    def _split(self, root: str, split: str) -> list[Any]:
-        for route in ("tasks", "task_range"):
-            match self.json(f"{root}/{route}", {"split": split}):
-                case {"tasks": list(tasks)}:
-                    return tasks
+    def _split(self, root: str, split: str, needs_all: bool) -> list[Any]:
+        listed = self._listed(f"{root}/tasks", split=split)
         match self.json(f"{root}/num_tasks", {"split": split}):
-            case {"num_tasks": int(count)}:
-                answers = (self.json(f"{root}/task", {"split": split, "index": index}) for index in range(count))
-                return [answer.get("task") if isinstance(answer, dict) else None for answer in answers]
+            case {"num_tasks": int(count)} if count > len(listed):
+                try:
+                    return self._all(root, split, count, has_preview=bool(listed))
+                except _UnlistableError:
+                    if needs_all:
+                        raise
+                    return listed
+        return listed or self._listed(f"{root}/task_range", split=split)
+
+    def _all(self, root: str, split: str, count: int, has_preview: bool) -> list[Any]:
+        """This starts at 0, since a preview may be a sample. A server may also cut each range short."""
+
+        def refusal(problem: str) -> SetupError:
+            return _UnlistableError(
+                f"{self.address.url} has {count:,} tasks in the split {split!r}, {problem}. Pass your own `tasks`, "
+                f'such as Task(id="0", prompt="", config={{"split": {split!r}, "index": 0}}).'
+            )
+
+        if count > MAX_TASKS:
+            raise refusal(f"and the limit is {MAX_TASKS:,}")
+        tasks: list[Any] = []
+        size, has_ranges = 0, True
+        while (start := len(tasks)) < count:
+            page = self._listed(f"{root}/task_range", split=split, start=start, stop=count) if has_ranges else []
+            if not (has_ranges := bool(page)):
+                match self.json(f"{root}/task", {"split": split, "index": start}):
+                    case {"task": task}:
+                        page = [task]
+                    case _ if has_preview or tasks:
+                        raise refusal("but gives only some of them")
+                    case _:  # The server only counts its tasks, and shows each at its reset.
+                        return [None] * count
+            if (size := size + len(json.dumps(page))) > MAX_BODY_BYTES:
+                raise refusal(f"which take more than the limit of {MAX_BODY_BYTES >> 20} MB")
+            tasks += page
+        return tasks[:count]
+
+    def _listed(self, path: str, **body: Any) -> list[Any]:
+        match self.json(path, body):
+            case {"tasks": list(tasks)}:
+                return tasks
         return []
 
 
