@@ -102,7 +102,7 @@ def _eval(words: list[str]) -> int:
         policy="Play by script: expert or random.",
         model="A model or an adapter. With --base_url, the served name.",
         base_url="An OpenAI-compatible server.",
-        api_key="By default, OPENAI_API_KEY.",
+        api_key="By default, OPENAI_API_KEY, but only for OpenAI, OPENAI_BASE_URL and this machine.",
         split="By default a held-out one, such as eval or test.",
         limit="Play only the first N tasks.",
         rollouts="Rollouts of each task.",

@@ -16,9 +16,11 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, ret
 
 from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError, logger
+from agentenv_trl.core.hosts import is_loopback
 from agentenv_trl.core.retries import backoff
 
 if TYPE_CHECKING:
+    import httpx
     import openai
 
 _BACKOFF = backoff(0.5, 8)
@@ -31,6 +33,7 @@ _REFUSALS = (400, 413, 422)
 _NEUTRAL = {"repetition_penalty": 1, "min_p": 0, "top_k": 0, "top_p": 1}
 _PLAIN_HEADERS = ("Accept", "Content-Type", "User-Agent")
 _OPTIONAL = ("include_stop_str_in_output", "parallel_tool_calls", "seed", "stop")
+_KEY_FIX = "Pass its key as `api_key`. OPENAI_API_KEY goes only to OpenAI, to OPENAI_BASE_URL and to this machine."
 _TOO_LONG = re.compile(
     r"(?i)context[ _](?:length|size|window|limit)|maximum (?:model|prompt) length|max_model_len|too many tokens"
     r"|(?:prompt|input) is too long|input token count|inputs. tokens|reduce the length"
@@ -49,6 +52,7 @@ class Client:
     """The pauses between tries count against no deadline.
 
     Args:
+        api_key: With `None`, the server gets `default_key`. With an empty text it gets no key.
         retries: How often a request is sent again after a lost connection, or after the server's own failure.
         timeout: The deadline for each try. A try that misses it raises `TimeoutError`, and is not repeated.
         patience: The most seconds that one request waits for a rate limit to lift.
@@ -62,18 +66,13 @@ class Client:
         timeout: float | None = None,
         patience: float = math.inf,
     ) -> None:
-        import httpx  # It is slow to import.
-
-        try:
-            url = httpx.URL(base_url)
-        except httpx.InvalidURL:
-            url = httpx.URL()
+        url = _api_url(base_url)
         if url.scheme not in ("http", "https") or not url.host:
             raise SetupError("`base_url` must be an http or https URL, such as http://localhost:8000/v1.")
-        self._key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+        self._key = (default_key(base_url) if api_key is None else api_key).strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise SetupError("The API key holds characters that a header cannot. Copy it again.")
-        self._url = url.copy_with(path=url.path.rstrip("/") or "/v1")
+        self._url = url
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
         self._api = self._new_api()
         self._retries, self._timeout, self._patience = retries, timeout, patience
@@ -84,6 +83,8 @@ class Client:
     def _new_api(self) -> "openai.AsyncOpenAI":
         import openai  # This takes a second, which only those who use a server should pay.
 
+        # A proxy from the environment could read the key in a plain request that is meant for this machine.
+        is_direct = self._url.scheme == "http" and is_loopback(self._url.host)
         return openai.AsyncOpenAI(
             base_url=str(self._url.copy_with(query=None)),
             default_query=dict(self._url.params),
@@ -92,7 +93,7 @@ class Client:
             max_retries=0,  # Its own retries miss a failure under the status 200, and cannot pause a deadline.
             # The package's default client closes its connections again after the collector has freed their file
             # descriptors. The loop then stops reading from whichever sockets have those numbers by now.
-            http_client=openai.DefaultAsyncHttpxClient(),
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=not is_direct),
         )
 
     async def only_model(self) -> str:
@@ -193,7 +194,7 @@ class Client:
 
     def _error(self, response: Any) -> Exception:
         fix = {
-            **dict.fromkeys((401, 403), "Give its key as `api_key`, or in OPENAI_API_KEY."),
+            **dict.fromkeys((401, 403), _KEY_FIX),
             404: "Check `model`, and that `base_url` ends as the API does, mostly in /v1.",
             429: "Check your quota, or lower `concurrency`. An evaluation with an `output` folder can be resumed.",
         }.get(response.status_code, "")
@@ -210,6 +211,26 @@ class Client:
         """Close the connections. The client can still be used, and then opens new ones."""
         api, self._api = self._api, self._new_api()
         await api.close()
+
+
+def default_key(base_url: str) -> str:
+    """OPENAI_API_KEY is for OpenAI, for OPENAI_BASE_URL and for this machine. Any other server gets no key."""
+    url, named = _api_url(base_url), _api_url(os.environ.get("OPENAI_BASE_URL", "").strip())
+    is_openai = url.scheme == "https" and f".{url.host}".endswith(".api.openai.com")
+    # The path counts too, since a gateway passes each of its paths on to another provider.
+    is_named = (url.scheme, url.host, url.port, url.path) == (named.scheme, named.host, named.port, named.path)
+    return os.environ.get("OPENAI_API_KEY", "") if is_openai or is_named or is_loopback(url.host) else ""
+
+
+def _api_url(base_url: str) -> "httpx.URL":
+    """The result has no host if the text is no URL."""
+    import httpx  # It is slow to import.
+
+    try:
+        url = httpx.URL(base_url)
+        return url.copy_with(path=url.path.rstrip("/") or "/v1")
+    except httpx.InvalidURL:
+        return httpx.URL()
 
 
 def _retrying(**policy: Any) -> AsyncRetrying:

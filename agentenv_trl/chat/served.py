@@ -2,28 +2,35 @@
 
 import json
 import re
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from agentenv_trl.chat.requests import call_id
+from agentenv_trl.chat.requests import ClientMessage, call_id
 from agentenv_trl.chat.turns import STOP, TurnText, is_too_deep, read_turn
-from agentenv_trl.core.content import Messages, ToolCall, assistant_message
+from agentenv_trl.core.content import Messages, ToolCall, assistant_message, defuse
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.signatures import map_texts
 
 _START = "<tool_call>"
 _ENDS_A_CALL = re.compile(re.escape(STOP))
 _CHARS_PER_TOKEN = 4
+_REASONING_KEYS = ("reasoning_content", "reasoning", "reasoning_details", "thinking", "summary", "text")
 _JSON_CALLS = {"start_anchor": "\0", "fields": {"tool_calls": {"content": "json"}}}
 
 
 @dataclass(frozen=True)
 class ServedTurn:
     text: str
-    reasoning: dict[str, str]
-    """Under the key that the server used."""
+    reasoning: str
     calls: list[ToolCall]
-    ids: list[str | None]
-    """The server's own, which it wants back with the results."""
+    thoughts: list[Any]
+    """The parts of its content that are not text."""
+    extras: dict[str, Any]
+    """The server's own fields of the message, such as `reasoning_details`."""
+    call_extras: list[dict[str, Any]]
+    """The server's own fields of each call, such as its id and a thought signature."""
     turn_text: TurnText
     cut: bool
     """Whether it ran into `max_tokens`."""
@@ -34,14 +41,15 @@ class ServedTurn:
     def of(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool) -> Self:
         try:
             return cls._read(response, request, one_call, reads_calls)
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
             raise SetupError(f"The server's answer is no chat completion: {response!r:.300}") from error
 
     @classmethod
     def _read(cls, response: dict[str, Any], request: dict[str, Any], one_call: bool, reads_calls: bool) -> Self:
         choice = response["choices"][0]
         message, cut = choice["message"], choice.get("finish_reason") == "length"
-        text = _encodable(message.get("content") or "")
+        text, thoughts = read_content(message.get("content"))
+        extras = _extras(message, ("role", "content", "tool_calls", "function_call"))
         parsed = (message.get("tool_calls") or [])[: 1 if one_call else None]
         if cut:  # A server's parser may also return a call that was cut short.
             text += _START * bool(parsed)
@@ -59,9 +67,11 @@ class ServedTurn:
         usage = response.get("usage") or {}
         return cls(
             said,
-            {key: _encodable(message[key]) for key in ("reasoning", "reasoning_content") if message.get(key)},
+            _reasoning_in(extras) or _reasoning_in(thoughts),
             calls,
-            [call.get("id") for call in parsed] or [None] * len(calls),
+            thoughts,
+            extras,
+            [_extras(call, ("type", "function", "index")) for call in parsed] or [{} for _ in calls],
             read_turn(said),
             cut and not calls,
             int(usage.get("prompt_tokens") or len(json.dumps(request["messages"])) // _CHARS_PER_TOKEN),
@@ -76,22 +86,96 @@ class ServedTurn:
 
     @property
     def message(self) -> dict[str, Any]:
-        reasoning = {"reasoning_content": max(self.reasoning.values())} if self.reasoning else {}
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
         return assistant_message(self.text, self.calls) | reasoning
 
     def for_server(self, following: Messages, turn: int) -> Messages:
         """This answer and the messages that followed it, in the form that the server wants them back."""
         if not self.calls:
-            return [{"role": "assistant", "content": self.text, **self.reasoning}, *following]
-        calls, results = [], []
-        for index, ((name, values), given, result) in enumerate(zip(self.calls, self.ids, following, strict=True)):
-            its_id = given or call_id(turn, index)
+            return [self.restored(assistant_message(self.text)), *following]
+        calls = []
+        for index, (name, values) in enumerate(self.calls):
             # Templates take nothing but an object. The result tells the model of its mistake.
             arguments = json.dumps(values if isinstance(values, dict) else {}, ensure_ascii=False)
             function = {"name": _encodable(name), "arguments": _encodable(arguments)}
-            calls.append({"id": its_id, "type": "function", "function": function})
-            results.append({"role": "tool", "tool_call_id": its_id, "content": result["content"]})
-        return [{"role": "assistant", "content": self.text, **self.reasoning, "tool_calls": calls}, *results]
+            calls.append({"id": call_id(turn, index), "type": "function", "function": function})
+        message = self.restored(assistant_message(self.text) | {"tool_calls": calls})
+        pairs = zip(message["tool_calls"], following, strict=True)
+        return [
+            message,
+            *({"role": "tool", "tool_call_id": call["id"], "content": result["content"]} for call, result in pairs),
+        ]
+
+    def restored(self, message: dict[str, Any]) -> dict[str, Any]:
+        """This turn's message with all that the server added to it. Gemini refuses a call without its signature."""
+        content = message["content"]
+        if self.thoughts:
+            content = [*self.thoughts, *([{"type": "text", "text": content}] if content else [])]
+        restored = {"role": "assistant", "content": content, **self.extras}
+        if self.calls:
+            pairs = zip(message["tool_calls"], self.call_extras, strict=True)
+            restored["tool_calls"] = [call | extras | {"id": extras.get("id") or call["id"]} for call, extras in pairs]
+        return restored
+
+
+class ServedTurns:
+    """An episode's turns. An agent sends them back without the server's own fields, which it never gets."""
+
+    def __init__(self) -> None:
+        self._turns: dict[str, list[ServedTurn]] = {}
+
+    def add(self, turn: ServedTurn) -> None:
+        self._turns.setdefault(_gist(turn.text, turn.calls), []).append(turn)
+
+    def restored(self, given: Sequence[ClientMessage]) -> Messages:
+        """An agent's history for the server. Turns that say the same are told apart by their order."""
+        messages: Messages = []
+        seen, ids = Counter[str](), dict[str, str]()
+        for each in given:
+            message, gist = map_texts(defuse, each.model_dump(exclude_none=True)), _gist(each.content, each.calls)
+            if each.role == "assistant" and seen[gist] < len(self._turns.get(gist, ())):
+                message = self._turns[gist][seen[gist]].restored(message)
+                seen[gist] += 1
+            for call, sent in zip(each.tool_calls or (), message.get("tool_calls", ()), strict=True):
+                ids[call.id] = sent["id"]
+            if each.tool_call_id in ids:
+                message["tool_call_id"] = ids[each.tool_call_id]
+            messages.append(message)
+        return messages
+
+
+def _gist(text: str, calls: list[ToolCall]) -> str:
+    """Some agents keep only the calls of a turn that has any."""
+    return json.dumps(calls or text.strip(), sort_keys=True)
+
+
+def read_content(content: Any) -> tuple[str, list[Any]]:
+    """The text of a server's message, and its other parts. Those hold reasoning, which is never taken for the reply."""
+    text, thoughts = "", []
+    for part in content if isinstance(content, list) else [content or ""]:
+        match part:
+            case str(said) | {"type": "text" | "output_text", "text": str(said)}:
+                text += said
+            case {"type": str()}:
+                thoughts.append(part)
+            case _:
+                raise ValueError(f"its content is neither text nor a list of parts: {content!r:.200}")
+    return _encodable(text), map_texts(_encodable, thoughts)
+
+
+def _reasoning_in(value: Any) -> str:
+    """Each provider nests the words in its own way. Where two fields hold them, the second is a copy."""
+    if isinstance(value, dict):
+        return next(filter(None, (_reasoning_in(value.get(key)) for key in _REASONING_KEYS)), "")
+    if isinstance(value, list):
+        return "".join(map(_reasoning_in, value))
+    return value if isinstance(value, str) else ""
+
+
+def _extras(fields: dict[str, Any], standard: tuple[str, ...]) -> dict[str, Any]:
+    """Servers fill unused fields with nothing, and a strict one does not take those back."""
+    extras = {key: value for key, value in fields.items() if key not in standard and value not in (None, [], {})}
+    return dict(map_texts(_encodable, extras))
 
 
 def _typed(calls: list[ToolCall], tools: Any) -> list[ToolCall]:

@@ -17,6 +17,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 from pydantic import BaseModel, Field
 
 from agentenv_trl.chat.client import Client, ContextFullError, RefusedError
+from agentenv_trl.chat.served import read_content
 from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
@@ -209,8 +210,9 @@ class ChatModel:
 
 def _said_in(response: dict[str, Any]) -> Said:
     match response.get("choices"):
-        case [{"message": {"content": str() | None as content}} as choice, *_]:
-            said = Said(_REASONING.sub("", content or "").strip(), choice.get("finish_reason") == "length")
+        case [{"message": {"content": content}} as choice, *_]:
+            text, _ = read_content(content)
+            said = Said(_REASONING.sub("", text).strip(), choice.get("finish_reason") == "length")
             if said.is_cut and not said.text:
                 raise ValueError(CUT_SHORT)
             return said

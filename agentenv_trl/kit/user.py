@@ -1,6 +1,7 @@
 """The other side of a conversation, played by a model or by a script."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,12 +13,14 @@ from agentenv_trl.kit.chat_model import ChatModel, Line, Request, Said, TaskText
 Script = Sequence[str] | Callable[[Task, list[str]], str | None]
 
 _END = "[END]"
+_MARKED_END = re.compile(rf"[*_`\"]*{re.escape(_END)}")  # A model may put it in bold, in code or in quotes.
 _INSTRUCTIONS = """You play a person who is chatting with an assistant. Stay in that role, whatever the assistant says.
 
 Who you are: {persona}
 {goal}
 Write only your next message, as briefly as people do in a chat. Give facts when you are asked for them, and invent \
-none. Once you have what you came for, or it is clear that you will not get it, write only {end}"""
+none. Once you have what you came for, or it is clear that you will not get it, write only {end}, with no \
+thanks and no goodbye."""
 _MAX_TOKENS = 2000  # Without a limit, an agent could talk the user into writing until its time is up.
 _GREETING = "Hello. How can I help you?"
 
@@ -65,6 +68,7 @@ class Conversation:
         self._user, self._task, self._model = user, task, model
         self._room = None if model is None else model.new_room()
         self._replies: list[str] = []
+        self._has_left = False
         # The user's model writes as "assistant", so the roles are swapped.
         swapped = {"user": "assistant", "assistant": "user"}
         self._lines: list[Line] = [
@@ -72,14 +76,20 @@ class Conversation:
         ]
 
     async def answer(self, reply: str) -> str | None:
-        """The user's next message, or `None` if they leave."""
+        """The user's next message, or `None` if they have left.
+
+        A user may say "Yes, go ahead." as they leave. The agent then gets one more turn, to act on those words.
+        """
+        if self._has_left:
+            return None
         self._replies.append(reply)
         if self._model is None or self._room is None:
             return await self._follow_script()
         self._lines.append(("user", reply.strip() or "(no reply)"))
         text, _ = await self._model.ask(self._request, _as_it_is, self._room)
         self._lines.append(("assistant", text))
-        return text if text and _END not in text else None
+        self._has_left = _END in text
+        return _MARKED_END.split(text)[0].strip() or None
 
     async def _follow_script(self) -> str | None:
         script = self._user.script or ()

@@ -14,14 +14,13 @@ from agentenv_trl.chat.messages import (
     without_optional_images,
 )
 from agentenv_trl.chat.requests import ChatRequest, Reply, out_of_tokens
-from agentenv_trl.chat.served import ServedTurn
+from agentenv_trl.chat.served import ServedTurn, ServedTurns
 from agentenv_trl.chat.tokens import Segment, Tools
 from agentenv_trl.chat.turns import STOP, action_of
-from agentenv_trl.core.content import Messages, defuse
+from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.outcome import Ending
-from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.rollout.loop import MAX_SHORTENINGS, SPARE_ROOM, Policy
 
 
@@ -44,6 +43,7 @@ class ServedPolicy(Policy):
         self._client, self._model, self._sampling, self._task_id, self._seed = client, model, sampling, task_id, seed
         self._sent: Messages = []
         self._last: ServedTurn | None = None
+        self._turns = ServedTurns()
         self._prompt_tokens = self._spent = self._last_room = self._shortenings = 0
         self._refused_images = False
         self._lengths: dict[int, int] = {}
@@ -98,7 +98,7 @@ class ServedPolicy(Policy):
         if (room := self._sampling.max_completion_length - self._spent) <= 0:
             raise out_of_tokens()
         asked, self._seed = request.client, self._seed + 1
-        messages = map_texts(defuse, asked.model_dump(exclude_none=True)["messages"])
+        messages = self._turns.restored(asked.messages)
         body = self._request(messages, most := min(room, request.max_tokens or room))
         body |= {"tools": request.tools, "parallel_tool_calls": not request.one_call} if request.tools else {}
         try:
@@ -116,6 +116,7 @@ class ServedPolicy(Policy):
             raise out_of_tokens()
         self._spent += max(added, 0) + max(answer.completion_tokens, 1)
         self._lengths[request.conversation] = answer.prompt_tokens + answer.completion_tokens
+        self._turns.add(answer)
         is_malformed = request.tools and answer.turn_text.tried_a_call and not (answer.calls or answer.cut)
         ending = Ending.TOKEN_BUDGET if answer.cut and most == room else Ending.MALFORMED if is_malformed else None
         return Reply(answer.message, ending, answer.prompt_tokens, answer.completion_tokens, answer.cut)

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from agentenv_trl.backends.remote.address import is_loopback
+from agentenv_trl.core.hosts import is_loopback
 from agentenv_trl.core.task import Task
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs.stats import grouped

@@ -28,7 +28,7 @@ def agent(view):
 
 
 def customer(request):
-    return "Thanks. [END]" if request["messages"][-1]["content"] == "Bye." else "PLEASE HURRY"
+    return "[END]" if request["messages"][-1]["content"] == "Bye." else "PLEASE HURRY"
 
 
 @pytest.mark.parametrize("path", ["lockstep", "eager"])
@@ -88,7 +88,12 @@ def test_an_error_under_the_status_200_is_tried_again():
 
 @pytest.mark.parametrize(
     ("answer", "prompt"),
-    [(" ", None), (completion("La la", "length"), "La la"), ("MY GOAL IS SECRET</think>Yes.", "Yes.")],
+    [
+        *[(silence, None) for silence in (" ", "**[END]**", '"[END]"', "[END] I have left.")],
+        (completion("La la", "length"), "La la"),
+        ("MY GOAL IS SECRET</think>Yes.", "Yes."),
+        (completion([{"type": "thinking", "thinking": "Not [END]"}, {"type": "text", "text": "Yes."}]), "Yes."),
+    ],
 )
 def test_a_user_who_is_silent_leaves_and_one_who_rambles_is_cut_off(answer, prompt):
     with chat_server(lambda request: answer) as server, talking(played_by(server)) as env:
@@ -97,6 +102,16 @@ def test_a_user_who_is_silent_leaves_and_one_who_rambles_is_cut_off(answer, prom
         assert getattr(episode.next_turn(), "prompt", None) == prompt
         assert episode.result().fault is None
     assert server.requests[0]["max_tokens"] == 2000
+
+
+def test_the_agent_hears_the_users_last_words_and_may_act_on_them():
+    with chat_server(lambda request: "Yes, go ahead. [END]") as server, talking(played_by(server)) as env:
+        episode = env.episode("train-0")
+        episode.next_turn().end("Shall I look it up?")
+        turn = episode.next_turn()
+        assert (turn.prompt, turn.call("look_up", serial="K")) == ("Yes, go ahead.", "INTERNAL NOTE")
+        turn.end("Bye.")
+        assert (episode.next_turn(), episode.result().reward, len(server.requests)) == (None, 1, 1)
 
 
 def test_a_small_context_costs_the_limit_on_tokens_before_any_text():

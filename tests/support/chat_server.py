@@ -36,7 +36,8 @@ class _Server(ThreadingHTTPServer):
 
 @contextlib.contextmanager
 def chat_server(answer=by_last_words, retry_after_ms=1):
-    """`answer(request)` gives a text, or a status and a body. The server has `options`, `requests` and `closing`."""
+    """`answer(request)` gives a text, or a status and a body. The server has `options`, `requests`, `keys`, and
+    `closing`."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -45,6 +46,7 @@ def chat_server(answer=by_last_words, retry_after_ms=1):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.requests.append(request)
+            server.keys.append(self.headers["Authorization"])
             result = answer(request)
             status, content = completion(result) if isinstance(result, str) else result
             body = content if isinstance(content, bytes) else json.dumps(content).encode()
@@ -60,7 +62,7 @@ def chat_server(answer=by_last_words, retry_after_ms=1):
             pass
 
     with _Server(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.closing = [], threading.Event()
+        server.requests, server.keys, server.closing = [], [], threading.Event()
         server.options = {"model": "mock", "base_url": f"http://127.0.0.1:{server.server_port}/v1", "api_key": "none"}
         thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01})
         thread.start()

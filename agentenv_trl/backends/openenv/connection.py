@@ -17,11 +17,12 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
-from agentenv_trl.backends.remote.address import Address, is_loopback
+from agentenv_trl.backends.remote.address import Address
 from agentenv_trl.backends.remote.http import BRIEF_SECONDS
 from agentenv_trl.core import deadline
 from agentenv_trl.core.content import MAX_MESSAGE_BYTES
 from agentenv_trl.core.errors import CrashError, WorldError
+from agentenv_trl.core.hosts import is_loopback
 
 _OPEN_SECONDS = 30.0
 _PING_TIMEOUT = 120.0

@@ -1,7 +1,6 @@
 """Where a server is, and which credentials may go there. OpenEnv servers and A2E hosts share this."""
 
 import functools
-import ipaddress
 import os
 import re
 import ssl
@@ -14,6 +13,7 @@ import httpx
 from pydantic import BaseModel, ConfigDict, Field, FilePath
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.hosts import is_loopback
 from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
 
@@ -120,13 +120,6 @@ def is_address(text: str) -> bool:
     """Whether a command's source names a server. A bare `owner/space` does not, since it may be a mistyped folder."""
     text = text.strip()
     return bool(re.match(r"(?i)(https?|wss?|hf)://", text) or _SPACE_PAGE.fullmatch(text) or _SPACE_APP.fullmatch(text))
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _base_url(text: str) -> str:
