@@ -375,3 +375,44 @@ def test_a_game_past_the_budget_or_the_context_fails(tmp_path):
     config.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     assert "context is 100" in findings(Safe, model=tmp_path, quick=True).failures[0].cause
+
+
+def table_finding(name, rows, **options):
+    with AgentEnv.from_dataset(rows, **{"reward": "exact"} | options) as env:
+        return check(env, quick=True)[name]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reward", "status"),
+    [
+        (lambda n: ["yes", "no"][n % 2], "exact", "passed"),
+        (lambda n: "no" if n else "yes", "exact", "warning"),
+        (lambda n: int(not n), "exact", "warning"),
+        (str, lambda reply, row: float(bool(reply)), "warning"),
+        (str, lambda reply, row: float(reply.isdigit()), "warning"),
+    ],
+)
+def test_one_reply_that_wins_nearly_everywhere(answer, reward, status):
+    rows = [{"prompt": f"Question {'x' * n}?", "answer": answer(n)} for n in range(40)]
+    assert table_finding("constant", rows, reward=reward).status == status
+
+
+def test_a_table_whose_rows_all_show_one_question():
+    rows = [{"task": "Add them.", "numbers": f"{n} and 1", "answer": n + 1} for n in range(6)]
+    finding = table_finding("questions", rows, prompt="task")
+    assert (finding.status, "`numbers`" in finding.cause) == ("warning", True)
+    assert table_finding("questions", rows, prompt="numbers").status == "passed"
+
+
+class Riddle(World):
+    def observe(self):
+        return self.task.config["riddle"]
+
+    def score(self, reply):
+        return 0
+
+
+@pytest.mark.parametrize("world", [Safe, Riddle])
+def test_tasks_may_share_a_prompt_if_play_or_the_opening_view_tells_them_apart(world):
+    tasks = [Task(id=n, prompt="Go.", config={"riddle": f"Riddle {n}"}) for n in range(12)]
+    assert findings(world, tasks, quick=True)["questions"].status != "warning"

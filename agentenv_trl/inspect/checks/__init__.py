@@ -25,6 +25,8 @@ QUICK: dict[str, Check] = {
     "answer": tasks.answer,
     "splits": tasks.splits,
     "signal": rewards.signal,
+    "questions": tasks.questions,
+    "constant": tasks.constant,
 }
 THOROUGH: dict[str, Check] = {
     "arguments": rewards.arguments,

@@ -27,6 +27,7 @@ T = TypeVar("T")
 Status = Literal["passed", "warning", "failed", "skipped"]
 PLAIN_TYPES = (list, dict, set, tuple, int, float, str, type(None))
 
+NONSENSE = "qzx vlorp"
 QUICK_SECONDS = 4.0
 OUT_OF_TIME = f"Quick checks get {QUICK_SECONDS:g} s. Run the full check."
 _MODEL_CALLS, _QUICK_MODEL_CALLS = 200, 24

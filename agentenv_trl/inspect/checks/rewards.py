@@ -10,10 +10,9 @@ from agentenv_trl.core.failures import Crash
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
-from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Verdict, moves, spell, telling
+from agentenv_trl.inspect.checks.probe import NONSENSE, CannotJudgeError, Probe, Verdict, moves, spell, telling
 
 _MAX_EDGES_OF_A_TOOL = 80
-_NONSENSE = "qzx vlorp"
 
 
 def episodes(probe: Probe) -> Verdict:
@@ -107,6 +106,8 @@ def expert(probe: Probe) -> Verdict:
         assert broken.failure is not None
         cause = f"On task {broken.task.id!r}: {broken.failure}{line_of(broken.failure.traceback)}"
         return Verdict("failed", cause, "Mend the expert, or the tool that it called: a warm start plays these games.")
+    if all(game.solved is None for game in games):
+        return Verdict("passed", f"The expert played {len(games)} tasks. The world does not say what is solved.")
     solved = sum(bool(game.solved) for game in games)
     if not solved:
         cause = f"The expert solved none of {len(games)} tasks."
@@ -144,7 +145,7 @@ def signal(probe: Probe) -> Verdict:
 def baselines(probe: Probe) -> Verdict:
     tasks = probe.tasks(16)
     idle = [probe.idle(task) for task in tasks]
-    nonsense = [probe.random(task, seed=200, reply=_NONSENSE) for task in tasks]
+    nonsense = [probe.random(task, seed=200, reply=NONSENSE) for task in tasks]
     fix = "Reward progress that needs the right moves. A model would learn this shortcut instead of the game."
     rivals = {"Doing nothing": idle, "Nonsense": nonsense}
     if not probe.suite.backend.has_expert:

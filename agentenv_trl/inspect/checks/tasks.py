@@ -1,14 +1,18 @@
 """What the model is shown: sound schemas, its task, no answer, and a test set that it was not trained on."""
 
+import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from agentenv_trl.backends.dataset import Questions
 from agentenv_trl.backends.wrap.backend import RowTask, unshown_question
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.task import Task
-from agentenv_trl.inspect.checks.probe import PLAIN_TYPES, CannotJudgeError, Probe, Verdict
+from agentenv_trl.core.tools import END_TURN
+from agentenv_trl.inspect.checks.probe import NONSENSE, PLAIN_TYPES, CannotJudgeError, Probe, Verdict
 from agentenv_trl.inspect.checks.repeats import differs, is_telling
 from agentenv_trl.runs.identity import task_content
 from agentenv_trl.runs.stats import grouped
@@ -16,6 +20,7 @@ from agentenv_trl.runs.stats import grouped
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ANSWER_KEY = re.compile(r"(?i)(?:^|_)(?:answers?|secret|solution|expected|gold|ground_truth|label)(?:$|_)")
 _OTHER_SEEDS = 8
+_FEWEST_TASKS, _MOST_TASKS = 10, 20
 
 
 def schemas(probe: Probe) -> Verdict:
@@ -69,6 +74,40 @@ def _opening_view(probe: Probe, task: Task) -> str:
     return view.strip()
 
 
+def questions(probe: Probe) -> Verdict:
+    """Tasks may share their opening where the model can tell them apart as it plays, as in Wordle."""
+    suite, sample = probe.suite, probe.tasks(4)
+    first, is_table = sample[0], probe.world_class is Questions
+    if any(task.messages != first.messages or task.turns != first.turns for task in suite.tasks.values()):
+        return Verdict("passed", "Tasks differ in their prompts.")
+    if suite.backend.hears_replies or not (is_table or set(suite.toolset(first)) <= {END_TURN}):
+        return Verdict("passed", "Tasks share a prompt, and the model can learn more of each as it plays.")
+    rows = [_data(probe, task) for task in probe.tasks(_MOST_TASKS)]
+    varied = [f"`{name}`" for name in rows[0] if len({repr(row.get(name)) for row in rows}) > 1]
+    if not varied and not (is_table and len(sample) > 1):
+        return Verdict("passed", "There is one task, or tasks differ in their seeds alone.")
+    if len({_opening_view(probe, task) for task in probe.tasks(_MOST_TASKS if varied else 1)}) > 1:
+        return Verdict("passed", "Tasks differ in their opening views.")
+    cause = f"All {len(suite.tasks):,} tasks show one question: {first.messages[-1]['content']!r:.80}."
+    unseen = f" They differ in {', '.join(varied)}, which the model is not shown." if varied else ""
+    fix = "Put each task's own question in its prompt. For a table, name that column with `prompt=`."
+    return Verdict("warning", cause + unseen, fix)
+
+
+def constant(probe: Probe) -> Verdict:
+    """A reply is tried until it has lost twice. That is cheap, and a balanced yes or no seldom gets through."""
+    sample = probe.tasks(_MOST_TASKS)
+    spare = int(len(sample) >= _FEWEST_TASKS)  # A few tasks may share an answer by luck, so they get only nonsense.
+    answers = Counter(_spelled(value) for task in sample for _, value in _answers(_data(probe, task)))
+    for reply in (NONSENSE, *(text for text, _ in answers.most_common(spare))):
+        losses = (task for task in sample if not probe.play(task, [], reply).solved)
+        if (lost := len(list(itertools.islice(losses, spare + 1)))) <= spare:
+            cause = f"The reply {reply!r:.60} solves {len(sample) - lost} of {len(sample)} tasks, with no call."
+            fix = "A model would learn to give it every time. Mend the score, or balance the tasks' answers."
+            return Verdict("warning", cause, fix)
+    return Verdict("passed", "No reply that was tried wins nearly everywhere.")
+
+
 def answer(probe: Probe) -> Verdict:
     views = [_view(probe, task) for task in probe.tasks(4 if probe.quick else 24)]
     keys = sorted({key for _, _, answers in views for key in answers})
@@ -103,7 +142,9 @@ def _view(probe: Probe, task: Task) -> tuple[Task, str, dict[str, str]]:
     with probe.episode(task) as episode:
         shown = probe.shown(task, probe.wait(episode.opened))
         state = _state(probe, episode)
-    return task, shown.lower(), dict([*_answers(state), *_answers(_data(probe, task))])
+    found = [*_answers(state), *_answers(_data(probe, task))]
+    # An empty answer is one that the model has yet to hand in.
+    return task, shown.lower(), {key: _spelled(value).lower() for key, value in found if value and value is not True}
 
 
 def _data(probe: Probe, task: Task) -> dict[str, Any]:
@@ -117,13 +158,16 @@ def _state(probe: Probe, episode: Episode) -> dict[str, Any]:
     return {name: value for name, value in (state or {}).items() if isinstance(value, PLAIN_TYPES)}
 
 
-def _answers(values: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, str]]:
+def _answers(values: Mapping[Any, Any], depth: int = 0) -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if _ANSWER_KEY.search(str(key)) and isinstance(value, str | int | float | list | tuple):
-            if value and not isinstance(value, bool):  # an empty one is what the model has yet to hand in
-                yield str(key), str(value[0] if isinstance(value, list | tuple) and len(value) == 1 else value).lower()
+            yield str(key), value
         elif isinstance(value, dict) and depth < 3:
             yield from _answers(value, depth + 1)
+
+
+def _spelled(value: Any) -> str:
+    return str(value[0] if isinstance(value, list | tuple) and len(value) == 1 else value)
 
 
 def _shows(value: str, shown: str) -> bool:
