@@ -3,7 +3,8 @@
 import functools
 import pickle
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
@@ -16,7 +17,10 @@ SYSTEM_PROMPT = "Work the problem out. Then give only your final answer between 
 BATCH = 200
 SECONDS = 10
 _HELD_OUT_FROM = BATCH * 10**7
-_NAN = re.compile(r"(?i)\bnan\b")
+# NaN is never further from the right number than a tolerance, and SymPy takes "x or y" for x.
+_UNSOUND = re.compile(r"(?i)\b(?:nan|or)\b")
+_ARITHMETIC = re.compile(r"(?:[\d\s()+-]|\*(?!\*)|/(?!/))+")
+_REFUSED = {"propositional_logic": "it pays in full for a conclusion that only repeats a premise"}
 
 workers = FunctionWorkers()
 
@@ -30,6 +34,9 @@ class Puzzles:
 
         if name not in DATASETS:
             raise SetupError(f"reasoning-gym has no dataset {name!r}.{did_you_mean(name, DATASETS)}")
+        for each in (name, *(getattr(part, "name", "") for part in config.get("datasets") or ())):
+            if each in _REFUSED:
+                raise SetupError(f"{each} would teach the wrong thing: {_REFUSED[each]}. Choose another dataset.")
         self._dataset = pickle.dumps((name, dict(config)))
         try:
             batch_of(self._dataset, 0)
@@ -44,13 +51,12 @@ class Puzzles:
         return [self.row(_HELD_OUT_FROM + index) for index in range(BATCH)]
 
     def score(self, reply: str, row: dict[str, Any]) -> float:
-        _, tag, rest = reply.rpartition("<answer>")
-        final = FinalAnswer.of(reply)
-        answer = (
-            rest.partition("</answer>")[0] if tag else final.text if final.form is Form.ENCLOSED else reply
-        ).strip()
-        # NaN is never further from the right number than a tolerance, so some scorers would pay for it in full.
-        if _NAN.search(answer) and not _NAN.search(str(row["answer"])):
+        """Only a whole, right answer is paid. reasoning-gym's partial credit also goes to fragments and hedges."""
+        final, expected = FinalAnswer.of(reply), str(row["answer"])
+        answer = (final.rest if final.rest and "\n" in expected else final.text).strip()
+        if final.form is not Form.ENCLOSED and not expected.endswith("."):
+            answer = answer.removesuffix(".")
+        if _UNSOUND.search(answer) and not _UNSOUND.search(expected):
             return 0.0
         return workers.call(functools.partial(_score, self._dataset, answer, row), SECONDS)
 
@@ -66,8 +72,36 @@ def batch_of(dataset: bytes, number: int) -> Any:
 
 def _score(dataset: bytes, answer: str, row: dict[str, Any]) -> float:
     scorer = batch_of(dataset, 0).score_answer
+    further_test = _FURTHER_TESTS.get(row.get("metadata", {}).get("source_dataset"))
     try:
-        reward = float(scorer(answer, row))
+        # A sum of shares may fall short of 1 by a rounding error.
+        return float(scorer(answer, row) > 1 - 1e-9 and (further_test is None or further_test(answer, row)))
     except BaseException:  # Some scorers raise on an answer of the wrong form, which is simply a wrong answer.
         return 0.0
-    return reward if 0 <= reward <= 1 else float(reward > 1)
+
+
+def _makes_24(answer: str, row: dict[str, Any]) -> bool:
+    from sympy import parse_expr
+
+    has_the_numbers = sorted(map(int, re.findall(r"\d+", answer))) == sorted(row["metadata"]["numbers"])
+    return bool(has_the_numbers and _ARITHMETIC.fullmatch(answer) and parse_expr(answer) == 24)
+
+
+def _has_no_more(pattern: str) -> Callable[[str, dict[str, Any]], bool]:
+    return lambda answer, row: len(re.findall(pattern, answer)) <= len(re.findall(pattern, row["answer"]))
+
+
+_FURTHER_TESTS: dict[str, Callable[[str, dict[str, Any]], bool]] = {
+    # Its scorer takes any four numbers, and cuts 24.5 down to 24.
+    "puzzle24": _makes_24,
+    # Its scorer compares `bool(answer)` with `bool("False")`, so any text is right.
+    "game_of_life_halting": lambda answer, row: answer.lower() == row["answer"].lower(),
+    # Its scorer pays for any start of the right digits, such as "0". The tolerance here is its own.
+    "coin_flip": lambda answer, row: abs(Fraction(answer) - Fraction(row["answer"])) <= 1e-4,
+    # These scorers read only the start of an answer, so they pay for a list of guesses.
+    **dict.fromkeys(
+        ("advanced_geometry", "fraction_simplification", "gsm_symbolic", "time_intervals"), _has_no_more(r"\d[\d.:]*")
+    ),
+    **dict.fromkeys(("letter_jumble", "spell_backward", "word_sorting"), _has_no_more(r"\w")),
+}
+"""What an answer must also pass, for the datasets whose scorers pay a wrong one in full."""

@@ -56,6 +56,10 @@ class Backend:
         """Whether the game ends by its own rules, so that a model which stops earlier has walked away."""
         return False
 
+    def defines_solved(self, task: Task) -> bool:
+        """Whether every scored episode is either solved or not. Otherwise, `solved` is `None` unless a score says."""
+        return True
+
     def prepare(self, afresh: bool = False) -> None:
         """Called on the user's thread before episodes start. With `afresh`, a new training run or evaluation begins."""
 

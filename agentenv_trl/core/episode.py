@@ -378,7 +378,8 @@ class Episode:
         started = time.perf_counter()
         try:
             value = await self._runner.score(self._reply, self._settings.score_timeout)
-            return None if value is NO_SCORE else checked_score(value, sum(self.rewards))
+            defines_solved = self._backend.defines_solved(self.task)
+            return None if value is NO_SCORE else checked_score(value, sum(self.rewards), defines_solved)
         except Exception as error:
             self._fail(error, "score")
             return None
@@ -414,6 +415,7 @@ class Episode:
             history=tuple(self._history),
             reason="" if score is None else score.reason,
             standing=self._standing(),
+            defines_solved=self._backend.defines_solved(self.task),
         )
         return outcome if self._failure is None else outcome.after(self._failure, self._settings, sum(self.rewards))
 

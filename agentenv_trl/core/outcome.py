@@ -48,6 +48,8 @@ class Outcome:
     reason: str = ""
     crash: Crash | None = None
     standing: Standing = field(default=Standing.COMPLETE, repr=False)
+    defines_solved: bool = field(default=True, repr=False)
+    """It is false for a game that pays only points. `solved` is then `None`, unless the game itself has said."""
 
     @property
     def failure(self) -> Fault | Crash | None:
@@ -58,7 +60,8 @@ class Outcome:
         if isinstance(failure, Fault):
             unscored = replace(self, reward=settings.fault_reward, solved=None, metrics={}, crash=None)
             return replace(unscored, ending=Ending.FAULT, fault=failure, standing=Standing.UNSCORED)
-        lost = replace(self, reward=settings.crash_reward + min(0.0, earned), solved=False, metrics={})
+        solved = False if self.defines_solved else None
+        lost = replace(self, reward=settings.crash_reward + min(0.0, earned), solved=solved, metrics={})
         reason = failure.traceback or failure.message
         return replace(lost, ending=Ending.CRASHED, crash=failure, reason=reason, standing=Standing.CRASHED)
 

@@ -31,12 +31,16 @@ class Score:
     reason: str = ""
 
 
-def checked_score(value: Any, earned: float = 0.0) -> Score:
-    """What `World.score` returned, as plain numbers with `solved` filled in. `earned` is what its turns earned."""
+def checked_score(value: Any, earned: float = 0.0, defines_solved: bool = True) -> Score:
+    """What `World.score` returned, as plain numbers. `earned` is what its turns earned.
+
+    Without `defines_solved`, no reward implies a solve, so `solved` may stay `None`.
+    """
     score = value if isinstance(value, Score) else Score(value)
     reward = checked_reward(score.reward)
     metrics = {str(name): _number(number, f"metric {name!r}") for name, number in score.metrics.items()}
-    solved = reward >= 1 if score.solved is None else bool(score.solved)
+    implied = reward >= 1 if defines_solved else None
+    solved = implied if score.solved is None else bool(score.solved)
     # A NaN metric means "does not apply to this episode".
     finite = {name: number for name, number in metrics.items() if math.isfinite(number)}
     return Score(_clamped(reward + earned), solved, finite, shorten(str(score.reason or ""), MAX_MESSAGE_CHARS))

@@ -176,7 +176,8 @@ def _print_outcome(outcome: Outcome) -> None:
         _print(f"Unscored: {outcome.fault}", "bold red")
         return
     reward = "No reward" if outcome.reward is None else f"Reward {outcome.reward:g}"
-    facts = [reward, "solved" if outcome.solved else "not solved", f"ending: {outcome.ending}"]
+    solved = [] if outcome.solved is None else ["solved" if outcome.solved else "not solved"]
+    facts = [reward, *solved, f"ending: {outcome.ending}"]
     _print(", ".join([*facts, *(f"{name}: {value:g}" for name, value in outcome.metrics.items())]), "bold")
     if outcome.crash is not None:
         _print(f"Crashed: {outcome.crash}", "bold red")

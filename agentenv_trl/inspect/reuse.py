@@ -2,17 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.agent.history import until_rewritten
 from agentenv_trl.backends.wrap.backend import ROUTE
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.inspect.evaluation import Evaluation
 from agentenv_trl.inspect.inputs import EnvOrSource, opened
 from agentenv_trl.runs.records import Trace, read_traces
-from agentenv_trl.runs.stats import by_task, is_flat, pass_rates
+from agentenv_trl.runs.stats import Played, by_task, is_flat, pass_rates, solvable_worlds
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -36,7 +36,10 @@ def good_episodes(
 
 def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> "list[Demonstration]":
     conversations: dict[str, Demonstration] = {}
-    for trace in _read(traces):
+    played = list(_read(traces))
+    if min_reward is None:
+        _check_solvable(played, "Set `min_reward` to choose episodes by their reward.")
+    for trace in played:
         good = trace.solved if min_reward is None else trace.fault is None and (trace.reward or 0) >= min_reward
         if good and not trace.crash and trace.ending not in _CUT_SHORT and split in (None, trace.split):
             transcript = trace.transcript()
@@ -84,11 +87,12 @@ def filter_by_pass_rate(
     if not 0 <= least <= most <= 1:
         raise SetupError(f"Pass rates need 0 <= low <= high <= 1; got low={low} and high={high}.")
     rows = _rows(dataset)
-    played = results.results if isinstance(results, Evaluation) else _read(results)
+    played = results.results if isinstance(results, Evaluation) else list(_read(results))
     if low is None and high is None:
         rewards = by_task(played, lambda result: result.reward)
         wanted = {task_id: is_flat(its) is False for task_id, its in rewards.items()}
     else:
+        _check_solvable(played, "Leave out `low` and `high` to keep the tasks whose rewards differ.")
         wanted = {task_id: least <= rate <= most for task_id, rate in pass_rates(played).items()}
     # A wrapped dataset may have a `task_id` of its own. In a mix, `task_id` is always ours, and no route is an id.
     routed = ROUTE in rows.column_names and not wanted.keys().isdisjoint(rows[ROUTE])
@@ -98,6 +102,14 @@ def filter_by_pass_rate(
     if not (kept := [index for index, task_id in enumerate(ids) if wanted.get(task_id, keep_unplayed)]):
         raise SetupError("No task is left. Evaluate with more `rollouts`, widen the bounds, or warm-start the model.")
     return rows.select(kept)
+
+
+def _check_solvable(played: Sequence[Played], fix: str) -> None:
+    solvable = solvable_worlds(played)
+    if others := ", ".join(sorted({each.world for each in played if each.fault is None} - solvable)):
+        if not solvable:
+            raise SetupError(f"No episode of {others} says whether it was solved. {fix}")
+        logger.warning("No episode of %s says whether it was solved, so those are not considered. %s", others, fix)
 
 
 def _rows(dataset: Any) -> "Dataset":

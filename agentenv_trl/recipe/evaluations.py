@@ -10,7 +10,7 @@ from datasets import concatenate_datasets
 from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.rollout.suite import Suite
-from agentenv_trl.runs.stats import Estimate, grouped, mean_estimate, rate_estimate
+from agentenv_trl.runs.stats import Estimate, grouped, mean_estimate, rate_estimate, solvable_worlds
 
 _KEPT = ("solve_rate", "reward", "unscored_rate", "malformed_call_rate", "no_call_rate", "out_of_tokens_rate", "world/")
 _TITLES = {"base": "Before the warm start", "before": "Before GRPO", "after": "After GRPO"}
@@ -37,20 +37,22 @@ def figures(logged: Mapping[str, Any], games: Sequence[Any]) -> dict[str, Any]:
     """The trainer's metrics, and under `intervals` the 95% interval of each that the games' results give."""
     metrics = {key.removeprefix("eval_"): value for key, value in logged.items()}
     kept = {key: value for key, value in metrics.items() if key.startswith(_KEPT) and not key.startswith("rewards")}
-    intervals = {}
+    intervals, solvable = {}, solvable_worlds(games)
     for name in kept:
         figure, _, world = name.partition("/")
-        values: Any = [(game.task_id, _values(game).get(figure)) for game in games if world in ("", game.world)]
+        its_games = (game for game in games if world in ("", game.world))
+        values: Any = [(game.task_id, _values(game, solvable).get(figure)) for game in its_games]
         by_task = grouped((pair for pair in values if pair[1] is not None), lambda pair: pair[0])
         if tasks := [[value for _, value in pairs] for pairs in by_task.values()]:
             kept[name], *intervals[name] = (mean_estimate if figure == "reward" else rate_estimate)(tasks)
     return {"games": len(games), "solve_rate": None, **kept, "intervals": intervals}
 
 
-def _values(game: Any) -> dict[str, Any]:
+def _values(game: Any, solvable: set[str]) -> dict[str, Any]:
     endings = {"malformed_call_rate": game.ending == "malformed", "out_of_tokens_rate": game.ending == "token_budget"}
-    always = {"solve_rate": game.solved, "reward": game.reward, "unscored_rate": game.fault is not None}
-    return always if game.fault else always | endings | {"crash_rate": game.crash is not None}
+    solves = {"solve_rate": bool(game.solved)} if game.world in solvable else {}
+    always = {"reward": game.reward, "unscored_rate": game.fault is not None}
+    return always if game.fault else always | solves | endings | {"crash_rate": game.crash is not None}
 
 
 def describe(name: str, kept: Mapping[str, Any]) -> str:

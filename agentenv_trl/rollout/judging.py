@@ -56,7 +56,7 @@ def with_verdict(settings: Settings, outcome: Outcome, verdict: Verdict) -> Outc
     return replace(
         outcome,
         reward=(outcome.reward or 0.0) + verdict.reward,
-        solved=verdict.solved if outcome.solved is None else outcome.solved,
+        solved=verdict.solved if outcome.reward is None else outcome.solved,
         metrics={**outcome.metrics, **verdict.metrics},
         reason="\n".join(filter(None, (outcome.reason, verdict.reason))),
     )

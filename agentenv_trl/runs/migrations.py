@@ -59,7 +59,8 @@ def _made_from(old: Stored) -> Stored:
 def trace(row: Stored, path: Path) -> Stored:
     if _is_current(row, TRACES_VERSION, path):
         return row
-    return {"attempt": "", "reason": "", **row, "crash": row.get("crash") or "unknown" * (row["ending"] == "crashed")}
+    crash = row.get("crash") or "unknown" * (row["ending"] == "crashed")
+    return {"attempt": "", "reason": "", "has_solved": True, **row, "crash": crash}
 
 
 def trace_like(row: Stored, first: Stored) -> Stored:

@@ -44,6 +44,7 @@ class Trace:
     ending: str
     reward: float | None
     solved: bool | None
+    """It is `None` if the episode is unscored, or if its game did not say."""
     fault: str | None
     """Why the episode is unscored, if it is."""
     fault_tool: str | None
@@ -134,7 +135,7 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
         split=row["split"],
         ending=row["ending"],
         reward=reward,
-        solved=None if fault else row["solved"],
+        solved=row["solved"] if row["has_solved"] and not fault else None,
         fault=fault,
         fault_tool=row["fault_tool"] or None,
         metrics=json.loads(row["metrics"]),

@@ -37,6 +37,7 @@ class Summary:
     tasks: int
     rollouts: int
     solve_rate: Estimate | None
+    """Like `pass_at`, it leaves out the worlds that do not say what is solved."""
     reward: Estimate | None
     pass_at: dict[int, float]
     flat_groups: float | None
@@ -63,12 +64,28 @@ def by_task(results: Iterable[Played], value: Callable[[Played], T]) -> dict[str
     return {task_id: list(map(value, its)) for task_id, its in tasks.items()}
 
 
+def solvable_worlds(results: Iterable[Played]) -> set[str]:
+    """A world has a solve rate once one of its episodes says whether it was solved."""
+    return {result.world for result in results if result.solved is not None}
+
+
+def solves_by_task(results: Iterable[Played]) -> dict[str, list[float]]:
+    """Some games speak only at their end. An episode of theirs that said nothing was not solved."""
+    worlds = solvable_worlds(results := list(results))
+    return by_task((each for each in results if each.world in worlds), lambda result: float(bool(result.solved)))
+
+
+def solved_share(results: Iterable[Played]) -> float | None:
+    solves = [solve for its in solves_by_task(results).values() for solve in its]
+    return fmean(solves) if solves else None
+
+
 def pass_rates(results: Iterable[Played]) -> dict[str, float]:
-    return {task_id: fmean(its) for task_id, its in by_task(results, lambda result: bool(result.solved)).items()}
+    return {task_id: fmean(its) for task_id, its in solves_by_task(results).items()}
 
 
 def summarize(results: Sequence[Played]) -> Summary:
-    solves = list(by_task(results, lambda result: float(bool(result.solved))).values())
+    solves = list(solves_by_task(results).values())
     rewards = list(by_task(results, lambda result: result.reward or 0.0).values())
     return Summary(
         tasks=len({result.task_id for result in results}),

@@ -116,6 +116,7 @@ def _row(record: EpisodeRecord, run: str, rank: int) -> dict[str, Any]:
         "ending": outcome.ending.value,
         "has_reward": outcome.reward is not None,
         "reward": float(outcome.reward or 0),
+        "has_solved": outcome.solved is not None,
         "solved": bool(outcome.solved),
         "fault": fault.cause,
         "fault_tool": fault.tool or "",

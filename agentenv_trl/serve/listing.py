@@ -99,5 +99,6 @@ def _facts(suite: Suite, task: Task) -> TaskFacts:
         observes=suite.backend.observes(task),
         needs_reply=suite.backend.needs_reply(task),
         has_own_end=suite.backend.has_own_end(task),
+        defines_solved=suite.backend.defines_solved(task),
         timeouts=timeouts,
     )

@@ -85,7 +85,7 @@ class TurnRewards(NamedTuple):
         lengths = [length for segment in rollout.played.segments for length in segment.turn_lengths]
         earned = [*rollout.episode.earned_before, sum(rollout.episode.rewards)]
         # Without the world's score, what it gave on the way is no part of the total either.
-        is_scored = rollout.played.outcome.fault is None and rollout.played.outcome.solved is not None
+        is_scored = rollout.played.outcome.fault is None and rollout.played.outcome.reward is not None
         return cls(loss_mask, lengths, earned if is_scored else [0.0] * len(earned))
 
 

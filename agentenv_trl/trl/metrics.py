@@ -13,6 +13,7 @@ from agentenv_trl.core.ranking import Standing
 from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.results import Recorder, Result
 from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.runs.stats import solvable_worlds
 from agentenv_trl.runs.traces import new_id
 from agentenv_trl.trl.adapter import Metrics
 from agentenv_trl.trl.rollouts import Rollout, group_size
@@ -56,16 +57,17 @@ def _summarize(suite: Suite, rollout: Rollout, group: str) -> RolloutSummary:
         if outcome.crash is not None:
             values[f"{CRASHED}/{outcome.crash.cause}"] = 1
         values |= {f"world{world}/{name}": value for name, value in outcome.metrics.items()}
-    if outcome.solved is not None and outcome.reward is not None:
-        values |= {"solve_rate": outcome.solved, f"solve_rate{world}": outcome.solved}
+    if outcome.fault is None and outcome.reward is not None:
+        values |= dict.fromkeys(("solve_rate", f"solve_rate{world}"), bool(outcome.solved))
         values |= {f"reward{world}": outcome.reward} if world else {}
     return RolloutSummary(suite.health(outcome), suite.result(outcome, group), outcome.standing, values)
 
 
-def _add_rollouts(metrics: Metrics, summaries: Iterable[RolloutSummary]) -> None:
+def _add_rollouts(metrics: Metrics, summaries: Iterable[RolloutSummary], solvable: set[str]) -> None:
     for summary in summaries:
         for name, value in summary.values.items():
-            metrics[name].append(float(value))
+            if summary.result.world in solvable or not name.startswith("solve_rate"):
+                metrics[name].append(float(value))
         if (fault := summary.health.fault) is not None:
             metrics[f"{UNSCORED}/{fault.cause}"].append(1.0)
     for name, values in metrics.items():
@@ -87,6 +89,7 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         self._train_metrics = train_metrics
         self._monitor = FaultMonitor()
         self._writers: set[Recorder] = set()
+        self._solvable: set[str] = set()
         self._batches = 0
         self._run = self._attempt = _shared_id()
         self._has_trained = False
@@ -99,7 +102,8 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
         mine = self._record(trainer, rollouts, waited=sum(timing.waits.values()) / len(rollouts))
         by_rank, timings = zip(*gather_object([(mine, timing)]), strict=True)
         summaries = {row: summary for rank in by_rank for row, summary in rank.items()}
-        _add_rollouts(metrics, summaries.values())
+        self._solvable |= solvable_worlds(summary.result for summary in summaries.values())
+        _add_rollouts(metrics, summaries.values(), self._solvable)
         self._add_seconds(metrics, max(timings, key=lambda each: each.seconds))
         self.evaluated += [summary.result for summary in summaries.values() if not trainer.model.training]
         self._monitor.check([summary.health for summary in summaries.values()])

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 from agentenv_trl import AgentEnv, SetupError, Task, check, cli, evaluate, read_traces
+from agentenv_trl.backends.reasoning_gym import Puzzles
 from agentenv_trl.runs.identity import Identity, describe_worlds
 from tests.support.training import call, train
 
@@ -41,13 +42,61 @@ def test_an_answer_that_a_scorer_runs_is_scored_and_harms_no_later_one(answer, m
     with AgentEnv.reasoning_gym("countdown") as env:
         assert replying(env, "eval-0", f"<answer>{answer}</answer>").reward < 0.1
         right = env.tasks["eval-0"].config["answer"]
-        assert replying(env, "eval-0", f"<answer>{right}</answer> So \\boxed{{7}}.").reward == 1
+        assert replying(env, "eval-0", f"Not \\boxed{{7}}. <answer>{right}</answer>").reward == 1
 
 
 @pytest.mark.parametrize("name", ["gsm_symbolic", "list_functions", "acre", "word_ladder"])
 def test_a_dataset_that_makes_all_its_puzzles_at_once_opens(name):
     with AgentEnv.reasoning_gym(name) as env:
         assert replying(env, "eval-0", f"<answer>{env.tasks['eval-0'].config['answer']}</answer>").reward == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "puzzle24",
+        "game_of_life_halting",
+        "coin_flip",
+        "leg_counting",
+        "mini_sudoku",
+        "advanced_geometry",
+        "fraction_simplification",
+        "gsm_symbolic",
+        "time_intervals",
+        "letter_jumble",
+        "spell_backward",
+        "word_sorting",
+        "simple_integration",
+    ],
+)
+def test_reasoning_gym_pays_no_constant_no_nonsense_and_no_hedge(name):
+    puzzles = Puzzles(name, {})
+    for index in range(10):
+        row = puzzles.row(index)
+        right, other = row["answer"], "7 apples"
+        wrong = ["", "banana", "6*4*1*1", f"{right} or {other}", f"{right}, {other}", f"{other}\n{right}"]
+        assert [puzzles.score(f"<answer>{each}</answer>", row) for each in (right, *wrong)] == [1] + [0] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "paid", "unpaid"),
+    [
+        ("puzzle24", {"numbers": [3, 3, 8, 8]}, ["8/(3 - 8/3)"], ["8*3", "8*3 + 3/8", "8*3 + 3//8", "6*4*1*1"]),
+        ("game_of_life_halting", {"answer": "False"}, ["False", "false"], ["True", "0"]),
+        ("coin_flip", {"answer": "0.3125"}, ["0.3125", "5/16"], ["0", "0.3"]),
+    ],
+)
+def test_a_corrected_scorer_still_pays_other_right_answers(name, row, paid, unpaid):
+    row = {"answer": "", **row, "metadata": {"source_dataset": name, **row}}
+    rewards = [Puzzles(name, {}).score(f"<answer>{each}</answer>", row) for each in (*paid, *unpaid)]
+    assert rewards == [1] * len(paid) + [0] * len(unpaid)
+
+
+@pytest.mark.parametrize("name", ["leg_counting", "rotate_matrix"])
+@pytest.mark.parametrize("form", ["{}", "<answer>\n{}\n</answer>", r"\boxed{{{}}}", "Hm.\nAnswer:\n{}", "Answer: {}."])
+def test_an_answer_of_one_line_or_several_is_read_whole(name, form):
+    puzzles = Puzzles(name, {})
+    assert puzzles.score(form.format(puzzles.row(0)["answer"]), puzzles.row(0)) == 1
 
 
 @pytest.mark.parametrize("slots", [None, 2])
@@ -65,7 +114,7 @@ def test_a_discrete_game_with_named_actions_and_a_text_picture(slots):
 def test_giving_up_earns_the_unfinished_reward():
     with AgentEnv.gymnasium("CliffWalking-v1", unfinished_reward=-50) as env:
         run = train(env, [call("step", action=0), call("step", action=1), "Enough."])
-    assert (run.rewards, run.log["solve_rate"]) == ([-52] * 4, 0)
+    assert (run.rewards, run.log.get("solve_rate")) == ([-52] * 4, None)
 
 
 def test_it_warns_where_giving_up_wins(caplog):
@@ -144,7 +193,7 @@ def test_a_slot_of_a_vector_plays_as_an_environment_of_its_own_does(source):
             assert ours == pytest.approx(theirs, rel=2e-3)
             if games[place][1].over:
                 ours, theirs = (game.result() for game in games.pop(place))
-                assert (ours.reward, ours.ending, ours.solved) == (theirs.reward, "finished", False)
+                assert (ours.reward, ours.ending, ours.solved) == (theirs.reward, "finished", None)
                 finished += 1
 
 
@@ -193,6 +242,44 @@ def test_textarena_plays_in_process_and_a_group_meets_one_secret():
     assert random.getstate() == state
 
 
+def outcome_of(env, task, moves):
+    episode = env.episode(task)
+    for move in moves:
+        episode.call("step", action=move)
+    return episode.result()
+
+
+def test_the_bandit_pays_for_the_button_that_paid_most():
+    buttons = ["red", "blue", "green"]
+    with AgentEnv.textarena("Bandit-v0", {"buttons": buttons, "p_gap": 0.8, "num_turns": 30}) as env:
+        games = [outcome_of(env, "train-0", [*buttons * 10, choice]) for choice in buttons]
+    best = max(
+        buttons, key=lambda name: sum(f"{name} button and received a reward of 1" in c.result for c in games[0].calls)
+    )
+    assert [(game.reward, game.solved) for game in games] == [(name == best, name == best) for name in buttons]
+
+
+def test_cryptarithm_pays_for_the_solution_and_not_for_stalling():
+    with AgentEnv.textarena("Cryptarithm-v0", {"equation": "A + A = B", "max_turns": 3}) as env:
+        games = [outcome_of(env, "train-0", moves) for moves in (["[A 1]", "[B 2]"], ["[A 1]"] * 4)]
+    assert [(game.ending, game.reward) for game in games] == [("finished", 1), ("finished", 0)]
+
+
+def test_one_card_is_no_set_and_points_are_no_solve():
+    with AgentEnv.textarena("Set-v0") as env:
+        assert env.episode("train-0").call("step", action="[1, 01, 1]") == "Error: Name three different cards."
+        game = outcome_of(env, "train-0", ["[1, 2, 3]"] * 20)
+    assert (game.ending, game.solved) == ("finished", None)
+
+
+def test_a_solved_fifteen_puzzle_is_a_win(monkeypatch):
+    nearly = [[1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12], [13, 14, None, 15]]
+    monkeypatch.setattr("textarena.envs.FifteenPuzzle.env.FifteenPuzzleEnv._generate_board", lambda self: nearly)
+    with AgentEnv.textarena("FifteenPuzzle-v0") as env:
+        game = outcome_of(env, "train-0", ["[left]"])
+    assert (game.reward, game.solved) == (1, True)
+
+
 def test_a_game_that_invalid_moves_end_earns_what_giving_up_does():
     with AgentEnv.textarena("GuessTheNumber-v0") as env:
         episode = env.episode("train-0")
@@ -220,6 +307,8 @@ def test_textarena_games_that_draw_luck_at_each_move_do_not_disturb_each_other()
     [
         (lambda: AgentEnv.reasoning_gym("chain_sums"), "Did you mean 'chain_sum'"),
         (lambda: AgentEnv.reasoning_gym("chain_sum", {"terms": 3}), "refuses this `config`"),
+        (lambda: AgentEnv.reasoning_gym("propositional_logic"), "only repeats a premise"),
+        (lambda: AgentEnv.textarena("TwentyQuestions-v0-raw"), "a list of words wins"),
         (lambda: AgentEnv.gymnasium("FrozenPond-v1"), "cannot make FrozenPond"),
         (lambda: AgentEnv.gymnasium("FrozenLake-v1", actions=["go"]), "name for each action"),
         (lambda: AgentEnv.gymnasium("FrozenLake-v1", unfinished_reward="low"), "must be a number"),
@@ -271,4 +360,6 @@ def test_each_works_in_check_eval_train_and_the_report(source, options, tmp_path
         cli.main(["train", source, *tiny.split(), *flags, "--output_dir", str(tmp_path)])
     assert exit_.value.code == 0
     assert {trace.fault for trace in read_traces(tmp_path)} == {None}
-    assert (tmp_path / "report.html").exists()
+    has_solves = "CartPole" not in source
+    assert ('aria-label="Solve rate"' in (tmp_path / "report.html").read_text()) == has_solves
+    assert (json.loads((tmp_path / "summary.json").read_text())["after"]["solve_rate"] is not None) == has_solves

@@ -8,6 +8,7 @@ from typing import Any
 
 from agentenv_trl.backends.fleet import Fleet
 from agentenv_trl.backends.gym.actions import step_tool
+from agentenv_trl.backends.gym.textarena import TextArenaEnv
 from agentenv_trl.backends.gym.world import GymFleetWorld, GymWorld
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core.errors import SetupError
@@ -15,6 +16,7 @@ from agentenv_trl.core.extras import require
 from agentenv_trl.core.task import Task
 
 _SPLITS = {"train": 2000, "eval": 200}
+_LAKES = ("FrozenLake", "FrozenLake8x8")
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,10 @@ class GymBackend(ClassBackend):
         self._arguments = name, make, actions, unfinished_reward, slots
         sample = make() if slots is None else make(1)
         try:
-            space, threshold = _inspected(sample, slots is not None)
+            space, self._has_goal = _inspected(sample, slots is not None)
         finally:
             getattr(sample, "close", tuple)()
-        rules = {"unfinished_reward": unfinished_reward, "threshold": threshold}
+        rules = {"unfinished_reward": unfinished_reward, "has_goal": self._has_goal}
         if slots is None:
             super().__init__(GymWorld, {"make": make, **rules})
         else:
@@ -66,13 +68,16 @@ class GymBackend(ClassBackend):
     def has_own_end(self, task: Task) -> bool:
         return True
 
+    def defines_solved(self, task: Task) -> bool:
+        return self._has_goal
+
     async def close(self) -> None:
         if fleet := self.world_kwargs.get("fleet"):
             await asyncio.to_thread(fleet.close)
 
 
-def _inspected(env: Any, wants_vector: bool) -> tuple[Any, float | None]:
-    """The space of one player's actions, and the registry's `reward_threshold`."""
+def _inspected(env: Any, wants_vector: bool) -> tuple[Any, bool]:
+    """The space of one player's actions, and whether the game is known to be won or lost."""
     if not (hasattr(env, "step") and hasattr(env, "reset")) or hasattr(env, "num_envs") != wants_vector:
         raise SetupError(
             "Give an id, or a function that makes a new environment. With `slots`, the function takes a number and "
@@ -81,7 +86,11 @@ def _inspected(env: Any, wants_vector: bool) -> tuple[Any, float | None]:
     if "seed" not in inspect.signature(env.reset).parameters:
         raise SetupError("The environment's `reset` must take `seed`, so that a group's rollouts play the same game.")
     space = getattr(env, "single_action_space" if wants_vector else "action_space", None)
-    return space, getattr(getattr(env, "spec", None), "reward_threshold", None)
+    if isinstance(env, TextArenaEnv):
+        return space, env.winning_reward is not None
+    # FrozenLake's `info` has no `is_success`, but its only reward is for reaching the goal.
+    spec = getattr(env, "spec", None)
+    return space, getattr(spec, "name", "") in _LAKES and "reward_schedule" not in getattr(spec, "kwargs", ())
 
 
 def seeded_tasks(prompt: str) -> list[Task]:

@@ -1,8 +1,9 @@
 """Gives TextArena's games for one player the interface of Gymnasium."""
 
 import random
+import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,20 @@ from agentenv_trl.core.keywords import did_you_mean
 
 PROMPT = "Play this game. Make each move with the tool `step`."
 _one_at_a_time = threading.Lock()
+
+# These tables go by a game's class, which all of its variants share.
+_WON_WITH_ONE = """Bandit Countdown Crosswords Cryptarithm FifteenPuzzle FrozenLake Game2048 GuessTheNumber GuessWho
+    Hangman LightsOut LogicPuzzle Mastermind Minesweeper PegJump RushHour Secretary Slitherlink Sokoban Sudoku
+    ThreeCardMonte TowerOfHanoi UltimateTexasHoldem WordLadder WordSearch Wordle"""
+_WINNING_REWARDS = dict.fromkeys(_WON_WITH_ONE.split(), 1) | {"Klondike": 52}
+"""Other games, such as Blackjack and Set, count points and have no win."""
+_ONLY_A_WIN_PAYS: dict[str, Callable[[float], bool]] = {
+    # It pays the regret, which is 0 for the best button. Its branch that pays 1 for that button is never reached.
+    "Bandit": lambda reward: reward in (0, 1),
+    # It pays for each letter that has any digit at all, so stalling beats a wrong solution.
+    "Cryptarithm": lambda reward: reward == 1,
+}
+_REFUSED = {"TwentyQuestions": "it pays for any guess that contains the word, so a list of words wins"}
 
 
 @dataclass(frozen=True)
@@ -27,12 +42,16 @@ class Games:
 
         if self.game_id not in ENV_REGISTRY:
             raise SetupError(f"TextArena has no game {self.game_id!r}.{did_you_mean(self.game_id, ENV_REGISTRY)}")
-        return TextArenaEnv(self)
+        kind = str(ENV_REGISTRY[self.game_id].entry_point).rpartition(":")[2].removesuffix("Env")
+        if kind in _REFUSED:
+            raise SetupError(f"{self.game_id} would teach the wrong thing: {_REFUSED[kind]}. Choose another game.")
+        return TextArenaEnv(self, kind)
 
 
 class TextArenaEnv:
-    def __init__(self, games: Games) -> None:
-        self._games = games
+    def __init__(self, games: Games, kind: str) -> None:
+        self._games, self._kind = games, kind
+        self.winning_reward = _WINNING_REWARDS.get(kind)
 
     def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
         import textarena
@@ -49,10 +68,14 @@ class TextArenaEnv:
                 self._env.reset(num_players=1, seed=seed)
             except (AssertionError, ValueError) as error:
                 raise SetupError(f"{self._games.game_id} cannot start with one player: {error}") from error
+        if self._kind == "FifteenPuzzle":  # It announces a win with a method that its state lacks, and so would crash.
+            self._bare.state.set_winners = lambda player_ids, reason: self._bare.state.set_outcome(1, reason)
         return self._news(), {}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         try:
+            if self._kind == "Set" and len(cards := re.findall(r"\d+", action)) > len(set(map(int, cards))):
+                raise ToolError("Name three different cards.")  # The game would pay for one card, named three times.
             with self._own_luck():
                 done, _ = self._env.step(action)
         except (ValueError, LookupError, ArithmeticError) as error:  # The games parse the model's text with few guards.
@@ -64,7 +87,11 @@ class TextArenaEnv:
         # TextArena pays for the progress so far when an invalid move ends a game, which would beat stopping.
         is_forfeit = bool(facts[0].get("invalid_move"))
         reward = 0.0 if is_forfeit else rewards[0]
-        info = {"is_success": reward >= 1, "reason": reason, FORFEIT: is_forfeit}
+        if self._kind in _ONLY_A_WIN_PAYS and not is_forfeit:
+            reward = float(_ONLY_A_WIN_PAYS[self._kind](reward))
+            reason = "You won." if reward else "You lost."
+        is_success = None if self.winning_reward is None else reward >= self.winning_reward
+        info = {"is_success": is_success, "reason": reason, FORFEIT: is_forfeit}
         return self._news() or reason, reward, True, False, info
 
     def _news(self) -> str:

@@ -85,9 +85,9 @@ def _warn_that_giving_up_wins() -> None:
 
 
 class GymWorld(World):
-    def __init__(self, make: Any, unfinished_reward: float, threshold: float | None) -> None:
-        """`threshold` is the total reward that Gymnasium's registry calls a solve."""
-        self._make, self._unfinished_reward, self._threshold = make, unfinished_reward, threshold
+    def __init__(self, make: Any, unfinished_reward: float, has_goal: bool) -> None:
+        """With `has_goal`, a last step that earns a reward has won, unless its `info` says otherwise."""
+        self._make, self._unfinished_reward, self._has_goal = make, unfinished_reward, has_goal
         self._env: Any = None
 
     def reset(self, task: Task) -> None:
@@ -108,14 +108,14 @@ class GymWorld(World):
         return step(self._env, action)
 
     def score(self, reply: str) -> Score:
-        last, total = self._last, sum(self._context.rewards)
-        if not (last.terminated or last.truncated) or last.info.get(FORFEIT):
-            if total < 0 <= self._unfinished_reward:
-                _warn_that_giving_up_wins()
-            return Score(self._unfinished_reward, solved=False, reason=last.info.get("reason", ""))
-        by_total = last.terminated and total > 0 if self._threshold is None else total >= self._threshold
-        solved = last.info.get("is_success", last.info.get("success", by_total))
-        return Score(0.0, bool(solved), reason=last.info.get("reason", ""))
+        last = self._last
+        is_finished = (last.terminated or last.truncated) and not last.info.get(FORFEIT)
+        if not is_finished and sum(self._context.rewards) < 0 <= self._unfinished_reward:
+            _warn_that_giving_up_wins()
+        # The registry's `reward_threshold` is for a mean over many games, and says nothing of one.
+        success = last.info.get("is_success", last.info.get("success", last.reward > 0 if self._has_goal else None))
+        solved = None if success is None else is_finished and bool(success)
+        return Score(0.0 if is_finished else self._unfinished_reward, solved, reason=last.info.get("reason", ""))
 
     def close(self) -> None:
         if hasattr(self._env, "close"):
@@ -123,8 +123,8 @@ class GymWorld(World):
 
 
 class GymFleetWorld(GymWorld, FleetWorld):
-    def __init__(self, fleet: Fleet, unfinished_reward: float, threshold: float | None) -> None:
-        super().__init__(None, unfinished_reward, threshold)
+    def __init__(self, fleet: Fleet, unfinished_reward: float, has_goal: bool) -> None:
+        super().__init__(None, unfinished_reward, has_goal)
         self.fleet = fleet
 
     def reset(self, task: Task) -> None:  # type: ignore[override]

@@ -58,6 +58,9 @@ class RemoteBackend(Backend):
             return remote.has_own_end
         return not (remote.server_tools.takes_reply or self.needs_reply(task))
 
+    def defines_solved(self, task: Task) -> bool:
+        return self._remote_task(task).defines_solved
+
     async def close(self) -> None:
         await self.sessions.close()
 

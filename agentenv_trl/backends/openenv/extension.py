@@ -25,6 +25,7 @@ class TaskFacts(BaseModel):
     observes: bool = False
     needs_reply: bool = False
     has_own_end: bool = False
+    defines_solved: bool = True
     timeouts: dict[str, float] = {}
     """The deadlines of the tools that the server times itself."""
 

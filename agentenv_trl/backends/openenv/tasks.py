@@ -31,6 +31,7 @@ class RemoteTask:
     observes: bool = False
     needs_reply: bool = False
     has_own_end: bool = False
+    defines_solved: bool = True
 
 
 def listed_tasks(splits: Mapping[str, list[Any]], needs_prompts: bool) -> list[RemoteTask]:
@@ -108,9 +109,8 @@ def _served(task_id: str, split: str, row: dict[str, Any], known_tools: dict[str
     task = Task(id=task_id, split=split, prompt=facts.prompt, turns=facts.turns, max_calls=facts.max_calls)
     if (key := json.dumps([row.get("tools"), facts.timeouts])) not in known_tools:
         known_tools[key] = ServerTools.listed(row.get("tools"), served=True, timeouts=facts.timeouts)
-    return RemoteTask(
-        task, {"task_id": task_id}, "", known_tools[key], facts.observes, facts.needs_reply, facts.has_own_end
-    )
+    rules = facts.observes, facts.needs_reply, facts.has_own_end, facts.defines_solved
+    return RemoteTask(task, {"task_id": task_id}, "", known_tools[key], *rules)
 
 
 def _check_playable(task: Task) -> None:

@@ -13,7 +13,7 @@ from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.runs import summaries
 from agentenv_trl.runs.identity import listed
 from agentenv_trl.runs.records import Trace, read_traces
-from agentenv_trl.runs.stats import Estimate, by_task, mean_estimate, metrics_by_task, pass_rates, rate_difference
+from agentenv_trl.runs.stats import Estimate, by_task, mean_estimate, metrics_by_task, rate_difference, solves_by_task
 
 _MAX_SHOWN = 20
 
@@ -32,11 +32,12 @@ class Comparison:
     b: str
     tasks: int
     """How many have a scored rollout in both."""
-    solve_rate: Paired
+    solve_rate: Paired | None
+    """It is `None` if the worlds do not say what is solved."""
     reward: Paired
     metrics: dict[str, Paired]
     won: list[str]
-    """The tasks whose pass rate is higher in B, the largest gain first."""
+    """The tasks whose pass rate is higher in B, the largest gain first. A task with none goes by its mean reward."""
     lost: list[str]
     notes: list[str]
     """What differs between the evaluations, and what was left out."""
@@ -49,7 +50,8 @@ class Comparison:
 
     def _lines(self) -> Iterator[str]:
         yield f"A is {self.a}, and B is {self.b}: {self.tasks:,} shared tasks"
-        figures = [("solve rate", self.solve_rate, ".1%"), ("reward", self.reward, ".3f")]
+        figures = [("solve rate", self.solve_rate, ".1%")] if self.solve_rate else []
+        figures.append(("reward", self.reward, ".3f"))
         for name, (a, b, difference), spec in figures + [(name, pair, ".3f") for name, pair in self.metrics.items()]:
             yield f"  {name:<13} A {a:{spec}}   B {b:{spec}}   difference {difference:+{spec}}"
         for name, tasks in (("B won", self.won), ("B lost", self.lost)):
@@ -62,20 +64,21 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     fix = "Give the `--output` of an `eval`. For a trained model, run `eval SOURCE --model FOLDER --output DIR` first."
     stored = [summaries.read_evaluation(Path(folder), fix) for folder in (a, b)]
     played = [read_traces(Path(folder, summaries.TRACES)) for folder in (a, b)]
-    before, after = map(pass_rates, played)
-    gains = {task: after[task] - before[task] for task in sorted(before.keys() & after.keys())}
+    solves = list(map(solves_by_task, played))
+    rewards = [by_task(traces, lambda trace: trace.reward or 0.0) for traces in played]
+    in_pass_rate = _gains(*solves)
+    gains = _gains(*rewards) | in_pass_rate
     of_a, of_b = map(summaries.identity_in, stored)
     if not (gains and of_a.shares_a_world(of_b)):  # Unrelated worlds often number their tasks alike.
         what = [f"the split {each.settings['split']} of {', '.join(each.worlds)}" for each in (of_a, of_b)]
         raise SetupError(f"{a} ({what[0]}) and {b} ({what[1]}) have no scored task in common. Play the same in both.")
-    solves = [by_task(traces, lambda trace: float(bool(trace.solved))) for traces in played]
-    rewards = [by_task(traces, lambda trace: trace.reward or 0.0) for traces in played]
+    rates = list(in_pass_rate.values())
     ranked = sorted(gains, key=lambda task: -abs(gains[task]))
     return Comparison(
         a=f"{a} ({of_a.settings['policy']})",
         b=f"{b} ({of_b.settings['policy']})",
         tasks=len(gains),
-        solve_rate=_paired(*solves)._replace(difference=rate_difference(list(gains.values()))),
+        solve_rate=_paired(*solves)._replace(difference=rate_difference(rates)) if rates else None,
         reward=_paired(*rewards),
         metrics=dict(_paired_metrics(*played)),
         won=[task for task in ranked if gains[task] > 0],
@@ -84,11 +87,14 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
     )
 
 
+def _gains(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> dict[str, float]:
+    return {task: fmean(b[task]) - fmean(a[task]) for task in sorted(a.keys() & b.keys())}
+
+
 def _paired(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> Paired:
-    tasks = sorted(a.keys() & b.keys())
-    before, after = ({task: fmean(side[task]) for task in tasks} for side in (a, b))
-    difference = mean_estimate([[after[task] - before[task]] for task in tasks])
-    return Paired(fmean(before.values()), fmean(after.values()), difference)
+    gains = _gains(a, b)
+    before, after = (fmean(fmean(side[task]) for task in gains) for side in (a, b))
+    return Paired(before, after, mean_estimate([[gain] for gain in gains.values()]))
 
 
 def _paired_metrics(a: list[Trace], b: list[Trace]) -> Iterator[tuple[str, Paired]]:

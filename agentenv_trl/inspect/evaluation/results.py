@@ -57,10 +57,14 @@ class Evaluation:
     def _lines(self, world: str, summary: Summary) -> Iterator[str]:
         played = f"{summary.rollouts:,} rollouts of {summary.tasks:,} tasks"
         yield f"{world}, split {self.split}, played by {self.policy}: {played}"
-        if summary.solve_rate and summary.reward:
-            yield f"  solve rate    {summary.solve_rate:.1%}"
+        if summary.solve_rate:
+            solvable = [name for name, its in self.by_world.items() if its.solve_rate]
+            is_whole = world in self.by_world or len(solvable) == len(self.by_world)
+            yield f"  solve rate    {summary.solve_rate:.1%}" + ("" if is_whole else f", in {listed(solvable, ', ')}")
+        if summary.reward:
             yield f"  reward        {summary.reward:.3f}"
-            yield "  " + "   ".join(f"pass@{k} {rate:.1%}" for k, rate in summary.pass_at.items())
+            if summary.pass_at:
+                yield "  " + "   ".join(f"pass@{k} {rate:.1%}" for k, rate in summary.pass_at.items())
             flat = summary.flat_groups
             share = "not known: a group needs two scored rollouts"
             yield f"  equal groups  {share if flat is None else f'{flat:.1%}, which would teach GRPO nothing'}"

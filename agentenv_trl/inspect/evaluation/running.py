@@ -51,7 +51,7 @@ class _Results:
     def __init__(self, bar: Any) -> None:
         self.all: list[Result] = []
         self._unrecorded: dict[int, tuple[Suite, Trajectory]] = {}
-        self._bar, self._tally = bar, Counter({"solved": 0, "unscored": 0})
+        self._bar, self._tally = bar, Counter[str]()
         self._monitor, self._window = FaultMonitor(), list[Health]()
 
     def add(self, place: int, suite: Suite, trajectory: Trajectory) -> None:
@@ -60,7 +60,9 @@ class _Results:
         self._unrecorded[place] = suite, trajectory
         while len(self.all) in self._unrecorded:
             self._record(len(self.all))
-        self._tally.update(solved=bool(outcome.solved), unscored=outcome.fault is not None)
+        self._tally["unscored"] += outcome.fault is not None
+        if outcome.solved is not None:
+            self._tally["solved"] += outcome.solved
         self._bar.set_postfix(self._tally, refresh=False)
         self._bar.update()
         self._window.append(suite.health(outcome))

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from agentenv_trl.inspect.reports.tables import Series
 from agentenv_trl.runs.records import Trace
-from agentenv_trl.runs.stats import flat_share, grouped, is_flat, pass_rates
+from agentenv_trl.runs.stats import flat_share, grouped, is_flat, pass_rates, solvable_worlds, solved_share
 
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
 _GREY = "#858d9b"  # It reads on a light page and on a dark one.
@@ -46,7 +46,7 @@ def _mean_of(value: Callable[[Trace], Any]) -> Measure:
 
 _CURVES: tuple[tuple[str, Measure, bool], ...] = (
     ("Reward", _mean_of(lambda trace: trace.reward), False),
-    ("Solve rate", _mean_of(lambda trace: trace.solved), True),
+    ("Solve rate", solved_share, True),
     ("Groups with equal rewards", flat_share, True),
     ("Out of tokens, or malformed", _mean_of(lambda trace: trace.ending in ("token_budget", "malformed")), True),
     ("Unscored", lambda traces: fmean(trace.fault is not None for trace in traces), True),
@@ -62,7 +62,9 @@ def charts(series: Sequence[Series]) -> list[Chart]:
     with matplotlib.rc_context(_STYLE):
         if any(trace.step is not None for each in series for trace in each.traces):
             bins = [(_binned(each.phase("train")), _binned(each.phase("eval"))) for each in series]
-            return [Chart(title, _curve(bins, measure, is_share), True) for title, measure, is_share in _CURVES]
+            has_solves = solvable_worlds(trace for each in series for trace in each.traces)
+            curves = [curve for curve in _CURVES if has_solves or solved_share not in curve]
+            return [Chart(title, _curve(bins, measure, is_share), True) for title, measure, is_share in curves]
         return list(_histograms(series))
 
 

@@ -9,7 +9,7 @@ from statistics import fmean, median
 from typing import Any
 
 from agentenv_trl.runs.records import Trace, read_step_seconds
-from agentenv_trl.runs.stats import Summary, grouped, summarize
+from agentenv_trl.runs.stats import Summary, grouped, solved_share, summarize
 from agentenv_trl.runs.traces import PHASES_OF_WAITING
 
 ENDINGS = {
@@ -120,7 +120,7 @@ def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
                 "scored": scored,
                 "count": len(its),
                 "share": len(its) / len(traces),
-                "solved": fmean(bool(trace.solved) for trace in its) if scored else None,
+                "solved": solved_share(its),
                 "reward": fmean(trace.reward or 0 for trace in its) if scored else None,
                 "example": "" if scored else its[0].transcript().fault_message[:200],
             }

@@ -40,6 +40,8 @@ class FinalAnswer:
     form: Form
     prose: str
     """Where to look for a value if `text` is a sentence about the answer."""
+    rest: str = ""
+    """All that follows a label such as "Answer:", of which `text` is only the first line."""
 
     @classmethod
     def of(cls, reply: str) -> "FinalAnswer":
@@ -79,7 +81,7 @@ def _last_stated(reply: str) -> FinalAnswer | None:
         return FinalAnswer(text, last.form, text)
     rest = reply[last.end :].lstrip("*_ \t\n")
     line = "".join(_DISPLAY_OR_LINE.findall(rest)[0]).strip()
-    return FinalAnswer(line, last.form, rest if last.form is Form.IN_PASSING else line)
+    return FinalAnswer(line, last.form, rest if last.form is Form.IN_PASSING else line, rest)
 
 
 def _statements(reply: str) -> Iterator[_Statement]:

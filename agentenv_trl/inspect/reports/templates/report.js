@@ -46,7 +46,8 @@ async function unpack(base64) {
 
 function toGroup(line, chunk, place) {
   const rollouts = line.rollouts.map(([reward, solved, outcome]) => {
-    return { reward, outcome, result: solved === null ? "unscored" : solved ? "solved" : "unsolved" };
+    const silent = outcome.startsWith("unscored") ? "unscored" : "";
+    return { reward, outcome, result: solved === null ? silent : solved ? "solved" : "unsolved" };
   });
   const rewards = rollouts.map((rollout) => rollout.reward).filter((reward) => reward !== null);
   const mean = rewards.length ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
