@@ -9,10 +9,12 @@ import itertools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
 
 from agentenv_trl.chat.requests import ChatRequest, ClientMessage, ClientRequest, Reply, RequestError
+from agentenv_trl.chat.schemas import as_parameters, shown_schema
 from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import Messages, assistant_message, defuse
 from agentenv_trl.core.signatures import map_texts
@@ -36,6 +38,14 @@ def _for_template(message: ClientMessage, names: dict[str, str]) -> dict[str, An
         return assistant_message(message.content, message.calls) | reasoning
     shown = {"role": "system" if message.role == "developer" else message.role, "content": message.content}
     return shown | ({"name": names.get(message.tool_call_id or "", "tool")} if message.role == "tool" else {})
+
+
+@lru_cache(1024)
+def _shown_tool(written: str) -> dict[str, Any]:
+    """An agent sends its tools anew with each request."""
+    function = json.loads(written)
+    description, parameters = str(function.get("description") or ""), as_parameters(function.get("parameters") or {})
+    return shown_schema(defuse(function["name"]), defuse(description), parameters)
 
 
 @dataclass(eq=False)
@@ -71,7 +81,7 @@ class History:
         tools = [] if request.tool_choice == "none" else request.tools or []
         if is_too_deep([tools, [message.calls for message in request.messages]]):
             raise RequestError("A tool or a call's arguments are nested too deeply.", "invalid_value", "messages")
-        gists, tools = list(map(_gist, request.messages)), map_texts(defuse, tools)
+        gists, tools = list(map(_gist, request.messages)), [_shown_tool(json.dumps(tool["function"])) for tool in tools]
         earlier = next((each for each in reversed(self._open) if each.is_continued_by(gists, tools)), None)
         if earlier is not None:
             self._open.remove(earlier)

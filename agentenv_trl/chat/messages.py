@@ -56,6 +56,20 @@ def text_of(content: Any, image: str = "[image]") -> str:
     return "".join(image if is_image(block) else _text_in(block) for block in blocks)
 
 
+def has_only_text(content: Any) -> bool:
+    return not isinstance(content, list) or all(_is_block(block) and block["type"] == "text" for block in content)
+
+
+def without_text_blocks(messages: Messages) -> Messages:
+    """Blocks that are all text become one text. Qwen3's template, like many, shows nothing for a list."""
+    return [
+        each | {"content": text_of(content)}
+        if isinstance(content := each.get("content"), list) and has_only_text(content)
+        else each
+        for each in messages
+    ]
+
+
 def _is_block(block: object) -> bool:
     return isinstance(block, Mapping) and "type" in block
 

@@ -1,4 +1,4 @@
-"""Corrects TRL's parsers of tool calls, so that a tool gets what the model wrote.
+"""Corrects TRL's parsers, so that a tool, an agent or a score gets what the model wrote.
 
 The corrections are made on one tokenizer, and so they also hold under TRL's own trainers.
 """
@@ -9,6 +9,7 @@ from typing import Any
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from agentenv_trl.chat.turns import is_too_deep
+from agentenv_trl.core.content import trim_reply
 from agentenv_trl.trl_internals import gptoss_template, lfm2_2_5_template, lfm2_2_5_v3_template
 
 # The template puts one line break on each side of a value. Any other white space belongs to the value.
@@ -32,6 +33,7 @@ _UNESCAPED_TEXT = (
     rf"""(?P<key>\w+)=(?!(?:'[^']*'|"{_JSON_CHARACTERS}(?:'{_JSON_CHARACTERS})?"){_NEXT_ARGUMENT})"""
     rf"""(?P<quote>['"])(?P<value>.*?)(?P=quote){_NEXT_ARGUMENT}"""
 )
+_BLANK_LINES = r"(?:\s*\n| (?=\S))?"
 _LFM_CALLS = [parser["fields"]["tool_calls"] for parser in (lfm2_2_5_template, lfm2_2_5_v3_template)]
 
 
@@ -68,10 +70,27 @@ def _with_white_space(calls: dict[str, Any], tag_pattern: str) -> dict[str, Any]
     return {**calls, "content_args": {**calls["content_args"], "tag_pattern": tag_pattern, "value_parser": values}}
 
 
+def _parse_with_indentation(tokenizer: Any, response: Any, schema: Any = None, **options: Any) -> Any:
+    """TRL's parsers strip a reply, or take the white space before it for the end of the reasoning."""
+    parse, parser = partial(type(tokenizer).parse_response, tokenizer), getattr(tokenizer, "response_template", None)
+    if schema is not None or "content" not in (fields := dict((parser or {}).get("fields", {}))):
+        return parse(response, schema, **options)
+    for name in fields.keys() & {"reasoning_content", "thinking"}:
+        if (closing := fields[name].get("close_pattern", "")).endswith(r"\s*"):
+            fields[name] = fields[name] | {"close_pattern": closing.removesuffix(r"\s*") + _BLANK_LINES}
+    settings = fields["content"].get("content_args", {})
+    fields["content"] = fields["content"] | {"content_args": settings | {"strip": False}}
+    parsed = parse(response, {**(parser or {}), "fields": fields}, **options)
+    for message in parsed if isinstance(parsed, list) else [parsed]:
+        if settings.get("strip", True) and isinstance(message.get("content"), str):
+            message["content"] = trim_reply(message["content"])
+    return parsed
+
+
 def _parse_unless_too_deep(tokenizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A model that repeats `[` overflows the parser's stack. TRL survives only a `ValueError`, as a malformed call."""
     try:
-        message = type(tokenizer).parse_response(tokenizer, *args, **kwargs)
+        message = _parse_with_indentation(tokenizer, *args, **kwargs)
         if not is_too_deep(message):
             return message
     except RecursionError:

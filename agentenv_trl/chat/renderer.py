@@ -13,8 +13,9 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from trl import prepare_multimodal_messages
 
-from agentenv_trl.chat.messages import images_in, text_of, with_blocks, without_optional_images
+from agentenv_trl.chat.messages import images_in, text_of, with_blocks, without_optional_images, without_text_blocks
 from agentenv_trl.chat.models import load_config_and_tokenizer
+from agentenv_trl.chat.schemas import as_parameters, shown_schema
 from agentenv_trl.chat.stops import TurnFormat
 from agentenv_trl.chat.templates import (
     borrow_tool_template,
@@ -27,7 +28,7 @@ from agentenv_trl.chat.templates import (
 )
 from agentenv_trl.chat.tokens import Tools
 from agentenv_trl.chat.vision import Vision
-from agentenv_trl.core.content import Messages, assistant_message
+from agentenv_trl.core.content import Messages, assistant_message, portable_messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.signatures import map_texts
@@ -36,6 +37,11 @@ from agentenv_trl.trl_internals import parse_response
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = assistant_message(calls=[("probe", {})])
 _RESULT = {"role": "tool", "name": "probe", "content": "?"}
+_TOOL = shown_schema("probe", "?", as_parameters({}))
+
+
+class RefusedMessagesError(SetupError):
+    """The chat template cannot show messages of these roles in this order, whatever they say."""
 
 
 class Renderer:
@@ -79,6 +85,7 @@ class Renderer:
         self._remembered_prompt = lru_cache(maxsize=256)(lambda key: self._prompt_ids(*json.loads(key)))
         self._remembered_results = lru_cache(maxsize=4096)(lambda key: self._result_ids(json.loads(key)))
         self._remembered_turn = lru_cache(maxsize=4096)(lambda key: self._turn_ids(json.loads(key)))
+        self._remembered_problem = lru_cache(maxsize=1024)(self._problem_with)
         self._after_call, self._after_reply = self._end_tokens()
         end_ids = {self.tokenizer.eos_token_id, *self._after_call, *self._after_reply} - {None}
         self.turns = TurnFormat(self.tokenizer, self._turn_text(_PROBE), end_ids, stop_at_tool_call)
@@ -125,6 +132,7 @@ class Renderer:
 
     def served_text(self, messages: Messages, tools: Tools) -> str:
         """The context that an inference server would give the model, by the model's own template."""
+        self._check_shown(messages, tools)
         if images_in(messages):
             return self.turns.decode(self._ids_with_images(messages, tools, None, add_generation_prompt=True))
         try:
@@ -157,7 +165,30 @@ class Renderer:
                 "what `trl.get_training_chat_template(tokenizer)` gives for the original."
             ) from error
 
+    def _check_shown(self, messages: Messages, tools: Tools) -> None:
+        shape = tuple((each["role"], len(each.get("tool_calls") or ())) for each in portable_messages(messages))
+        if problem := self._remembered_problem(shape, bool(tools)):
+            roles = ", ".join(role for role, _ in shape[:20])
+            raise RefusedMessagesError(
+                f"The chat template {problem}. The messages have the roles {roles}. Change them, or the model."
+            )
+
+    def _problem_with(self, shape: tuple[tuple[str, int], ...], has_tools: bool) -> str:
+        """Stand-ins are rendered, since a template may trim a text, and the model may write one that it refuses."""
+        messages, marks = [], dict[str, str]()
+        for at, (role, count) in enumerate(shape):
+            its = [f"mark{at}x{index}x" for index in range(count or 1)]
+            marks |= dict.fromkeys(its, f"a {'call' if count else 'message'} of the role {role!r}")
+            calls = assistant_message(calls=[("probe", {"key": mark}) for mark in its])
+            messages.append(calls if count else (_RESULT if role == "tool" else {"role": role}) | {"content": its[0]})
+        try:
+            text = self._text(messages, [_TOOL] * has_tools, add_generation_prompt=True)
+        except Exception as error:  # A template is a program, and can raise anything.
+            return f"refuses these messages ({error})"
+        return next((f"would leave out {what}" for mark, what in marks.items() if mark not in text), "")
+
     def _prompt_ids(self, messages: Messages, tools: Tools) -> list[int]:
+        self._check_shown(messages, tools)
         return self._ids(messages, tools, add_generation_prompt=True)
 
     def _result_ids(self, results: Messages) -> list[int]:
@@ -228,6 +259,7 @@ class Renderer:
     def _apply(self, messages: Messages, tools: Tools, template: str | None, **options: Any) -> Any:
         # Given an empty list, Llama's template would still write its text about tools.
         options |= {"tools": map_texts(self.defuse, tools) or None, "chat_template": template, **self._template_kwargs}
+        messages = portable_messages(messages)
         if self._processor is None:
-            return self.tokenizer.apply_chat_template(messages, **options)
+            return self.tokenizer.apply_chat_template(without_text_blocks(messages), **options)
         return self._processor.apply_chat_template(prepare_multimodal_messages(messages), **options)

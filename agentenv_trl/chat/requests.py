@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from agentenv_trl.core.content import Messages, ToolCall
 from agentenv_trl.core.outcome import Ending
@@ -82,6 +82,17 @@ def _parsed(arguments: str) -> Any:
         return arguments
 
 
+def _results_in_order(messages: list[ClientMessage]) -> list[ClientMessage]:
+    """Templates show no ids, so a model can tell only by its place which call a result answers."""
+    turn, ids, places = 0, list[str](), []
+    for at, message in enumerate(messages):
+        if message.role == "assistant":
+            turn, ids = at, [call.id for call in message.tool_calls or ()]
+        place = ids.index(message.tool_call_id) if message.tool_call_id in ids else len(ids)
+        places.append((turn, -1 if at == turn else place, at))
+    return [messages[at] for *_, at in sorted(places)]
+
+
 def _stop_strings(stop: Any) -> Any:
     return [each for each in (stop if isinstance(stop, list) else [stop]) if each not in (None, "")]
 
@@ -90,7 +101,7 @@ class ClientRequest(BaseModel):
     """The fields that count. Sampling settings, such as `temperature`, are the trainer's, and so are left out."""
 
     model: str
-    messages: Annotated[list[ClientMessage], Field(min_length=1)]
+    messages: Annotated[list[ClientMessage], Field(min_length=1), AfterValidator(_results_in_order)]
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
@@ -126,6 +137,8 @@ class ClientRequest(BaseModel):
         functions = [tool.get("function") for tool in self.tools or ()]
         if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
             raise RequestError("This endpoint takes only tools of the type `function`.", UNSUPPORTED, "tools")
+        if not all(isinstance(tool["function"].get("parameters") or {}, dict) for tool in self.tools or ()):
+            raise RequestError("A tool's `parameters` must be a JSON Schema, as an object.", UNSUPPORTED, "tools")
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,13 @@ from jsonschema import Draft202012Validator, validators
 from referencing import Registry
 
 from agentenv_trl.core.content import defuse
-from agentenv_trl.core.signatures import invalid_arguments, is_reserved, map_texts, tidy_schema
+from agentenv_trl.core.json_schema import merged, properties_of, tidy_schema, without
+from agentenv_trl.core.signatures import invalid_arguments, is_reserved, map_texts
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
+
+# A parser tries the types in their order, and would read 1 as true if `boolean` came before a number.
+_TYPES = {str: "string", int: "integer", float: "number", dict: "object", list: "array", bool: "boolean"}
+_ANY_TYPE = ["string", "number", "object", "array", "boolean", "null"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,50 +30,99 @@ class ShownTool(Tool):
         return self.shown
 
 
+def as_parameters(schema: dict[str, Any]) -> dict[str, Any]:
+    """A server's or an agent's schema, in the form that a world's own tools have."""
+    parameters: dict[str, Any] = map_texts(defuse, {"type": "object", "properties": {}} | tidy_schema(schema))
+    return parameters
+
+
 def for_templates(tool: Tool) -> Tool:
     """The same tool, with its types spelled as transformers spells them, which is all that some templates can read."""
     if isinstance(tool, ShownTool):
         return tool
-    function = {**tool.schema["function"], "parameters": _with_plain_types(tool.parameters)}
-    return ShownTool(**vars(tool), shown={**tool.schema, "function": function})
+    return ShownTool(**vars(tool), shown=shown_schema(tool.name, tool.description, tool.parameters))
 
 
-def _with_plain_types(schema: Any) -> Any:
-    """Gemma 4's template and gpt-oss's read `type`, `nullable` and `enum`, but neither `anyOf` nor `const`."""
-    if not isinstance(schema, dict):
-        return schema
-    node = _with_one_type(schema)
-    if "const" in node:
-        node["enum"] = [node.pop("const")]
-    if "items" in node:
-        node["items"] = _with_plain_types(node["items"])
+def shown_schema(name: str, description: str, parameters: dict[str, Any]) -> dict[str, Any]:
+    """A tool as the model is shown it, and as its calls are parsed."""
+    plain = _with_plain_types(parameters, parameters.get("$defs", {}))
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": plain}}
+
+
+def _with_plain_types(schema: Any, definitions: dict[str, Any], is_property: bool = False) -> dict[str, Any]:
+    """Gemma 4's template and gpt-oss's read only `type`, `nullable`, `enum`, `items` and `properties`."""
+    node = _with_one_union(schema)
+    types = _types_of(node, definitions) or (_ANY_TYPE if is_property else [])
+    if kinds := sorted(dict.fromkeys(kind for kind in types if kind != "null"), key=lambda kind: kind == "boolean"):
+        kind = kinds[0] if len(kinds) == 1 else kinds
+        node = node | {"type": kind} if "type" in node else {"type": kind} | node
+        node |= {"nullable": True} if "null" in types else {}
+    if choices := _choices_of(node):
+        node = without(node, "const") | {"enum": choices}
+    if (places := _listed(node, "prefixItems")) and not isinstance(node.get("items"), dict):
+        node |= {"maxItems": len(places)} if node.get("items") is False else {}
+        node["items"] = _outline(places, definitions)
+    if isinstance(node.get("items"), dict):
+        node["items"] = _with_plain_types(node["items"], definitions)
+    variants = [properties_of(member) for member in _listed(node, "anyOf")]
+    names = dict.fromkeys(name for variant in variants for name in variant)
+    outlines = {name: _outline([each[name] for each in variants if name in each], definitions) for name in names}
     # Gemma 4's template takes the keywords of an object that has no `properties` for its properties.
-    if isinstance(properties := node.get("properties", {}), dict) and (properties or node.get("type") == "object"):
-        node["properties"] = {name: _with_plain_types(item) for name, item in properties.items()}
+    if (properties := outlines | properties_of(node)) or node.get("type") == "object":
+        allowed = {name: each for name, each in properties.items() if each is not False}
+        node["properties"] = {name: _with_plain_types(each, definitions, True) for name, each in allowed.items()}
     # gpt-oss's template raises an error unless the default of a choice is text.
     if node.keys() & {"enum", "oneOf"} and not isinstance(node.get("default", ""), str):
         node["description"] = f"{node.get('description', '')} (default: {json.dumps(node.pop('default'))})".lstrip()
     return node
 
 
-def _with_one_type(schema: dict[str, Any]) -> dict[str, Any]:
-    """`int | None` becomes a nullable integer. Any other union keeps its members, and gets the list of their types."""
-    union = next((key for key in ("anyOf", "oneOf", "type") if isinstance(schema.get(key), list)), None)
-    if union is None:
-        return dict(schema)
-    every = [{"type": member} if union == "type" else member for member in schema[union]]
-    members = [member for member in every if member != {"type": "null"}]
-    if not (members and all(isinstance(member, dict) for member in members)):
-        return dict(schema)
-    node = {key: value for key, value in schema.items() if key != union} | (
-        {"nullable": True} if members != every else {}
-    )
-    if len(members) == 1:
-        return _with_one_type(members[0] | node)
-    types = [member.get("type") for member in members]
-    if all(isinstance(kind, str) for kind in types):
-        node = {"type": types[0] if len(set(types)) == 1 else list(dict.fromkeys(types)), **node}
-    return node if union == "type" else {**node, union: members}
+def _with_one_union(schema: Any) -> dict[str, Any]:
+    """`int | None` becomes a nullable integer. Any other union keeps its members, under `anyOf`."""
+    node = dict(schema) if isinstance(schema, dict) else {}
+    union = "anyOf" if "anyOf" in node else "oneOf"
+    every = _listed(node, union)
+    if not (members := [_with_one_union(each) for each in every if each not in (False, {"type": "null"})]):
+        return node
+    node = without(node, union) | ({"nullable": True} if {"type": "null"} in every else {})
+    return dict(merged(members[0], node)) if len(members) == 1 else node | {"anyOf": members}
+
+
+def _types_of(schema: Any, definitions: dict[str, Any]) -> list[str]:
+    """The types that a schema states or implies. There are none if it takes any value."""
+    node = _with_one_union(schema)
+    stated = [kind for kind in _listed(node, "type") or [node.get("type")] if isinstance(kind, str)]
+    if stated:
+        types = stated
+    elif (name := str(node.get("$ref")).removeprefix("#/$defs/")) in definitions:
+        types = _types_of(definitions[name], without(definitions, name))
+    elif values := [node["const"]] if "const" in node else _listed(node, "enum"):
+        types = [_TYPES.get(type(value), "null") for value in values]
+    elif (members := [_types_of(each, definitions) for each in _listed(node, "anyOf")]) and all(members):
+        types = [kind for member in members for kind in member]
+    else:
+        types = ["object"] if "properties" in node else ["array"] if node.keys() & {"items", "prefixItems"} else []
+    return types + ["null"] * bool(types and node.get("nullable"))
+
+
+def _choices_of(schema: Any) -> list[Any]:
+    """Null is left out, since gpt-oss's template would show it as the text "None"."""
+    node = _with_one_union(schema)
+    members = [_choices_of(each) for each in _listed(node, "anyOf")]
+    of_members = [value for member in members for value in member] if all(members) else []
+    values = [node["const"]] if "const" in node else _listed(node, "enum") or of_members
+    return list({repr(value): value for value in values if value is not None}.values())
+
+
+def _outline(members: list[Any], definitions: dict[str, Any]) -> dict[str, Any]:
+    """The types and the choices of a value that fits any of `members`. Their details are shown only once."""
+    union = {"anyOf": members}
+    outline = {"type": _types_of(union, definitions), "enum": _choices_of(union)}
+    return {key: value for key, value in outline.items() if value}
+
+
+def _listed(node: dict[str, Any], key: str) -> list[Any]:
+    return value if isinstance(value := node.get(key), list) else []
 
 
 def difference(tools: Toolset, expected: Toolset) -> str:
@@ -85,15 +139,10 @@ def difference(tools: Toolset, expected: Toolset) -> str:
 _Validator = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]
 
 
-def defuse_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    defused: dict[str, Any] = map_texts(defuse, schema)
-    return defused
-
-
 def argument_parser(schema: dict[str, Any], guard: Callable[[Any], None]) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """A tool's `parse`, which calls `guard` and then checks the schema."""
     # The empty registry keeps a `$ref` from being fetched.
-    validator = _Validator({key: value for key, value in schema.items() if key != "$schema"}, registry=Registry())
+    validator = _Validator(tidy_schema(schema), registry=Registry())
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
         guard(arguments)
@@ -121,10 +170,3 @@ def aliases(names: list[str]) -> dict[str, str]:
 
 def _is_usable(name: str) -> bool:
     return not is_reserved(name) and name != END_TURN and re.fullmatch(r"[\w.:/-]{1,128}", name) is not None
-
-
-def tidied(schema: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return tidy_schema(schema)
-    except (LookupError, AttributeError, RecursionError):  # references of a kind that pydantic does not write
-        return schema

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from agentenv_trl.core.content import trim_reply
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.outcome import Ending
 
@@ -36,7 +37,7 @@ class TurnText:
 
     @property
     def reply(self) -> str:
-        return _DONE.sub("", self.said).strip()
+        return trim_reply(_DONE.sub("", self.said))
 
     @property
     def tried_a_call(self) -> bool:

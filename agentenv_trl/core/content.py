@@ -23,6 +23,8 @@ _CONTROL_TOKEN = re.compile(
     r"|\[(?=/?(?:INST|TOOL_CALLS|TOOL_RESULTS|TOOL_CONTENT|AVAILABLE_TOOLS|SYSTEM_PROMPT|THINK|ARGS|CALL_ID|gMASK)\])"
 )
 _CUT = re.compile(r"\n\[cut: (\d{1,12}) more characters\]\Z")
+# Many tokenizers put a space before a word, so one space before a single line is no indentation.
+_BEFORE_REPLY = re.compile(r"\A(?:\s*\n)?(?: (?=\S.*\Z))?")
 ZERO_WIDTH_SPACE = "\u200b"
 
 # A server hangs up on a message that is too large, which would get the model out of a bad score. These limits keep
@@ -36,6 +38,31 @@ MAX_ARGUMENT_CHARS = 4_000_000  # In UTF-8, this also fits the 16 MiB that other
 def assistant_message(text: str = "", calls: Sequence[ToolCall] = ()) -> dict[str, Any]:
     requests = [{"type": "function", "function": {"name": name, "arguments": values}} for name, values in calls]
     return {"role": "assistant", "content": text, **({"tool_calls": requests} if requests else {})}
+
+
+def portable_messages(messages: Messages) -> Messages:
+    """The messages in the form that every chat template shows whole.
+
+    The opening system messages become one. A later one becomes the user's, and so does a result that follows no call.
+    """
+    portable: Messages = []
+    for message in messages:
+        role, last = message["role"], portable[-1] if portable else {}
+        if role in ("system", "developer"):
+            if last.get("role") == "system":
+                message = last | {"content": _paragraphs(portable.pop()["content"], message["content"])}
+            message = message | {"role": "user" if portable else "system"}
+        elif role == "tool" and not (last.get("tool_calls") or last.get("role") == "tool"):
+            message = {"role": "user", "content": message["content"]}
+        portable.append(message)
+    return portable
+
+
+def _paragraphs(*contents: Any) -> Any:
+    if not any(isinstance(content, list) for content in contents):
+        return joined(filter(None, contents), "\n\n")
+    first, second = (each if isinstance(each, list) else [{"type": "text", "text": each}] for each in contents)
+    return [*first, {"type": "text", "text": "\n\n"}, *second]
 
 
 def defuse(text: str) -> str:
@@ -93,7 +120,14 @@ def _simplify(pictures: dict[str, Picture], value: Any) -> Any:
     raise TypeError(f"JSON cannot hold an object of the type {type(value).__name__}. Return its text instead.")
 
 
-def fit_reply(text: str) -> str:
+def trim_reply(text: str) -> str:
+    """A reply loses the white space round it, except its first line's indentation, which code needs."""
+    return _BEFORE_REPLY.sub("", text.rstrip())
+
+
+def as_reply(text: str) -> str:
+    """What a world is given, however the reply came."""
+    text = trim_reply(text)
     return text if len(json.dumps(text)) <= MAX_REPLY_BYTES else shorten(text, MAX_ARGUMENT_CHARS)
 
 

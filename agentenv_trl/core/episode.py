@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import Messages, ToolCall, defuse, fit_reply, shorten
+from agentenv_trl.core.content import Messages, ToolCall, as_reply, defuse, shorten
 from agentenv_trl.core.errors import ToolError, WorldError
 from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
@@ -131,7 +131,7 @@ class Episode:
 
     def reply(self, text: str) -> AwaitableFuture[str | None]:
         """Answer the open turn, and give the user's next message, if there is one."""
-        return self._request(partial(self._plain_reply, fit_reply(text)), None)
+        return self._request(partial(self._plain_reply, as_reply(text)), None)
 
     def end(self, ending: Ending = Ending.STOPPED, reply: str = "") -> AwaitableFuture[Outcome]:
         """End after the calls already made, and score. On an episode that is over, this changes nothing."""
@@ -304,7 +304,7 @@ class Episode:
             raise ToolError("Invalid arguments. They must be a JSON object.")
         parsed = tool.parse(arguments)
         if name == END_TURN and self._takes_replies:
-            prompt = await self._take_reply(parsed["response"])
+            prompt = await self._take_reply(as_reply(parsed["response"]))
             return OVER if prompt is None else prompt
         result = await self._runner.call(tool, parsed, tool.timeout or self._settings.tool_timeout)
         return shorten(result, self._settings.max_result_chars)
@@ -345,7 +345,7 @@ class Episode:
         return prompt
 
     async def _end_with_reply(self, ending: Ending, reply: str) -> None:
-        reply = fit_reply(reply)
+        reply = as_reply(reply)
         if self._backend.hears_replies and ending in (Ending.REPLY, Ending.DONE):
             open_turn = self.turn
             await self._plain_reply(reply, is_last=True)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from agentenv_trl.core.content import MAX_ARGUMENT_CHARS
 from agentenv_trl.core.errors import SetupError, ToolError
+from agentenv_trl.core.json_schema import tidy_schema
 from agentenv_trl.core.tools import Mistakes, Tool
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -21,8 +22,6 @@ MARK = "__agentenv_tool__"
 MAX_DEPTH = 64
 _SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):[ \t]*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs")
-_LITERALS = ("default", "const", "enum", "examples")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -130,37 +129,6 @@ def _json_schema(model: type[BaseModel], descriptions: dict[str, str]) -> dict[s
         if name in descriptions:
             parameter["description"] = descriptions[name]
     return {"type": "object", **tidy}
-
-
-def tidy_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Drop titles, which only cost tokens, and inline references, which response parsers do not follow."""
-    definitions = schema.get("$defs", {})
-    recursive: dict[str, Any] = {}
-
-    def visit(node: Any, inside: tuple[str, ...]) -> Any:
-        if isinstance(node, list):
-            return [visit(item, inside) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if name := node.get("$ref", "").rpartition("/")[2]:
-            if name not in inside:
-                return visit({**definitions[name], **_without(node, "$ref")}, (*inside, name))
-            if name not in recursive:
-                recursive[name] = {}
-                recursive[name] = visit(definitions[name], (name,))
-        return {key: child(key, value, inside) for key, value in _without(node, "title", "discriminator").items()}
-
-    def child(key: str, value: Any, inside: tuple[str, ...]) -> Any:
-        if key in _SCHEMA_MAPS:
-            return {name: visit(item, inside) for name, item in value.items()}
-        return value if key in _LITERALS else visit(value, inside)
-
-    tidy: dict[str, Any] = visit(_without(schema, "$defs"), ())
-    return {**tidy, "$defs": recursive} if recursive else tidy
-
-
-def _without(node: dict[str, Any], *keys: str) -> dict[str, Any]:
-    return {key: value for key, value in node.items() if key not in keys}
 
 
 def map_texts(function: Callable[[str], str], schema: Any) -> Any:

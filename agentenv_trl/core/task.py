@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator, with_config
 from typing_extensions import TypedDict
 
-from agentenv_trl.core.content import joined
+from agentenv_trl.core.content import joined, portable_messages
 from agentenv_trl.core.images import Picture, picture_in, pictures_of, with_pictures
 
 
@@ -140,4 +140,4 @@ class Task(_Frozen):
         """The prompt as a fresh list of chat messages."""
         if isinstance(self.prompt, str):
             return [{"role": "user", "content": self.prompt}]
-        return [dict(message) for message in self.prompt]
+        return portable_messages([dict(message) for message in self.prompt])

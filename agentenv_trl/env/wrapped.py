@@ -62,7 +62,7 @@ class WrappedEnvironment(BaseEnvironment):
         self._leave()  # The last reservation is still at hand.
         key = uuid.uuid4().hex
         self._agentenv_reservation = backend.reservations[key] = Reservation(
-            _users_row(row, backend.rows[task.config["row"]], in_mix)
+            _users_row(row, backend.rows[task.config["row"]], task, in_mix)
         )
         return task.model_copy(update={"config": {**task.config, "reservation": key}})
 
@@ -108,10 +108,10 @@ async def _give_back(
         done.set_result(None)
 
 
-def _users_row(row: dict[str, Any], original: Mapping[str, Any], in_mix: bool) -> dict[str, Any]:
+def _users_row(row: dict[str, Any], original: Mapping[str, Any], task: Task, in_mix: bool) -> dict[str, Any]:
     """The row as plain TRL would pass it: with what the user did to `env.dataset` since, and without what we did."""
     ours: tuple[str, ...] = ("task_id", ROUTE, "environment") if in_mix else ("task_id", ROUTE)
-    if not isinstance(original.get("prompt"), list):
+    if not isinstance(original.get("prompt"), list) or row.get("prompt") == task.messages:
         ours += ("prompt",)
     # A mix fills in the columns of its other worlds with None.
     added = {key: value for key, value in row.items() if key not in ours and not (in_mix and value is None)}

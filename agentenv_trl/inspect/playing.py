@@ -128,7 +128,7 @@ class _Person(loop.Policy):
         if name == "/quit":
             return Action(ending=Ending.STOPPED)
         if name in ("/reply", "<done>"):
-            text = rest if name == "/reply" else line
+            text = line[len("/reply ") :] if name == "/reply" else line  # A reply keeps its indentation.
             return action_of(assistant_message(text), read_turn(text))
         if name.startswith("/"):
             _print(_HELP, "dim")

@@ -71,8 +71,10 @@ class Conversation:
         self._has_left = False
         # The user's model writes as "assistant", so the roles are swapped.
         swapped = {"user": "assistant", "assistant": "user"}
+        # `task.messages` would pass a later system message off as the user's own.
+        opening: Any = task.messages if isinstance(task.prompt, str) else task.prompt
         self._lines: list[Line] = [
-            (swapped[message["role"]], message["content"]) for message in task.messages if message["role"] in swapped
+            (swapped[message["role"]], message["content"]) for message in opening if message["role"] in swapped
         ]
 
     async def answer(self, reply: str) -> str | None:

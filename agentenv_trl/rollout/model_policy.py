@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from agentenv_trl.chat.messages import images_in
-from agentenv_trl.chat.renderer import Renderer
-from agentenv_trl.chat.requests import ChatRequest, Reply, RequestError, out_of_tokens
+from agentenv_trl.chat.renderer import RefusedMessagesError, Renderer
+from agentenv_trl.chat.requests import UNSUPPORTED, ChatRequest, Reply, RequestError, out_of_tokens
 from agentenv_trl.chat.stops import TurnFormat
 from agentenv_trl.chat.tokens import Segment, Tokens, Tools
 from agentenv_trl.chat.turns import action_of
@@ -142,6 +142,8 @@ class ModelPolicy(Policy):
                 fits = tokens.start_from(request.messages, request.tools, is_free=not self._conversations)
             else:
                 fits = tokens.add_context(request.messages, request.tools)
+        except RefusedMessagesError as error:
+            raise RequestError(str(error), UNSUPPORTED, "messages") from None
         except SetupError:
             raise
         except Exception as error:  # A template is a program, and can raise anything.

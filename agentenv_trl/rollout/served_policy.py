@@ -17,7 +17,7 @@ from agentenv_trl.chat.requests import ChatRequest, Reply, out_of_tokens
 from agentenv_trl.chat.served import ServedTurn, ServedTurns
 from agentenv_trl.chat.tokens import Segment, Tools
 from agentenv_trl.chat.turns import STOP, action_of
-from agentenv_trl.core.content import Messages
+from agentenv_trl.core.content import Messages, portable_messages
 from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.outcome import Ending
@@ -137,7 +137,7 @@ class ServedPolicy(Policy):
         return await self._ask(tools, room)
 
     def _request(self, messages: Messages, room: int) -> dict[str, Any]:
-        sampling, seed = self._sampling, self._seed + len(self._sent)
+        sampling, seed, messages = self._sampling, self._seed + len(self._sent), portable_messages(messages)
         request: dict[str, Any] = {"model": self._model, "messages": messages, "max_tokens": room, "seed": seed}
         request |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0.0}
         request["repetition_penalty"] = sampling.repetition_penalty

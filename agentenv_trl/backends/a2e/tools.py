@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from agentenv_trl.backends.a2e.protocol import Message, checked
 from agentenv_trl.backends.a2e.sessions import HostSession
 from agentenv_trl.backends.a2e.world import A2EOptions, HostWorld
-from agentenv_trl.chat.schemas import argument_parser, defuse_schema
+from agentenv_trl.chat.schemas import argument_parser, as_parameters
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.keywords import did_you_mean
@@ -107,7 +107,7 @@ def _host_tool(definition: Definition) -> Tool:
     async def use(world: HostWorld, /, **arguments: Any) -> str:
         return await world.play(partial(world.use_tool, definition.name, arguments))
 
-    return Tool(definition.name, defuse(definition.description or ""), defuse_schema(schema), use, parse)
+    return Tool(definition.name, defuse(definition.description or ""), as_parameters(schema), use, parse)
 
 
 def _object_schema(parameters: dict[str, Parameter]) -> Message:

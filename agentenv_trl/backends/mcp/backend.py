@@ -13,7 +13,7 @@ from agentenv_trl.backends.mcp.client_files import read_servers
 from agentenv_trl.backends.mcp.config import McpOptions, Server, Servers, names_workspace
 from agentenv_trl.backends.mcp.pool import Files, Listings, RunningServers, ServerPool
 from agentenv_trl.backends.mcp.world import McpWorld, Route
-from agentenv_trl.chat.schemas import aliases, argument_parser, defuse_schema, tidied
+from agentenv_trl.chat.schemas import aliases, argument_parser, as_parameters
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import defuse
@@ -177,11 +177,10 @@ def _offer(listings: Listings, in_workspace: set[str], mistakes: Any) -> tuple[d
         wanted = names[server, own_name]
         if (name := usable[wanted]) in routes:
             raise SetupError(f"Two tools would both be called {wanted!r}. Give one of their servers another name.")
-        schema = {key: value for key, value in tool["inputSchema"].items() if key != "$schema"}
-        routes[name] = Route(server, own_name, tuple(schema.get("required") or ()), server in in_workspace)
+        schema, parameters = tool["inputSchema"], as_parameters(tool["inputSchema"])
+        routes[name] = Route(server, own_name, tuple(parameters.get("required") or ()), server in in_workspace)
         description, parse = defuse(tool.get("description") or ""), argument_parser(schema, check_arguments)
-        shown = defuse_schema({"type": "object", "properties": {}} | tidied(schema))
-        tools.append(Tool(name, description, shown, partial(_call, name), parse, mistakes=mistakes))
+        tools.append(Tool(name, description, parameters, partial(_call, name), parse, mistakes=mistakes))
     return routes, tuple(tools)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from agentenv_trl.backends.openenv.connection import StepResult, bad_reply
 from agentenv_trl.chat import schemas
-from agentenv_trl.chat.schemas import aliases, argument_parser, defuse_schema, tidied
+from agentenv_trl.chat.schemas import aliases, argument_parser, as_parameters
 from agentenv_trl.core.content import as_text, defuse, joined
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import Picture, picture_in
-from agentenv_trl.core.signatures import check_arguments
+from agentenv_trl.core.signatures import check_arguments, map_texts
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 
 STEP = "step"
@@ -62,11 +62,11 @@ class ServerTools:
 
     def _shown(self, name: str, alias: str, remote: RemoteTool) -> Tool:
         run = _take_action if self.takes_actions else partial(_call_tool, name)
-        description, schema = defuse(remote.description), defuse_schema(remote.schema)
-        if self.served:
-            timeout = self.timeouts.get(name)
+        description, schema = defuse(remote.description), remote.schema
+        if self.served:  # Its schemas are a world's own, and so are tidy already.
+            timeout, schema = self.timeouts.get(name), map_texts(defuse, schema)
             return Tool(alias, description, schema, run, timeout=timeout and timeout + _NETWORK_SECONDS)
-        return Tool(alias, description, schema, run, argument_parser(remote.schema, check_arguments))
+        return Tool(alias, description, as_parameters(schema), run, argument_parser(schema, check_arguments))
 
     def check_same(self, listing: Any, task_id: str) -> None:
         """Stop the run if an episode is offered other tools than the model is shown."""
@@ -109,8 +109,7 @@ def _action_fields(schema: dict[str, Any]) -> dict[str, Any]:
     metadata = properties.get("metadata")
     if isinstance(metadata, dict) and metadata.get("type") == "object" and "metadata" not in schema.get("required", ()):
         del properties["metadata"]
-    fields |= {"type": "object", "properties": properties}
-    return tidied(fields)
+    return fields | {"type": "object", "properties": properties}
 
 
 def observation_text(step: StepResult) -> str:

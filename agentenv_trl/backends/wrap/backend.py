@@ -7,15 +7,16 @@ import re
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any, ClassVar
 
 from agentenv_trl.backends.wrap.instances import Instance, InstancePool, has_close
+from agentenv_trl.chat.messages import has_only_text, without_text_blocks
 from agentenv_trl.chat.schemas import ShownTool
 from agentenv_trl.core import runtime
 from agentenv_trl.core.backend import Backend
-from agentenv_trl.core.content import joined, shorten
+from agentenv_trl.core.content import Messages, joined, portable_messages, shorten
 from agentenv_trl.core.errors import SetupError, ToolError, logger
 from agentenv_trl.core.images import picture_in
 from agentenv_trl.core.score import NO_SCORE
@@ -107,9 +108,15 @@ class WrapBackend(Backend):
 
     def row(self, task: Task) -> dict[str, Any]:
         row = dict(self.rows[task.config["row"]])
-        if not isinstance(row.get("prompt"), list):  # TRL can call tools only in a conversation.
-            row["prompt"] = task.messages
+        messages = portable_messages(_messages_in(row))  # TRL can call tools only in a conversation.
+        as_text = without_text_blocks(messages)
+        row["prompt"] = messages if as_text == messages or self._needs_blocks else as_text
         return {**row, ROUTE: task.id} if "task_id" in row else row
+
+    @cached_property
+    def _needs_blocks(self) -> bool:
+        """A column cannot hold both texts and lists, so one image block keeps the blocks of every row."""
+        return not all(has_only_text(message.get("content")) for row in self.rows for message in _messages_in(row))
 
     def definition(self) -> dict[str, Any]:
         return {"world": self.cls, "environment": self.factory}
@@ -228,10 +235,10 @@ def _tool(cls: type, attribute: str) -> Tool:
 def _task(index: int, row: object, split: str) -> Task:
     if not isinstance(row, Mapping):
         raise SetupError(f"Row {index} is {row!r:.80}. Each row must be a dict of columns, such as {{'prompt': ...}}.")
-    prompt = row.get("prompt") or ""
     try:
+        prompt = "" if row.get("prompt") is None or not len(row["prompt"]) else row["prompt"]
         if not isinstance(prompt, str):
-            prompt = [_plain_message(message) for message in prompt]
+            prompt = [_plain_message(message) for message in _messages_in(row)]
         return RowTask(id=str(index), prompt=prompt, split=split, config={"row": index})
     except (TypeError, KeyError, AttributeError, ValueError):
         raise SetupError(
@@ -239,18 +246,28 @@ def _task(index: int, row: object, split: str) -> Task:
         ) from None
 
 
+def _messages_in(row: Mapping[str, Any]) -> Messages:
+    """The row's prompt as a list of messages. pandas gives NumPy arrays in the place of lists."""
+    prompt = row.get("prompt")
+    if prompt is None or isinstance(prompt, str) or not len(prompt):
+        return [{"role": "user", "content": prompt if isinstance(prompt, str) else ""}]
+    return [
+        {key: value.tolist() if hasattr(value, "tolist") else value for key, value in message.items()}
+        for message in prompt
+    ]
+
+
 def _plain_message(message: Mapping[str, Any]) -> dict[str, str]:
     """A text-only copy of a message, for play by hand and for traces. A trainer gets the row's own prompt."""
-    role, content = message["role"], message.get("content") or ""
-    if not isinstance(content, str):
+    role = {"system": "system", "developer": "system", "assistant": "assistant"}.get(message["role"], "user")
+    if not isinstance(content := message.get("content") or "", str):
         content = "".join(block.get("text") or "" for block in content)
-    return {"role": role if role in ("system", "assistant") else "user", "content": content}
+    return {"role": role, "content": content}
 
 
 def unshown_question(row: Mapping[str, Any]) -> str | None:
     """The column that seems meant as the prompt, if the row's `prompt` has no text from the user."""
-    prompt = row.get("prompt") or ""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else map(_plain_message, prompt)
+    messages = map(_plain_message, _messages_in(row))
     if any(message["role"] == "user" and message["content"].strip() for message in messages):
         return None
     named = (name for name in row if name != "prompt" and _QUESTION.fullmatch(str(name).strip()))

@@ -161,7 +161,10 @@ def test_tasks_come_from_the_task_api_and_tools_keep_their_schema(interview):
         assert [message["content"] for message in task.messages] == ["Be brief.", "Question 0?"]
         tools = schemas(env, "q0")
         assert list(tools) == ["end_turn", "fail", "note", "remote_get_reward"]
-        assert tools["note"] == {"name": "note", "description": '"""; raise SystemExit #', "parameters": NOTE_SCHEMA}
+        word, kind = {"type": "string", "maxLength": 5}, {"type": "string", "enum": ["a", "b"]}
+        properties = NOTE_SCHEMA["properties"] | {"self": word, "kind": kind}
+        parameters = {"type": "object", "properties": properties, "required": ["self"]}
+        assert tools["note"] == {"name": "note", "description": '"""; raise SystemExit #', "parameters": parameters}
         outcome = play(env, "q0", ("remote_get_reward", {}), ("note", {"self": "hi"}), ("note", {"self": "too long"}))
     assert results(outcome)[:2] == ["get_reward {}", "note {'self': 'hi'}"]
     assert outcome.calls[2].mistake
