@@ -74,8 +74,12 @@ def takes(function: Any, parameters: str) -> bool:
 
 
 def is_trls_own(function: Any) -> bool:
-    """`functools.wraps` copies a function's name and module, and so only its globals show where it was written."""
-    is_own = getattr(function, "__globals__", {}).get("__name__", "").startswith("trl.")
+    """`functools.wraps` copies a function's name and module, and so only its globals show where it was written.
+
+    TRL's experimental trainers, such as GMPO's, change the loss just as a user's subclass would.
+    """
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    is_own = module.startswith("trl.") and not module.startswith("trl.experimental.")
     return is_own and (not hasattr(function, "__wrapped__") or is_trls_own(function.__wrapped__))
 
 

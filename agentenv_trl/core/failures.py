@@ -18,6 +18,7 @@ Faults = tuple[type[BaseException] | re.Pattern[str], ...]
 """The option `faults`. A pattern is for a server's message, or is the name of a type as the figures show it."""
 
 _MAX_TRACEBACK_CHARS = 32_000
+_MODULE = re.compile(r"\A(?:\w+\.)+")
 _BEFORE_THE_FIRST_MOVE = ("reset", "expert")
 _MACHINE_IS_FULL = (errno.ENFILE, errno.ENOSPC, errno.EDQUOT)
 """Memory is not among these, since one huge request of the model's is refused in the same way."""
@@ -109,7 +110,10 @@ class FailureRule:
         if isinstance(error, OSError) and error.errno == errno.EMFILE and not self.has_own_process:
             return True
         names = {_type_of(error), *(kind.__name__ for kind in type(error).__mro__)}
-        return any(isinstance(error, each) if isinstance(each, type) else each.pattern in names for each in self.faults)
+        return any(
+            isinstance(error, each) if isinstance(each, type) else _MODULE.sub("", each.pattern) in names
+            for each in self.faults
+        )
 
 
 def names_of(faults: Faults) -> list[str]:

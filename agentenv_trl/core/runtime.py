@@ -12,20 +12,6 @@ from agentenv_trl.core.threads import ElasticExecutor
 
 T = TypeVar("T")
 
-MAX_LOOKUPS = 16
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    """Looking up a host's name takes a thread. Look-ups take turns, so a batch of connections needs only a few."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lookups = asyncio.Semaphore(MAX_LOOKUPS)
-
-    async def getaddrinfo(self, *args: Any, **kwargs: Any) -> Any:
-        async with self._lookups:
-            return await super().getaddrinfo(*args, **kwargs)
-
 
 class LoopThread:
     """An event loop on a thread of its own. It starts at first use, and a forked process starts its own."""
@@ -49,7 +35,7 @@ class LoopThread:
         return loop
 
     def _start(self) -> asyncio.AbstractEventLoop:
-        loop = _Loop()
+        loop = asyncio.new_event_loop()
         # asyncio's own pool has a few threads, which would queue the `to_thread` calls of a large batch.
         loop.set_default_executor(ElasticExecutor())
         self.thread = threading.Thread(target=_run_forever, args=[loop], name=self._name, daemon=True)

@@ -16,6 +16,7 @@ from functools import cache
 from typing import Any, ClassVar, cast
 
 from agentenv_trl.backends.wrap.backend import Reservation
+from agentenv_trl.backends.wrap.view import quiet_subclass
 from agentenv_trl.chat.messages import as_blocks, without_optional
 from agentenv_trl.chat.schemas import difference
 from agentenv_trl.core import runtime
@@ -213,8 +214,8 @@ def environment_class(spec: ClassSpec) -> type[BaseEnvironment]:
         toolset = spec.suite.toolset(spec.sample)
         namespace = {name: _method(tool) for name, tool in toolset.items()}
         bases = spec.base._bases(spec.suite)
-        made: Any = _metaclass(type(bases[-1]))(spec.name, bases, {**namespace, "_spec": spec, "_toolset": toolset})
-        cls = _classes[spec.uid] = made
+        members = {**namespace, "_spec": spec, "_toolset": toolset}
+        cls = _classes[spec.uid] = quiet_subclass(_metaclass(type(bases[-1])), spec.name, bases, members)
     return cls
 
 

@@ -1,11 +1,12 @@
 """The class that TRL is handed in place of the user's. It keeps each instance as it is until its rewards are in."""
 
+import inspect
 import uuid
 from collections.abc import Mapping
 from typing import Any, cast
 
 from agentenv_trl.backends.wrap.backend import ROUTE, Reservation, WrapBackend
-from agentenv_trl.backends.wrap.view import HIDDEN, blank_subclass, read, read_failed
+from agentenv_trl.backends.wrap.view import Hidden, blank_subclass, read, read_failed
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
 from agentenv_trl.core.outcome import Ending
@@ -27,6 +28,11 @@ class WrappedEnvironment(BaseEnvironment):
     def _agentenv_backend(self) -> WrapBackend:
         return cast(WrapBackend, self._spec.suite.backend)
 
+    @property
+    def _agentenv_instance(self) -> Any:
+        runtime.wait(self._playing().opened)
+        return self._agentenv_reservation and self._agentenv_reservation.instance
+
     @classmethod
     def _bases(cls, suite: Suite) -> tuple[type, ...]:
         return cls, blank_subclass(cast(WrapBackend, suite.backend).cls)
@@ -42,7 +48,7 @@ class WrappedEnvironment(BaseEnvironment):
 
     def __setattr__(self, name: str, value: Any) -> None:
         reservation = self._agentenv_reservation
-        if reservation is None or getattr(type(self), name, HIDDEN) is not HIDDEN:
+        if reservation is None or not isinstance(inspect.getattr_static(type(self), name, Hidden(None)), Hidden):
             return super().__setattr__(name, value)
         runtime.wait(self._playing().opened)
         return None if reservation.instance is None else setattr(reservation.instance.target, name, value)
@@ -59,7 +65,7 @@ class WrappedEnvironment(BaseEnvironment):
     def _task_for(self, row: dict[str, Any]) -> Task:
         backend, in_mix = self._agentenv_backend, bool(self._spec.suite.prefix)
         task = super()._task_for({"task_id": row[ROUTE]} if ROUTE in row and not in_mix else row)
-        self._leave()  # The last reservation is still at hand.
+        self._leave()  # This frees the last reservation, so it must come before the new one replaces that.
         key = uuid.uuid4().hex
         self._agentenv_reservation = backend.reservations[key] = Reservation(
             _users_row(row, backend.rows[task.config["row"]], task, in_mix)

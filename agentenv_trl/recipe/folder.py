@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list
+from transformers import TrainingArguments
+from trl import GRPOConfig
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.data.streams import SAMPLE
@@ -27,11 +29,16 @@ _PLAYING = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs"),
     *("max_completion_length", "max_tool_calling_iterations", "chat_template_kwargs"),
 )
+_HOW_IT_RUNS = re.compile(
+    r"vllm_(?!importance).*|use_vllm|log_.*|.*transformers_.*|.*_eval|num_completions_to_print|ds3_.*|cache_.*"
+    r"|pad_to_.*|model_init_kwargs|trust_remote_code|generation_batch_size|steps_per_generation"
+)
+_GRPOS_OWN = GRPOConfig.__dataclass_fields__.keys() - TrainingArguments.__dataclass_fields__.keys()
 _LEARNING = (
-    *("learning_rate", "lr_scheduler_type", "warmup_steps", "optim", "weight_decay", "max_grad_norm"),
-    *("adam_beta1", "adam_beta2", "adam_epsilon", "beta", "loss_type", "epsilon", "epsilon_high", "scale_rewards"),
-    *("importance_sampling_level", "mask_truncated_completions", "num_iterations", "num_generations"),
+    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "optim", "weight_decay"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm"),
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
+    *sorted(name for name in _GRPOS_OWN if name not in _PLAYING and not _HOW_IT_RUNS.fullmatch(name)),
 )
 _SAMPLING_OF_TASKS = ("adaptive_sampling", "refill")
 _NOT_DEFINING = (

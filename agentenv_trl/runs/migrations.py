@@ -16,7 +16,7 @@ def _is_current(stored: Stored, current: int, path: Path) -> bool:
     if (version := stored["version"]) not in range(1, current + 1):
         raise SetupError(
             f"{path} is of version {version!r:.20}, and this release of agentenv_trl reads up to version {current}. "
-            "Upgrade it, with `pip install --upgrade agentenv-trl`."
+            "Upgrade it from a newer checkout."
         )
     return bool(version == current)
 

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import io
 import os
 import pickle
 import threading
@@ -83,7 +84,24 @@ class _FunctionService:
         value, error = capture(pickle.loads(pickled))
         if error is not None:  # Pickle drops a traceback, but keeps a note.
             error.add_note("In the worker:\n" + "".join(traceback.format_tb(error.__traceback__)))
-        return cloudpickle.dumps((value, error))
+        _AnswerPickler(answer := io.BytesIO()).dump((value, error))
+        return answer.getvalue()
+
+
+class _AnswerPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """`faults` goes by an exception's type and its cause. Pickle drops the cause, and fails on many an `__init__`."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, BaseException):
+            return _rebuilt_exception, (type(value), value.args, vars(value), value.__cause__)
+        return super().reducer_override(value)
+
+
+def _rebuilt_exception(kind: Any, arguments: tuple[Any, ...], attributes: dict[str, Any], cause: Any) -> Any:
+    error = kind.__new__(kind, *arguments) if inspect.isfunction(kind.__init__) else kind(*arguments)
+    error.args, error.__cause__ = arguments, cause
+    vars(error).update(attributes)
+    return error
 
 
 _main_threads = FunctionWorkers()

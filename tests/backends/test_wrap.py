@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import copy
 import dataclasses
 import functools
 import gc
@@ -495,3 +496,31 @@ class Undocumented(Counter):
 def test_a_set_up_that_cannot_work_says_why(arguments, options, message):
     with pytest.raises(SetupError, match=message), AgentEnv.wrap(*arguments, **options) as env:
         env.episode("0").result()
+
+
+def test_a_reward_function_sees_a_class_with_constants_items_and_a_registry_as_it_is():
+    registry = {}
+
+    class Registered(type):
+        def __init__(cls, name, *others):
+            registry[name] = cls
+
+    class Board(dict, metaclass=Registered):
+        MAX = 5
+
+        def reset(self, **row) -> None:
+            self["won"] = 1
+
+    def look(environments, **columns):
+        seen.extend((type(each).MAX, len(each), "won" in each, each["won"]) for each in environments)
+        return [0]
+
+    def keep_a_copy(environments, **columns):
+        return seen.append(copy.deepcopy(environments[0])) or [0]
+
+    seen = []
+    with AgentEnv.wrap(Board, [{"prompt": "Play."}]) as env:
+        (rollout := env.factory()).reset(**env.dataset[0])
+        for function in (look, skip_faults(look), skip_faults(keep_a_copy)):
+            function(environments=[rollout])
+    assert (seen, type(seen[2]), registry) == ([(5, 1, True, 1), (5, 1, True, 1), {"won": 1}], Board, {"Board": Board})

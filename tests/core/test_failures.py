@@ -72,6 +72,7 @@ def test_the_same_exception_before_the_first_move_is_a_fault():
         (OSError(errno.EMFILE, "Too many open files"), (), "tool_error"),
         (ConnectionResetError(), ConnectionError, "tool_error"),
         (ConnectionResetError(), "ConnectionError", "tool_error"),
+        (ConnectionResetError(), "builtins.ConnectionError", "tool_error"),
         (ExceptionGroup("tasks", [ValueError(), wrapped(KeyError())]), [KeyError], "tool_error"),
     ],
 )

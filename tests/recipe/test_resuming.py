@@ -130,6 +130,12 @@ def test_a_variable_that_play_has_changed_makes_another_run(tmp_path, capsys):
     assert "holds this run, finished" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("setting", [{"entropy_coef": 0.1}, {"shuffle_dataset": False}], ids=str)
+def test_any_setting_of_grpo_makes_another_run(folder, setting):
+    with pytest.raises(SetupError, match=f"holds another run .{next(iter(setting))} was"):
+        cell(scoring(0.0), output_dir=str(folder.rename(folder.with_name("named"))), **setting)
+
+
 def test_another_release_resumes_the_run_and_measures_it_again(folder, capsys):
     stored = summary(folder)
     stored["made_from"]["release"] = "0.0.1"

@@ -7,6 +7,7 @@ import torch
 import transformers
 from peft import LoraConfig
 
+from agentenv_trl import AgentGRPOTrainer
 from agentenv_trl.recipe.options import CHECKPOINTING
 from agentenv_trl.trl.adapter import BatchRow
 from agentenv_trl.trl.learning.prefix_tree import PrefixTree
@@ -216,6 +217,15 @@ def test_a_loss_of_the_users_own_sees_every_rollout(method, caplog):
         trainer.train()
     assert seen == [16]
     assert notices(caplog) == ["Learning as TRL does, from every token, because the loss was overridden."]
+
+
+def test_the_loss_of_an_experimental_trainer_counts_as_overridden():
+    from trl.experimental.gmpo import GMPOTrainer
+
+    class Both(AgentGRPOTrainer, GMPOTrainer):
+        pass
+
+    assert object.__new__(Both)._override_of("loss") == "the loss was overridden"
 
 
 @pytest.mark.parametrize("script", [dice_script, [call("earn", amount=-1, note="")]], ids=["equal", "unscored"])

@@ -164,3 +164,22 @@ def test_what_cannot_reach_a_main_thread_says_why():
     lock = threading.Lock()
     with pytest.raises(SetupError, match="must pickle"):
         outcome_of(env_for("wrapped", "tool", on_main_thread(lambda answer: lock.locked())))
+
+
+class DownError(Exception):
+    def __init__(self, url, status):
+        super().__init__(f"{url} answered {status}")
+
+
+@on_main_thread
+def grade_elsewhere(is_wrapped):
+    if is_wrapped:
+        raise RuntimeError("The grader failed.") from ConnectionError()
+    raise DownError("grader", 503)
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_fault_is_still_one_when_it_comes_back_from_the_worker(is_wrapped):
+    rows, faults = [{"question": "?"}], [DownError, ConnectionError]
+    with AgentEnv.from_dataset(rows, reward=lambda reply, row: grade_elsewhere(is_wrapped), faults=faults) as env:
+        assert env.episode("train-0").result().fault is not None

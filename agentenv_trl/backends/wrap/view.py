@@ -4,20 +4,31 @@ import asyncio
 import inspect
 import math
 import numbers
-import types
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, SupportsIndex, cast
 
 from agentenv_trl.backends.wrap.instances import Instance
 from agentenv_trl.core import runtime
 
-HIDDEN = property()
-"""Reading a property that has no getter falls through to `__getattr__`."""
+_CONTAINER_METHODS = ("__len__", "__contains__", "__getitem__", "__iter__")
+
+
+class Hidden:
+    """Reading this from an object falls through to `__getattr__`. The class still shows its constants."""
+
+    def __init__(self, member: object) -> None:
+        self._shown = self if callable(member) or hasattr(member, "__get__") else member
+
+    def __get__(self, instance: object, owner: type) -> object:
+        if instance is not None:
+            raise AttributeError
+        return self._shown
 
 
 class _Stateless:
-    """It stands before the user's class, so that none of that class's hooks run for an object that is not theirs."""
+    """This comes first among the bases, so that the user's `__new__` and `__del__` do not run for our objects."""
 
     __getattribute__, __setattr__ = object.__getattribute__, object.__setattr__
     __eq__, __hash__, __repr__ = object.__eq__, object.__hash__, object.__repr__
@@ -38,8 +49,21 @@ class _Stateless:
 @cache
 def blank_subclass(cls: type) -> type:
     """A subclass that hides the members of `cls`. Reward functions tell the worlds of a mix apart with `isinstance`."""
-    hidden = {name: HIDDEN for name in dir(cls) if not name.startswith("__")}
-    return types.new_class(cls.__name__, (_Stateless, cls), exec_body=lambda namespace: namespace.update(hidden))
+    hidden = {name: Hidden(inspect.getattr_static(cls, name, None)) for name in dir(cls) if not name.startswith("__")}
+    # A `dict` or a `list` among the bases would answer from our own object, which is empty.
+    built_in = (name for name in _CONTAINER_METHODS if inspect.ismethoddescriptor(getattr(cls, name, None)))
+    forwarded = {name: _forwarding(name) for name in built_in}
+    return cast(type, quiet_subclass(type(cls), cls.__name__, (_Stateless, cls), hidden | forwarded))
+
+
+def quiet_subclass(metaclass: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> Any:
+    """Make a class without running the user's metaclass, which might register it in place of theirs."""
+    maker: Any = ABCMeta if issubclass(metaclass, ABCMeta) else type
+    return maker.__new__(metaclass, name, bases, namespace)
+
+
+def _forwarding(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments: getattr(self._agentenv_instance.target, name)(*arguments)
 
 
 class _View:
@@ -54,6 +78,10 @@ class _View:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._agentenv_instance.target, name, value)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A copy of the view is a copy of the instance."""
+        return self._agentenv_instance.target.__reduce_ex__(protocol)
+
     @property
     def __dict__(self) -> Any:  # type: ignore[override]
         return vars(self._agentenv_instance.target)
@@ -61,7 +89,7 @@ class _View:
 
 @cache
 def _view_class(cls: type) -> type:
-    return types.new_class(cls.__name__, (_View, blank_subclass(cls)))
+    return cast(type, quiet_subclass(type(cls), cls.__name__, (_View, blank_subclass(cls)), {}))
 
 
 def view_of(instance: Instance) -> object:

@@ -213,29 +213,21 @@ def our_threads():
     return sum(thread.name.startswith("agentenv") for thread in threading.enumerate())
 
 
-@pytest.mark.parametrize(("host", "for_lookups"), [("127.0.0.1", 0), ("localhost", runtime.MAX_LOOKUPS)])
-def test_games_take_no_threads(host, for_lookups):
-    with plain() as running, AgentEnv(running.url.replace("127.0.0.1", host), TASKS) as env:
+def test_games_take_no_threads():
+    with plain() as running, AgentEnv(running.url, TASKS) as env:
         before = our_threads()
         games = [env.episode("to-3") for _ in range(40)]
         assert {game.call("step", amount=1) for game in games} == {"count = 1"}
-        assert our_threads() <= before + for_lookups
+        assert our_threads() <= before
 
 
-def test_a_thousand_slow_lookups_take_few_threads_and_hold_up_no_other_work(monkeypatch):
+def test_no_lookup_of_a_name_waits_for_another(monkeypatch):
     async def look_up_all():
-        loop = asyncio.get_running_loop()
-        lookups = asyncio.gather(*(loop.getaddrinfo("localhost", 80) for _ in range(1000)))
-        await asyncio.sleep(0)
-        threads = await asyncio.to_thread(our_threads)
-        answered.set()
-        return threads, len(await lookups)
+        return await asyncio.gather(*(asyncio.get_running_loop().getaddrinfo("localhost", 80) for _ in range(100)))
 
-    answered = threading.Event()
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: answered.wait(60))
-    before = runtime.run(asyncio.to_thread(our_threads))
-    threads, answers = runtime.run(look_up_all())
-    assert (threads <= before + runtime.MAX_LOOKUPS, answers) == (True, 1000)
+    together = threading.Barrier(100)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: together.wait(60))
+    assert sorted(runtime.run(look_up_all())) == list(range(100))
 
 
 def test_games_through_cuts_stalls_garbage_and_a_restart():
