@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from agentenv_trl.inspect.evaluation.comparison import compare
     from agentenv_trl.inspect.playing import play
     from agentenv_trl.inspect.reports import report
-    from agentenv_trl.inspect.reuse import filter_by_pass_rate, good_episodes, sft_from_traces
-    from agentenv_trl.runs.records import read_traces
+    from agentenv_trl.inspect.training_data import filter_by_pass_rate, good_episodes, sft_from_traces
+    from agentenv_trl.runs.trace_reader import read_traces
     from agentenv_trl.serve import serving
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
     from agentenv_trl.trl.warm_start import expert_dataset
@@ -42,12 +42,12 @@ _LAZY = {
     "check": "inspect.checks",
     "compare": "inspect.evaluation.comparison",
     "evaluate": "inspect.evaluation",
-    "filter_by_pass_rate": "inspect.reuse",
-    "good_episodes": "inspect.reuse",
+    "filter_by_pass_rate": "inspect.training_data",
+    "good_episodes": "inspect.training_data",
     "play": "inspect.playing",
-    "read_traces": "runs.records",
+    "read_traces": "runs.trace_reader",
     "report": "inspect.reports",
-    "sft_from_traces": "inspect.reuse",
+    "sft_from_traces": "inspect.training_data",
     "RemoteWorld": "backends.openenv",
     "serving": "serve",
     "outcomes_of": "env.rewards",

@@ -20,12 +20,12 @@ from rich.text import Text
 
 import agentenv_trl
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.flags import FlagParser
-from agentenv_trl.core.keywords import did_you_mean, keywords_from_pairs
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.env.sources import SOURCE_HELP
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout.health import TooManyFaultsError
+from agentenv_trl.utils.flags import FlagParser
+from agentenv_trl.utils.keywords import did_you_mean, keywords_from_pairs
 
 if TYPE_CHECKING:
     from agentenv_trl.inspect.checks import Finding

@@ -9,7 +9,7 @@ from pathlib import Path
 from agentenv_trl import Call, Ending, Fault, Outcome, Task
 from agentenv_trl.inspect.reports import report as write_report
 from agentenv_trl.rollout.results import EpisodeRecord
-from agentenv_trl.runs.traces import TraceWriter
+from agentenv_trl.runs.trace_writer import TraceWriter
 from agentenv_trl.worlds import wordle
 from benchmarks.figures import report
 from tests.inspect.browsers import find_browser, launch

@@ -9,7 +9,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, cli
 from agentenv_trl.inspect.playing import parse_arguments, play
-from agentenv_trl.runs.records import read_traces
+from agentenv_trl.runs.trace_reader import read_traces
 from tests.support.training import call, tiny_tokenizer, train
 from tests.support.worlds import Counter, counter_tasks
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from agentenv_trl.core import extras
+from agentenv_trl.utils import extras
 from tests.support.recipes import ROOT
 
 PROGRAM = """

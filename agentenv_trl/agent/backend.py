@@ -15,8 +15,8 @@ from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
+from agentenv_trl.workers.capacity import Places
 from agentenv_trl.workers.interface import checked_runner_kwargs
-from agentenv_trl.workers.places import Places
 from agentenv_trl.workers.processes import FORKS_SAFELY, ProcessOptions, ProcessPool
 
 if TYPE_CHECKING:

@@ -15,14 +15,14 @@ from agentenv_trl.agent.chat_completions import Endpoint
 from agentenv_trl.core import runtime
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.failures import Crash, FailureRule, Fault, exceptions_behind
-from agentenv_trl.core.runner import GRACE_SECONDS, with_own_config
 from agentenv_trl.core.runtime import LoopThread
 from agentenv_trl.core.score import Score, checked_score
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.threads import Returned, capture, capture_async
 from agentenv_trl.core.world import World
+from agentenv_trl.core.world_runner import GRACE_SECONDS, with_own_config
+from agentenv_trl.workers.capacity import Places
 from agentenv_trl.workers.interface import Worker, WorkerPool
-from agentenv_trl.workers.places import Places
 
 Agent = Callable[[Task, Endpoint], Any]
 

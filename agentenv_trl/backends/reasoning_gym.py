@@ -8,9 +8,9 @@ from fractions import Fraction
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.extras import require
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.kit.graders.answers import FinalAnswer, Form
+from agentenv_trl.utils.extras import require
+from agentenv_trl.utils.keywords import did_you_mean
 from agentenv_trl.workers.calls import FunctionWorkers
 
 SYSTEM_PROMPT = "Work the problem out. Then give only your final answer between <answer> and </answer>."

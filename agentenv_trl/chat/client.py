@@ -17,7 +17,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, ret
 from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.hosts import is_loopback
-from agentenv_trl.core.retries import backoff
+from agentenv_trl.utils.retries import backoff
 
 if TYPE_CHECKING:
     import httpx

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from transformers.utils import find_adapter_config_file, has_file
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.trl_internals import create_model_from_path
+from agentenv_trl.utils.trl_helpers import create_model_from_path
 
 
 def base_model(name: str) -> str | None:

@@ -10,7 +10,7 @@ from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
 
 from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import trim_reply
-from agentenv_trl.trl_internals import gptoss_template, lfm2_2_5_template, lfm2_2_5_v3_template
+from agentenv_trl.utils.trl_helpers import gptoss_template, lfm2_2_5_template, lfm2_2_5_v3_template
 
 # The template puts one line break on each side of a value. Any other white space belongs to the value.
 _XML_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|$))"

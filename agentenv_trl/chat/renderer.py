@@ -32,7 +32,7 @@ from agentenv_trl.core.content import Messages, assistant_message, portable_mess
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.signatures import map_texts
-from agentenv_trl.trl_internals import parse_response
+from agentenv_trl.utils.trl_helpers import parse_response
 
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = assistant_message(calls=[("probe", {})])

@@ -15,7 +15,7 @@ from agentenv_trl.chat.parsers import correct_parser
 from agentenv_trl.core.content import ZERO_WIDTH_SPACE, assistant_message
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.images import pictures_of, with_pictures
-from agentenv_trl.trl_internals import (
+from agentenv_trl.utils.trl_helpers import (
     is_chat_template_prefix_preserving,
     qwen3_instruct_2507_training_chat_template,
     shipped_chat_templates,

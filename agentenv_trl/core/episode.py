@@ -19,13 +19,13 @@ from agentenv_trl.core.errors import ToolError, WorldError
 from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome, opening_messages
 from agentenv_trl.core.ranking import Standing
-from agentenv_trl.core.runner import GRACE_SECONDS, WorldRunner
 from agentenv_trl.core.runtime import AwaitableFuture
 from agentenv_trl.core.score import NO_SCORE, Score, checked_score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Message, Task
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 from agentenv_trl.core.world import Call, World
+from agentenv_trl.core.world_runner import GRACE_SECONDS, WorldRunner
 
 OVER = "The episode is over."
 _RETRY_SECONDS = 0.1

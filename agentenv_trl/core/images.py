@@ -43,18 +43,18 @@ def _in_rgb(source: Any) -> Any:
     return Image.alpha_composite(Image.new("RGBA", rgba.size, "white"), rgba).convert("RGB")
 
 
-class Illustrated(str):
+class TextWithPictures(str):
     pictures: dict[str, Picture]
 
 
 def pictures_of(text: object) -> dict[str, Picture]:
-    return text.pictures if isinstance(text, Illustrated) else {}
+    return text.pictures if isinstance(text, TextWithPictures) else {}
 
 
 def with_pictures(text: str, pictures: Mapping[str, Picture]) -> str:
     if not pictures:
         return text
-    illustrated = Illustrated(text)
+    illustrated = TextWithPictures(text)
     illustrated.pictures = dict(pictures)
     return illustrated
 

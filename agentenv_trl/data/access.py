@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Collection, Sequence
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.task import AccessRule
 from agentenv_trl.data.files import Place
+from agentenv_trl.utils.keywords import did_you_mean
 
 DEFAULT_ROLE = "default"
 EVERY = "*"

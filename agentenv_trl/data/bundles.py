@@ -14,7 +14,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.signatures import marked_tools
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
@@ -33,6 +32,7 @@ from agentenv_trl.data.references import (
 from agentenv_trl.data.rows import SUFFIXES, TaskInput, by_split, path_of, suffix_of
 from agentenv_trl.data.streams import TaskStream
 from agentenv_trl.data.tasks import TaskLoader, explain, given_fields, load_tasks
+from agentenv_trl.utils.keywords import did_you_mean
 
 LocalSource = type[World] | str | os.PathLike[str]
 

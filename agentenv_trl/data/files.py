@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.task import Task
+from agentenv_trl.utils.keywords import did_you_mean
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_TASKS = 1_000_000

@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any, TypeGuard
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.world import World
 from agentenv_trl.data.files import nearest_file
 from agentenv_trl.data.rows import SUFFIXES, suffix_of
+from agentenv_trl.utils.keywords import did_you_mean
 from agentenv_trl.workers import imports
 
 BUILT_IN = ("catch", "code", "grid", "inventory", "sql", "sudoku", "support", "wordle")

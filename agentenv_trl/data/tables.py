@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from agentenv_trl.core.content import Messages, as_text, joined
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import picture_in, pictures_of, with_pictures
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.task import Task
 from agentenv_trl.data.choices import as_lines, choice_columns, choices_of, is_index, right_label
 from agentenv_trl.data.csv_files import AmbiguousNumber
@@ -23,6 +22,7 @@ from agentenv_trl.data.json_files import json_in_cell
 from agentenv_trl.data.rows import class_labels
 from agentenv_trl.data.streams import streamed_id
 from agentenv_trl.data.tasks import Loader, validated
+from agentenv_trl.utils.keywords import did_you_mean
 
 Prompt = str | Callable[[dict[str, Any]], str | Messages] | None
 AnswerColumn = str | Callable[[dict[str, Any]], Any] | None

@@ -18,7 +18,6 @@ from agentenv_trl.backends.mcp.config import Servers
 from agentenv_trl.core import shutdown
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.extras import require
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.data.bundles import LocalSource, load_bundle
@@ -40,7 +39,8 @@ from agentenv_trl.kit import graders
 from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.rollout.by_hand import Play
 from agentenv_trl.rollout.suite import Suite
-from agentenv_trl.runs.traces import TraceWriter
+from agentenv_trl.runs.trace_writer import TraceWriter
+from agentenv_trl.utils.extras import require
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -30,7 +30,7 @@ from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 from agentenv_trl.env.batches import BatchCounter
 from agentenv_trl.rollout.health import raise_if_fatal
 from agentenv_trl.rollout.suite import Suite
-from agentenv_trl.trl_internals import batch_being_scored, check_get_reward
+from agentenv_trl.utils.trl_helpers import batch_being_scored, check_get_reward
 
 STREAMED_TASK = "streamed_task"
 """The column in which a stream's row carries its whole task, so that nothing else has to remember it."""

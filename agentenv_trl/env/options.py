@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeVar
 from agentenv_trl.agent.backend import AgentOptions
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.kit.judge import Judge
+from agentenv_trl.utils.keywords import checked_keywords
 from agentenv_trl.workers.proxy import ProxyBackend
 
 T = TypeVar("T")

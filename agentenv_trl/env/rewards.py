@@ -13,7 +13,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.ranking import Standing, ranked
 from agentenv_trl.env.factory import playing_in, reservation_of
-from agentenv_trl.trl_internals import calls_get_reward
+from agentenv_trl.utils.trl_helpers import calls_get_reward
 
 RewardFunction = Callable[..., Any]
 

@@ -23,7 +23,7 @@ from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
-from agentenv_trl.inspect.examples import FORMATS, WORD_SLOT, examples_of
+from agentenv_trl.inspect.schema_examples import FORMATS, WORD_SLOT, examples_of
 from agentenv_trl.rollout.loop import Policy, calling
 
 _WORD = re.compile(r"\[[^\[\]\n]{1,24}\]|\w{1,24}")  # Text games show their moves in brackets.

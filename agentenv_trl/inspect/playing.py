@@ -13,7 +13,6 @@ from agentenv_trl.chat.turns import action_of, read_turn
 from agentenv_trl.core import runtime
 from agentenv_trl.core.content import Messages, as_text, assistant_message
 from agentenv_trl.core.episode import Action
-from agentenv_trl.core.keywords import json_or_text
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.tools import Toolset
 from agentenv_trl.env import AgentEnv
@@ -22,6 +21,7 @@ from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout import loop
 from agentenv_trl.rollout.health import raise_if_fatal
 from agentenv_trl.sampling.driver import Driver
+from agentenv_trl.utils.keywords import json_or_text
 
 if TYPE_CHECKING:
     from agentenv_trl.chat.renderer import Renderer

@@ -21,8 +21,8 @@ from agentenv_trl.chat.served import read_content
 from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
-from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.task import Task
+from agentenv_trl.utils.keywords import checked_keywords
 
 T = TypeVar("T")
 TaskText = str | Callable[[Task], str]

@@ -11,10 +11,10 @@ import yaml
 from trl import GRPOConfig, TrlParser
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.flags import FlagParser
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.env.sources import SOURCE_HELP
 from agentenv_trl.recipe.options import Options, settle
+from agentenv_trl.utils.flags import FlagParser
+from agentenv_trl.utils.keywords import did_you_mean
 
 AnyOptions = TypeVar("AnyOptions", bound=Options)
 

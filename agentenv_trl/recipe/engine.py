@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from agentenv_trl import trl_internals
+from agentenv_trl.utils import trl_helpers
 
 # TRL and vLLM set these for a colocated engine. Left behind, they make the next trainer take itself for one of several.
 _RENDEZVOUS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "VLLM_ENABLE_V1_MULTIPROCESSING")
@@ -21,7 +21,7 @@ def vllm_problem() -> str | None:
     if importlib.util.find_spec("vllm") is None:
         return 'it is not installed (pip install "trl[vllm]")'
     try:
-        trl_internals.load("VLLMGeneration")
+        trl_helpers.load("VLLMGeneration")
     except Exception as error:  # A build for another CUDA or another torch can raise anything.
         sys.modules["vllm"] = None  # type: ignore[assignment]  # This is Python's way to mark a package as absent.
         return f"it is installed, but importing it raised {type(error).__name__}: {error}"
@@ -34,7 +34,7 @@ def rendezvous() -> dict[str, str]:
 
 def stop_vllm(generation: Any, rendezvous_before: dict[str, str], several_ranks: bool) -> None:
     """Put the process back as it was before vLLM. `generation` is `None` if the engine failed half-way to its start."""
-    client, llm = trl_internals.vllm_handles(generation)
+    client, llm = trl_helpers.vllm_handles(generation)
     if client:
         client.close_communicator()  # Its port is the one that the next run will ask for.
     # A whole shutdown ends the process group too, which on several ranks is accelerate's.

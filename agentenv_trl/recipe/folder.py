@@ -1,7 +1,6 @@
 """The output folder: `summary.json` says which run it holds, so that a run resumes and is never overwritten."""
 
 import dataclasses
-import hashlib
 import itertools
 import json
 import re
@@ -20,9 +19,10 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.data.streams import SAMPLE
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.recipe.checkpoints import step_of
-from agentenv_trl.runs.identity import OPERATIONAL, Identity, describe_worlds, listed, weights_digest
+from agentenv_trl.runs.identity import Identity, describe_worlds, listed, weights_digest
 from agentenv_trl.runs.summaries import EVALUATION, as_stored, identity_in, read_summary
-from agentenv_trl.runs.traces import new_id
+from agentenv_trl.runs.trace_writer import new_id
+from agentenv_trl.runs.user_code import CREDENTIAL
 
 # A run that differs from the folder's in any of these is another run. It may grow longer, or log more often.
 _PLAYING = (
@@ -46,7 +46,7 @@ _NOT_DEFINING = (
     *("allow_changes", "option", "defaults_used"),
 )
 # These made the weights that a run goes on from, so it is too late to change them.
-_SPENT = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*")
+_MADE_THE_WEIGHTS = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*")
 _FIGURES = ("base", "before", "after")
 
 Say = Callable[[str], None]
@@ -55,10 +55,7 @@ Say = Callable[[str], None]
 def _defining_settings(options: Any, config: Any) -> dict[str, Any]:
     settings = {name: value for name, value in dataclasses.asdict(options).items() if name not in _NOT_DEFINING}
     settings |= {name: getattr(config, name) for name in (*_PLAYING, *_LEARNING)}
-    given = options.env_keywords()
-    keywords = {name: value for name, value in given.items() if not OPERATIONAL.fullmatch(name)}
-    # A world's keywords may hold a key, so the summary keeps only their digest.
-    settings["option"] = hashlib.sha256(json.dumps(keywords, sort_keys=True).encode()).hexdigest()[:12]
+    settings = {name: value for name, value in settings.items() if not CREDENTIAL.fullmatch(name)}
     return {name: _without_secrets(value) for name, value in json.loads(json.dumps(settings, default=str)).items()}
 
 
@@ -154,23 +151,26 @@ def open_summary(options: Any, config: Any, identity: Identity, checkpoint: str 
     if not (summary and (checkpoint or (folder / "warm_start").exists())):
         return {"run_id": run_id, **as_stored(identity)}
     summary["run_id"], earlier = run_id, identity_in(summary)
-    _keep_spent_settings(earlier, identity, options, say)
+    _keep_settings_of_the_weights(earlier, identity, options, say)
     now = dataclasses.replace(
         identity,
         settings=_defining_settings(options, config),
-        teacher=identity.teacher or earlier.teacher,
+        warm_start=identity.warm_start or earlier.warm_start,
     )
     compared = now.settings if checkpoint or "before" in summary else {}
     changed = earlier.changes(dataclasses.replace(now, settings=compared))
     playing = {name: value for name, value in compared.items() if name not in (*_LEARNING, *_SAMPLING_OF_TASKS)}
-    outdated, blind_spot = bool(earlier.changes(dataclasses.replace(now, settings=playing))), earlier.blind_spot(now)
+    outdated, unseen_change = (
+        bool(earlier.changes(dataclasses.replace(now, settings=playing))),
+        earlier.unseen_change(now),
+    )
     if not outdated and is_finished(summary, config, checkpoint):
         say(f"{folder} holds this run, finished. Raise --max_steps to go on, or choose another --output_dir.")
-        if blind_spot:
-            say(f"{blind_spot}. If it has changed, the figures below are of the old world.")
+        if unseen_change:
+            say(f"{unseen_change}. If it has changed, the figures below are of the old world.")
         return summary  # Nothing will be trained or measured, so the summary keeps saying what was.
-    if checkpoint and blind_spot and "before" in summary and not outdated:
-        say(f"{blind_spot}, so `before` is measured again.")
+    if checkpoint and unseen_change and "before" in summary and not outdated:
+        say(f"{unseen_change}, so `before` is measured again.")
         outdated = True
     if changed:
         say(f"Going on in spite of changes ({listed(changed)}).{' The evaluations are played again.' * outdated}")
@@ -181,7 +181,7 @@ def open_summary(options: Any, config: Any, identity: Identity, checkpoint: str 
     return summary | as_stored(now)
 
 
-def _keep_spent_settings(earlier: Identity, now: Identity, options: Any, say: Say) -> None:
-    for name in filter(_SPENT.fullmatch, earlier.other_settings(now)):
+def _keep_settings_of_the_weights(earlier: Identity, now: Identity, options: Any, say: Say) -> None:
+    for name in filter(_MADE_THE_WEIGHTS.fullmatch, earlier.other_settings(now)):
         say(f"{name} stays {earlier.settings[name]!r}, since the run goes on from weights that were made with it.")
         setattr(options, name, earlier.settings[name])

@@ -9,9 +9,9 @@ import torch
 from trl import GRPOConfig
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import keywords_from_pairs
 from agentenv_trl.recipe.folder import claim_folder
 from agentenv_trl.recipe.hardware import has_gpu, overflows_fp16
+from agentenv_trl.utils.keywords import keywords_from_pairs
 
 Settings = Mapping[str, Any]
 

@@ -10,8 +10,8 @@ from huggingface_hub import HfApi
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.terminal import printable
-from agentenv_trl.runs.records import Trace, read_traces
 from agentenv_trl.runs.summaries import read_summary
+from agentenv_trl.runs.trace_reader import Trace, read_traces
 
 _DRIVE = Path("/content/drive")
 

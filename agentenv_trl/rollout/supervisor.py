@@ -14,8 +14,8 @@ from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.episode import ABORTED, Episode
 from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Outcome
-from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.core.world_runner import WorldRunner
 from agentenv_trl.rollout import judging
 from agentenv_trl.rollout.health import FailureLog
 

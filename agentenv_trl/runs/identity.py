@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +31,10 @@ Worlds = dict[str, dict[str, str]]
 """For each world, its parts by the words that name them in a message."""
 
 
+@functools.cache
 def _release() -> str:
-    try:
-        return metadata.version("agentenv-trl")
-    except metadata.PackageNotFoundError:
-        return "not installed"
+    """Built-in worlds and graders are this package's code, and a checkout can change without a new version number."""
+    return digest([_files_digest(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
 @dataclass(frozen=True)
@@ -46,32 +44,34 @@ class Identity:
     settings: dict[str, Any]
     weights: str | None = None
     worlds: Worlds = field(default_factory=dict)
-    teacher: Worlds = field(default_factory=dict)
+    warm_start: Worlds = field(default_factory=dict)
+    """The worlds whose expert gave the warm start, if they are not those that are trained on."""
     release: str | None = field(default_factory=_release)
-    """That of this package. It is `None` for an older stored form, of whose worlds only some parts compare."""
+    """A digest of this package. It is `None` for an older stored form, of whose worlds only some parts compare."""
 
     def changes(self, now: "Identity") -> list[str]:
         """How `now` differs, in words. What only one of the two knows is no difference."""
         found = [f"{name} was {self.settings[name]!r}, now {now.settings[name]!r}" for name in self.other_settings(now)]
         if self.weights and now.weights and self.weights != now.weights:
             found.append("the model's weights changed")
-        is_whole = bool(self.release and now.release)
-        found += _changed_worlds(self.worlds, now.worlds, is_whole)
-        return found + [f"in the teacher, {each}" for each in _changed_worlds(self.teacher, now.teacher, is_whole)]
+        knows_every_part = bool(self.release and now.release)
+        found += _changed_worlds(self.worlds, now.worlds, knows_every_part)
+        in_warm_start = _changed_worlds(self.warm_start, now.warm_start, knows_every_part)
+        return found + [f"in the warm start, {each}" for each in in_warm_start]
 
     def other_settings(self, now: "Identity") -> list[str]:
         """The names of those that differ. Files may move, where their content is on record."""
 
-        def has_moved(name: str) -> bool:
+        def is_known_by_content(name: str) -> bool:
             old, new = Path(str(self.settings[name])), Path(str(now.settings[name]))
             if name in ("model_name_or_path", "policy"):
                 return bool(self.weights) and new.is_dir() and old.name == new.name
             return name in ("source", "tasks") and bool(self.release)
 
         differing = (name for name, value in now.settings.items() if self.settings.get(name, value) != value)
-        return [name for name in differing if not has_moved(name)]
+        return [name for name in differing if not is_known_by_content(name)]
 
-    def blind_spot(self, now: "Identity") -> str | None:
+    def unseen_change(self, now: "Identity") -> str | None:
         """Why a world may have changed although `changes` finds nothing."""
         if any(_SERVERS_TOOLS in parts for parts in now.worlds.values()):
             return "A server's code cannot be seen"
@@ -87,7 +87,7 @@ class Identity:
         return not marks(self.worlds).isdisjoint(marks(other.worlds))
 
 
-def _changed_worlds(earlier: Worlds, now: Worlds, is_whole: bool) -> Iterator[str]:
+def _changed_worlds(earlier: Worlds, now: Worlds, knows_every_part: bool) -> Iterator[str]:
     if earlier and now and earlier.keys() != now.keys():
         yield f"the world was {', '.join(earlier)}, now {', '.join(now)}"
         return
@@ -97,7 +97,7 @@ def _changed_worlds(earlier: Worlds, now: Worlds, is_whole: bool) -> Iterator[st
             old, new = earlier[world].get(name), now[world].get(name)
             if old and new and old != new:
                 yield f"{where}{name} changed" if new.startswith("#") else f"{where}{name} was {old}, now {new}"
-            elif is_whole and old != new:
+            elif knows_every_part and old != new:
                 yield f"{where}{name} is {'new' if new else 'gone'}"
 
 
@@ -145,7 +145,7 @@ def _tasks_digest(suite: Suite, tasks: Iterable[Task]) -> str:
 
 def task_content(task: Task) -> str:
     """All that sets a problem apart but its seed."""
-    given = {name: value for name, value in vars(task).items() if value != _TASK_DEFAULTS[name]}
+    given = {name: value for name, value in vars(task).items() if value != _TASK_DEFAULTS.get(name, ...)}
     return _as_text({name: value for name, value in given.items() if name not in ("id", "split", "seed")})
 
 
@@ -160,6 +160,8 @@ def _as_text(content: object) -> str:
 def _without_addresses(value: object) -> str:
     if isinstance(value, set | frozenset):
         return repr(sorted(map(repr, value)))
+    if hasattr(value, "getbands") and hasattr(value, "tobytes"):  # An image's `repr` leaves out its pixels.
+        return hashlib.sha256(value.tobytes()).hexdigest()
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value.tolist() if hasattr(value, "tolist") else value))
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from agentenv_trl.rollout.results import Result
-from agentenv_trl.runs.records import Trace
+from agentenv_trl.runs.trace_reader import Trace
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -9,7 +9,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.runs import migrations
 from agentenv_trl.runs.identity import Identity
 from agentenv_trl.runs.migrations import Stored
-from agentenv_trl.runs.records import read_traces, trace_files
+from agentenv_trl.runs.trace_reader import read_traces, trace_files
 
 SUMMARY, EVALUATION, TRACES = "summary.json", "eval.json", "traces"
 FIGURES_VERSION = 1

@@ -2,6 +2,7 @@
 
 A module counts by its whole text, and so do the user's modules that it imports. A script or a notebook also holds
 settings such as `max_steps`, so there only the world's own code counts, with the variables that it names.
+Such code has no file of its own, so it is read as Python compiled it.
 
 `datasets.Hasher` follows the same rule, but it fails on a client that cannot be pickled, and would read a whole model.
 """
@@ -9,6 +10,7 @@ settings such as `max_steps`, so there only the world's own code counts, with th
 import argparse
 import ast
 import contextlib
+import dataclasses
 import datetime
 import dis
 import enum
@@ -29,9 +31,9 @@ from agentenv_trl.backends.fleet import Fleet
 from agentenv_trl.kit.judge import Judge
 from agentenv_trl.kit.user import SimulatedUser
 
-CREDENTIAL = re.compile(r"(?i)(.*_)?(api_?key|password|headers)|.*_token")
-_MAX_DEPTH = 9
-_OBJECT_DEPTH = 3  # Objects often point at each other, so each counts as several levels.
+CREDENTIAL = re.compile(r"(?i)(.*_)?(api_?key|openai_key|password|headers|(hf|hub|auth|access|api|bearer)_token)|token")
+_MAX_DEPTH = 60
+_READS_EVERY_ATTRIBUTE = {"vars", "asdict", "getattr", "__dict__"}
 
 
 def digest(content: object) -> str:
@@ -45,31 +47,36 @@ class UserCode:
         self._package = package
         self._found: defaultdict[str, set[str]] = defaultdict(set)
         self._seen: set[object] = set()
+        self._met: dict[int, object] = {}
+        self._names: set[str] = set()
+        """Every name and attribute that the code mentions."""
+        self._script_settings: dict[str, Any] = {}
         self._unread: list[type | FunctionType | ModuleType | Path] = []
 
     def digests(self) -> dict[str, str]:
         """By the name of a file, or of something that a script defines."""
-        while self._unread:
-            if (code := self._unread.pop()) not in self._seen:
-                self._seen.add(code)
-                if isinstance(code, Path):
-                    self._read_file(code)
-                else:
-                    self._read(code)
+        self._read_all()
+        while self._script_settings:  # A script's `args` also holds `max_steps`, which the world never reads.
+            name, settings = self._script_settings.popitem()
+            used = vars(settings).keys() if self._names & _READS_EVERY_ATTRIBUTE else self._names
+            self._count(name, {key: value for key, value in vars(settings).items() if key in used})
+            self._read_all()
         return {name: digest(sorted(each)) for name, each in sorted(self._found.items())}
 
     def plain(self, value: Any, depth: int = 0) -> Any:
         """The value in JSON's types. Of a library's object, such as a lock or a client, only the class counts."""
         inner = functools.partial(self.plain, depth=depth + 1)
         if isinstance(value, str | PurePath):
-            return os.fspath(value).removeprefix(os.path.join(os.getcwd(), ""))  # The project's folder may move.
+            return f"{value}{os.sep}".removeprefix(os.path.join(os.getcwd(), ""))  # The project's folder may move.
         if value is None or isinstance(value, bytes | numbers.Number | range | datetime.date | enum.Enum):
             return repr(value)
         if isinstance(value, type | FunctionType | ModuleType):
             self._unread.append(value)
             return value.__name__.rpartition(".")[2]
-        if depth > _MAX_DEPTH:
+        if depth > _MAX_DEPTH or id(value) in self._met:  # Objects often point at each other.
             return "..."
+        if not isinstance(value, tuple | frozenset):
+            self._met[id(value)] = value
         if isinstance(value, list | tuple):
             return list(map(inner, value))
         if isinstance(value, set | frozenset):
@@ -79,10 +86,19 @@ class UserCode:
         if (parts := _parts_of(value)) is not None:
             return inner(parts)
         if isinstance(value, SimpleNamespace | argparse.Namespace) or self._is_users(type(value).__module__):
-            names = (*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ()))
+            names = (*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ()))
             attributes = {name: getattr(value, name, None) for name in names}
-            return [inner(type(value)), self.plain(attributes, depth + _OBJECT_DEPTH)]
+            return inner([type(value), attributes])
         return type(value).__name__
+
+    def _read_all(self) -> None:
+        while self._unread:
+            if (code := self._unread.pop()) not in self._seen:
+                self._seen.add(code)
+                if isinstance(code, Path):
+                    self._read_file(code)
+                else:
+                    self._read(code)
 
     def _is_users(self, module: str) -> bool:
         if (top := module.partition(".")[0]) == "agentenv_trl":
@@ -106,15 +122,22 @@ class UserCode:
         self.plain(sys.modules.get(module) if file else None)
         label = Path(file).name if file else code.__qualname__.partition(".")[0]
         if isinstance(code, type):
-            members = {name: it for name, it in vars(code).items() if name[0] != "_" or isinstance(it, FunctionType)}
+            members = {name: it for name, it in vars(code).items() if name[:2] != "__" or callable(it)}
             self._count(label, [code.__bases__, members])
             return
         self._count(label, [code.__code__, code.__doc__, code.__defaults__, code.__kwdefaults__, _enclosed(code)])
         self._count(label, [vars(code), re.sub(r" at 0x\w+|[\w.]+\.(?=\w)", "", repr(code.__annotations__))])
-        for name in _global_names(code.__code__) & code.__globals__.keys():
+        steps = list(_instructions(code.__code__))
+        self._names.update(step.argval for step in steps if step.opcode in dis.hasname)
+        for name in {step.argval for step in steps if step.opname == "IMPORT_NAME" and not file}:
+            self._follow_import(Path(sys.path[0]), name)
+        for name in sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & code.__globals__.keys()):
             value = code.__globals__[name]
-            if not (CREDENTIAL.fullmatch(name) or (file and not callable(value))):
-                self._count(label if file else name, value)
+            if CREDENTIAL.fullmatch(name) or (file and not callable(value)):
+                continue
+            if _is_settings(value) and not file:
+                self._script_settings[name], value = value, type(value)
+            self._count(label if file else name, value)
 
     def _count(self, label: str, value: Any) -> None:
         self._found[label].add(digest(self.plain(value)))
@@ -126,11 +149,14 @@ class UserCode:
             return
         self._count(path.name, ast.unparse(tree))  # This leaves out comments and layout.
         for folder, name in _imports(tree, path):
-            # A world's file can import those beside it, although their folder is not on `sys.path`.
-            beside = folder.joinpath(*name.split("."))
-            self._unread += [each for each in (beside.with_suffix(".py"), beside / "__init__.py") if each.is_file()]
-            if name in sys.modules and self._is_users(name):
-                self._unread.append(sys.modules[name])
+            self._follow_import(folder, name)
+
+    def _follow_import(self, folder: Path, name: str) -> None:
+        """The module may not be loaded yet, and a world's own folder is not on `sys.path`."""
+        beside = folder.joinpath(*name.split("."))
+        self._unread += [each for each in (Path(f"{beside}.py"), beside / "__init__.py") if each.is_file()]
+        if name in sys.modules and self._is_users(name) and (file := getattr(sys.modules[name], "__file__", None)):
+            self._unread.append(Path(file))
 
 
 def _imports(tree: ast.Module, path: Path) -> Iterator[tuple[Path, str]]:
@@ -148,9 +174,16 @@ def _is_constant(name: str, value: Any) -> bool:
     return name.isupper() and isinstance(value, str | numbers.Number)
 
 
-def _global_names(code: CodeType) -> set[str]:
-    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    return names.union(*(_global_names(each) for each in code.co_consts if isinstance(each, CodeType)))
+def _is_settings(value: Any) -> bool:
+    is_dataclass = dataclasses.is_dataclass(type(value)) and hasattr(value, "__dict__")
+    return is_dataclass or isinstance(value, SimpleNamespace | argparse.Namespace)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
 
 
 def _enclosed(function: FunctionType) -> dict[str, Any]:
@@ -167,6 +200,8 @@ def _parts_of(value: Any) -> list[Any] | None:
     match value:
         case functools.partial() | functools.partialmethod():
             return [value.func, value.args, value.keywords]
+        case functools.cached_property():
+            return [value.func]
         case property():
             return [value.fget, value.fset]
         case MethodType():

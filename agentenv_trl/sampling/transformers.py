@@ -13,7 +13,7 @@ from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.sampling.base import Sampler, SampleRequest
 from agentenv_trl.sampling.kv_cache import KVCache, why_unsupported
 from agentenv_trl.sampling.lockstep import RequestStopper
-from agentenv_trl.trl_internals import pad
+from agentenv_trl.utils.trl_helpers import pad
 
 T = TypeVar("T")
 

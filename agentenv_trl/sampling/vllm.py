@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.core import runtime
 from agentenv_trl.sampling.base import Sampler, SampleRequest
-from agentenv_trl.trl_internals import vllm_logprobs
+from agentenv_trl.utils.trl_helpers import vllm_logprobs
 
 T = TypeVar("T")
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl.core import extras
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.hosts import is_loopback
 from agentenv_trl.data.bundles import LocalSource
 from agentenv_trl.data.rows import TaskInput
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.utils import extras
 
 if TYPE_CHECKING:
     from fastapi import FastAPI

@@ -1,4 +1,4 @@
-"""All that we know of the inside of `GRPOTrainer`. When TRL changes, this file and `trl_internals.py` change with it.
+"""All that we know of the inside of `GRPOTrainer`. When TRL changes, this file and `trl_helpers.py` change with it.
 
 The parts, in order: the contract that is checked at start-up, TRL's batches, its scoring of tokens, its vLLM, and a
 subclass that turns its private methods into hooks. None of TRL's methods is copied, and no class is patched.
@@ -21,11 +21,11 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from trl import GRPOTrainer
 
-from agentenv_trl import trl_internals
 from agentenv_trl.chat.tokens import Tokens, Tools
 from agentenv_trl.core.content import Messages
 from agentenv_trl.trl.distributed import own_rows
-from agentenv_trl.trl_internals import is_trls_own, pad, takes, unsupported, vllm_handles
+from agentenv_trl.utils import trl_helpers
+from agentenv_trl.utils.trl_helpers import is_trls_own, pad, takes, unsupported, vllm_handles
 
 Example = dict[str, Any]
 """A row of the dataset."""
@@ -84,11 +84,11 @@ VLLM_ATTRIBUTES = (
 
 def check_trl() -> None:
     """Refuse a TRL that breaks the contract, before any weights load."""
-    for name in trl_internals.HELPERS:
-        trl_internals.load(name)
-    trl_internals.check_get_reward()
+    for name in trl_helpers.HELPERS:
+        trl_helpers.load(name)
+    trl_helpers.check_get_reward()
     changes = [f"`{name}` {change}" for name, method in METHODS.items() if (change := _change_in(name, method))]
-    for cls, attributes in ((GRPOTrainer, ATTRIBUTES), (trl_internals.load("VLLMGeneration"), VLLM_ATTRIBUTES)):
+    for cls, attributes in ((GRPOTrainer, ATTRIBUTES), (trl_helpers.load("VLLMGeneration"), VLLM_ATTRIBUTES)):
         methods = [inspect.unwrap(member) for member in vars(cls).values() if inspect.isfunction(member)]
         known = set(vars(cls)).union(*(_names_in(method.__code__) for method in methods))
         changes += [f"`{cls.__name__}.{name}` is gone" for name in attributes if name not in known]
@@ -391,7 +391,7 @@ class VLLMServer:
     @classmethod
     def connect(cls, url: str, connections: int) -> Self:
         """Raises `OSError` if the server is out of reach."""
-        client = trl_internals.load("VLLMClient")(url)
+        client = trl_helpers.load("VLLMClient")(url)
         client.session.get_adapter(url).init_poolmanager(1, connections)  # The pool drops those beyond its size.
         return cls(client)
 

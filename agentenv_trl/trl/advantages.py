@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from agentenv_trl.core.ranking import Standing, ranked
 from agentenv_trl.trl.adapter import Batch
 from agentenv_trl.trl.rollouts import Rollout
-from agentenv_trl.trl_internals import nanstd
+from agentenv_trl.utils.trl_helpers import nanstd
 
 _EPSILON = 1e-4  # This is TRL's own value.
 

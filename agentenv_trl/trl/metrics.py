@@ -14,7 +14,7 @@ from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.results import Recorder, Result
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs.stats import solvable_worlds
-from agentenv_trl.runs.traces import new_id
+from agentenv_trl.runs.trace_writer import new_id
 from agentenv_trl.trl.adapter import Metrics
 from agentenv_trl.trl.rollouts import Rollout, group_size
 

@@ -37,7 +37,7 @@ from agentenv_trl.trl.learning.regrouping import regroup, why_every_rollout_coun
 from agentenv_trl.trl.metrics import RunLog, Timing
 from agentenv_trl.trl.rollouts import Rollout, defer_judging, group_size, judge_groups, play_batch
 from agentenv_trl.trl.task_selection import TaskSelector
-from agentenv_trl.trl_internals import calls_get_reward
+from agentenv_trl.utils.trl_helpers import calls_get_reward
 
 _NO_BUDGET = 2**31
 

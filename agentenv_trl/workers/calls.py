@@ -17,9 +17,9 @@ from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.failures import as_crash
-from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.runtime import LoopThread
 from agentenv_trl.core.threads import capture
+from agentenv_trl.core.world_runner import GRACE_SECONDS
 from agentenv_trl.workers.processes import ProcessPool
 
 P = ParamSpec("P")

@@ -11,10 +11,10 @@ from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.episode import ABORTED
 from agentenv_trl.core.errors import ToolError
 from agentenv_trl.core.failures import ClassifiedError, FailureRule
-from agentenv_trl.core.runner import WorldRunner
 from agentenv_trl.core.score import NO_SCORE, checked_score
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Call, advance
+from agentenv_trl.core.world_runner import WorldRunner
 
 Phase = Literal["reset", "tool", "reply", "expert", "score", "close"]
 
@@ -44,7 +44,7 @@ class WorldResponse:
     rewards: tuple[float, ...] = ()
 
 
-class Host:
+class WorldService:
     """The service of a worker that plays worlds. Its methods run on the background loop."""
 
     def __init__(self, backend: Backend, rule: FailureRule) -> None:

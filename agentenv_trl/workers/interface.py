@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import Model, checked_keywords
+from agentenv_trl.utils.keywords import Model, checked_keywords
 
 
 class Worker:

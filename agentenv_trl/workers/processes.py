@@ -16,13 +16,13 @@ from pydantic import BaseModel, Field
 from agentenv_trl.core import deadline, runtime
 from agentenv_trl.core.errors import CrashError, SetupError
 from agentenv_trl.core.failures import as_crash
-from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.threads import JobThread
+from agentenv_trl.core.world_runner import GRACE_SECONDS
 from agentenv_trl.workers import isolation
+from agentenv_trl.workers.capacity import Places
 from agentenv_trl.workers.fork_server import ForkServer
 from agentenv_trl.workers.interface import Worker, WorkerPool
 from agentenv_trl.workers.messages import Ended, MethodCall, Return, encode, receive
-from agentenv_trl.workers.places import Places
 
 FORKS_SAFELY = sys.platform == "linux"
 """On macOS, the system's own libraries may crash in a forked process. Windows cannot fork."""

@@ -13,14 +13,14 @@ from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.deadline import within
 from agentenv_trl.core.errors import CrashError, DeadlineError, SetupError, ToolError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
-from agentenv_trl.core.extras import require
 from agentenv_trl.core.failures import ClassifiedError, FailureRule, as_crash
-from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Move, World, overrides
-from agentenv_trl.workers.host import Host, Phase, WorldRequest, WorldResponse
+from agentenv_trl.core.world_runner import GRACE_SECONDS
+from agentenv_trl.utils.extras import require
+from agentenv_trl.workers.host import Phase, WorldRequest, WorldResponse, WorldService
 from agentenv_trl.workers.interface import Worker, WorkerPool, checked_runner_kwargs
 from agentenv_trl.workers.processes import ProcessOptions, ProcessPool
 
@@ -43,7 +43,7 @@ class ProxyBackend(Backend):
         return type(self), (self._inner, self._settings, self._runner, self._runner_kwargs)
 
     def _make_pool(self) -> WorkerPool[Any]:
-        make_host = partial(Host, self._inner, self._rule)
+        make_host = partial(WorldService, self._inner, self._rule)
         if self._runner == "processes":
             limit = checked_runner_kwargs(ProcessOptions, self._runner_kwargs).workers
             return ProcessPool(make_host, limit, self._settings.reset_timeout)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agentenv_trl import AgentEnv, World, tool
-from agentenv_trl.core import runner
+from agentenv_trl.core import world_runner
 from tests.support.worlds import ONE_TASK, WAIT
 
 
@@ -82,7 +82,7 @@ def test_a_failed_teardown_is_logged_and_the_reward_stands(caplog):
 
 
 def test_what_a_late_reset_takes_is_still_freed(monkeypatch):
-    monkeypatch.setattr(runner, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(world_runner, "GRACE_SECONDS", 0.01)
     release, freed = threading.Event(), threading.Event()
 
     class Late(World):

@@ -7,8 +7,8 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World, WorldError
 from agentenv_trl.inspect.evaluation import evaluate
-from agentenv_trl.inspect.reuse import filter_by_pass_rate
-from agentenv_trl.runs.records import read_traces
+from agentenv_trl.inspect.training_data import filter_by_pass_rate
+from agentenv_trl.runs.trace_reader import read_traces
 from tests.support.runs import Echo
 from tests.support.worlds import WAIT, Counter, counter_tasks
 

@@ -89,7 +89,7 @@ def test_an_argument_that_cannot_be_made_is_left_out_and_no_reference_is_fetched
 
 
 def test_a_pattern_that_backtracks_without_end_hangs_nothing(monkeypatch):
-    monkeypatch.setattr("agentenv_trl.inspect.examples._SECONDS", 3)
+    monkeypatch.setattr("agentenv_trl.inspect.schema_examples._SECONDS", 3)
     slow = {"type": "string", "pattern": "^(a+)+$", "enum": ["a" * 60 + "!"]}
     guesser = guesser_for(slow=slow, fine={"const": 1})
     assert guesser.call() == ("move", {"fine": 1})

@@ -14,7 +14,7 @@ from peft import LoraConfig, get_peft_model
 from agentenv_trl import AgentEnv, SetupError, World, tool
 from agentenv_trl.chat import client
 from agentenv_trl.inspect.evaluation import evaluate
-from agentenv_trl.runs.records import read_traces
+from agentenv_trl.runs.trace_reader import read_traces
 from tests.agent.support import ask, said
 from tests.support.chat_server import chat_server
 from tests.support.training import View, call, next_turn, spell, tiny_model, tiny_tokenizer, train

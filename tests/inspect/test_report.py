@@ -10,7 +10,7 @@ from agentenv_trl import Call, Ending, Fault, SetupError
 from agentenv_trl.core.content import defuse
 from agentenv_trl.inspect import reports
 from agentenv_trl.inspect.reports import report
-from agentenv_trl.runs.traces import TraceWriter
+from agentenv_trl.runs.trace_writer import TraceWriter
 from benchmarks.report_size import write_run
 from tests.inspect.browsers import BROWSERS, find_browser, launch
 from tests.support.runs import played

@@ -220,7 +220,7 @@ def test_other_weights_of_a_mix_and_another_teacher_make_another_run(tmp_path):
     (tmp_path / "warm_start").mkdir()
     with pytest.raises(SetupError, match="a: the dataset was 56 rows"):
         start([1, 3], scoring(0))
-    with pytest.raises(SetupError, match=r"in the teacher, the source of test_resuming\.py changed"):
+    with pytest.raises(SetupError, match=r"in the warm start, the source of test_resuming\.py changed"):
         start([1, 1], scoring(1))
 
 

@@ -170,7 +170,7 @@ def test_an_option_that_changes_the_world_makes_another_run(tmp_path, capsys):
 def test_a_summary_without_intervals_or_options_resumes(tmp_path, capsys):
     run_recipe("grpo_wordle", output_dir=tmp_path)
     older = summary(tmp_path)
-    del older["plan"], older["made_from"], older["settings"]["option"], older["before"]["intervals"]
+    del older["plan"], older["made_from"], older["before"]["intervals"]
     (tmp_path / "summary.json").write_text(json.dumps(older | {"version": 1}))
     run_recipe("grpo_wordle", output_dir=tmp_path)
     assert "These games were played earlier" in capsys.readouterr().out

@@ -14,6 +14,7 @@ from IPython import InteractiveShell
 from traitlets.config import Config
 
 from agentenv_trl import AgentEnv, SetupError, Task, compare, evaluate, read_traces, serving
+from agentenv_trl.runs.identity import describe_worlds
 from agentenv_trl.workers.imports import import_file
 from tests.support.recipes import ROOT
 from tests.support.runs import Echo
@@ -183,6 +184,64 @@ def test_what_cannot_change_a_game_is_no_change(old, new, world_of, tmp_path):
 def test_the_rest_of_a_script_or_notebook_is_no_change(edit, in_cell, tmp_path):
     play(AgentEnv.local(in_cell(CELL), TASKS), tmp_path)
     assert play(AgentEnv.local(in_cell(edited(*edit)), TASKS), tmp_path).resumed == 2
+
+
+SCRIPT = """
+import argparse, dataclasses, functools, pathlib
+from agentenv_trl import World
+
+@dataclasses.dataclass
+class Part:
+    inner: object
+
+args = argparse.Namespace(level=1, max_steps=5)
+nested, ROOT, HF_TOKEN, ANSWER_TOKEN = Part(Part(Part([1, 0.5]))), pathlib.Path.cwd(), "first", "<a>"
+
+class Game(World):
+    _WIN = 7
+
+    @staticmethod
+    def _grade():
+        return 11
+
+    @functools.cached_property
+    def bonus(self):
+        return 13
+
+    def score(self, reply):
+        from my_grader import GRADE
+        return args.level + len([nested.inner, ROOT, HF_TOKEN, ANSWER_TOKEN])
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_change"),
+    [
+        *((old, old + "0", True) for old in ("= 7", "11", "13", "level=1", "[1", "<a", "GRADE = 1")),
+        *((old, old + "0", False) for old in ("max_steps=5", "first")),
+    ],
+)
+def test_a_script_counts_by_what_its_world_uses_wherever_it_lies(old, new, is_change, in_cell, tmp_path, monkeypatch):
+    def described(name, edit):
+        (folder := tmp_path / name).mkdir()
+        (folder / "my_grader.py").write_text(edit("GRADE = 1"))
+        monkeypatch.chdir(folder)
+        monkeypatch.syspath_prepend(folder)
+        with AgentEnv.local(in_cell(edit(SCRIPT)), TASKS) as env:
+            return describe_worlds(env.suites)
+
+    assert (described("first", str) != described("moved", lambda text: text.replace(old, new))) == is_change
+
+
+def test_a_subclass_of_task_counts_with_its_own_fields():
+    class Levelled(Task):
+        level: int
+
+    def described(level):
+        with AgentEnv.local(Counter, [Levelled(id="a", prompt="Count.", level=level)]) as env:
+            return describe_worlds(env.suites)
+
+    assert described(1) == described(1) != described(2)
 
 
 def test_a_number_counts_wherever_it_came_from(world_of, tmp_path, monkeypatch):
@@ -357,11 +416,11 @@ with AgentEnv.mix(built_in | {"own": AgentEnv.local(sys.argv[1], [Task(id="a", p
 
 def test_an_evaluation_of_the_first_release_resumes_if_the_user_says_so(tmp_path):
     shutil.copytree(ROOT / "tests/stored/first_release/counter_eval", tmp_path / "out")
-    with pytest.raises(SetupError, match=r"an earlier release began it.*--allow-changes"):
+    with pytest.raises(SetupError, match=r"another release of agentenv_trl began it.*--allow-changes"):
         play(AgentEnv.local(Counter, counter_tasks(2)), tmp_path / "out")
     result = play(AgentEnv.local(Counter, counter_tasks(2)), tmp_path / "out", rollouts=2, allow_changes=True)
     assert (result.resumed, result.summary.rollouts) == (2, 4)
-    assert "A was resumed in spite of changes: an earlier release" in str(compare(tmp_path / "out", tmp_path / "out"))
+    assert "A was resumed in spite of changes: another release" in str(compare(tmp_path / "out", tmp_path / "out"))
 
 
 def test_an_evaluation_leaves_a_training_run_s_summary_alone(tmp_path):

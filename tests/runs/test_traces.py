@@ -10,9 +10,9 @@ from datasets import load_dataset
 from agentenv_trl import AgentEnv, Call, Ending, Fault, SetupError
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.reports import report
-from agentenv_trl.inspect.reuse import filter_by_pass_rate, good_episodes, sft_from_traces
-from agentenv_trl.runs.records import read_step_seconds, read_traces
-from agentenv_trl.runs.traces import TraceWriter
+from agentenv_trl.inspect.training_data import filter_by_pass_rate, good_episodes, sft_from_traces
+from agentenv_trl.runs.trace_reader import read_step_seconds, read_traces
+from agentenv_trl.runs.trace_writer import TraceWriter
 from agentenv_trl.trl.warm_start import sft_dataset
 from tests.support.runs import played
 from tests.support.training import call, make_trainer, tiny_tokenizer, train

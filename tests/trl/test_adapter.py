@@ -15,14 +15,15 @@ from trl import GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
 import agentenv_trl
-from agentenv_trl import AgentEnv, SetupError, WorldError, tool, trl_internals
+from agentenv_trl import AgentEnv, SetupError, WorldError, tool
 from agentenv_trl.trl import adapter
+from agentenv_trl.utils import trl_helpers
 from tests.support.recipes import ROOT
 from tests.support.training import call, make_trainer, train
 from tests.support.vllm_server import use_scripted_server
 from tests.support.worlds import Counter, Probe, counter_tasks, play_in_this_process, probe_env
 
-FIX = re.escape(f"pip install trl=={trl_internals.TESTED_VERSION}")
+FIX = re.escape(f"pip install trl=={trl_helpers.TESTED_VERSION}")
 MAKE_BATCH, SCORE = "_generate_and_score_completions", "_get_per_token_logps_and_entropies"
 
 
@@ -47,7 +48,7 @@ def refused(change):
 
 
 def test_the_version_that_a_refusal_names_is_the_one_that_is_tested():
-    assert f"trl=={trl_internals.TESTED_VERSION}" in (ROOT / "constraints.txt").read_text("utf-8").split()
+    assert f"trl=={trl_helpers.TESTED_VERSION}" in (ROOT / "constraints.txt").read_text("utf-8").split()
 
 
 @pytest.mark.parametrize("name", adapter.METHODS)
@@ -83,7 +84,7 @@ def test_an_attribute_that_is_gone_is_refused(alter):
 
 
 def test_a_helper_that_has_moved_or_changed_is_refused(monkeypatch):
-    monkeypatch.setattr("trl.trainer.utils.pad", trl_internals.nanstd)
+    monkeypatch.setattr("trl.trainer.utils.pad", trl_helpers.nanstd)
     with refused("`trl.trainer.utils.pad` takes other arguments"):
         adapter.check_trl()
     monkeypatch.delattr("trl.trainer.utils.pad")
@@ -192,7 +193,7 @@ def exported_by_trl():
 
 
 def test_only_the_adapter_knows_trls_private_names():
-    private, own = private_names(), {Path(adapter.__file__), Path(trl_internals.__file__)}
+    private, own = private_names(), {Path(adapter.__file__), Path(trl_helpers.__file__)}
     paths = Path(agentenv_trl.__file__).parent.rglob("*.py")
     found = {path: uses for path in paths if (uses := set(uses_of_trls_inside(path, private)))}
     assert found.keys() == own, {path: uses for path, uses in found.items() if path not in own}

@@ -50,7 +50,10 @@ def test_a_folder_of_traces_without_reasons_goes_on_without_them(tmp_path):
         with AgentEnv.local(Mine, MINE_TASKS, trace_dir=file.parent) as env:
             evaluate(env, policy="random", limit=1, rollouts=1, progress=False)
         if is_old:
-            file.write_text(json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "reason"}) + "\n")
+            file.write_text(
+                json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k != "reason"} | {"version": 1})
+                + "\n"
+            )
     assert len(datasets.load_dataset("json", data_files=str(file), chunksize=10, cache_dir=tmp_path)["train"]) == 2
     assert [trace.transcript().reason for trace in read_traces(file)] == ["", ""]
 

@@ -16,9 +16,9 @@ from agentenv_trl.backends.a2e.world import A2EOptions, HostWorld
 from agentenv_trl.chat.schemas import argument_parser, as_parameters
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.signatures import check_arguments, describe, is_reserved
 from agentenv_trl.core.tools import END_TURN, Tool
+from agentenv_trl.utils.keywords import did_you_mean
 
 MAX_DEPTH = 32
 """A host never answers a request that is nested too deeply for it to write back."""

@@ -20,11 +20,11 @@ from agentenv_trl.backends.a2e.stepping import Scope, Stepper
 from agentenv_trl.core.content import as_text
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError, logger
-from agentenv_trl.core.runner import GRACE_SECONDS
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
+from agentenv_trl.core.world_runner import GRACE_SECONDS
 from agentenv_trl.data.references import find_function
 from agentenv_trl.kit.workspace import Artifact
 

@@ -12,8 +12,8 @@ from agentenv_trl.backends.gym.textarena import TextArenaEnv
 from agentenv_trl.backends.gym.world import GymFleetWorld, GymWorld
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.extras import require
 from agentenv_trl.core.task import Task
+from agentenv_trl.utils.extras import require
 
 _SPLITS = {"train": 2000, "eval": 200}
 _LAKES = ("FrozenLake", "FrozenLake8x8")

@@ -10,8 +10,8 @@ from typing import Any
 
 from agentenv_trl.backends.gym.world import FORFEIT
 from agentenv_trl.core.errors import SetupError, ToolError
-from agentenv_trl.core.extras import require
-from agentenv_trl.core.keywords import did_you_mean
+from agentenv_trl.utils.extras import require
+from agentenv_trl.utils.keywords import did_you_mean
 
 PROMPT = "Play this game. Make each move with the tool `step`."
 _one_at_a_time = threading.Lock()

@@ -19,13 +19,13 @@ from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.executor import SerialExecutor
-from agentenv_trl.core.keywords import checked_keywords, did_you_mean
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.signatures import accepts, check_arguments
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import Context
 from agentenv_trl.kit.workspace import Workspace
+from agentenv_trl.utils.keywords import checked_keywords, did_you_mean
 from agentenv_trl.workers.signals import SignalAwareExecutor
 
 _FUNCTIONS = {"score": ["world", "reply"], "setup": ["world"], "expert": ["world", "rng"]}

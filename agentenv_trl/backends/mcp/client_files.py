@@ -19,10 +19,10 @@ from pydantic_core import to_jsonable_python
 
 from agentenv_trl.backends.mcp.config import Server, Servers, is_script, with_variables
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.data.files import read_text
 from agentenv_trl.data.rows import rows
+from agentenv_trl.utils.keywords import did_you_mean
 
 _SERVER_LISTS = ("mcpServers", "servers", "mcp.servers")
 _FIELDS = {

@@ -17,11 +17,11 @@ from agentenv_trl.core.content import as_text, joined
 from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.failures import FailureRule
 from agentenv_trl.core.images import picture_in
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.score import NO_SCORE, Score
 from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import World
+from agentenv_trl.utils.keywords import did_you_mean
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,10 @@ from agentenv_trl.backends.remote.address import Address, ConnectionOptions
 from agentenv_trl.backends.remote.http import BRIEF_SECONDS
 from agentenv_trl.core import deadline
 from agentenv_trl.core.errors import SetupError, WorldError, logger
-from agentenv_trl.core.retries import backoff
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.core.waiting import WaitingLine
 from agentenv_trl.core.world import Context
+from agentenv_trl.utils.retries import backoff
 
 HEADROOM = 1.5
 """How many sessions we advise for each game, since some are still closing when the next batch starts."""

@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, FilePath
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.hosts import is_loopback
-from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.settings import Settings
+from agentenv_trl.utils.keywords import checked_keywords
 
 _SPACE_ID = r"([a-z0-9][\w-]*/\w[\w.-]*)"
 _HUB = r"(?:hf://(?:spaces/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/spaces/)"

@@ -9,7 +9,7 @@ from tenacity import Retrying, retry_if_exception_type
 
 from agentenv_trl.backends.remote.address import Address
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.retries import backoff
+from agentenv_trl.utils.retries import backoff
 
 MAX_BODY_BYTES = 256 * 2**20
 BRIEF_SECONDS = 5.0

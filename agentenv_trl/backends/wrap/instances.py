@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.core.errors import logger
-from agentenv_trl.core.runner import GRACE_SECONDS
+from agentenv_trl.core.world_runner import GRACE_SECONDS
 from agentenv_trl.workers.signals import SignalAwareExecutor
 
 

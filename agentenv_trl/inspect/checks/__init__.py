@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError, logger
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.inspect.checks import agent, repeats, rewards, tasks, teardown
 from agentenv_trl.inspect.checks import model as model_checks
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Status, Verdict
 from agentenv_trl.inspect.inputs import EnvOrSource, opened, renderer_of
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.utils.keywords import did_you_mean
 
 Check = Callable[[Any], Verdict]
 """It takes a `Probe`, or for an agent an `AgentProbe`."""

@@ -25,9 +25,9 @@ from agentenv_trl.rollout.served_policy import SamplingSettings
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs import summaries
 from agentenv_trl.runs.identity import Identity, describe_world, listed, weights_digest
-from agentenv_trl.runs.records import Trace, read_traces, trace_files
 from agentenv_trl.runs.stats import grouped
-from agentenv_trl.runs.traces import TraceWriter, new_id
+from agentenv_trl.runs.trace_reader import Trace, read_traces, trace_files
+from agentenv_trl.runs.trace_writer import TraceWriter, new_id
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -161,8 +161,8 @@ def _resume(folder: Path, identity: Identity, allow_changes: bool) -> tuple[str,
     if traces:
         earlier = summaries.identity_in(stored)
         changed = earlier.changes(identity)
-        if not earlier.release:
-            changed.append("an earlier release began it, so its world's source and tasks cannot be compared")
+        if earlier.release != identity.release:
+            changed.append("another release of agentenv_trl began it, whose worlds and graders may differ")
         if changed and not allow_changes:
             raise SetupError(
                 f"{folder} holds another evaluation: {listed(changed)}. Choose another `output`. "

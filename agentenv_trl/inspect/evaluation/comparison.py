@@ -12,8 +12,8 @@ from agentenv_trl.inspect.evaluation.results import plain
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.runs import summaries
 from agentenv_trl.runs.identity import listed
-from agentenv_trl.runs.records import Trace, read_traces
 from agentenv_trl.runs.stats import Estimate, by_task, mean_estimate, metrics_by_task, rate_difference, solves_by_task
+from agentenv_trl.runs.trace_reader import Trace, read_traces
 
 _MAX_SHOWN = 20
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.reports.tables import Series, split_series, tables
 from agentenv_trl.inspect.reports.transcripts import pack
-from agentenv_trl.runs.records import read_traces
+from agentenv_trl.runs.trace_reader import read_traces
 
 NAME = "report.html"
 _NOTEBOOK_BYTES = 3_000_000

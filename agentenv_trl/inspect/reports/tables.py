@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from agentenv_trl.runs.records import Trace, read_step_seconds
 from agentenv_trl.runs.stats import Summary, grouped, solved_share, summarize
-from agentenv_trl.runs.traces import PHASES_OF_WAITING
+from agentenv_trl.runs.trace_reader import Trace, read_step_seconds
+from agentenv_trl.runs.trace_writer import PHASES_OF_WAITING
 
 ENDINGS = {
     "finished": "The world or the agent ended it",

@@ -15,8 +15,8 @@ from agentenv_trl.agent.history import FOLLOWS
 from agentenv_trl.chat.messages import is_image, text_of
 from agentenv_trl.core.content import as_text, shorten
 from agentenv_trl.inspect.reports.tables import Series, outcome_of
-from agentenv_trl.runs.records import Trace, Transcript
 from agentenv_trl.runs.stats import grouped, is_flat
+from agentenv_trl.runs.trace_reader import Trace, Transcript
 
 _CHUNK_CHARS = 500_000
 _EXAMPLES_OF_EACH_KIND = 5

@@ -5,14 +5,14 @@ from decimal import Decimal
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.core.extras import require
-from agentenv_trl.core.keywords import did_you_mean
 from agentenv_trl.core.score import Score
 from agentenv_trl.data.choices import choices_of, is_index, right_label
 from agentenv_trl.kit.graders.answers import FinalAnswer
 from agentenv_trl.kit.graders.choice import chosen_label
 from agentenv_trl.kit.graders.numbers import bare_number, number_of, only_number
 from agentenv_trl.kit.graders.text import bare, f1_of, normalised
+from agentenv_trl.utils.extras import require
+from agentenv_trl.utils.keywords import did_you_mean
 
 Row = Mapping[str, Any]
 Grader = Callable[[str, Row], Score]

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field
 
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.folder import before_removal
-from agentenv_trl.core.keywords import checked_keywords
 from agentenv_trl.core.signatures import tool
 from agentenv_trl.core.world import World
 from agentenv_trl.kit.sandbox.process import SandboxProcess
+from agentenv_trl.utils.keywords import checked_keywords
 
 _MB = 2**20
 _LOST = "All its processes were ended, and Python's variables are lost."

@@ -22,7 +22,7 @@ from agentenv_trl.core.episode import Episode
 from agentenv_trl.rollout.loop import Trajectory
 from agentenv_trl.trl.adapter import Batch, TokenScores, TRLScorer
 from agentenv_trl.trl.learning.loss_tokens import LossTokenScorer
-from agentenv_trl.trl_internals import pad
+from agentenv_trl.utils.trl_helpers import pad
 
 _PROMPT = -(2**30)
 _USUAL_MAX_SEGMENTS = 16

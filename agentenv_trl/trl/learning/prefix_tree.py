@@ -12,7 +12,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from agentenv_trl.sampling.kv_cache import require_plain_attention
-from agentenv_trl.trl_internals import pad
+from agentenv_trl.utils.trl_helpers import pad
 
 ATTENTION = "agentenv_trl_prefix_tree"
 

@@ -11,8 +11,8 @@ from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.inspect.evaluation import Evaluation
 from agentenv_trl.inspect.inputs import EnvOrSource, opened
-from agentenv_trl.runs.records import Trace, read_traces
 from agentenv_trl.runs.stats import Played, by_task, is_flat, pass_rates, solvable_worlds
+from agentenv_trl.runs.trace_reader import Trace, read_traces
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin
 
-from agentenv_trl.core.keywords import did_you_mean, json_or_text
+from agentenv_trl.utils.keywords import did_you_mean, json_or_text
 
 _LONG_FLAG = re.compile(r"^--[\w-]+(?==|$)")
 

@@ -16,7 +16,7 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.rollout.results import unscored_cause
 from agentenv_trl.runs import migrations
-from agentenv_trl.runs.traces import FILES, NO_STEP, STEP_PHASES, STEPS_FILE
+from agentenv_trl.runs.trace_writer import FILES, NO_STEP, STEP_PHASES, STEPS_FILE
 
 
 @dataclass(frozen=True, slots=True)

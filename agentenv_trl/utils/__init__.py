@@ -1,0 +1,1 @@
+"""Small tools that many folders share. None of them knows about episodes."""
