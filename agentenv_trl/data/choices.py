@@ -2,9 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
+
+from agentenv_trl.core.errors import SetupError
 
 _LISTED = re.compile(r"(?i)choices|options")
 _SINGLE = re.compile(r"(?i)(?:choice|option|op)[ _]?[a-j\d]")
@@ -23,8 +25,11 @@ def choice_columns(columns: Iterable[Any]) -> list[str]:
 
 def choices_of(row: Mapping[str, Any]) -> dict[str, str]:
     """The text of each choice by its label, which is a letter unless the row has labels of its own."""
-    cells = [row[column] for column in choice_columns(row)]
-    listed = _parsed(cells[0]) if len(cells) == 1 else cells
+    columns = choice_columns(row)
+    if len(columns) > 1 and all(str(column).strip()[-1].isdigit() for column in columns):  # `option1` has the label 1.
+        listed: Any = {str(column).strip()[-1]: row[column] for column in columns}
+    else:
+        listed = _parsed(row[columns[0]]) if len(columns) == 1 else [row[column] for column in columns]
     if isinstance(listed, Mapping):  # ARC and CommonsenseQA keep the labels and the texts in two lists.
         is_arc = {"label", "text"} <= set(listed)
         pairs = zip(listed["label"], listed["text"], strict=False) if is_arc else listed.items()
@@ -38,25 +43,40 @@ def choices_of(row: Mapping[str, Any]) -> dict[str, str]:
     return choices
 
 
+def _by_label(answer: str, choices: Mapping[str, str]) -> str | None:
+    return label if (label := answer.strip("().").upper()) in choices else None
+
+
+def _by_index(answer: str, choices: Mapping[str, str]) -> str | None:
+    """An empty choice is not listed, but it keeps its letter."""
+    labels = ascii_uppercase if all(label in ascii_uppercase for label in choices) else list(choices)
+    return _by_label(labels[int(answer)], choices) if answer.isdecimal() and int(answer) < len(labels) else None
+
+
+def _by_text(answer: str, choices: Mapping[str, str]) -> str | None:
+    return next((label for label, text in choices.items() if answer in (text.strip(), text.removesuffix(".0"))), None)
+
+
+READINGS = {"label": _by_label, "index": _by_index, "text": _by_text}
+"""The ways in which a row's answer can name a choice."""
+
+
+def label_of(answer: Any, choices: Mapping[str, str], reading: str) -> str | None:
+    text = f"{answer:g}" if isinstance(answer, float) else str(answer).strip()
+    return READINGS[reading](text, choices)
+
+
 def right_label(answer: Any, choices: Mapping[str, str]) -> str:
-    """A row's answer is a label, a choice's text or an index from 0. A `ValueError` says why it is none of these."""
-    text = str(answer).strip()
-    if not is_index(answer):
-        texts = {choice.strip(): label for label, choice in choices.items()}
-        if found := text.strip("().").upper() if text.strip("().").upper() in choices else texts.get(text):
-            return found
-        if not text.isdecimal():
-            raise ValueError(f"{answer!r:.60} is no letter, no index and no text of this row's choices.")
-    if not 0 <= int(answer) < len(choices):
-        raise ValueError(
-            f"{answer} is no index of its {len(choices)} choices, which count from 0. If yours count from 1, or are "
-            "the choices' own values, pass a function of the row as `answer`."
-        )
-    return list(choices)[int(answer)]
+    """For one row by itself. A table's loader looks at all rows, and then stores each answer as its label."""
+    if (label := next(filter(None, (label_of(answer, choices, each) for each in READINGS)), None)) is None:
+        raise SetupError(f"{answer!r:.60} is no letter, no index from 0 and no text of the row's choices.")
+    return label
 
 
-def is_index(answer: Any) -> bool:
-    return type(answer) is int or (isinstance(answer, float) and answer.is_integer())
+def readings_that_fit(rows: Sequence[tuple[Any, Mapping[str, str]]]) -> dict[str, list[str | None]]:
+    """For each reading under which every answer names one of its row's choices, the labels that it gives."""
+    found = {name: [label_of(answer, choices, name) for answer, choices in rows] for name in READINGS}
+    return {name: labels for name, labels in found.items() if all(labels)}
 
 
 def as_lines(choices: Mapping[str, str]) -> str:

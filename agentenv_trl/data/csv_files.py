@@ -38,7 +38,7 @@ _FORMATTED = re.compile(
     r"(?i)[-+\u2212(']?[$€£]? ?[-\u2212]?[0-9]+(?:[,.'\u2019\s][0-9]{3})*(?:[,.][0-9]+)?\s?[$€£%]?[-)]?"
     r"|n/?a|nan|-?inf|null|none|[-\u2013\u2014?]|#[a-z/0]+[!?]?|#+"
 )
-_TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|average|mean|summe|gesamt):?")
+_TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|summe|gesamt):?")
 _BOOLEANS = {"true": True, "false": False}
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
 _TEXTS = re.compile(r"""\[\s*["'\]]""")
@@ -124,9 +124,9 @@ def _without_total(records: Iterator[tuple[Place, list[str]]]) -> Iterator[tuple
     for record in records:
         yield last
         last = record
-    words = [cell for cell in last[1] if cell and not _FORMATTED.fullmatch(cell) and _number(cell) is None]
-    if len(words) == 1 and _TOTAL.fullmatch(words[0]):
-        warnings.warn(f"{last[0]}: The row `{words[0]}` is no question, so it is left out.", stacklevel=2)
+    first, *others = filter(None, last[1])
+    if _TOTAL.fullmatch(first) and all(_FORMATTED.fullmatch(cell) or _number(cell) is not None for cell in others):
+        warnings.warn(f"{last[0]}: The row `{first}` is no question, so it is left out.", stacklevel=2)
     else:
         yield last
 
@@ -154,10 +154,10 @@ class _Column:
 
     def as_written(self, separator: str) -> list[Any]:
         """A table's column holds numbers or lists only if that loses nothing. With `0.50` or `007`, it stays text."""
-        if self._has_decimal_commas(separator):
-            self.texts = [text.replace(",", ".") for text in self.texts]
-        elif separator == ";" and (unclear := self._unclear_numbers()):
+        if separator == ";" and not self._has_decimal_commas(separator) and (unclear := self._unclear_numbers()):
             return [AmbiguousNumber(text) if text in unclear else text for text in self.texts]
+        if separator == ";":
+            self.texts = [text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text for text in self.texts]
         if all((number := _number(text)) is not None and str(number) == text for text in self.texts):
             return list(map(_number, self.texts))
         if all(_MESSAGES.match(text) or _TEXTS.match(text) for text in self.texts):
@@ -214,8 +214,8 @@ class _Column:
         """A spreadsheet that uses semicolons may write a thousand as 1.000, unless the column also has such as 0.5."""
         fractions = self._fractions()
         if any(_FLOAT.fullmatch(text) and not _MAYBE_THOUSANDS.fullmatch(text) for text in fractions):
-            return set(filter(_DECIMAL_COMMA.fullmatch, fractions))
-        return {text for text in fractions if _MAYBE_THOUSANDS.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text)}
+            fractions = [text for text in fractions if "," in text]
+        return set(filter(_MAYBE_THOUSANDS.fullmatch, fractions))
 
     def _check_text(self, not_numbers: list[str]) -> None:
         """Raise or warn if the column will be read as text, although it seems meant to hold numbers."""

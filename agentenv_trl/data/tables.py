@@ -15,7 +15,7 @@ from agentenv_trl.core.content import Messages, as_text, joined
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.images import picture_in, pictures_of, with_pictures
 from agentenv_trl.core.task import Task
-from agentenv_trl.data.choices import as_lines, choice_columns, choices_of, is_index, right_label
+from agentenv_trl.data.choices import READINGS, as_lines, choice_columns, choices_of, label_of, readings_that_fit
 from agentenv_trl.data.csv_files import AmbiguousNumber
 from agentenv_trl.data.files import QUESTION_COLUMNS, Place, Row, split_name
 from agentenv_trl.data.json_files import json_in_cell
@@ -71,6 +71,7 @@ class TableLoader(Loader):
     def __post_init__(self) -> None:
         super().__init__()
         self._columns: dict[str, None] = {}
+        self._reading: str | None = None
         self._numbers = defaultdict[str, Iterator[int]](itertools.count)
 
     def make(self, rows: deque[Row], source: Any, split: str | None, is_streamed: bool = False) -> Iterator[Task]:
@@ -81,6 +82,8 @@ class TableLoader(Loader):
                 raise place.error(f"A row has named columns, such as `question`, but this is {data!r:.60}.")
         self._columns |= dict.fromkeys(itertools.chain.from_iterable(row.data for row in rows))
         layout = self._layout(list(self._columns), source, rows[0].place)
+        if self.needs_answers and layout.choices and self._reading is None:
+            self._reading = self._choose_reading(rows, layout)
         while rows:
             place, data, listed_under = row = rows.popleft()
             cells = {**self._columns, **data}  # Arrow and CSV leave out empty cells, which become `None` here.
@@ -109,18 +112,17 @@ class TableLoader(Loader):
             shown = cells | {"choices": lines} | ({layout.choices[0]: lines} if len(layout.choices) == 1 else {})
         prompt = self.prompt(cells) if callable(self.prompt) else _filled(layout.prompt, shown, place)
         messages = _as_messages(prompt, place)
-        if callable(self.answer):
-            cells["answer"] = self.answer(cells)
-        elif layout.answer is not None:
-            cells["answer"] = _labelled(_cell(cells, layout.answer, place), layout.labels)
+        if callable(self.answer) or layout.answer is not None:
+            cells["answer"] = self._answer_of(cells, layout, place)
         elif messages[-1]["role"] == "assistant":
             cells["answer"] = messages[-1]["content"]
         while messages[-1]["role"] in ("assistant", "tool"):  # A conversation may end in its answer and the way to it.
             messages.pop()
         if self.needs_answers:
             self._check_answer(cells.get("answer"), place, layout.answer)
-        if self.needs_answers and layout.choices:
-            self._check_choice(cells, place, layout.answer)
+        if self.is_multiple_choice:
+            cells["answer"] = self._labels_of(cells, place, layout.answer)
+            _add_choices(messages[-1], choices_of(cells))
         for column in layout.images:
             _add_images(messages, cells.pop(column), column, place, f"{{{column}}}" in str(self.prompt))
         return _with_system_prompt(self.system_prompt, messages) if self.system_prompt else messages
@@ -146,17 +148,38 @@ class TableLoader(Loader):
             self.is_number = None  # One warning is enough for a table.
             warnings.warn(str(place.error(_NO_NUMBER.format(repr(value)), column)), stacklevel=2)
 
-    def _check_choice(self, cells: dict[str, Any], place: Place, column: str | None) -> None:
-        answer, choices = cells["answer"], choices_of(cells)
+    def _answer_of(self, cells: dict[str, Any], layout: _Layout, place: Place) -> Any:
+        if callable(self.answer):
+            return self.answer(cells)
+        return layout.answer and _labelled(_cell(cells, layout.answer, place), layout.labels)
+
+    def _choose_reading(self, rows: deque[Row], layout: _Layout) -> str:
+        """How the column of answers names the choices. One row cannot tell the index 2 from the number 2."""
+        filled = [({**self._columns, **row.data}, row.place) for row in rows]
+        answers = [(self._answer_of(cells, layout, place), choices_of(cells)) for cells, place in filled]
+        pairs = [(each, choices) for answer, choices in answers for each in _listed_answers(answer)]
+        fitting, place = readings_that_fit(pairs), rows[0].place
         if not self.is_multiple_choice:
-            if is_index(answer) and 0 <= answer <= len(choices) and choices and f"{answer:g}" not in choices.values():
-                raise place.error('It seems to be the index of a choice. Pass `reward="choice"`.', column)
-            return
-        for each in answer if isinstance(answer, list) else [answer]:
-            try:
-                right_label(each, choices)
-            except ValueError as error:
-                raise place.error(str(error), column) from None
+            has_words = any(re.search(r"[^\W\d]", text) for _, choices in pairs for text in choices.values())
+            if pairs and fitting.keys() == {"index"} and has_words:
+                raise place.error('It holds the indexes of the choices. Pass `reward="choice"`.', layout.answer)
+            return "text"
+        if "label" not in fitting and len(set(map(tuple, fitting.values()))) > 1:
+            problem = "It could hold the choices' indexes or their texts."
+            raise place.error(f"{problem} As `answer`, pass a function that gives the row's letter.", layout.answer)
+        # If none fits, the likeliest one shows which row is at fault.
+        return max(fitting or READINGS, key=lambda name: sum(bool(label_of(*pair, name)) for pair in pairs))
+
+    def _labels_of(self, cells: dict[str, Any], place: Place, column: str | None) -> Any:
+        choices, reading = choices_of(cells), self._reading or "label"
+        labels = [label_of(each, choices, reading) for each in _listed_answers(cells["answer"])]
+        if not all(labels):
+            raise place.error(
+                f"{cells['answer']!r:.60} names none of its choices. The answers must be all letters, all indexes "
+                "from 0, or all texts. For anything else, pass a function of the row as `answer`.",
+                column,
+            )
+        return labels if isinstance(cells["answer"], list) else labels[0]
 
     def _answer_column(self, columns: list[str], place: Place) -> str | None:
         if callable(self.answer):
@@ -174,10 +197,8 @@ class TableLoader(Loader):
     def _prompt_parts(self, columns: list[str], answer: str | None, choices: list[str], place: Place) -> _Parts:
         if callable(prompt := self.prompt):
             return []
-        if prompt is None and self.is_multiple_choice:
-            parts = [*_usual_prompt(columns, [], place), ("\n\n", "choices")]
-        elif prompt is None:
-            parts = _usual_prompt(columns, choices, place)
+        if prompt is None:
+            parts = _usual_prompt(columns, [] if self.is_multiple_choice else choices, place)
         else:
             parts = [("", prompt)] if prompt in columns or "{" not in prompt else _template_parts(prompt)
         known = [*columns, "choices"] if self.is_multiple_choice else columns
@@ -209,6 +230,17 @@ def _cell(cells: dict[str, Any], name: str, place: Place) -> Any:
             raise place.error(f"There is no `{key}` in {value!r:.60}.", name)
         value = value[key]
     return value
+
+
+def _listed_answers(answer: Any) -> list[Any]:
+    return answer if isinstance(answer, list) else [] if answer is None else [answer]
+
+
+def _add_choices(message: dict[str, Any], choices: Mapping[str, str]) -> None:
+    """A model that is not shown the choices can only guess."""
+    shown = as_text(message["content"])
+    if not all(text.strip() in shown for text in choices.values()) or not re.search(rf"\b{[*choices][-1]}\b", shown):
+        message["content"] = joined([message["content"], as_lines(choices)], "\n\n")
 
 
 def _labelled(value: Any, labels: list[str]) -> Any:

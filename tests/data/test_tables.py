@@ -27,6 +27,15 @@ REPLIES = {
     "The answer is (c), because Neon is heavier.": 1,
     "The correct answer is option C.": 1,
     r"\boxed{\text{helium}}": 1,
+    "The correct option is C.": 1,
+    "Answer: Helium (C)": 1,
+    "Neon is heavier.\n\n**C. Helium**": 1,
+    "### Final Answer\n\nC \u2705": 1,
+    "Answer: C) Helium, D) Xenon": 0,
+    "C. Helium or Neon": 0,
+    "Answer: C. Neon, a noble gas": 0,
+    "C is incorrect.": 0,
+    "Answer: C (Helium) and D (Xenon)": 0,
     "Answer: A": 0,
     "Answer: C) Neon": 0,
     "Answer: C or D": 0,
@@ -71,9 +80,11 @@ def test_a_reply_may_be_the_index_unless_the_choices_are_numbers():
     ("row", "options", "message"),
     [
         (MMLU, {"reward": "exact"}, 'reward="choice"'),
-        (MMLU, {"reward": "exact", "prompt": "{question} {choices}"}, 'index of a choice. Pass `reward="choice"`'),
-        (MMLU | {"answer": 4}, {}, "count from 0"),
-        (MMLU | {"answer": "Radon"}, {}, "no letter, no index and no text"),
+        (MMLU, {"reward": "exact", "prompt": "{question} {choices}"}, 'indexes of the choices. Pass `reward="choice"`'),
+        (MMLU | {"answer": 4}, {}, "names none of its choices"),
+        (MMLU | {"answer": "Radon"}, {}, "names none of its choices"),
+        (MMLU | {"answer": "2"}, {"reward": "exact", "prompt": "question"}, "indexes of the choices"),
+        (MMLU | {"choices": [1, 2, 3, 4]}, {}, "indexes or their texts"),
         ({"question": "?", "answer": "A"}, {}, "needs a column `choices`"),
         ({"question": "?", "gold": {"a": 1}}, {"reward": "exact", "answer": "gold.b"}, "There is no `b` in"),
         ({"gold": {"a": 1}}, {"reward": "exact", "answer": "gold.a", "prompt": "gold"}, "show the model its answer"),
@@ -102,6 +113,30 @@ def test_a_class_label_is_graded_by_its_name(as_file, tmp_path):
         assert answers(env) == ["yes", "no"]
 
 
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [
+        ([{"choices": ["x", "", "z", "w"], "answer": 2}], ["C"]),
+        ([{"choices": ["O", "A", "B", "AB"], "answer": each} for each in ("A", "AB")], ["B", "D"]),
+        ([{"option1": "this", "option2": "that", "answer": "1"}], ["1"]),
+        ([{"choices": [1, 2, 3], "answer": each} for each in (2, 0)], ["C", "A"]),
+        ([{"choices": [1, 2, 30], "answer": each} for each in (2, 30)], ["B", "C"]),
+    ],
+)
+def test_all_rows_answers_are_read_in_the_one_way_that_fits_them(rows, labels):
+    with AgentEnv.from_dataset([row | {"question": "?"} for row in rows], reward="choice", prompt="question") as env:
+        assert answers(env) == labels
+        assert all(
+            f"{label}. " in prompt[0]["content"] for label, prompt in zip(labels, env.dataset["prompt"], strict=True)
+        )
+
+
+def test_columns_that_are_only_named_like_choices_are_no_choices():
+    row = {"a": 1, "b": -5, "c": 6, "answer": 2}
+    with AgentEnv.from_dataset([row], reward="numeric", prompt="The lower root of {a}x^2 + {b}x + {c}?") as env:
+        assert reward_of(env, "2") == 1
+
+
 def test_a_datasets_transform_is_applied():
     rows = datasets.Dataset.from_dict({"n": [3]}).with_transform(
         lambda batch: {"question": [f"Double {n}." for n in batch["n"]], "answer": [2 * n for n in batch["n"]]}
@@ -122,7 +157,7 @@ def test_a_spreadsheet_keeps_its_splits_and_decimal_commas_and_loses_its_total(t
         assert [reward_of(env, reply) for reply in ("1/8", "125")] == [1, 0]
 
 
-@pytest.mark.parametrize("cells", [["1,200", "3"], ["1.200", "3"], ["0,5", "none"]])
+@pytest.mark.parametrize("cells", [["1,200", "3"], ["1.200", "3"]])
 def test_an_answer_that_may_be_thousands_is_refused(cells, tmp_path):
     (path := tmp_path / "sheet.csv").write_text("question;answer\n" + "".join(f"How much?;{cell}\n" for cell in cells))
     with pytest.raises(SetupError, match=r"line 2.*before decimals or between thousands"):

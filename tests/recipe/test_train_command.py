@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from agentenv_trl import AgentEnv, Task, read_traces, serving
+from agentenv_trl import AgentEnv, SetupError, Task, read_traces, serving
 from agentenv_trl.backends.openenv.sessions import OpenEnvOptions as ServerOptions
 from agentenv_trl.chat.models import load_model
 from agentenv_trl.cli import main
@@ -159,12 +159,11 @@ def test_a_server_gets_its_token_and_the_summary_does_not(tmp_path):
     assert "first-secret" not in (tmp_path / "summary.json").read_text()
 
 
-def test_an_option_that_changes_the_world_makes_another_run(tmp_path, capsys):
+def test_an_option_that_changes_the_world_makes_another_run(tmp_path):
     run_recipe("grpo_wordle", output_dir=tmp_path)
     run_recipe("grpo_wordle", "-o", "tool_timeout=5", output_dir=tmp_path)
-    with pytest.raises(SystemExit):
+    with pytest.raises(SetupError, match=r"holds another run \(world_kwargs.expert_lapses changed"):
         run_recipe("grpo_wordle", "-o", 'world_kwargs={"expert_lapses": 0}', output_dir=tmp_path)
-    assert "holds another run (option" in capsys.readouterr().err
 
 
 def test_a_summary_without_intervals_or_options_resumes(tmp_path, capsys):

@@ -150,7 +150,7 @@ def test_a_finished_evaluation_plays_nothing_again(release, name, project, capsy
     before, traces = load(folder / "summary.json"), (folder / "traces/episodes-rank0.jsonl").read_bytes()
     with pytest.raises(AssertionError):  # Its world cannot be compared, so its figures may not pass for today's.
         give_the_command_again(release, f"evaluations/{name}")
-    assert "another evaluation: an earlier release began it" in " ".join(capsys.readouterr().err.split())
+    assert "another evaluation: another release of agentenv_trl began it" in " ".join(capsys.readouterr().err.split())
     give_the_command_again(release, f"evaluations/{name}", "--allow-changes")
     assert (folder / "traces/episodes-rank0.jsonl").read_bytes() == traces
     after = load(folder / "summary.json")

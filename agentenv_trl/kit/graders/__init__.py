@@ -6,11 +6,11 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.score import Score
-from agentenv_trl.data.choices import choices_of, is_index, right_label
+from agentenv_trl.data.choices import choices_of, right_label
 from agentenv_trl.kit.graders.answers import FinalAnswer
 from agentenv_trl.kit.graders.choice import chosen_label
 from agentenv_trl.kit.graders.numbers import bare_number, number_of, only_number
-from agentenv_trl.kit.graders.text import bare, f1_of, normalised
+from agentenv_trl.kit.graders.text import f1_of, normalised, unquoted
 from agentenv_trl.utils.extras import require
 from agentenv_trl.utils.keywords import did_you_mean
 
@@ -20,7 +20,7 @@ Grader = Callable[[str, Row], Score]
 
 def exact(reply: str, row: Row) -> Score:
     given = FinalAnswer.of(reply)
-    number = bare_number(bare(given.text))
+    number = bare_number(unquoted(given.text))
     # A column of numbers does not say how they are written, so there 7 and 7.0 are the same answer.
     is_same_number = (
         number is not None
@@ -46,12 +46,12 @@ def math(reply: str, row: Row) -> Score:
     from agentenv_trl.kit.graders.symbolic import is_equivalent
 
     given, answers = FinalAnswer.of(reply), right_answers(row["answer"])
-    return _score(given, any(_is_same_text(given, each) or is_equivalent(given, each) for each in answers))
+    return _score(given, any(_is_same_formula(given, each) or is_equivalent(given, each) for each in answers))
 
 
 def choice(reply: str, row: Row) -> Score:
     given, choices = FinalAnswer.of(reply), choices_of(row)
-    chosen = chosen_label(given.text, choices, is_index(row["answer"]))
+    chosen = chosen_label(given, choices)
     right = [choices[right_label(each, choices)] for each in _listed(row["answer"])]
     return _score(given, chosen is not None and choices[chosen] in right)
 
@@ -86,7 +86,7 @@ def is_number(answer: Any) -> bool:
 
 def right_answers(answer: Any) -> list[str]:
     """A row's answer may be a list of right answers, or a worked solution that states one."""
-    return [FinalAnswer.of(_spelled(each)).text for each in _listed(answer)]
+    return [FinalAnswer.of(_spelled(each), may_hedge=False).text for each in _listed(answer)]
 
 
 def _listed(answer: Any) -> list[Any]:
@@ -100,6 +100,12 @@ def _spelled(answer: Any) -> str:
 
 def _is_same_text(given: FinalAnswer, expected: str) -> bool:
     return normalised(given.text) == normalised(expected)
+
+
+def _is_same_formula(given: FinalAnswer, expected: str) -> bool:
+    """Letter case matters in a formula, and not in a word or a choice."""
+    is_words = normalised(expected).replace(" ", "").isalpha()
+    return _is_same_text(given, expected) if is_words else unquoted(given.text) == unquoted(expected)
 
 
 def _score(given: FinalAnswer, reward: float) -> Score:

@@ -6,23 +6,45 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+OR = r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively)\b)"
+"""A word that offers another answer."""
+
 _READ_CHARS = 20_000
 _MAX_NESTING = 3
+_NEAR = 60
+_DECORATION = re.compile(r"(?m)[\u2705\u2713\u2714\u2728\u27a1\u2b50\ufe0f\U0001f300-\U0001faff]|^[ \t]*```\w*[ \t]*$")
 _OPENING = re.compile(
     # A model may repeat its instructions, with an empty box or "between <answer> and </answer>".
     r"(?P<box>\\(?:boxed|fbox)\s*\{(?!\s*\}))"
     r"|(?P<tag><answer>(?!\s*(?:and\s*)?</answer>))"
+    r"|(?P<heading>^[#*_ ]{2,12}(?:final )?answer[*_ ]*$)"
     # Markdown's headings also start with ####, so that counts only on the last line.
-    r"|(?P<label>(?<!#)####(?!#)(?=[^\n]*\Z)|\banswer(?: is\b[*_]*:?|[*_]*:))",
-    re.IGNORECASE,
+    r"|(?P<hashes>(?<!#)####(?!#)(?=[^\n]*\Z))"
+    r"|(?P<colon>\banswer[*_]*:)|(?P<verb>(?<!wrong )\b(?:answer|correct (?:option|choice)) is\b[*_]*:?)",
+    re.IGNORECASE | re.MULTILINE,
 )
 _SENTENCE_START = re.compile(r"(?i)(?:\A|[^\w ] *)(?:(?:the|my|so|final|correct) )*\Z|\bfinal \Z")
-_LOWERCASE_WORD = re.compile(r"[ \t]+[a-z]{2}")
-_DISPLAY_OR_LINE = re.compile(r"(?s)\$\$(.*?)\$\$|\\\[(.*?)\\\]|([^\n]*)")
-_BETWEEN_BOXES = re.compile(r"(?:[\s$,}]|\\[()\[\]]|\\q?quad|\\text\{)*(?:(or)|and|,)(?:[\s$}]|\\[()\[\]]|\\q?quad)*")
-# "It is 12. Or 13." is one thought.
-_SENTENCE_END = re.compile(r"(?i)(?:(?<=[.!?])\s+|\n\s*)(?!\s|(?:or|maybe|perhaps|alternatively)\b)")
-_EXPLANATION = re.compile(r"(?:[,;] | \()(?=[a-z]{2,} )(?!or |and )| (?:since|because|as) ")
+_LEAD_IN = re.compile(
+    r"[*_ \t}]*(?:\n\s*(?:[-*>\u2022] )?)?[*_ \t]*(?:(?:actually|indeed|really|therefore|thus|then|simply),? )?"
+)
+_REMARK = re.compile(
+    r"[*_ ]*(?:\\text\w*\{)?(?:[a-z]{2,} +[a-z]|a [a-z]|(?:in)?correct|right|wrong|valid|verified|helpful|clear|"
+    r"consistent|reasonable|unique|Step 1|\d+\. \S[^\n]*\n\s*\d+\. )"
+)
+# A line that goes on with "or", another bullet or another choice belongs to the answer.
+_GOING_ON = rf"\n\s*{OR}|\n- \d|\n[B-J][.)] "
+_DISPLAY_OR_LINE = re.compile(rf"(?s)\$\$(.*?)\$\$|\\\[(.*?)\\\]|([^\n]*(?:(?:{_GOING_ON})[^\n]*)?)")
+_AFTERTHOUGHT = re.compile(r"(?<=[.!]) (?=(?:I|It|This|That|Let|Hope) [a-z])|, because | \(see ")
+_MARKUP = r"(?:[\s$*,}]|\\[()\[\]]|\\q?quad|\\text\{)*"
+_LISTING = re.compile(rf"{_MARKUP}(?:and|,){_MARKUP}")
+_OFFERING = re.compile(rf"[^\w\n.=]*|[^\n.]{{0,20}}{OR}[^\n.]{{0,20}}")
+_OR_AFTER = re.compile(rf"(?:[ $*,]|\\[)\]])*({OR}[^\n]*)")
+_OR_BEFORE = re.compile(rf"(\d\S*,? {OR})[ $*]+\Z")
+_SENTENCE_END = re.compile(rf"(?:(?<=[.!?])\s+|\n\s*)(?!\s|{OR})")  # "It is 12. Or 13." is one thought.
+_EXPLANATION = re.compile(
+    r",? (?:because|since|as|so|which|when|where|if|for|in|at|per|after) "
+    rf"|(?<!\\cup)(?<!\\cap) \((?!{OR}|[A-Z]\))[^(]*\Z"
+)
 
 
 class Form(Enum):
@@ -30,7 +52,7 @@ class Form(Enum):
 
     ENCLOSED = auto()  # in a box or a tag
     LABELLED = auto()  # as in "Answer: 7" or "the answer is 7"
-    IN_PASSING = auto()  # as in "the answer is found by adding", which may state nothing
+    IN_PASSING = auto()  # as in "the answer is correct", which counts only if the reply states nothing else
     UNMARKED = auto()
 
 
@@ -38,20 +60,27 @@ class Form(Enum):
 class FinalAnswer:
     text: str
     form: Form
-    prose: str
-    """Where to look for a value if `text` is a sentence about the answer."""
     rest: str = ""
     """All that follows a label such as "Answer:", of which `text` is only the first line."""
 
     @classmethod
-    def of(cls, reply: str) -> "FinalAnswer":
-        """The last answer that the reply states, or else all of it."""
-        reply = reply[-_READ_CHARS:].strip()
-        answer = _last_stated(reply) or cls(reply, Form.UNMARKED, reply)
+    def of(cls, reply: str, may_hedge: bool = True) -> "FinalAnswer":
+        """The last answer that the reply states, or else all of it.
+
+        A worked solution does not hedge, so there an "or" beside the box only says the same in another way.
+        """
+        reply = reply[-_READ_CHARS:]
+        reply = _DECORATION.sub("", reply).strip() or reply.strip()
+        answer = _last_stated(reply, may_hedge) or cls(reply, Form.UNMARKED)
         for _ in range(_MAX_NESTING):  # A tag may hold a box, or a sentence that states the answer.
             if answer.form is Form.ENCLOSED:
-                answer = _last_stated(answer.text) or answer
+                answer = _last_stated(answer.text, may_hedge) or answer
         return answer
+
+    @property
+    def prose(self) -> str:
+        """Where to look for a value if `text` is only a sentence about the answer."""
+        return self.rest if self.form is Form.IN_PASSING else self.text
 
 
 def sentences(text: str) -> list[str]:
@@ -70,7 +99,7 @@ class _Statement(NamedTuple):
     content: str = ""
 
 
-def _last_stated(reply: str) -> FinalAnswer | None:
+def _last_stated(reply: str, may_hedge: bool) -> FinalAnswer | None:
     statements = list(_statements(reply))
     statements = [each for each in statements if each.form is not Form.IN_PASSING] or statements
     if not statements:
@@ -78,53 +107,65 @@ def _last_stated(reply: str) -> FinalAnswer | None:
     last = statements[-1]
     if last.form is Form.ENCLOSED:
         text = _with_boxes_before(statements, reply)
-        return FinalAnswer(text, last.form, text)
-    rest = reply[last.end :].lstrip("*_ \t\n")
-    line = "".join(_DISPLAY_OR_LINE.findall(rest)[0]).strip()
-    return FinalAnswer(line, last.form, rest if last.form is Form.IN_PASSING else line, rest)
+        return FinalAnswer(_with_alternatives(text, last, reply) if may_hedge else text, last.form)
+    rest = reply[last.end :]
+    line = "".join(_DISPLAY_OR_LINE.findall(rest)[0]).replace("\n- ", " or ")
+    return FinalAnswer(_AFTERTHOUGHT.split(line)[0].strip(), last.form, rest)
 
 
 def _statements(reply: str) -> Iterator[_Statement]:
     position = 0
     while opening := _OPENING.search(reply, position):
-        start = position = opening.end()
+        start = opening.end()
         if opening["box"]:
-            position = _after_closing_brace(reply, start)
-            # A box that is never closed may hold only the start of its answer.
-            yield _Statement(Form.ENCLOSED, opening, position, reply[start : position - 1] * (position <= len(reply)))
-            if position > len(reply):
+            if (closing := _closing_brace(reply, start)) is None:  # The box may hold only the start of its answer.
+                yield _Statement(Form.ENCLOSED, opening, len(reply))
                 return
+            yield _Statement(Form.ENCLOSED, opening, position := closing + 1, reply[start:closing])
         elif opening["tag"]:  # A server leaves out the closing tag if that was its stop string.
             content = re.split("(?i)</answer>", reply[start:], maxsplit=1)[0]
-            position += len(content)
-            yield _Statement(Form.ENCLOSED, opening, position, content)
-        elif start < len(reply.rstrip("*_")):
-            yield _Statement(Form.IN_PASSING if _is_in_passing(opening) else Form.LABELLED, opening, position)
+            yield _Statement(Form.ENCLOSED, opening, position := start + len(content), content)
+        else:
+            lead_in = _LEAD_IN.match(reply, start)
+            if (position := lead_in.end() if lead_in else start) < len(reply):
+                form = Form.IN_PASSING if _is_in_passing(opening, position) else Form.LABELLED
+                yield _Statement(form, opening, position)
 
 
-def _is_in_passing(label: re.Match[str]) -> bool:
-    """Remarks such as "the answer is correct" and "to check the answer:" must not replace an answer stated before."""
-    if " is" in label[0].lower():
-        return not label[0].endswith(":") and _LOWERCASE_WORD.match(label.string, label.end()) is not None
-    before = label.string[max(0, label.start() - 40) : label.start()]
-    return label[0] != "####" and not _SENTENCE_START.search(before)
+def _is_in_passing(label: re.Match[str], value_start: int) -> bool:
+    reply = label.string
+    if label["hashes"]:  # as in "#### Notes"
+        return reply[value_start].isalpha()
+    if label["colon"] and not _SENTENCE_START.search(reply[max(0, label.start() - 40) : label.start()]):
+        return True  # as in "to check the answer:"
+    remark = _REMARK.match(reply, value_start)
+    return remark is not None and (bool(label["verb"]) or remark[0][0] in "1S")  # Numbered steps follow any label.
 
 
-def _after_closing_brace(text: str, start: int) -> int:
+def _closing_brace(text: str, start: int) -> int | None:
     depth = 1
     for brace in re.compile(r"\\.|[{}]").finditer(text, start):
         if (depth := depth + {"{": 1, "}": -1}.get(brace[0], 0)) == 0:
-            return brace.end()
-    return len(text) + 1
+            return brace.start()
+    return None
 
 
 def _with_boxes_before(statements: list[_Statement], reply: str) -> str:
-    """Boxes that are joined by "or", "and" or a comma make one answer, which may be a hedge or a list of roots."""
+    """Boxes that stand together make one answer, which may be a list of roots or a hedge."""
     text = statements[-1].content.strip()
     for earlier, later in zip(statements[-2::-1], statements[::-1], strict=False):
-        link = _BETWEEN_BOXES.fullmatch(reply[earlier.end : later.opening.start()][:60])
-        if link is None or not (earlier.opening["box"] and later.opening["box"]):
+        between = reply[earlier.end : later.opening.start()]
+        is_listed = len(between) < _NEAR and _LISTING.fullmatch(between)
+        if not (earlier.opening["box"] and later.opening["box"] and (is_listed or _OFFERING.fullmatch(between))):
             break
         if earlier.content != later.content:
-            text = f"{earlier.content.strip()}{' or' if link[1] else ','} {text}"
+            text = f"{earlier.content.strip()}{',' if is_listed else ' or'} {text}"
     return text
+
+
+def _with_alternatives(text: str, last: _Statement, reply: str) -> str:
+    """What "or" joins to a box is a part of the answer."""
+    if after := _OR_AFTER.match(reply, last.end):
+        text = f"{text} {after[1]}"
+    before = _OR_BEFORE.search(reply[max(0, last.opening.start() - _NEAR) : last.opening.start()])
+    return f"{before[1]} {text}" if before and "}" not in before[1] else text

@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from agentenv_trl.kit.graders.answers import FinalAnswer, Form, first_clause, sentences
+from agentenv_trl.kit.graders.answers import OR, FinalAnswer, Form, first_clause, sentences
 from agentenv_trl.kit.graders.text import plain
 
 _TOLERANCE = Fraction(1, 10_000)
@@ -23,7 +23,11 @@ _RESPELLINGS = [
     (re.compile(pattern), spelling)
     for pattern, spelling in [
         (r"[€£¥°]|\^ ?\{?\\circ\}?|\b(?:about|approximately|roughly|exactly) ", ""),
-        (r"\\approx|≈", "="),
+        (r"\\approx", "≈"),
+        (r"\b(?:negative|minus) (?=\d)", "-"),
+        (r"[<>!]=", "≠"),  # These are no equality, which is all that matters here.
+        (r"\\(?:begin|end)\{\w+\*?\}|&|__", ""),
+        (r"\A\{([^{}]*)\}\Z", r"\1"),
         (r"\\times|\\cdot|[\u00d7·]|(?<=\d) ?[xX](?= ?\d)", "*"),
         (rf"(?<=\d) ?\* ?{_POWER_OF_TEN}", r"e\1\2\3"),
         (rf"(?<![\d.]){_POWER_OF_TEN}", r"1e\1\2\3"),
@@ -36,13 +40,16 @@ _RESPELLINGS = [
 # Next to one of these, a number is only a part of an expression or a range, as in `2\sqrt{3}`, `x > 3` and `4 to 5`.
 _OPERAND = r"(?:[\d)}]|\b[a-zA-Z])"
 _BEFORE = re.compile(
-    rf"(?:[\^_{{√<>≤≥≠±]|\\[a-zA-Z]+|\b(?:not|than|sqrt)|[a-zA-Z](?=\()|{_OPERAND} ?[-+*/:]|\d (?:to|and))[( ]*\Z"
+    r"(?:[\^_{√<>≤≥≠±]|\\[a-zA-Z]+|(?:not|n't|than|least|most|sqrt|root of|sin|cos|tan|log|ln)\b|[a-zA-Z](?=\()"
+    rf"|{_OPERAND} ?[-+*/÷]|\d:(?! )|\d (?:to|and)|\d, \d+,)[( ]*\Z"
 )
 _AFTER = re.compile(
-    r" ?(?:[\^_}√π<>≤≥≠±]|\\(?!mu|Omega|AA)[a-zA-Z]|[-+*/:] ?(?:[\d(\\]|[a-zA-Z]\b))|[(]|[a-fijknp-rtuw-zKMB]\b"
-    r"| (?:(?:to|and) -?\d|or (?:more|less|fewer)\b|[xyzi]\b|(?:squared|cubed|factorial|pi)\b)"
+    r" ?(?:[\^_}√π<>≤≥≠±]|\\(?!mu|Omega|AA)[a-zA-Z]|[-+*/÷] ?(?:[\d(\\]|[b-gi-zB-HJ-Z]\b))"
+    r"|[(]|:\d|, -?\d|\.\.\.|[a-fijknp-rtuw-zKMB]\b"
+    r"| (?:(?:to|and) -?\d|and a half|or (?:more|less|fewer)\b|(?:[xyzi]|squared|cubed|factorial|pi)\b(?!-))"
 )
-_NEAR = 12
+_NEAR = 24
+_BOXED = re.compile(rf"(?:[^:]*: )?(?:{_NUMBER.pattern})(?: ?[^\d!+=]*[^\d!+=*/-])?")
 _WORD = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{2}")
 
 
@@ -66,22 +73,32 @@ class Number(NamedTuple):
 
 
 def number_of(answer: FinalAnswer) -> Number | None:
-    """The number that a box holds, that directly follows a label, or else that comes last."""
+    """The one number that a box or a labelled clause holds. In other prose, it is the last number."""
+    if answer.form is Form.ENCLOSED:
+        options = [boxed_number(_result(each)) for each in re.split(OR, _respelled(answer.text))]
+        return options[0] if _all_agree(options) else None
     text = _respelled(answer.text)
-    if answer.form is Form.ENCLOSED or not _WORD.search(text):
-        return only_number(text.rpartition("=")[2].removesuffix("" if answer.form is Form.ENCLOSED else "!"))
+    if not _WORD.search(text):
+        return only_number(_result(first_clause(text) if answer.form is Form.LABELLED else text).removesuffix("!"))
     sentence = sentences(text)[0]
-    result = first_clause(sentence).rpartition("=")[2].lstrip(" *_")
-    if answer.form is not Form.UNMARKED and _NUMBER.match(result):
-        return None if _offers_alternatives(sentence) else _numbers(result)[0]
-    last = next((each for each in map(_respelled, sentences(answer.prose)[::-1]) if _NUMBER.search(each)), None)
-    return None if last is None or _offers_alternatives(last) else _numbers(last)[-1]
+    if answer.form is Form.LABELLED and _NUMBER.match(result := _result(first_clause(sentence)).lstrip(" *_")):
+        numbers = _numbers(result)
+        return numbers[0] if _all_agree(numbers + _either_side_of_or(sentence)) else None
+    if (last := next(filter(_NUMBER.search, map(_respelled, sentences(answer.prose)[::-1])), None)) is None:
+        return None
+    is_alternative = len(_numbers(re.split(OR, last)[-1])) <= 1
+    return None if is_alternative and not _all_agree(_either_side_of_or(last)) else _numbers(last)[-1]
 
 
 def only_number(text: str) -> Number | None:
-    """The value of a text that is one number, perhaps with a unit."""
+    """The value of a text that holds one number, whatever words stand round it."""
     numbers = _numbers(text := _respelled(text))
-    return numbers[0] if len(numbers) == 1 and not re.search(r"\d ?!|[\[\]|]", text) else None
+    return numbers[0] if len(numbers) == 1 and not re.search(r"[\d)] ?!|[\[\]|]", text) else None
+
+
+def boxed_number(text: str) -> Number | None:
+    """The value of a text that is one number, perhaps with a unit."""
+    return only_number(text) if _BOXED.fullmatch(_respelled(text)) else None
 
 
 def bare_number(text: str) -> Number | None:
@@ -97,10 +114,22 @@ def _respelled(text: str) -> str:
     return text.strip()
 
 
-def _offers_alternatives(sentence: str) -> bool:
-    options = [found for part in re.split(r"(?i)\b(?:or|maybe|perhaps)\b", sentence) if (found := _numbers(part))]
-    pairs = ((one[-1], other[0]) for one, other in itertools.pairwise(options))
-    return not all(one and other and one.matches(other) for one, other in pairs)
+def _result(text: str) -> str:
+    """The end of a chain such as `x = 3 + 4 = 7`, or of `1/3 ≈ 0.33` the exact side. Two equations have no result."""
+    if re.search(rf"=.*(?:[,;]|{OR}|\band\b).*=", text):
+        return text
+    exact, _, rounded = text.rpartition("=")[2].partition("≈")
+    return (rounded if rounded and not bare_number(exact) else exact).strip()
+
+
+def _either_side_of_or(sentence: str) -> list[Number | None]:
+    parts = [found for part in re.split(OR, sentence) if (found := _numbers(part))]
+    return [number for before, after in itertools.pairwise(parts) for number in (before[-1], after[0])]
+
+
+def _all_agree(options: list[Number | None]) -> bool:
+    """Offering one half or 50% is no hedge."""
+    return all(one and other and one.matches(other) for one, other in itertools.pairwise(options))
 
 
 def _numbers(text: str) -> list[Number | None]:

@@ -7,11 +7,24 @@ from collections import Counter
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺"
 _FONT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox)\s*\{((?:[^{}]|\{[^{}]*\})*)\}"
 _PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2013\u2014\u2212\u2044", "''\"\"----/")
+_IN_BRACKETS = r"[(\[][^()\[\]$]{1,80}[)\]]"
+
+
+def _spaced(brackets: re.Match[str]) -> str:
+    return re.sub(r"(?<=\d),(?=[-\d])", ", ", brackets[0])
+
+
+def with_spaced_tuples(latex: str) -> str:
+    """In the pair (1,200), the comma marks no thousands."""
+    return re.sub(_IN_BRACKETS, _spaced, latex)
+
+
 _RESPELLINGS = [
     (re.compile(pattern), plain)
     for pattern, plain in [
         (_FONT, r"\1"),
         (_FONT, r"\1"),  # Fonts may be nested.
+        (_IN_BRACKETS, _spaced),
         (r"\{,\}|,\\! ?", ","),
         (r"\\\\", "\0"),  # A matrix's line break is followed by spaces and brackets that are no commands.
         (r"\\(?:[,;: ]|q?quad\b)|~", " "),
@@ -24,7 +37,7 @@ _RESPELLINGS = [
 ]
 _LETTER_IN_BRACKETS = re.compile(r"\A\(?([a-z])\)\Z")
 # Chinese and Japanese have no spaces, so each of their characters is a word.
-_WORD = re.compile(r"[\u3040-\u9fff]|(?<!\w)-?\d+(?:\.\d+)?(?!\w)|[^\s\u3040-\u9fff]+")
+_TOKEN = re.compile(r"[\u3040-\u9fff]|(?<!\w)-?\d+(?:\.\d+)?(?!\w)|[^\s\u3040-\u9fff]+")
 _ARTICLES = ("a", "an", "the")
 
 
@@ -39,14 +52,15 @@ def plain(text: str) -> str:
     return " ".join(text.split())
 
 
-def bare(text: str) -> str:
+def unquoted(text: str) -> str:
     """`plain`, less the quotes round the text and its full stop."""
     text = plain(text)
-    return text.lstrip(" \"'`*").rstrip(" .\"'`*") or text
+    return text.lstrip(" \"'`*_").rstrip(" .\"'`*_") or text
 
 
 def normalised(text: str) -> str:
-    return _LETTER_IN_BRACKETS.sub(r"\1", bare(text).casefold())
+    """`unquoted`, in lower case, and with `(B)` as `b`. Texts are compared in this form."""
+    return _LETTER_IN_BRACKETS.sub(r"\1", unquoted(text).casefold())
 
 
 def f1_of(given: str, expected: str) -> float:
@@ -58,7 +72,7 @@ def f1_of(given: str, expected: str) -> float:
 
 
 def _words(text: str) -> Counter[str]:
-    words = (word if word[-1].isdigit() else _unpunctuated(word) for word in _WORD.findall(normalised(text)))
+    words = (word if word[-1].isdigit() else _unpunctuated(word) for word in _TOKEN.findall(normalised(text)))
     return Counter(word for word in words if word and word not in _ARTICLES)
 
 

@@ -352,7 +352,7 @@ def test_over_http_each_episode_has_a_session_and_an_outage_is_a_fault(monkeypat
     monkeypatch.setenv("SHOP_KEY", "given")
     with mcp_server.over_http() as server:
         settings = {"type": "http", "url": server.url, "headers": {"Authorization": "Bearer ${SHOP_KEY}"}}
-        with counting({"counter": settings}) as env:
+        with counting({"counter": settings}, start_ahead=False) as env:
             first, second = env.episode("1"), env.episode("1")
             assert [each.call("add", amount=1) for each in (first, second)] == ["1", "1"]
             assert first.call("refuse", code=-32603) == "Error: Refused."
@@ -363,7 +363,7 @@ def test_over_http_each_episode_has_a_session_and_an_outage_is_a_fault(monkeypat
             for server.status in (429, 500, 503):
                 (unlucky := env.episode("1")).call("add", amount=1)
                 assert unlucky.result().fault.cause == "server_error"
-        assert (server.keys, len(server.sessions) <= 1) == ({"Bearer given"}, True)
+        assert (server.keys, len(server.sessions)) == ({"Bearer given"}, 0)
     with pytest.raises(SetupError, match="Cannot start"):
         counting({"counter": settings})
 
