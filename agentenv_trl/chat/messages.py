@@ -21,7 +21,7 @@ def as_blocks(content: Any) -> Any:
     if not (pictures := pictures_of(content)):
         return content
     parts = re.split(f"({'|'.join(map(re.escape, pictures))})", content)
-    # A cut may have taken an image's label. A label that is repeated is text, or one image could be shown without end.
+    # A cut may have taken an image's label. A repeated label stays text, so that no image is shown twice.
     unseen, blocks = dict(pictures), list[dict[str, Any]]()
     for part in filter(None, [*parts, *(label for label in pictures if label not in parts)]):
         picture = unseen.pop(part, None)

@@ -148,7 +148,7 @@ def argument_parser(schema: dict[str, Any], guard: Callable[[Any], None]) -> Cal
         guard(arguments)
         try:
             errors = list(validator.iter_errors(arguments))
-        except Exception:  # the server must enforce a schema that we cannot check
+        except Exception:  # The server must enforce a schema that we cannot check.
             return arguments
         if errors:
             raise invalid_arguments((error.absolute_path, error.message) for error in errors)

@@ -61,7 +61,7 @@ def read_turn(text: str, thinking: bool = False) -> TurnText:
             inside = None if tag == "</think>" else inside
         elif tag == STOP:
             inside, closed_calls = None, closed_calls + 1
-        elif inside is None and tag == "</think>":  # a model may reason without the opening tag
+        elif inside is None and tag == "</think>":  # A model may reason without the opening tag.
             said.clear()
         elif inside is None:
             inside = tag.strip("<>")

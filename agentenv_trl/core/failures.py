@@ -116,10 +116,6 @@ class FailureRule:
         )
 
 
-def names_of(faults: Faults) -> list[str]:
-    return [each.__name__ if isinstance(each, type) else each.pattern for each in faults]
-
-
 def exceptions_behind(error: BaseException, only_causes: bool = False) -> Iterator[BaseException]:
     """The error and all that led to it. Frameworks wrap what a tool or a client raises in exceptions of their own.
 

@@ -65,7 +65,7 @@ class TaskFile(_Frozen):
     @field_validator("dest")
     @classmethod
     def _stays_inside(cls, dest: str) -> str:
-        path = PureWindowsPath(dest)  # knows both kinds of separator
+        path = PureWindowsPath(dest)  # This class knows both kinds of separator.
         if path.anchor or ".." in path.parts or "\0" in dest:
             raise ValueError(f"dest {dest!r} leads out of the workspace; give a relative path without '..'")
         return dest

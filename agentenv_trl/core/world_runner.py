@@ -116,7 +116,7 @@ def with_own_config(task: Task) -> Task:
 def _as_result(value: Any) -> str:
     try:
         text = as_text(value)
-    except (ValueError, RecursionError) as error:  # the model may have asked for 9**9999, or for a binary file
+    except (ValueError, RecursionError) as error:  # The model may have asked for 9**9999, or for a binary file.
         is_bug = str(error).startswith("Circular reference")
         raise (error if is_bug else ToolError(f"The result cannot be shown: {error}")) from None
     if sum(len(picture.data) for picture in pictures_of(text).values()) > MAX_PICTURE_BYTES:

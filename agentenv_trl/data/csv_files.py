@@ -234,7 +234,7 @@ class _Column:
 
 
 def _number(text: str) -> int | float | None:
-    if not text.isascii() and not re.search(r"[^\u2212\uff0b-\uff19 -~]", text):  # a true minus, or wide digits
+    if not text.isascii() and not re.search(r"[^\u2212\uff0b-\uff19 -~]", text):  # It has a true minus, or wide digits.
         text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     if _INTEGER.fullmatch(text):
         return int(text)

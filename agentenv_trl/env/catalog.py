@@ -79,7 +79,7 @@ class Catalog:
 
     def _row(self, suite: Suite, task: Task) -> dict[str, Any]:
         row = dict(suite.backend.row(task))
-        if suite.prefix or "task_id" not in row:  # a wrapped dataset may have a column of that name
+        if suite.prefix or "task_id" not in row:  # A wrapped dataset may have a column of that name.
             row["task_id"] = suite.task_id(task)
         if len(self.classes) > 1:
             row["environment"] = self._names[suite, suite.toolset(task).key]
@@ -119,7 +119,7 @@ def _weighted(counts: Mapping[Suite, int], weights: Mapping[str, float]) -> dict
     total_weight = sum(weights[suite.name] for suite in counts)
     shares = {suite: weights[suite.name] / total_weight for suite in counts}
     total = max(count / shares[suite] for suite, count in counts.items())
-    total *= math.ceil(100 / total) if len(counts) > 1 else 1  # or rounding would bend the shares
+    total *= math.ceil(100 / total) if len(counts) > 1 else 1  # Otherwise rounding would bend the shares.
     if total > max(MAX_WEIGHTED_ROWS, 2 * sum(counts.values())):
         raise SetupError(
             f"These weights need {total:,.0f} rows to hold every task, and the limit is {MAX_WEIGHTED_ROWS:,}. "

@@ -91,7 +91,7 @@ class Workspace(AbstractContextManager["Workspace"]):
         """The files whose path matches the glob `pattern`, by path, each with at most `max_bytes` of content."""
         check_collect(pattern, max_bytes, max_total_bytes)
         artifacts = []
-        root = self._path or self.path  # the model may have put a file where the folder was
+        root = self._path or self.path  # The model may have put a file where the folder was.
         for name, size in _plain_files(root, pattern):
             with suppress(OSError), open(root / name, "rb") as file:
                 data = file.read(min(size, max_bytes, max_total_bytes)) if content else None
@@ -174,14 +174,14 @@ def matches(path: str, pattern: str) -> bool:
 
 
 def _leads_out(relative: str) -> bool:
-    path = PureWindowsPath(relative)  # this class understands both kinds of separator
+    path = PureWindowsPath(relative)  # This class understands both kinds of separator.
     return bool(path.anchor) or ".." in path.parts or "\0" in relative
 
 
 def _real(path: StrPath) -> Path:
     try:
-        return Path(os.path.realpath(path))  # unlike `resolve`, this does not raise on a loop of links
-    except RecursionError:  # the system follows no chain of links this long, so it leads nowhere
+        return Path(os.path.realpath(path))  # Unlike `resolve`, this does not raise on a loop of links.
+    except RecursionError:  # The system follows no chain of links this long, so it leads nowhere.
         return Path(os.path.abspath(path))
 
 

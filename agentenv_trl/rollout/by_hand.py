@@ -47,7 +47,7 @@ class Turn:
 
 
 class Play:
-    """The blocking face of an episode. As a context manager, it tears down whatever is left."""
+    """An episode whose methods wait for their results. As a context manager, it tears down whatever is left."""
 
     def __init__(self, episode: Episode, on_result: Callable[[Outcome], object] | None = None) -> None:
         self._episode, self._on_result = episode, on_result

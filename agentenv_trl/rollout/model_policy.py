@@ -127,7 +127,7 @@ class ModelPolicy(Policy):
         spare = SPARE_ROOM * self._first_room
         if self.old_result_chars is None or (fits and tokens.room >= spare) or self._shortenings == MAX_SHORTENINGS:
             return False
-        # A new segment reads the whole history again, which a few tokens are not worth while the episode can go on.
+        # A new segment reads the whole history again, so we start one only if that frees enough tokens.
         is_shortened = tokens.shorten_old_results(messages, tools, self.old_result_chars, spare if fits else 0)
         self._shortenings += is_shortened
         return is_shortened

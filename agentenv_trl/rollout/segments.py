@@ -53,7 +53,7 @@ class SegmentBuilder:
         )
 
     def shorten_old_results(self, messages: Messages, tools: Tools, chars: int, least_gain: float) -> bool:
-        """Go on in a new segment with shorter results, whose tokens return to the budget. Returns false if in vain."""
+        """Go on in a new segment with shorter results, whose tokens return to the budget. Returns whether it fits."""
         before = self._shown(messages)
         if (after := with_old_results_shortened(before, chars)) == before:
             return False

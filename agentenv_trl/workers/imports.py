@@ -57,7 +57,7 @@ def _belongs(name: str, package: str) -> bool:
         ordinary = importlib.util.find_spec(name)
     except ValueError:  # `__main__` may have no spec
         return False
-    if ordinary is None or local.origin is None:  # a folder of data, named `datasets`, must not hide the library
+    if ordinary is None or local.origin is None:  # A folder of data, named `datasets`, must not hide the library.
         return ordinary is None
     return os.path.realpath(ordinary.origin or "") != os.path.realpath(local.origin)
 
@@ -99,7 +99,7 @@ class _Finder:
             return folder
         spec = PathFinder.find_spec(name, path)
         if spec is None and path and (file := Path(next(iter(path)), f"{_unquote(last)}.py")).is_file():
-            spec = importlib.util.spec_from_file_location(name, file)  # a name such as `world.v2.py`
+            spec = importlib.util.spec_from_file_location(name, file)  # The file has a name such as `world.v2.py`.
         if spec is not None and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
         return spec

@@ -47,7 +47,7 @@ class Sql(World):
     """
 
     def __init__(self, max_steps: int = 50_000_000, cpu_seconds: int = 10) -> None:
-        """A query is stopped after `max_steps` of SQLite's instructions, or `cpu_seconds`. Load bends neither."""
+        """A query is stopped after `max_steps` of SQLite's instructions, or `cpu_seconds`. A busy machine changes neither."""
         self.limits = {"max_steps": int(max_steps), "cpu_seconds": int(cpu_seconds)}
         if min(self.limits.values()) < 1:
             raise SetupError(f"Sql's limits must be at least 1; got {self.limits}.")
@@ -115,7 +115,7 @@ class Sql(World):
         """The header and the rows, and whether there are more."""
         request = json.dumps({"uri": self.database.as_uri(), "sql": sql, "max_rows": max_rows, **self.limits})
         status, output = await _run_script(sql_runner.__file__, request)
-        if status < 0:  # stopped by the system, for passing a limit
+        if status < 0:  # The system stopped it for passing a limit.
             raise ToolError(sql_runner.TOO_COSTLY)
         if status:
             raise RuntimeError(f"the query's process failed: {output[-500:]}")

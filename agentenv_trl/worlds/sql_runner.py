@@ -35,7 +35,7 @@ def _limit_process(cpu_seconds: int) -> None:
         (resource.RLIMIT_AS, MAX_MEMORY_BYTES),
         (resource.RLIMIT_FSIZE, MAX_SPILL_BYTES),
     ):
-        with contextlib.suppress(ValueError, OSError):  # the limit is lower already, or this system has none
+        with contextlib.suppress(ValueError, OSError):  # The limit is lower already, or this system has none.
             resource.setrlimit(kind, (limit, limit))
 
 
@@ -52,7 +52,7 @@ def _authorize(action: int, first: str | None, second: str | None, *_: object) -
 
 def _open(uri: str, max_steps: int) -> sqlite3.Connection:
     database = sqlite3.connect(f"{uri}?mode=ro&immutable=1", uri=True, isolation_level=None)
-    database.execute("SELECT count(*) FROM sqlite_master")  # a broken file must fail here, where it is no mistake
+    database.execute("SELECT count(*) FROM sqlite_master")  # A broken file must fail here, where it is no mistake.
     database.text_factory = lambda data: data.decode(errors="replace")
     database.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
     database.set_authorizer(_authorize)

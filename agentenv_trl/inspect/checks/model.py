@@ -27,7 +27,7 @@ def template(probe: Probe, renderer: "Renderer") -> Verdict:
     for tool, task in samples.items():
         try:
             problem = _round_trip(renderer, probe, task, probe.guesser(task, "").call(tool.name))
-        except Exception as error:  # a template is a program, and can raise anything
+        except Exception as error:  # A template is a program, and can raise anything.
             problem = f"the template raised {type(error).__name__}: {error}"
         if problem:
             return Verdict("failed", f"For {tool.name}, {problem}.", _FIX)

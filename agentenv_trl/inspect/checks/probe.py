@@ -69,7 +69,7 @@ class Probe:
         """Those of judges and simulated users."""
         self.world_class: type | None = getattr(suite.backend, "world", None)
         self._shared_at_start = self._shared_state()
-        self._brief = quick and suite.backend.has_expert  # an expert's calls show more than made-up ones
+        self._brief = quick and suite.backend.has_expert  # An expert's calls show more than made-up ones.
         self._deadline = time.monotonic() + QUICK_SECONDS if quick else None
 
     @contextmanager

@@ -118,7 +118,7 @@ def _beside(probe: Probe, game: Outcome, other: Outcome) -> Outcome | None:
             with contextlib.suppress(TimeoutError):
                 neighbour.opened.result(probe.patience(patience))
             if not neighbour.opened.done() or neighbour.ending is Ending.FAULT:
-                episode.abort()  # the neighbour may be waiting for its place
+                episode.abort()  # The neighbour may be waiting for its place.
                 return None
             theirs = iter(moves(other))
             for call in moves(game):

@@ -35,7 +35,7 @@ def teardown(probe: Probe) -> Verdict:
 
 def _leaks(probe: Probe, folder: str, collect: bool) -> str:
     counts = []
-    for _ in range(3):  # pools and caches fill in the first round, and a leak grows in every one
+    for _ in range(3):  # Pools and caches fill in the first round, and a leak grows in every one.
         for _ in range(_EPISODES):
             probe.replay(probe.scripts[-1])
         if collect:

@@ -15,7 +15,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.kit.sandbox.isolation import CHILD_UID, FIX, WORKSPACE, is_root, start_isolated
 
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
-_PATIENCE = 5  # as in the supervisor, which does not import on every system
+_PATIENCE = 5  # This repeats the supervisor's, which does not import on every system.
 _GRACE_SECONDS = 5
 _START_SECONDS = 120
 
