@@ -86,11 +86,17 @@ class Conversations(Questions):
     async def reset(self, task: Task) -> None:
         assert self._user is not None
         self._conversation = self._user.start(task)
+        self._reply_before_leaving = ""
+
+    def score(self, reply: str) -> Any:
+        """A user may leave with "Thanks" or with "Go ahead", so the answer is in either of the last two replies."""
+        return super().score("\n\n".join(filter(None, (self._reply_before_leaving, reply))))
 
     async def on_reply(self, reply: str) -> str | None:
         if (prompt := await self._conversation.answer(reply)) is not None:
             turns = Message(role="assistant", content=reply), Message(role="user", content=prompt)
             self._said += [(len(self.calls), message) for message in turns]
+            self._reply_before_leaving = reply if self._conversation.has_left else ""
         return prompt
 
 

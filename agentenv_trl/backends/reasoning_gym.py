@@ -53,7 +53,9 @@ class Puzzles:
     def score(self, reply: str, row: dict[str, Any]) -> float:
         """Only a whole, right answer is paid. reasoning-gym's partial credit also goes to fragments and hedges."""
         final, expected = FinalAnswer.of(reply), str(row["answer"])
-        answer = (final.rest if final.rest and "\n" in expected else final.text).strip()
+        answer = final.text
+        if final.rest and "\n" in expected:  # A remark may follow it, after a blank line.
+            answer = "\n\n".join(final.rest.strip().split("\n\n")[: expected.strip().count("\n\n") + 1])
         if final.form is not Form.ENCLOSED and not expected.endswith("."):
             answer = answer.removesuffix(".")
         if _UNSOUND.search(answer) and not _UNSOUND.search(expected):
@@ -87,7 +89,11 @@ def _makes_24(answer: str, row: dict[str, Any]) -> bool:
     return bool(has_the_numbers and _ARITHMETIC.fullmatch(answer) and parse_expr(answer) == 24)
 
 
-def _has_no_more(pattern: str) -> Callable[[str, dict[str, Any]], bool]:
+def _is_near(given: Fraction, expected: Fraction) -> bool:
+    return abs(given - expected) <= min(Fraction(1, 10_000), expected / 10)
+
+
+def _no_more_than_expected(pattern: str) -> Callable[[str, dict[str, Any]], bool]:
     return lambda answer, row: len(re.findall(pattern, answer)) <= len(re.findall(pattern, row["answer"]))
 
 
@@ -96,12 +102,13 @@ _FURTHER_TESTS: dict[str, Callable[[str, dict[str, Any]], bool]] = {
     "puzzle24": _makes_24,
     # Its scorer compares `bool(answer)` with `bool("False")`, so any text is right.
     "game_of_life_halting": lambda answer, row: answer.lower() == row["answer"].lower(),
-    # Its scorer pays for any start of the right digits, such as "0". The tolerance here is its own.
-    "coin_flip": lambda answer, row: abs(Fraction(answer) - Fraction(row["answer"])) <= 1e-4,
+    # Its scorer pays for any start of the right digits, such as "0".
+    "coin_flip": lambda answer, row: _is_near(Fraction(answer), Fraction(row["answer"])),
     # These scorers read only the start of an answer, so they pay for a list of guesses.
     **dict.fromkeys(
-        ("advanced_geometry", "fraction_simplification", "gsm_symbolic", "time_intervals"), _has_no_more(r"\d[\d.:]*")
+        ("advanced_geometry", "fraction_simplification", "gsm_symbolic", "time_intervals"),
+        _no_more_than_expected(r"\d[\d.:]*"),
     ),
-    **dict.fromkeys(("letter_jumble", "spell_backward", "word_sorting"), _has_no_more(r"\w")),
+    **dict.fromkeys(("letter_jumble", "spell_backward", "word_sorting"), _no_more_than_expected(r"\w")),
 }
 """What an answer must also pass, for the datasets whose scorers pay a wrong one in full."""

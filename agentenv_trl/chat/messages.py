@@ -1,4 +1,4 @@
-"""Messages with images, in the forms that chat templates, endpoints and traces take."""
+"""Messages and their images, in the forms that chat templates, endpoints and traces take."""
 
 import base64
 import functools

@@ -174,7 +174,7 @@ class Renderer:
             )
 
     def _problem_with(self, shape: tuple[tuple[str, int], ...], has_tools: bool) -> str:
-        """Stand-ins are rendered, since a template may trim a text, and the model may write one that it refuses."""
+        """We render stand-ins, since a template may trim a real text, or refuse what the model wrote."""
         messages, marks = [], dict[str, str]()
         for at, (role, count) in enumerate(shape):
             its = [f"mark{at}x{index}x" for index in range(count or 1)]
@@ -185,7 +185,8 @@ class Renderer:
             text = self._text(messages, [_TOOL] * has_tools, add_generation_prompt=True)
         except Exception as error:  # A template is a program, and can raise anything.
             return f"refuses these messages ({error})"
-        return next((f"would leave out {what}" for mark, what in marks.items() if mark not in text), "")
+        shown = set(re.findall(r"mark\d+x\d+x", text))
+        return next((f"would leave out {what}" for mark, what in marks.items() if mark not in shown), "")
 
     def _prompt_ids(self, messages: Messages, tools: Tools) -> list[int]:
         self._check_shown(messages, tools)

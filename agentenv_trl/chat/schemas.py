@@ -10,13 +10,14 @@ from jsonschema import Draft202012Validator, validators
 from referencing import Registry
 
 from agentenv_trl.core.content import defuse
-from agentenv_trl.core.json_schema import merged, properties_of, tidy_schema, without
+from agentenv_trl.core.json_schema import merged, properties_of, tidy_schema, upgraded_schema, without
 from agentenv_trl.core.signatures import invalid_arguments, is_reserved, map_texts
 from agentenv_trl.core.tools import END_TURN, Tool, Toolset
 
 # A parser tries the types in their order, and would read 1 as true if `boolean` came before a number.
 _TYPES = {str: "string", int: "integer", float: "number", dict: "object", list: "array", bool: "boolean"}
-_ANY_TYPE = ["string", "number", "object", "array", "boolean", "null"]
+_ANY_TYPE = ["string", "object", "array"]
+"""What an argument of any type is shown as. With a number among these, a parser would turn the text 007 into 7."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,8 @@ def _with_plain_types(schema: Any, definitions: dict[str, Any], is_property: boo
         node["items"] = _outline(places, definitions)
     if isinstance(node.get("items"), dict):
         node["items"] = _with_plain_types(node["items"], definitions)
+    elif "array" in types and "items" not in node:  # Providers refuse an array without this.
+        node["items"] = {}
     variants = [properties_of(member) for member in _listed(node, "anyOf")]
     names = dict.fromkeys(name for variant in variants for name in variant)
     outlines = {name: _outline([each[name] for each in variants if name in each], definitions) for name in names}
@@ -142,7 +145,7 @@ _Validator = validators.extend(Draft202012Validator, {"pattern": lambda *_: None
 def argument_parser(schema: dict[str, Any], guard: Callable[[Any], None]) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """A tool's `parse`, which calls `guard` and then checks the schema."""
     # The empty registry keeps a `$ref` from being fetched.
-    validator = _Validator(tidy_schema(schema), registry=Registry())
+    validator = _Validator(upgraded_schema(without(schema, "nullable")), registry=Registry())
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
         guard(arguments)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agentenv_trl.core.content import shorten
+from agentenv_trl.core.content import Messages, shorten
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
@@ -23,6 +23,10 @@ class Backend:
     def row(self, task: Task) -> dict[str, Any]:
         """The task's row in a dataset, less the columns that route it."""
         return {"prompt": task.messages}
+
+    def prompt(self, task: Task) -> Messages | None:
+        """The messages that a trainer would show, if they are more than a `Task` can hold."""
+        return None
 
     def definition(self) -> dict[str, Any]:
         """What decides how its worlds play: any of `world`, `world_kwargs` and `address`, and options by name."""

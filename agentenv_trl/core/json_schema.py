@@ -17,8 +17,9 @@ _MAX_INLINED, _MAX_NESTED = 500, 16
 
 
 def tidy_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Titles only cost tokens, and neither templates nor response parsers follow a reference or an `allOf`.
+    """The schema as a model is shown it, with no titles, and with its references and each `allOf` written out.
 
+    Titles only cost tokens, and neither templates nor response parsers follow a reference.
     A recursive reference stays, and points into `$defs`. Whatever is no valid schema is left as it is.
     """
     kept: list[str] = []
@@ -32,7 +33,7 @@ def tidy_schema(schema: dict[str, Any]) -> dict[str, Any]:
             return node
         node = {key: child(key, value, inside) for key, value in without(_upgraded(node), *_DROPPED).items()}
         if (target := _target(schema, reference := node.get("$ref"))) is not None:
-            if reference in inside or inlined >= _MAX_INLINED or len(inside) >= _MAX_NESTED:
+            if reference in (*inside, *kept) or inlined >= _MAX_INLINED or len(inside) >= _MAX_NESTED:
                 node["$ref"] = f"#/$defs/{_name(reference)}"
                 kept.extend({reference} - set(kept))
             else:
@@ -48,6 +49,21 @@ def tidy_schema(schema: dict[str, Any]) -> dict[str, Any]:
     tidy: dict[str, Any] = visit(without(schema, "nullable"), ("#",))
     definitions = {_name(each): visit(_target(schema, each), (each,)) for each in kept}  # `kept` grows meanwhile.
     return {**tidy, "$defs": definitions} if definitions else tidy
+
+
+def upgraded_schema(node: Any) -> Any:
+    """The schema in draft 2020-12, for checking values. Unlike `tidy_schema`, this loses none of its conditions."""
+    if isinstance(node, list):
+        return list(map(upgraded_schema, node))
+    if not isinstance(node, dict):
+        return node
+    node = without(_upgraded(node), "$schema")
+    for key, value in node.items():
+        if key in (*_SCHEMA_MAPS, "$defs", "definitions") and isinstance(value, dict):
+            node[key] = {name: upgraded_schema(each) for name, each in value.items()}
+        elif key in _SUBSCHEMAS:
+            node[key] = upgraded_schema(value)
+    return _with_null(node)
 
 
 def without(node: dict[str, Any], *keys: str) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class Conversation:
         self._user, self._task, self._model = user, task, model
         self._room = None if model is None else model.new_room()
         self._replies: list[str] = []
-        self._has_left = False
+        self.has_left = False
         # The user's model writes as "assistant", so the roles are swapped.
         swapped = {"user": "assistant", "assistant": "user"}
         # `task.messages` would pass a later system message off as the user's own.
@@ -82,7 +82,7 @@ class Conversation:
 
         A user may say "Yes, go ahead." as they leave. The agent then gets one more turn, to act on those words.
         """
-        if self._has_left:
+        if self.has_left:
             return None
         self._replies.append(reply)
         if self._model is None or self._room is None:
@@ -90,7 +90,7 @@ class Conversation:
         self._lines.append(("user", reply.strip() or "(no reply)"))
         text, _ = await self._model.ask(self._request, _as_it_is, self._room)
         self._lines.append(("assistant", text))
-        self._has_left = _END in text
+        self.has_left = _END in text
         return _MARKED_END.split(text)[0].strip() or None
 
     async def _follow_script(self) -> str | None:

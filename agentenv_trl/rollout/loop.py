@@ -67,7 +67,7 @@ async def play(
         return Trajectory(outcome.prompt, outcome.completion, outcome, segments)
     policy.old_result_chars = episode.supervisor.settings.old_result_chars
     tools = episode.tools.schemas if tools is None else tools
-    await episode.begin(prompt, policy.defuse)
+    await episode.begin(prompt or episode.supervisor.backend.prompt(episode.task), policy.defuse)
     opening = len(episode.messages)
     while not episode.over:
         try:

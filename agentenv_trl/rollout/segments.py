@@ -37,7 +37,7 @@ class SegmentBuilder:
         new = messages[self.messages_read :]
         if not self.segments:
             self.segments.append(Segment(self._renderer.prompt_ids(messages, tools)))
-        elif {message["role"] for message in new} == {"tool"}:
+        elif {message["role"] for message in new} == {"tool"} and messages[self.messages_read - 1].get("tool_calls"):
             if not self._append(self._renderer.result_ids(new)):
                 return False
         elif not self._add_user_turn(messages, tools):

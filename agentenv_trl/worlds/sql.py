@@ -47,7 +47,7 @@ class Sql(World):
     """
 
     def __init__(self, max_steps: int = 50_000_000, cpu_seconds: int = 10) -> None:
-        """A query is stopped after `max_steps` of SQLite's instructions, or `cpu_seconds`. A busy machine changes neither."""
+        """A query is stopped after `max_steps` of SQLite's instructions, or `cpu_seconds`. Neither counts waits."""
         self.limits = {"max_steps": int(max_steps), "cpu_seconds": int(cpu_seconds)}
         if min(self.limits.values()) < 1:
             raise SetupError(f"Sql's limits must be at least 1; got {self.limits}.")

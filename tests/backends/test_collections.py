@@ -363,3 +363,24 @@ def test_each_works_in_check_eval_train_and_the_report(source, options, tmp_path
     has_solves = "CartPole" not in source
     assert ('aria-label="Solve rate"' in (tmp_path / "report.html").read_text()) == has_solves
     assert (json.loads((tmp_path / "summary.json").read_text())["after"]["solve_rate"] is not None) == has_solves
+
+
+@pytest.mark.parametrize("name", ["modulo_grid", "n_queens", "coin_flip"])
+@pytest.mark.parametrize("frame", ["<answer>{}</answer>", "Answer:\n{}\n\nHope this helps."])
+def test_a_puzzles_own_answer_is_paid_whatever_its_characters(name, frame):
+    with AgentEnv.reasoning_gym(name) as env:
+        episode = env.episode("eval-0")
+        episode.next_turn().end(frame.format(episode.task.config["answer"]))
+        assert episode.result().reward == 1
+
+
+def test_a_lake_with_other_rewards_has_no_solve_rate():
+    def make():
+        lake = gymnasium.make("FrozenLake-v1", is_slippery=False)
+        return gymnasium.wrappers.TransformReward(lake, lambda reward: reward + 0.01)
+
+    with AgentEnv.gymnasium(make) as env:
+        episode = env.episode("train-0")
+        for action in (1, 2):  # into a hole
+            episode.call("step", action=action)
+        assert (episode.over, episode.result().solved) == (True, None)

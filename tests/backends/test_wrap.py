@@ -16,7 +16,18 @@ from types import SimpleNamespace
 import pytest
 from datasets import Dataset
 
-from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World, check, skip_faults, tool
+from agentenv_trl import (
+    AgentEnv,
+    SetupError,
+    Task,
+    TooManyFaultsError,
+    World,
+    check,
+    evaluate,
+    read_traces,
+    skip_faults,
+    tool,
+)
 from tests.support.training import call, train
 
 WAIT = 30
@@ -524,3 +535,23 @@ def test_a_reward_function_sees_a_class_with_constants_items_and_a_registry_as_i
         for function in (look, skip_faults(look), skip_faults(keep_a_copy)):
             function(environments=[rollout])
     assert (seen, type(seen[2]), registry) == ([(5, 1, True, 1), (5, 1, True, 1), {"won": 1}], Board, {"Board": Board})
+
+
+def test_an_evaluation_shows_the_calls_in_a_rows_history(tmp_path):
+    class Quiet:
+        def reset(self, **row) -> None: ...
+
+    asked = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {}}}],
+    }
+    prompt = [
+        {"role": "user", "content": "Add."},
+        asked,
+        {"role": "tool", "content": "41"},
+        {"role": "user", "content": "Go on."},
+    ]
+    with AgentEnv.wrap(Quiet, [{"prompt": prompt}]) as env:
+        evaluate(env, policy="random", rollouts=1, output=tmp_path, progress=False)
+    assert read_traces(tmp_path)[0].transcript().prompt == prompt

@@ -107,6 +107,22 @@ def test_the_arguments_may_be_a_reference_or_a_union():
     assert properties({"oneOf": moves}) == {"kind": TEXT | {"enum": ["up", "down"]}, "up": INTEGER, "down": INTEGER}
 
 
+def test_an_argument_of_any_type_keeps_its_text():
+    renderer, tools = renderer_for("qwen3_5_nothink"), [shown(SCHEMA)]
+    turn = renderer.turn_ids(assistant_message(calls=[("f", {"free": "007"})]))
+    (call,) = renderer.parse(turn, renderer.prompt_ids(QUESTION, tools), tools)["tool_calls"]
+    assert call["function"]["arguments"] == {"free": "007"}
+
+
+def test_every_member_of_an_all_of_holds():
+    both = {"allOf": [INTEGER | {"maximum": 5}, {"type": "number", "maximum": 100}]}
+    with pytest.raises(ToolError):
+        parser({"properties": {"n": both}})({"n": 50})
+    base = {"properties": {"kind": {"enum": ["cat", "dog"]}}}
+    pets = {"oneOf": [{"allOf": [{"properties": {"kind": {"const": kind}}}, base]} for kind in ("cat", "dog")]}
+    assert parser(pets)({"kind": "cat"}) == {"kind": "cat"}
+
+
 def test_a_property_that_takes_no_value_is_not_shown():
     assert "never" not in properties(SCHEMA)
 
@@ -119,7 +135,7 @@ def test_a_property_may_have_the_name_of_a_keyword():
 def test_definitions_that_all_name_one_another_stay_small_and_keep_their_types():
     every = {f"p{n}": {"$ref": f"#/$defs/D{n}"} for n in range(12)}
     schema = {"properties": every, "$defs": {f"D{n}": {"type": "object", "properties": every} for n in range(12)}}
-    assert len(json.dumps(shown(schema))) < 1_000_000
+    assert len(json.dumps(shown(schema))) < 30_000
     assert {each["type"] for each in properties(schema).values()} == {"object"}
 
 

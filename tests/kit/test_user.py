@@ -203,3 +203,16 @@ def test_check_passes_although_the_user_never_says_the_same_twice():
 def test_a_bad_user_is_refused(options):
     with pytest.raises(SetupError):
         SimulatedUser("Kind.", **options)
+
+
+@pytest.mark.parametrize("replies", [("Answer: Cork", "You're welcome!"), ("Shall I say?", "Answer: Cork")])
+def test_a_table_finds_the_answer_before_or_after_the_users_last_words(replies):
+    rows = [{"prompt": "Where to?", "answer": "Cork", "serial": "K-1"}]
+    with (
+        chat_server(lambda request: "Good. [END]") as server,
+        AgentEnv.from_dataset(rows, reward="exact", user=played_by(server)) as env,
+    ):
+        episode = env.episode("train-0")
+        for reply in replies:
+            episode.next_turn().end(reply)
+        assert episode.result().reward == 1

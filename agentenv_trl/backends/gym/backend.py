@@ -90,7 +90,8 @@ def _inspected(env: Any, wants_vector: bool) -> tuple[Any, bool]:
         return space, env.winning_reward is not None
     # FrozenLake's `info` has no `is_success`, but its only reward is for reaching the goal.
     spec = getattr(env, "spec", None)
-    return space, getattr(spec, "name", "") in _LAKES and "reward_schedule" not in getattr(spec, "kwargs", ())
+    has_own_rewards = getattr(spec, "additional_wrappers", ()) or "reward_schedule" in getattr(spec, "kwargs", ())
+    return space, getattr(spec, "name", "") in _LAKES and not has_own_rewards
 
 
 def seeded_tasks(prompt: str) -> list[Task]:

@@ -44,7 +44,7 @@ _OUTER_LIMITS = (
     *("disabledMcpServers", "disabledMcpjsonServers"),
 )
 _PROJECT = "${workspaceFolder}"
-_BARE_VARIABLE = re.compile(r"(?<![\w$])\$([A-Z_][A-Z0-9_]*)\b")
+_BARE_VARIABLE = re.compile(r"(?<![^\s=:])\$([A-Z_][A-Z0-9_]*)\b")
 _CLIENTS_VARIABLE = re.compile(r"\$\{(?!env:)[a-z]\w*:(?!-)[^}]*\}")
 
 
@@ -57,7 +57,8 @@ def read_servers(given: Servers) -> dict[str, Server]:
         raise SetupError(
             '`servers` gives each server a name: {"git": {"command": "mcp-server-git"}}, or a file of that.'
         )
-    if key := next((key for key in _OUTER_LIMITS if _at(content, key)), None):
+    own_project = projects.get(str(project)) if isinstance(projects := _at(content, "projects"), Mapping) else None
+    if key := next((key for key in _OUTER_LIMITS if _at(content, key) or _at(own_project, key)), None):
         raise SetupError(
             f"`{key}` limits what may run, and is not supported outside a server. In a copy of the file, replace it "
             'with `excludeTools`, `includeTools` or `"disabled": true` in the servers that it is about.'
@@ -134,7 +135,7 @@ def _keys_by_field(name: str, entry: dict[str, Any]) -> dict[Any, str]:
 
 
 def _with_our_variables(name: str, server: Server, project: Path) -> Server:
-    """The project is where a server's code is. It is not given as data, which the model's calls could destroy."""
+    """A server may be started from the project's folder. It may not work there, where rollouts could destroy files."""
 
     def argument(before: str, text: str) -> str:
         if re.fullmatch("-[a-z]*c", before) and " " in text:  # This is a shell's script, which has its own `$NAME`.
@@ -143,7 +144,7 @@ def _with_our_variables(name: str, server: Server, project: Path) -> Server:
 
     fields = map_texts(_in_our_spelling, server.model_dump())
     fields["args"] = list(map(argument, ["", *server.args], server.args))
-    fields |= {key: _in_our_spelling(fields[key], project) for key in ("command", "cwd") if fields[key]}
+    fields["command"] = fields["command"] and _in_our_spelling(fields["command"], project)
     server = Server(**fields)
     if _PROJECT in (settings := server.model_dump_json()):
         raise SetupError(

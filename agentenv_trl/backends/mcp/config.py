@@ -58,8 +58,8 @@ class Server(BaseModel, coerce_numbers_to_str=True):
         return is_included and not any(fnmatchcase(tool, each) for each in self.exclude_tools)
 
     def definition(self) -> dict[str, Any]:
-        """It holds no secret. Stored runs have a digest of just these keys, and know the tools by their schemas."""
-        return self.model_dump(include={"command", "args", "cwd", "url", "type"}) | {"disabled": False}
+        """It holds no secret. A run knows the tools by their schemas."""
+        return self.model_dump(include={"command", "args", "cwd", "url", "type"})
 
     @property
     def takes_real_paths(self) -> bool:

@@ -113,6 +113,11 @@ class WrapBackend(Backend):
         row["prompt"] = messages if as_text == messages or self._needs_blocks else as_text
         return {**row, ROUTE: task.id} if "task_id" in row else row
 
+    def prompt(self, task: Task) -> Messages | None:
+        """A task's own messages hold no calls, so a row whose history has some is shown as in training."""
+        messages: Messages = self.row(task)["prompt"]
+        return messages if any(message.get("tool_calls") for message in messages) else None
+
     @cached_property
     def _needs_blocks(self) -> bool:
         """A column cannot hold both texts and lists, so one image block keeps the blocks of every row."""

@@ -103,7 +103,10 @@ def constant(probe: Probe) -> Verdict:
         losses = (task for task in sample if not probe.play(task, [], reply).solved)
         if (lost := len(list(itertools.islice(losses, spare + 1)))) <= spare:
             cause = f"The reply {reply!r:.60} solves {len(sample) - lost} of {len(sample)} tasks, with no call."
-            fix = "A model would learn to give it every time. Mend the score, or balance the tasks' answers."
+            fix = (
+                "A model would learn to give it every time. Mend the score, or balance the tasks' answers. Of several "
+                "rewards, put first the one that says whether a task is solved."
+            )
             return Verdict("warning", cause, fix)
     return Verdict("passed", "No reply that was tried wins nearly everywhere.")
 

@@ -12,12 +12,13 @@ OR = r"(?i:\b(?:or|maybe|perhaps|possibly|alternatively)\b)"
 _READ_CHARS = 20_000
 _MAX_NESTING = 3
 _NEAR = 60
-_DECORATION = re.compile(r"(?m)[\u2705\u2713\u2714\u2728\u27a1\u2b50\ufe0f\U0001f300-\U0001faff]|^[ \t]*```\w*[ \t]*$")
+_EMOJI = re.compile(r"[\u2705\u2713\u2714\u2728\u27a1\u2b50\ufe0f\U0001f300-\U0001faff]")
+_FENCE = re.compile(r"(?m)^[ \t]*```\w*[ \t]*$")
 _OPENING = re.compile(
     # A model may repeat its instructions, with an empty box or "between <answer> and </answer>".
     r"(?P<box>\\(?:boxed|fbox)\s*\{(?!\s*\}))"
     r"|(?P<tag><answer>(?!\s*(?:and\s*)?</answer>))"
-    r"|(?P<heading>^[#*_ ]{2,12}(?:final )?answer[*_ ]*$)"
+    r"|(?P<heading>^[#*_][^\w\n]{1,11}(?:final )?answer[*_ ]*$)"
     # Markdown's headings also start with ####, so that counts only on the last line.
     r"|(?P<hashes>(?<!#)####(?!#)(?=[^\n]*\Z))"
     r"|(?P<colon>\banswer[*_]*:)|(?P<verb>(?<!wrong )\b(?:answer|correct (?:option|choice)) is\b[*_]*:?)",
@@ -25,7 +26,7 @@ _OPENING = re.compile(
 )
 _SENTENCE_START = re.compile(r"(?i)(?:\A|[^\w ] *)(?:(?:the|my|so|final|correct) )*\Z|\bfinal \Z")
 _LEAD_IN = re.compile(
-    r"[*_ \t}]*(?:\n\s*(?:[-*>\u2022] )?)?[*_ \t]*(?:(?:actually|indeed|really|therefore|thus|then|simply),? )?"
+    r"[*_ \t}]*(?:\n\s*(?:[-*>\u2022] )?)?[* \t]*(?:(?:actually|indeed|really|therefore|thus|then|simply),? )?"
 )
 _REMARK = re.compile(
     r"[*_ ]*(?:\\text\w*\{)?(?:[a-z]{2,} +[a-z]|a [a-z]|(?:in)?correct|right|wrong|valid|verified|helpful|clear|"
@@ -69,9 +70,8 @@ class FinalAnswer:
 
         A worked solution does not hedge, so there an "or" beside the box only says the same in another way.
         """
-        reply = reply[-_READ_CHARS:]
-        reply = _DECORATION.sub("", reply).strip() or reply.strip()
-        answer = _last_stated(reply, may_hedge) or cls(reply, Form.UNMARKED)
+        reply = _FENCE.sub("", reply[-_READ_CHARS:]).strip()
+        answer = _last_stated(reply, may_hedge) or cls(_undecorated(reply), Form.UNMARKED)
         for _ in range(_MAX_NESTING):  # A tag may hold a box, or a sentence that states the answer.
             if answer.form is Form.ENCLOSED:
                 answer = _last_stated(answer.text, may_hedge) or answer
@@ -110,7 +110,12 @@ def _last_stated(reply: str, may_hedge: bool) -> FinalAnswer | None:
         return FinalAnswer(_with_alternatives(text, last, reply) if may_hedge else text, last.form)
     rest = reply[last.end :]
     line = "".join(_DISPLAY_OR_LINE.findall(rest)[0]).replace("\n- ", " or ")
-    return FinalAnswer(_AFTERTHOUGHT.split(line)[0].strip(), last.form, rest)
+    return FinalAnswer(_undecorated(_AFTERTHOUGHT.split(line)[0]), last.form, rest)
+
+
+def _undecorated(text: str) -> str:
+    """Beside words, an emoji is decoration. Alone, it is the answer."""
+    return (_EMOJI.sub("", text) if re.search(r"\w", text) else text).strip()
 
 
 def _statements(reply: str) -> Iterator[_Statement]:
