@@ -47,7 +47,8 @@ def sqlite(baseline):
 
 def filesystem(baseline):
     return (
-        {"command": command("mcp-server-filesystem"), "args": ["${workspace}"]},
+        # This tool shows the time, of which `check` rightly warns whenever a second passes between two games.
+        {"command": command("mcp-server-filesystem"), "args": ["${workspace}"], "excludeTools": ["get_file_info"]},
         lambda name: ("write_file", {"path": f"/workspace/{name}", "content": "Hello."}),
         lambda world: [path.name for path in world.workspace.iterdir()],
         ("read_text_file", {"path": "/workspace/none"}),
