@@ -39,13 +39,15 @@ _FORMATTED = re.compile(
     r"|n/?a|nan|-?inf|null|none|[-\u2013\u2014?]|#[a-z/0]+[!?]?|#+"
 )
 _TOTAL = re.compile(r"(?i)(?:(?:grand |sub-?)?totals?|sum|summe|gesamt):?")
+_GROUPED_DECIMAL_COMMA = re.compile(r"[-+]?[1-9][0-9]{0,2}(?:[.\s][0-9]{3})+,[0-9]+")
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\([$€£]?[0-9][0-9.]*\)|[0-9][0-9.,]*-")
 _BOOLEANS = {"true": True, "false": False}
 _MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
 _TEXTS = re.compile(r"""\[\s*["'\]]""")
 
 
 class AmbiguousNumber(str):
-    """A table's cell such as 1,200 in a file with semicolons. It can be shown as it is, but it cannot be graded."""
+    """A table's cell such as (3) among numbers, or 1,200 in a file with semicolons. It can be shown, but not graded."""
 
 
 def read_csv(path: Path, is_table: bool) -> Iterator[Row]:
@@ -154,6 +156,12 @@ class _Column:
 
     def as_written(self, separator: str) -> list[Any]:
         """A table's column holds numbers or lists only if that loses nothing. With `0.50` or `007`, it stays text."""
+        if separator == ";":
+            grouped = _GROUPED_DECIMAL_COMMA.fullmatch
+            self.texts = [re.sub(r"[.\s]", "", text) if grouped(text) else text for text in self.texts]
+        negatives = set(filter(_ACCOUNTANTS_NEGATIVE.fullmatch, self.texts))
+        if negatives and (others := set(self.texts) - negatives) and all(map(_FORMATTED.fullmatch, others)):
+            return [AmbiguousNumber(text) if text in negatives else text for text in self.texts]
         if separator == ";" and not self._has_decimal_commas(separator) and (unclear := self._unclear_numbers()):
             return [AmbiguousNumber(text) if text in unclear else text for text in self.texts]
         if separator == ";":

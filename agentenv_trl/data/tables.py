@@ -131,10 +131,8 @@ class TableLoader(Loader):
         if type(value) in (int, float, str) and _PLAIN_NUMBER.fullmatch(str(value)):
             return  # The checks below take longer than all the rest of a row.
         if isinstance(value, AmbiguousNumber):
-            problem = f"In {value!r:.40}, the mark may stand before decimals or between thousands."
-            raise place.error(
-                f"{problem} Save the file with commas between its cells, and numbers like 1234.5.", column
-            )
+            fix = "Write numbers like -1234.5, and save the file with commas between its cells."
+            raise place.error(f"{value!r:.40} can be read as two different numbers. {fix}", column)
         if value in (None, "", [], *_SPREADSHEET_ERRORS) or (isinstance(value, float) and math.isnan(value)):
             fix = "Fill it in, or remove the row." if column else 'Name its column, with `answer="..."`.'
             raise place.error(f"The grader needs an answer, and this row has none. {fix}", column)

@@ -157,8 +157,15 @@ def test_a_spreadsheet_keeps_its_splits_and_decimal_commas_and_loses_its_total(t
         assert [reward_of(env, reply) for reply in ("1/8", "125")] == [1, 0]
 
 
-@pytest.mark.parametrize("cells", [["1,200", "3"], ["1.200", "3"]])
-def test_an_answer_that_may_be_thousands_is_refused(cells, tmp_path):
+@pytest.mark.parametrize("cells", [["1,200", "3"], ["1.200", "3"], ["(3)", "4"], ["3-", "4"]])
+def test_an_answer_that_can_be_read_in_two_ways_is_refused(cells, tmp_path):
     (path := tmp_path / "sheet.csv").write_text("question;answer\n" + "".join(f"How much?;{cell}\n" for cell in cells))
-    with pytest.raises(SetupError, match=r"line 2.*before decimals or between thousands"):
+    with pytest.raises(SetupError, match=r"line 2.*two different numbers"):
         AgentEnv.from_dataset(path, reward="numeric")
+
+
+@pytest.mark.parametrize("cell", ["1.250,5", "1\u00a0250,5"])
+def test_thousands_before_a_decimal_comma_are_read(cell, tmp_path):
+    (path := tmp_path / "sheet.csv").write_text(f"question;answer\nHalf of 2501?;{cell}\n", encoding="utf-8")
+    with AgentEnv.from_dataset(path, reward="numeric") as env:
+        assert answers(env) == [1250.5]
