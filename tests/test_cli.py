@@ -47,7 +47,7 @@ def command(capsys, monkeypatch, tmp_path):
 
 def test_check_exits_by_its_findings(command):
     code, out, _ = command("check wordle --quick")
-    assert (code, out.splitlines()[-1]) == (0, "8 passed")
+    assert (code, out.splitlines()[-1]) == (0, "10 passed")
     code, out, _ = command("check loud.py:Loud")
     assert code == 1
     assert re.search(r"failed +arguments +say\(.*\[/x\] \\x1b\[2J.*\n +Fix: ", out)
