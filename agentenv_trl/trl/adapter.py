@@ -23,7 +23,7 @@ from trl import GRPOTrainer
 
 from agentenv_trl.chat.tokens import Tokens, Tools
 from agentenv_trl.core.content import Messages
-from agentenv_trl.trl.distributed import own_rows
+from agentenv_trl.trl.distributed import own_rows, prepare_to_train, while_evaluating
 from agentenv_trl.utils import trl_helpers
 from agentenv_trl.utils.trl_helpers import is_trls_own, pad, takes, unsupported, vllm_handles
 
@@ -222,6 +222,11 @@ class Batch(_Columns):
             BatchRow({name: (col[at, :end] if name in per_token else col[at]).clone() for name, col in columns.items()})
             for at, end in enumerate(lengths)
         ]
+
+    def trim_advantages(self) -> None:
+        """TRL cuts a micro-batch down to its longest completion, but leaves an advantage for each token as it was."""
+        if self.advantages.dim() > 1:
+            self.columns["advantages"] = self.advantages[:, : self.width]
 
     @property
     def total_loss_tokens(self) -> Any:
@@ -436,13 +441,12 @@ class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
             weakref.finalize(self, loop.call_soon_threadsafe, loop.stop).atexit = False
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        # After `evaluate()`, accelerate takes the model for prepared and never wraps it, so ranks would train apart.
-        unwrapped = self.model_wrapped is self.model and not (self.is_deepspeed_enabled or self.is_fsdp_enabled)
-        several = self.accelerator.num_processes > 1
-        if several and unwrapped and "_is_accelerate_prepared" in vars(self.model):
-            del self.model._is_accelerate_prepared
-            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        prepare_to_train(self)
         return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with replaced(self, **while_evaluating(self)):
+            return super().evaluation_loop(*args, **kwargs)
 
     # The hooks, in the order of a training step.
 
@@ -500,6 +504,8 @@ class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
             is_right = isinstance(cut, list) and len(cut) == count and inputs is cut[self._step % count]
             _expect(is_right, "_prepare_inputs", "take each micro-batch from `_buffered_inputs` in turn")
         given = list(map(Batch, cut))
+        for batch in given:
+            batch.trim_advantages()
         if (regrouped := self._regroup_rollouts(given)) is given:
             return inputs
         self._buffered_inputs = [batch.columns for batch in regrouped]

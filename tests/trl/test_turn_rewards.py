@@ -4,6 +4,7 @@ import json
 
 import datasets
 import pytest
+from peft import LoraConfig
 
 from agentenv_trl import AgentEnv, SetupError, Task, evaluate, outcomes_of, read_traces, serving, tool
 from agentenv_trl.inspect.reports.transcripts import _rollout
@@ -117,6 +118,16 @@ def test_with_no_reward_on_the_way_the_gradient_is_trls_own(loss_type):
         model = tiny_model(tiny_tokenizer())
         trainer, error = train_both(env, model, ours={"turn_advantages": True}, loss_type=loss_type, **options)
     assert trainer.run.batches[0]["advantages"].dim() == 2
+    assert error < 1e-4
+
+
+@pytest.mark.parametrize(("config", "ours"), [({"beta": 0.1}, {}), ({}, {"fast_learning": False})])
+def test_it_accumulates_gradients_over_micro_batches_that_trl_cut(config, ours):
+    """TRL trims each micro-batch to its longest completion."""
+    options = {"ours": ours | {"turn_advantages": True}, "gradient_accumulation_steps": 4, "rollouts": 2}
+    with dice_env(equal=0) as env:
+        lora = {"peft_config": LoraConfig(target_modules=["v_proj"], init_lora_weights=False)}
+        _, error = train_both(env, tiny_model(tiny_tokenizer()), trainer_kwargs=lora, **options, **config)
     assert error < 1e-4
 
 

@@ -22,7 +22,7 @@ def ranks(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
-@pytest.mark.parametrize("case", ["ours", "trl", "evaluated", "server", "server_auto"])
+@pytest.mark.parametrize("case", ["ours", "trl", "evaluated", "evaluated_bf16", "server", "server_auto"])
 def test_faults_on_one_rank_neither_hang_nor_diverge(ranks, case):
     healthy, broken = (rank[case] for rank in ranks)
     assert healthy["weights"] == broken["weights"]

@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from accelerate.state import AcceleratorState
+
 from agentenv_trl import AgentEnv, Judge, SetupError, Task, TooManyFaultsError, WorldError
 from agentenv_trl.recipe.options import CHECKPOINTING
 from tests.agent.support import ask, said, train_agent
@@ -53,11 +55,10 @@ def run_uneven(script, **options):
     return {"weights": weights, "messages": [len(rollout.completion) for rollout in made.run.rollouts]}
 
 
-def run(world, trainer="ours", server=False, steps=2, evaluate_first=False, **settings):
+def run(world, trainer="ours", server=False, steps=2, evaluate_first=False, bf16=False, **settings):
     with probe_env(world=world, **settings) as env:
-        made = make_trainer(
-            env, None if server else uneven, trainer, rollouts=8, num_generations=16, steps=steps, learning_rate=0.01
-        )
+        sizes = {"rollouts": 8, "num_generations": 16, "steps": steps}
+        made = make_trainer(env, None if server else uneven, trainer, learning_rate=0.01, bf16=bf16, **sizes)
         if server:
             use_scripted_server(made, lambda view: call("echo", text="a") if view.turn < 3 else "Bye.", server)
         if evaluate_first:
@@ -138,4 +139,6 @@ if __name__ == "__main__":
         "ranking": run_ranking(),
         "agent": run_agent(),
     }
+    AcceleratorState._reset_state()  # accelerate keeps to one precision in a process.
+    results["evaluated_bf16"] = run(Lopsided, evaluate_first=True, bf16=True)
     Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results))
