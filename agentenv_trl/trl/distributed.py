@@ -42,8 +42,9 @@ def while_evaluating(trainer: Any) -> dict[str, Any]:
     """The attributes that the trainer must have for an evaluation, in place of its own.
 
     Before training, transformers refuses to evaluate under ZeRO-1 and ZeRO-2. They leave the weights whole, so the
-    model can do without DeepSpeed until then.
+    model itself can stand in for DeepSpeed's engine until then.
     """
-    is_waiting = trainer.is_deepspeed_enabled and trainer.deepspeed is None
-    is_whole = is_waiting and trainer.accelerator.state.deepspeed_plugin.zero_stage < 3
-    return {"is_deepspeed_enabled": False} if is_whole else {}
+    has_no_engine = trainer.is_deepspeed_enabled and trainer.deepspeed is None
+    if not (has_no_engine and trainer.accelerator.state.deepspeed_plugin.zero_stage < 3):
+        return {}
+    return {"deepspeed": trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)}
