@@ -83,14 +83,3 @@ def is_text_only(name: str) -> bool:
         return any(architecture.endswith("ForCausalLM") for architecture in architectures)
     text_modules = ("base_model.model.model.layers.", "base_model.model.lm_head.")
     return all(key.startswith(text_modules) for key in load_peft_weights(name, device="cpu"))
-
-
-@contextlib.contextmanager
-def attention_implementation(model: Any, name: str) -> Iterator[None]:
-    """Have the language model use an attention function that was registered with transformers."""
-    config = model.config.get_text_config()
-    before, config._attn_implementation = config._attn_implementation, name
-    try:
-        yield
-    finally:
-        config._attn_implementation = before

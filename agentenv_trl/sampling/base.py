@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from agentenv_trl.chat.tokens import Tokens
@@ -26,9 +26,9 @@ class SampleRequest:
     """For vLLM, beside its own."""
     answer: AwaitableFuture[Tokens] = field(default_factory=AwaitableFuture)
 
-    @cached_property
-    def rng(self) -> random.Random:
-        return random.Random(self.seed)
+    def luck(self, number: int) -> float:
+        """The random number that decides this turn's token of that number, however often it is asked for."""
+        return random.Random(self.seed << 32 | number).random()
 
 
 class Sampler(Driver):

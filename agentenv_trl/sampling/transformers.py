@@ -1,6 +1,7 @@
 """Samples from a transformers model in this process."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from array import array
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from os.path import commonprefix
@@ -11,14 +12,19 @@ import transformers
 
 from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.sampling.base import Sampler, SampleRequest
-from agentenv_trl.sampling.kv_cache import KVCache, why_unsupported
+from agentenv_trl.sampling.drafting import Drafter
+from agentenv_trl.sampling.kv_cache import Chunk, KVCache, why_unsupported
 from agentenv_trl.sampling.lockstep import RequestStopper
 from agentenv_trl.utils.trl_helpers import pad
 
 T = TypeVar("T")
 
 _PREFILL_TOKENS = 2048
-"""The most tokens in one forward pass over prompts, which bounds the memory of its attention mask."""
+"""The most tokens of prompts in one forward pass, which bounds the memory of its attention mask."""
+_DRAFT_TOKENS = 256
+"""The most drafted tokens in one forward pass, which bounds the memory of its logits."""
+_REWRITTEN_TOKENS = 8
+"""A template that rewrites a history also drops the end of its prompt, such as an opening `<think>`."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,13 @@ class Distribution:
     repetition_penalty: float = 1.0
     suppress_tokens: Sequence[int] = ()
 
-    def draw(self, logits: Any, histories: Sequence[list[int]], requests: Sequence[SampleRequest]) -> tuple[Any, Any]:
-        """A token for each row, and its log-probability."""
+    def draw(self, logits: Any, histories: Iterable[list[int]], lucks: Sequence[float]) -> tuple[Any, Any]:
+        """A token for each row, and its log-probability. Each row has a random number from 0 to 1 in `lucks`."""
         logprobs = self._scores(logits.float(), histories).log_softmax(-1)
         if self.temperature:
             # In float32, the sum over a large vocabulary is too coarse for its rare tokens. Apple's GPUs have no more.
             cumulative = logprobs.exp().cumsum(-1, dtype=None if logits.is_mps else torch.float64)
-            luck = cumulative.new_tensor([[1 - request.rng.random()] for request in requests])
+            luck = cumulative.new_tensor([[1 - each] for each in lucks])
             if not cumulative[:, -1].isfinite().all():
                 raise RuntimeError("The model's logits are not finite. Lower the learning rate, or use bf16, not fp16.")
             tokens = torch.searchsorted(cumulative, luck * cumulative[:, -1:])
@@ -46,8 +52,9 @@ class Distribution:
             tokens = logprobs.argmax(-1, keepdim=True)
         return tokens[:, 0], logprobs.gather(-1, tokens)[:, 0]
 
-    def _scores(self, scores: Any, histories: Sequence[list[int]]) -> Any:
+    def _scores(self, scores: Any, histories: Iterable[list[int]]) -> Any:
         if self.repetition_penalty != 1:
+            histories = list(histories)
             width = max(map(len, histories))
             seen = torch.tensor([ids + ids[:1] * (width - len(ids)) for ids in histories], device=scores.device)
             scores = transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))(seen, scores)
@@ -70,18 +77,24 @@ class _Row:
     index: int
     tokens: list[int] = field(default_factory=list)
     cached: int = 0
+    opening: bytes = b""
+    """Nearly all of the prompt with which its history last began anew. Its recurrent state is saved there."""
     sampled: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
     @property
-    def unread(self) -> int:
-        """How many tokens must be run before sampling. The last one is run by the step that samples."""
-        return len(self.tokens) - 1 - self.cached
+    def opening_length(self) -> int:
+        return len(self.opening) // array("q").itemsize
+
+    @property
+    def has_read_opening(self) -> bool:
+        return self.cached >= self.opening_length
 
 
 class TransformersSampler(Sampler):
     """Continuous batching. A rollout keeps its row of the cache across turns, and equal prompts are run once.
 
+    In each forward pass, a row reads what is new to it, and then samples as far as its draft turns out to be right.
     Run it inside `evaluation_mode(model)`.
     """
 
@@ -90,18 +103,18 @@ class TransformersSampler(Sampler):
         self._generate_plainly = partial(generate_plainly, model, distribution, vision=vision)
         self._with_images: list[SampleRequest] = []
         self._cache, self._device_type = KVCache(model), model.device.type
-        self._distribution = distribution
+        self._is_recurrent = bool(self._cache.mixers.recurrent)
+        self._distribution, self._drafter = distribution, Drafter()
         self._rows: list[_Row] = []
         self._free: list[_Row] = []
         self._row_of: dict[int, _Row] = {}
-        self._new: list[SampleRequest] = []
         self._sampling: dict[_Row, SampleRequest] = {}
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         try:
             return super().run(coroutine)
         finally:
-            self._cache.layers.clear()  # Finished episodes keep their sampler alive, and learning needs the memory.
+            self._cache.clear()  # Finished episodes keep their sampler alive, and learning needs the memory.
 
     async def call(self, function: Callable[[], T]) -> T:
         """A tool that computes with torch must not inherit the precision and the lack of gradients of sampling."""
@@ -113,7 +126,33 @@ class TransformersSampler(Sampler):
         return await super().call(call_plainly)
 
     def _add(self, request: SampleRequest) -> None:
-        (self._with_images if request.images else self._new).append(request)
+        if request.images:
+            self._with_images.append(request)
+            return
+        is_first = request.rollout not in self._row_of
+        if is_first:
+            self._row_of[request.rollout] = self._take_row()
+        row, prompt = self._row_of[request.rollout], request.prompt
+        if is_first or len(prompt) <= row.cached or prompt[: row.cached] != row.tokens[: row.cached]:
+            self._begin_anew(row, prompt)
+        row.tokens, row.sampled, row.logprobs = list(prompt), [], []
+        self._sampling[row] = request
+
+    def _take_row(self) -> _Row:
+        if not self._free:
+            self._rows.append(_Row(len(self._rows)))
+            self._cache.reserve(max(len(self._rows), len(self._open)), 0)
+            return self._rows[-1]
+        return self._free.pop()
+
+    def _begin_anew(self, row: _Row, prompt: list[int]) -> None:
+        """Take a row back to what its tokens have in common with the prompt's opening, or as near as it can go."""
+        opening = prompt[: -_REWRITTEN_TOKENS if self._is_recurrent else -1]
+        shared = len(commonprefix([row.tokens[: row.cached], opening]))  # noqa: RUF071
+        if self._is_recurrent:
+            shared = row.opening_length if shared >= row.opening_length else 0
+            self._cache.restore_states([row.index])
+        row.cached, row.opening = shared, array("q", opening).tobytes()
 
     def _remove(self, rollout: int) -> None:
         super()._remove(rollout)
@@ -121,86 +160,85 @@ class TransformersSampler(Sampler):
             self._free.append(self._row_of.pop(rollout))
 
     def _has_work(self) -> bool:
-        return bool(self._new or self._sampling or self._with_images)
+        return bool(self._sampling or self._with_images)
 
     def _work(self) -> None:
-        if not (self._new or self._sampling):  # The cache holds only text, so turns with images go through `generate`.
+        if not self._sampling:  # The cache holds only text, so turns with images go through `generate`.
             requests, self._with_images = self._with_images, []
             for request, sampled in zip(requests, self._generate_plainly(requests), strict=True):
                 request.answer.set_result(sampled)
             return
-        if self._new:
-            self._admit()
-        rows = self._gather_at_front(list(self._sampling))
-        logits = self._cache.forward(*_next_chunks(rows, [1] * len(rows)))
-        requests = [self._sampling[row] for row in rows]
-        tokens, logprobs = self._distribution.draw(logits, [row.tokens for row in rows], requests)
-        for row, request, token, logprob in zip(rows, requests, tokens.tolist(), logprobs.tolist(), strict=True):
-            row.tokens.append(token)
-            row.sampled.append(token)
-            row.logprobs.append(logprob)
-            if len(row.sampled) >= request.max_tokens or request.should_stop(row.sampled):
-                self._sampling.pop(row).answer.set_result(Tokens.sampled(row.sampled, row.logprobs))
+        self._gather_at_front()
+        self._copy_openings()
+        chunks = self._next_chunks()
+        logits, _ = self._cache.forward(list(chunks.values()))
+        for row, chunk in chunks.items():
+            row.cached += len(chunk.ids)
+        self._cache.save_states([row.index for row in chunks if row.cached == row.opening_length])
+        if drafts := {row: each.ids[len(each.ids) - each.logits + 1 :] for row, each in chunks.items() if each.logits}:
+            self._sample(drafts, logits)
 
-    def _admit(self) -> None:
-        """Bring the new requests' rows up to their last token. A first turn copies a prompt that another row has."""
-        first_turns, rows = {}, []
-        for request in self._new:
-            if request.rollout not in self._row_of:
-                self._row_of[request.rollout] = first_turns[request] = self._take_row()
-            rows.append(row := self._row_of[request.rollout])
-            row.cached = len(commonprefix([row.tokens[: row.cached], request.prompt[:-1]]))  # noqa: RUF071
-            row.tokens, row.sampled, row.logprobs = [] if request in first_turns else list(request.prompt), [], []
-            self._sampling[row] = request
-        self._new, copies = [], {}
-        for request, row in first_turns.items():
-            prompt = request.prompt
-            if donor := next((other for other in self._rows if other.tokens[: len(prompt)] == prompt), None):
-                copies[row] = donor
-            else:
-                row.tokens = list(prompt)
-        self._cache.reserve(max(len(self._rows), len(self._open)), 0)
-        self._prefill([row for row in rows if row not in copies])
-        for row in copies:
-            row.tokens = list(self._sampling[row].prompt)
-            row.cached = len(row.tokens) - 1
-        if copies:
-            longest = max(row.cached for row in copies)
-            self._cache.copy_rows([donor.index for donor in copies.values()], [row.index for row in copies], longest)
-
-    def _take_row(self) -> _Row:
-        if not self._free:
-            self._rows.append(_Row(len(self._rows)))
-            return self._rows[-1]
-        return self._free.pop()
-
-    def _prefill(self, rows: list[_Row]) -> None:
-        """Rows of about the same length share a forward pass, so little of it is padding."""
-        while rows := sorted((row for row in rows if row.unread), key=lambda row: -row.unread):
-            width = min(rows[0].unread, _PREFILL_TOKENS)
-            batch = [row for row in rows if 4 * row.unread >= 3 * width][: _PREFILL_TOKENS // width]
-            batch.sort(key=lambda row: row.index)
-            self._cache.forward(*_next_chunks(batch, [min(row.unread, width) for row in batch]))
-
-    def _gather_at_front(self, rows: list[_Row]) -> list[_Row]:
-        """Swap `rows` into the first places of the cache, where the model can read them without a copy."""
-        outside = [row for row in rows if row.index >= len(rows)]
-        if outside:
-            idle = [row for row in self._rows[: len(rows)] if row not in self._sampling]
+    def _gather_at_front(self) -> None:
+        """Swap the rows that are sampling into the first places of the cache, where they can attend in one call."""
+        count = len(self._sampling)
+        if outside := [row for row in self._sampling if row.index >= count]:
+            idle = [row for row in self._rows[:count] if row not in self._sampling]
             moved, places = outside + idle, [row.index for row in idle + outside]
             self._cache.copy_rows([row.index for row in moved], places, max(row.cached for row in moved))
             for row, index in zip(moved, places, strict=True):
                 row.index, self._rows[index] = index, row
-        return self._rows[: len(rows)]
 
+    def _copy_openings(self) -> None:
+        """A row takes its opening from one that has read the same."""
+        donors = {row.opening: row for row in self._rows if row.has_read_opening}
+        if rows := [row for row in self._sampling if not row.has_read_opening and row.opening in donors]:
+            targets = [row.index for row in rows]
+            longest = max(row.opening_length for row in rows)
+            self._cache.copy_rows([donors[row.opening].index for row in rows], targets, longest)
+            self._cache.restore_states(targets)
+            for row in rows:
+                row.cached = row.opening_length
 
-def _next_chunks(rows: list[_Row], counts: list[int]) -> tuple[list[int], list[int], list[list[int]]]:
-    """The arguments of a forward pass over each row's next tokens, which from now on count as cached."""
-    starts = [row.cached for row in rows]
-    for row, count in zip(rows, counts, strict=True):
-        row.cached += count
-    chunks = [row.tokens[start : row.cached] for row, start in zip(rows, starts, strict=True)]
-    return [row.index for row in rows], starts, chunks
+    def _next_chunks(self) -> dict[_Row, Chunk]:
+        """Of the rows with the same opening, one reads it, and the others wait to copy it."""
+        chunks, being_read = {}, set[bytes]()
+        to_read, to_draft = _PREFILL_TOKENS, 0 if self._is_recurrent else _DRAFT_TOKENS
+        for row, request in self._sampling.items():  # The oldest requests come first.
+            if not row.has_read_opening:
+                if row.opening in being_read:
+                    continue
+                being_read.add(row.opening)
+            end = len(row.tokens) if row.has_read_opening else row.opening_length
+            ids = row.tokens[row.cached : min(end, row.cached + max(1, to_read))]
+            to_read -= len(ids) - 1
+            if row.cached + len(ids) < len(row.tokens):
+                chunks[row] = Chunk(row.index, row.cached, ids)
+                continue
+            draft = self._drafter.draft(row.tokens, min(to_draft, request.max_tokens - len(row.sampled) - 1))
+            to_draft -= len(draft)
+            chunks[row] = Chunk(row.index, row.cached, ids + draft, logits=1 + len(draft))
+        return dict(sorted(chunks.items(), key=lambda pair: pair[0].index))
+
+    def _sample(self, drafts: dict[_Row, list[int]], logits: Any) -> None:
+        """Draw a token at every place, as if there were no drafts. A draw counts if the draft was right up to it."""
+        places = [(row, at) for row, draft in drafts.items() for at in range(1 + len(draft))]
+        histories = (row.tokens + drafts[row][:at] for row, at in places)
+        lucks = [self._sampling[row].luck(len(row.sampled) + at) for row, at in places]
+        tokens, logprobs = self._distribution.draw(logits, histories, lucks)
+        finished = set[_Row]()
+        for (row, at), token, logprob in zip(places, tokens.tolist(), logprobs.tolist(), strict=True):
+            if row in finished:
+                continue
+            self._drafter.learn(row.tokens, token)
+            row.cached = len(row.tokens)
+            row.tokens.append(token)
+            row.sampled.append(token)
+            row.logprobs.append(logprob)
+            request = self._sampling[row]
+            if len(row.sampled) >= request.max_tokens or request.should_stop(row.sampled):
+                self._sampling.pop(row).answer.set_result(Tokens.sampled(row.sampled, row.logprobs))
+            if row not in self._sampling or drafts[row][at : at + 1] != [token]:
+                finished.add(row)
 
 
 def why_no_cache(model: Any) -> str | None:
@@ -222,8 +260,9 @@ def generate_plainly(
     stopper = RequestStopper(requests)
 
     def choose(input_ids: Any, scores: Any) -> Any:
-        histories = [request.prompt + ids for request, ids in zip(requests, stopper.sampled, strict=True)]
-        tokens, _ = distribution.draw(scores, histories, requests)
+        turns = list(zip(requests, stopper.sampled, strict=True))
+        histories = (request.prompt + ids for request, ids in turns)
+        tokens, _ = distribution.draw(scores, histories, [request.luck(len(ids)) for request, ids in turns])
         return torch.full_like(scores, -torch.inf).scatter(-1, tokens[:, None], 0)
 
     # We draw each token ourselves, so the model's own defaults for sampling are turned off.

@@ -25,6 +25,7 @@ from agentenv_trl.chat.tokens import Tokens, Tools
 from agentenv_trl.core.content import Messages
 from agentenv_trl.trl.distributed import own_rows, prepare_to_train, while_evaluating
 from agentenv_trl.utils import trl_helpers
+from agentenv_trl.utils.attributes import replaced
 from agentenv_trl.utils.trl_helpers import is_trls_own, pad, takes, unsupported, vllm_handles
 
 Example = dict[str, Any]
@@ -67,9 +68,12 @@ METHODS = {
     ),
     "_calculate_rewards": Method("inputs prompts completions completion_ids_list", uses="reward_funcs"),
     "compute_loss": Method("model inputs", uses="_compute_loss"),
-    "_compute_loss": Method("model inputs", uses="_get_per_token_logps_and_entropies tool_mask num_items_in_batch"),
+    "_compute_loss": Method(
+        "model inputs", uses="_get_per_token_logps_and_entropies compute_aux_loss tool_mask num_items_in_batch"
+    ),
     "_get_per_token_logps_and_entropies": Method(
-        "model input_ids attention_mask logits_to_keep batch_size", uses="fused_lm_head support_ids log_probs entropy"
+        "model input_ids attention_mask logits_to_keep batch_size",
+        uses="fused_lm_head support_ids log_probs entropy output_router_logits aux_loss",
     ),
 }
 ATTRIBUTES = (
@@ -130,19 +134,6 @@ def _expect(holds: object, method: str, what: str) -> None:
 
 def _has_shape(value: Any, *shape: int) -> bool:
     return bool(torch.is_tensor(value) and value.shape == shape)
-
-
-@contextmanager
-def replaced(owner: object, **attributes: object) -> Iterator[None]:
-    """Give one object other attributes for a while. Its class is left alone."""
-    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(before)
 
 
 # Batches
@@ -322,6 +313,11 @@ class TRLScorer:
         """For each token, the ids that vLLM drew it from, with -1 as padding. It is `None` if any id could come."""
         return self.options.get("sampling_mask")
 
+    @property
+    def balances_experts(self) -> bool:
+        """Whether TRL asks for the auxiliary loss of a mixture of experts."""
+        return bool(self.options.get("compute_aux_loss"))
+
     def with_images(self, inputs: Mapping[str, Any], images: int, rows: int) -> Self:
         """For one forward pass. The processor's `inputs` for its rows take the place of the images that TRL found."""
         options = {name: value for name, value in self.options.items() if name not in _IMAGE_COLUMNS}
@@ -332,12 +328,15 @@ class TRLScorer:
         return replace(self, options=options)
 
 
-def score_targets(model: Any, inputs: Mapping[str, Any], targets: Any, candidates: Any) -> tuple[Any, Any]:
-    """The log-probability and the entropy of a target for each hidden state, from the output layer that TRL adds."""
+def score_targets(
+    model: Any, inputs: Mapping[str, Any], targets: Any, candidates: Any, balances_experts: bool
+) -> TokenScores:
+    """Score a target for each hidden state, with the output layer that TRL adds."""
     support = {} if candidates is None else {"support_ids": candidates}
-    output = model(**inputs, shift_labels=targets, fused_lm_head=True, **support)
+    routers = {"output_router_logits": True} if balances_experts else {}
+    output = model(**inputs, shift_labels=targets, fused_lm_head=True, **support, **routers)
     _expect(_has_shape(output.log_probs, *targets.shape), "add_fused_lm_head", "give a log-probability for each target")
-    return output.log_probs, output.entropy
+    return output.log_probs, output.entropy, output.aux_loss if balances_experts else None
 
 
 # vLLM
@@ -466,7 +465,7 @@ class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
         """Returns as many micro-batches to learn from as TRL has just cut."""
         raise NotImplementedError
 
-    def _micro_batch_loss(self, batch: Batch, trl_loss: Callable[[], Any]) -> Any:
+    def _micro_batch_loss(self, model: Any, batch: Batch, trl_loss: Callable[[], Any]) -> Any:
         raise NotImplementedError
 
     def _score_tokens(
@@ -512,7 +511,7 @@ class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
         return self._buffered_inputs[self._step % count]
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        return self._micro_batch_loss(Batch(inputs), partial(super()._compute_loss, model, inputs))
+        return self._micro_batch_loss(model, Batch(inputs), partial(super()._compute_loss, model, inputs))
 
     def _get_per_token_logps_and_entropies(
         self,

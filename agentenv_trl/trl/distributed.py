@@ -48,3 +48,9 @@ def while_evaluating(trainer: Any) -> dict[str, Any]:
     if not (has_no_engine and trainer.accelerator.state.deepspeed_plugin.zero_stage < 3):
         return {}
     return {"deepspeed": trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)}
+
+
+def is_sharded(trainer: Any) -> bool:
+    """Whether each rank holds a part of the weights. All ranks must then call the same modules in the same order."""
+    deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
+    return bool(trainer.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3))

@@ -16,8 +16,9 @@ from agentenv_trl.sampling.base import Sampler, SampleRequest
 from agentenv_trl.sampling.lockstep import LockstepSampler, RequestStopper
 from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, why_no_cache
 from agentenv_trl.sampling.vllm import ColocatedSampler, ServerSampler
-from agentenv_trl.trl.adapter import GeneratedTurn, VLLMEngine, VLLMServer, replaced
-from agentenv_trl.trl.distributed import on_any_rank
+from agentenv_trl.trl.adapter import GeneratedTurn, VLLMEngine, VLLMServer
+from agentenv_trl.trl.distributed import is_sharded, on_any_rank
+from agentenv_trl.utils.attributes import replaced
 
 _DISTRIBUTION = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _UNDERSTOOD = {*_DISTRIBUTION, "do_sample", "suppress_tokens", "stop", "stop_strings"}
@@ -51,11 +52,6 @@ def configure_stops(trainer: Any, renderer: Renderer) -> None:
         options.update(stop=[STOP], skip_special_tokens=False)
 
 
-def _is_sharded(trainer: Any) -> bool:
-    deepspeed = getattr(trainer.accelerator.state, "deepspeed_plugin", None)
-    return bool(trainer.is_fsdp_enabled or (deepspeed is not None and deepspeed.zero_stage == 3))
-
-
 def _uses_server(trainer: Any) -> bool:
     return bool(trainer.use_vllm and trainer.vllm_mode == "server")
 
@@ -83,7 +79,7 @@ class SamplerFactory:
             return self._connect(trainer)
         if trainer.use_vllm:
             return "vLLM is split across GPUs" if args.vllm_tensor_parallel_size > 1 else None
-        if _is_sharded(trainer):
+        if is_sharded(trainer):
             return "the weights are sharded across processes"
         if args.use_transformers_continuous_batching or args.cache_implementation:
             return "`use_transformers_continuous_batching` or `cache_implementation` is set"
@@ -137,7 +133,7 @@ class TRLSampler(LockstepSampler):
         self, trainer: Any, generate_turn: Callable[..., GeneratedTurn], rollouts: int, group_size: int
     ) -> None:
         split = trainer.use_vllm and trainer.args.vllm_tensor_parallel_size > 1
-        is_collective = _uses_server(trainer) or split or _is_sharded(trainer)
+        is_collective = _uses_server(trainer) or split or is_sharded(trainer)
         super().__init__(self._generate_turns, on_any_rank if is_collective else None)
         self._trainer, self._generate_turn = trainer, generate_turn
         self._rollouts, self._group_size = rollouts, group_size

@@ -26,17 +26,18 @@ from agentenv_trl.rollout.results import Result
 from agentenv_trl.rollout.suite import declared_images
 from agentenv_trl.sampling.base import Sampler
 from agentenv_trl.trl import arguments
-from agentenv_trl.trl.adapter import Batch, Example, GRPOAdapter, Handover, TokenScores, TRLScorer, check_trl, replaced
+from agentenv_trl.trl.adapter import Batch, Example, GRPOAdapter, Handover, TokenScores, TRLScorer, check_trl
 from agentenv_trl.trl.advantages import Round, TurnRewards, by_turn, rank_rewards
 from agentenv_trl.trl.advice import Advisor, RolloutFacts
 from agentenv_trl.trl.distributed import on_any_rank, own_rows
 from agentenv_trl.trl.generation import SamplerFactory, TRLSampler, configure_stops
 from agentenv_trl.trl.learning.layout import Layout, RowImages, Scorers, as_row, max_segments
 from agentenv_trl.trl.learning.loss_tokens import ALL_OFF, LossTokenScorer, choose_scorer
-from agentenv_trl.trl.learning.regrouping import regroup, why_every_rollout_counts
+from agentenv_trl.trl.learning.regrouping import regroup, why_every_rollout_counts, why_rollouts_must_stay
 from agentenv_trl.trl.metrics import RunLog, Timing
 from agentenv_trl.trl.rollouts import Rollout, defer_judging, group_size, judge_groups, play_batch
 from agentenv_trl.trl.task_selection import TaskSelector
+from agentenv_trl.utils.attributes import replaced
 from agentenv_trl.utils.trl_helpers import calls_get_reward
 
 _NO_BUDGET = 2**31
@@ -311,16 +312,19 @@ class AgentGRPOTrainer(GRPOAdapter):
         return reason is None
 
     def _regroup_rollouts(self, micro_batches: list[Batch]) -> list[Batch]:
-        if not (micro_batches[0].can_split and self._skips_rollouts()):
+        can_move = self._scorer and micro_batches[0].can_split and not self._override_of("micro-batches")
+        if not can_move or why_rollouts_must_stay(self):
             return micro_batches
-        return regroup(micro_batches, self.loss_type, self.args, self._collate)
+        return regroup(micro_batches, self.loss_type, self.args, self._collate, keeps_all=not self._skips_rollouts())
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._scorer.training_step() if self._scorer else nullcontext():
             return super().training_step(*args, **kwargs)
 
-    def _micro_batch_loss(self, batch: Batch, trl_loss: Callable[[], Any]) -> Any:
+    def _micro_batch_loss(self, model: Any, batch: Batch, trl_loss: Callable[[], Any]) -> Any:
         if not batch:  # No rank has a rollout for this micro-batch.
+            if self._scorer and self.is_deepspeed_enabled:  # DeepSpeed counts the passes, and needs gradients in each.
+                return self._scorer.zero_loss(model)
             return torch.zeros((), device=self.accelerator.device, requires_grad=True)
         with replaced(self, _layout=Layout.of(batch, only_loss_tokens=bool(self._scorer and batch.can_split))):
             return trl_loss()

@@ -2,35 +2,32 @@
 
 import functools
 import gc
+import random
 from unittest import mock
 
 import pytest
 import torch
-import transformers
 from peft import LoraConfig
 from trl import GRPOTrainer
 
 from agentenv_trl import AgentEnv, AgentGRPOTrainer, SetupError
 from agentenv_trl.chat.models import evaluation_mode
 from agentenv_trl.rollout.loop import together
+from agentenv_trl.sampling import kv_cache
 from agentenv_trl.sampling import transformers as ours
 from agentenv_trl.sampling.base import SampleRequest
+from agentenv_trl.sampling.drafting import Drafter
 from agentenv_trl.sampling.kv_cache import KVCache
 from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, generate_plainly, why_no_cache
+from agentenv_trl.worlds.wordle import reduced_tasks
+from tests.support.models import FAMILIES, tiny
 from tests.support.training import make_trainer, tiny_model, tiny_tokenizer, train
 from tests.support.wordle_player import assert_same_games, greedy_wordle, logprob_errors, wordle_player
 from tests.support.worlds import probe_env
 
-SMALL = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3, "pad_token_id": 0}
-SMALL |= {"eos_token_id": None, "bos_token_id": None}
-WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-
 
 def small(kind, **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL | options)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return tiny(kind, 50, window=5, initializer_range=0.3, **options)
 
 
 def test_greedy_wordle_is_the_same_as_through_trl(monkeypatch):
@@ -46,7 +43,7 @@ def converse(model, distribution, rollouts=9, cached=True):
     sampler = TransformersSampler(model, distribution)
 
     async def rollout(number):
-        ids, turns, handle = [3 + number % 3] * 4 + list(range(7, 12 + 5 * (number % 3))), [], sampler.open()
+        ids, turns, handle = [3 + number % 3] * 4 + list(range(7, 10 + 15 * (number % 3))), [], sampler.open()
         for turn in range(1 + number % 4):
             request = SampleRequest(
                 handle, ids, 2 + (number + turn) % 5, lambda ids: ids[-1] % 7 == 0, number + turn, []
@@ -56,7 +53,8 @@ def converse(model, distribution, rollouts=9, cached=True):
             else:
                 (sampled,) = await sampler.call(functools.partial(generate_plainly, model, distribution, [request]))
             turns.append((ids, sampled))
-            ids = (ids[:6] if (number + turn) % 5 == 4 else ids + sampled.ids) + [20 + turn] * (1 + 3 * (number % 2))
+            kept = {4: ids[:6], 2: ids[:-2], 1: ids[:-1]}.get((number + turn) % 5, ids + sampled.ids)
+            ids = kept + [20 + turn] * (1 + 11 * (number % 2))
         sampler.close(handle)
         return turns
 
@@ -67,13 +65,12 @@ def converse(model, distribution, rollouts=9, cached=True):
         return [turn for turns in sampler.run(two_waves()) for turn in turns], sampler
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [("llama", {}), ("qwen3", {}), ("gemma3_text", WINDOWED), ("mistral", {"sliding_window": 5}), ("gpt2", {})],
-)
-def test_cached_turns_match_a_fresh_forward_pass(kind, options, monkeypatch):
-    monkeypatch.setattr(ours, "_PREFILL_TOKENS", 16)
-    model = small(kind, **options)
+@pytest.mark.parametrize("kind", [*FAMILIES, "gpt2"])
+@pytest.mark.parametrize("prefill_tokens", [16, 2048])
+def test_cached_turns_match_a_fresh_forward_pass(kind, prefill_tokens, monkeypatch):
+    monkeypatch.setattr(ours, "_PREFILL_TOKENS", prefill_tokens)
+    monkeypatch.setattr(kv_cache, "_READ_TOKENS", 4)
+    model = small(kind)
     with evaluation_mode(model):
         assert why_no_cache(model) is None
         for prompt, sampled in converse(model, Distribution(temperature=0.7))[0]:
@@ -92,34 +89,100 @@ def test_a_seed_gives_the_same_tokens_in_any_batch_and_without_the_cache():
 def test_tokens_are_drawn_at_their_probabilities():
     chances = torch.tensor([0.0, 0.5, 0.3, 0.0, 0.15, 0.05])
     requests = [SampleRequest(0, [], 1, bool, seed, []) for seed in range(4000)]
-    tokens, logprobs = Distribution(top_k=3).draw(chances.log().expand(4000, -1), [], requests)
+    tokens, logprobs = Distribution(top_k=3).draw(
+        chances.log().expand(4000, -1), [], [each.luck(3) for each in requests]
+    )
     expected = torch.tensor([0, 0.5, 0.3, 0, 0.15, 0]) / 0.95
     assert (tokens.bincount(minlength=6) / 4000).tolist() == pytest.approx(expected.tolist(), abs=0.025)
     assert set(tokens.tolist()) == {1, 2, 4}
     assert logprobs.exp().tolist() == pytest.approx(expected[tokens].tolist())
 
 
-def test_a_group_runs_its_prompt_once_and_each_later_token_once():
-    sampler, prompt = TransformersSampler(model := small("llama"), Distribution()), list(range(1, 41))
+def count_tokens(model):
+    """Returns a list that gets the number of tokens in each forward pass."""
+    tokens = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    return tokens
+
+
+@pytest.mark.parametrize(("kind", "repeated"), [("llama", 1), ("qwen3_5_text", 8)])
+def test_a_group_runs_its_prompt_once_and_each_later_token_once(kind, repeated, monkeypatch):
+    """The last rollout comes when the others have moved on. A recurrent state is shared from a few tokens earlier."""
+    monkeypatch.setattr(ours, "_DRAFT_TOKENS", 0)
+    sampler, prompt = TransformersSampler(model := small(kind), Distribution()), list(range(1, 41))
 
     async def rollout(seed):
         handle = sampler.open()
         first = await sampler.sample(SampleRequest(handle, prompt, 5, lambda ids: False, seed, []))
         await sampler.sample(SampleRequest(handle, prompt + first.ids + [9] * 10, 5, lambda ids: False, seed, []))
 
-    tokens = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
+    async def group():
+        await together(map(rollout, range(7)))
+        await rollout(7)
+
+    tokens = count_tokens(model)
     with evaluation_mode(model):
-        sampler.run(together(map(rollout, range(8))))
-    assert sum(tokens) == 39 + 8 * (5 + 10 + 5)
+        sampler.run(group())
+    assert sum(tokens) == 40 - repeated + 8 * (repeated + 4 + 11 + 4)
+
+
+def test_a_hybrid_does_not_read_its_history_again_when_each_turn_rewrites_the_last():
+    """Qwen3.5's template drops the reasoning and the `<think>` that led to it, once a user speaks."""
+    model = small("qwen3_5_text")
+    sampler, tokens = TransformersSampler(model, Distribution()), count_tokens(model)
+
+    async def conversation():
+        handle, history = sampler.open(), [1, 2, 3, 4] * 100
+        for turn in range(5):
+            await sampler.sample(SampleRequest(handle, [*history, 5, 6], 3, lambda ids: False, turn, []))
+            history += [7] * 10
+
+    with evaluation_mode(model):
+        sampler.run(conversation())
+    assert sum(tokens) == 404 + 4 * (8 + 10 + 2)
+
+
+def test_drafts_save_passes_and_change_no_token(monkeypatch):
+    def play():
+        model, tokenizer = wordle_player()
+        with AgentEnv.local("wordle", reduced_tasks()) as env:
+            trainer = make_trainer(env, None, model=model, tokenizer=tokenizer, rollouts=8, max_completion_length=128)
+            passes = []
+            model.lm_head.register_forward_pre_hook(lambda *_: passes.append(1))
+            trainer.train()
+        return [rollout.ids for rollout in trainer.run.rollouts], len(passes)
+
+    ids, passes = play()
+    monkeypatch.setattr(ours, "_DRAFT_TOKENS", 0)
+    plain_ids, plain_passes = play()
+    assert ids == plain_ids
+    assert passes < plain_passes
+
+
+def test_wrong_drafts_change_no_token(monkeypatch):
+    model, distribution = small("gemma3_text"), Distribution(top_k=2, repetition_penalty=1.1)
+    expected = [turn.ids for _, turn in converse(model, distribution, cached=False)[0]]
+    rng = random.Random(0)
+    monkeypatch.setattr(Drafter, "draft", lambda self, history, most: rng.choice(expected)[:most])
+    assert [turn.ids for _, turn in converse(model, distribution)[0]] == expected
+
+
+def test_a_draft_follows_boilerplate_and_stops_where_turns_differ():
+    drafter = Drafter()
+    for word in range(20, 28):
+        turn = [1, 2, 3, 4, word, 5, 6, 7]
+        for end in range(1, len(turn)):
+            drafter.learn([9] * 6 + turn[:end], turn[end])
+    assert drafter.draft([9] * 6 + [1], most=32) == [2, 3, 4]
+    assert drafter.draft([9] * 6 + [1], most=2) == [2, 3]
+    assert drafter.draft([1, 2, 3, 4, 30, 5], most=32) == [6, 7]
+    assert drafter.draft([8], most=32) == []
 
 
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the kind conv"),
-        ("gemma2", WINDOWED, "soft-capped"),
-        ("gpt_oss", {**WINDOWED, "num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
+        ("llama4_text", {"attention_chunk_size": 99, "intermediate_size_mlp": 8}, "of the kind chunked_attention"),
         ("bloom", {}, "cache"),
     ],
 )

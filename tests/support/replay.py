@@ -124,9 +124,10 @@ def train_both(env, model, script=dice_script, reference="trl", trainer_kwargs=N
     found = gradients_of(ours)
     replay(theirs, batches) if reference == "trl" else record(theirs)
     ours.gradients = found.steps
+    ours.reference_gradients = gradients_of(theirs, found.weights).steps
     errors = [
         float((step[name] - gradient).norm() / gradient.norm().clamp(min=1e-12))
-        for step, expected in zip(found.steps, gradients_of(theirs, found.weights).steps, strict=True)
+        for step, expected in zip(found.steps, ours.reference_gradients, strict=True)
         for name, gradient in expected.items()
     ]
     return ours, torch.tensor(errors).max().item()

@@ -4,15 +4,13 @@ import random
 
 import pytest
 import torch
-import transformers
 from peft import LoraConfig
 
 from agentenv_trl import AgentGRPOTrainer
 from agentenv_trl.recipe.options import CHECKPOINTING
 from agentenv_trl.trl.adapter import BatchRow
-from agentenv_trl.trl.learning.prefix_tree import PrefixTree
 from agentenv_trl.trl.learning.regrouping import DIVISORS, deal
-from tests.support.models import tiny_qwen3_5
+from tests.support.models import tiny
 from tests.support.replay import dice_env, dice_script, train_both
 from tests.support.training import call, make_trainer, tiny_tokenizer
 
@@ -22,16 +20,10 @@ LORA = {
         r=8, lora_alpha=8, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
     )
 }
-WINDOWED = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 
 
 def model(kind="llama", **options):
-    """TRL counts left padding as positions, which rounds the rotary angles differently. Larger weights amplify that."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8, "bos_token_id": None}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.1, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tiny_tokenizer()), **sizes | options)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return tiny(kind, len(tiny_tokenizer()), **options)
 
 
 def notices(caplog):
@@ -121,25 +113,18 @@ def test_a_reference_model_of_its_own(tmp_path):
     assert assert_same_gradient(dice_env(equal=0), str(tmp_path), beta=0.1).ref_model is not None
 
 
-@pytest.mark.parametrize(
-    ("kind", "options", "reason"),
-    [
-        ("qwen3", {"use_sliding_window": True, **WINDOWED}, None),
-        ("gemma3_text", WINDOWED, None),
-        ("mistral", {"sliding_window": 40}, None),
-        ("gemma2", {"attn_implementation": "eager", **WINDOWED}, "soft-capped"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the kind conv"),
-        ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, "would differ from TRL's"),
-        ("qwen3_5", None, "layers of the kind linear_attention"),
-    ],
-)
-def test_a_prefix_is_shared_only_where_the_model_allows_it(kind, options, reason, caplog):
-    policy = tiny_qwen3_5(tiny_tokenizer()) if options is None else model(kind, **options)
-    for name, weight in policy.named_parameters():
-        weight.requires_grad = not any(part in name for part in ("visual", "A_log", "dt_bias"))
-    trainer = assert_same_gradient(policy=policy, steps=1)
-    assert [reason in notice for notice in notices(caplog)] == ([] if reason is None else [True])
-    assert (trainer._scorer.shares_prefixes, trainer._skips_rollouts()) == (reason is None, True)
+def test_no_prefix_is_shared_where_padding_changes_trls_own_results(caplog):
+    trainer = assert_same_gradient(policy=model("gpt2", attn_pdrop=0, resid_pdrop=0, embd_pdrop=0), steps=1)
+    assert ["would differ from TRL's" in notice for notice in notices(caplog)] == [True]
+    assert (trainer._scorer.shares_prefixes, trainer._skips_rollouts()) == (False, True)
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "bnpo"])
+def test_with_a_kl_term_a_group_still_shares_a_micro_batch_where_the_loss_allows(loss_type):
+    settings = {"beta": 0.1, "trainer_kwargs": LORA, "loss_type": loss_type, "gradient_accumulation_steps": 4}
+    trainer = assert_same_gradient(dice_env(equal=0), **settings)
+    groups = [len(set(batch["group"].tolist())) for batch in trainer._buffered_inputs]
+    assert (groups == [1] * 4) == (loss_type != "bnpo")
 
 
 def test_positions_that_depend_on_the_batch_keep_trls_batches(caplog):
@@ -193,14 +178,6 @@ def test_a_kl_term_that_is_turned_on_later_counts_every_rollout(caplog):
         trainer.train()
     assert len(trainer._buffered_inputs[0]["advantages"]) == 4
     assert "the KL term" in notices(caplog)[0]
-
-
-def test_a_loss_that_balances_experts_turns_it_all_off(caplog):
-    experts = model("qwen3_moe", num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
-    assert_same_gradient(dice_env(equal=0), experts, router_aux_loss_coef=0.01, steps=1)
-    assert notices(caplog) == [
-        "Learning as TRL does, from every token, because the loss that balances the experts counts every token."
-    ]
 
 
 @pytest.mark.parametrize("method", ["compute_loss", "_compute_loss"])
@@ -262,19 +239,6 @@ def test_only_the_tokens_that_matter_are_computed():
     assert run == len({sequence[:end] for sequence in sequences for end in range(1, len(sequence) + 1)})
     assert scored == sum(sum(rollout.loss_mask) for rollout in teaching)
     assert computed(False)[0] >= sum(len(rollout.prompt_ids) + len(rollout.ids) for rollout in rollouts)
-
-
-def test_a_tree_has_one_node_for_each_distinct_prefix():
-    generator = torch.Generator().manual_seed(0)
-    for _ in range(50):
-        ids, included = torch.randint(2, (6, 7), generator=generator), torch.rand(6, 7, generator=generator) < 0.7
-        tree, prefixes = PrefixTree(ids, included), {}
-        for row, marked, nodes in zip(ids, included, tree.nodes, strict=True):
-            assert tree.input_ids[0, nodes[marked]].tolist() == row[marked].tolist()
-            assert tree.position_ids[0, nodes[marked]].tolist() == list(range(marked.sum()))
-            for end, node in enumerate(nodes[marked].tolist(), 1):
-                assert prefixes.setdefault(tuple(row[marked][:end].tolist()), node) == node
-        assert len(prefixes) == tree.input_ids.numel()
 
 
 def test_ranks_get_as_many_rows_and_tokens_and_whole_groups():

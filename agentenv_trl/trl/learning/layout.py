@@ -117,7 +117,7 @@ class Layout:
     def _scorer(self, scorers: Scorers, chunk: slice, is_whole: Any) -> Callable[..., TokenScores]:
         """`is_whole` marks the rows of the chunk whose completions TRL has not masked."""
         if scorers.fast and self.loss_mask is not None:
-            return scorers.fast.score
+            return partial(scorers.fast.score, balances_experts=scorers.trl.balances_experts)
         if self.images is None:
             return scorers.trl
         pairs = zip(self.images[chunk], is_whole.tolist(), strict=True)

@@ -3,18 +3,20 @@
 The output layer stays TRL's own, with its temperature and its sampling mask. It is only given fewer hidden states.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
-from agentenv_trl.chat.models import attention_implementation, evaluation_mode
-from agentenv_trl.sampling.kv_cache import require_attention_layers, require_same_windows
+from agentenv_trl.chat.models import evaluation_mode
+from agentenv_trl.modeling.mixing import TokenMixers
 from agentenv_trl.trl.adapter import TokenScores, TRLScorer, score_targets
-from agentenv_trl.trl.distributed import on_any_rank
-from agentenv_trl.trl.learning.prefix_tree import ATTENTION, PrefixTree
+from agentenv_trl.trl.distributed import is_sharded, on_any_rank
+from agentenv_trl.trl.learning.prefix_tree import PrefixTree
 from agentenv_trl.trl.learning.regrouping import why_batches_matter
+from agentenv_trl.utils.attributes import replaced
 
 ALL_OFF = "Learning as TRL does, from every token, because {}."
 
@@ -22,9 +24,13 @@ ALL_OFF = "Learning as TRL does, from every token, because {}."
 class LossTokenScorer:
     """With `shares_prefixes`, it also runs the rows as a tree of their prefixes."""
 
-    def __init__(self, accelerator: Any, pad_to_multiple_of: int | None) -> None:
+    def __init__(self, trainer: Any) -> None:
         self.shares_prefixes = False
-        self._accelerator, self._pad_to_multiple_of = accelerator, pad_to_multiple_of
+        self._accelerator = trainer.accelerator
+        self._implementation: str = trainer.model.config.get_text_config()._attn_implementation
+        # One more call of a recurrent layer costs a CPU as much as a few tokens, and a GPU as much as many. Sharded
+        # ranks must make the same calls, so they make one.
+        self._spare_tokens = math.inf if is_sharded(trainer) else 64 if trainer.args.device.type == "cpu" else 4096
         self._until_backward: ExitStack | None = None
         self._windows: dict[Any, int | None] = {}
 
@@ -38,10 +44,19 @@ class LossTokenScorer:
             self._until_backward = None
 
     def score(
-        self, model: Any, input_ids: Any, attention_mask: Any, width: int, *, loss_mask: Any, candidates: Any = None
+        self,
+        model: Any,
+        input_ids: Any,
+        attention_mask: Any,
+        width: int,
+        *,
+        loss_mask: Any,
+        candidates: Any = None,
+        balances_experts: bool = False,
     ) -> TokenScores:
         """The figures of the last `width` tokens of each row. They are 0 for a token that carries no loss."""
-        wanted = (loss_mask > 0) & attention_mask[:, -width:].bool()
+        included = attention_mask.bool()
+        wanted = (loss_mask > 0) & included[:, -width:]
         rows, columns = wanted.nonzero(as_tuple=True)
         if not len(rows):  # The backward pass still needs a graph.
             rows = columns = rows.new_zeros(1)
@@ -53,23 +68,31 @@ class LossTokenScorer:
         with ExitStack() as until_forward:
             until_done = self._until_backward if torch.is_grad_enabled() else until_forward
             if self.shares_prefixes and until_done is not None:
-                ends = places.new_zeros(len(input_ids)).scatter_reduce(0, rows, places, "amax")
-                is_read = torch.arange(input_ids.size(1), device=ends.device) < ends[:, None]
-                tree = PrefixTree(input_ids, attention_mask.bool() & is_read, self._pad_to_multiple_of)
-                inputs = {"input_ids": tree.input_ids, "position_ids": tree.position_ids, "tree": tree}
-                sources, self._windows = tree.nodes[rows, places - 1], tree.windows
-                until_done.enter_context(attention_implementation(language_model, ATTENTION))
+                if not balances_experts:  # That loss counts every token, and the rest need none after the last target.
+                    ends = places.new_zeros(len(input_ids)).scatter_reduce(0, rows, places, "amax")
+                    included = included & (torch.arange(input_ids.size(1), device=ends.device) < ends[:, None])
+                tree = PrefixTree(input_ids, included, self._implementation, self._spare_tokens)
+                inputs = {"input_ids": tree.input_ids, "position_ids": tree.position_ids, "mixing": tree}
+                hook, self._windows = _keeping(tree.nodes[rows, places - 1], tree.occurrences), tree.windows
+                until_done.enter_context(TokenMixers(language_model).taken_over())
             else:
                 inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
-                sources = rows * input_ids.size(1) + places - 1
-            until_forward.enter_context(language_model.base_model.register_forward_hook(_keeping(sources)))
+                hook = _keeping(rows * input_ids.size(1) + places - 1)
+            until_forward.enter_context(language_model.base_model.register_forward_hook(hook))
             with self._accelerator.autocast():
-                logprobs, entropies = score_targets(model, inputs, targets, candidates)
+                logprobs, entropies, balancing_loss = score_targets(
+                    model, inputs, targets, candidates, balances_experts
+                )
 
         def in_place(figure: Any) -> Any:
             return figure.new_zeros(wanted.shape).index_put((rows, columns), figure[0]) * wanted
 
-        return in_place(logprobs), None if entropies is None else in_place(entropies), None
+        return in_place(logprobs), None if entropies is None else in_place(entropies), balancing_loss
+
+    def zero_loss(self, model: Any) -> Any:
+        """A loss of 0 that has gone through the model, on as few tokens as can."""
+        ones = torch.ones(1, 3, dtype=torch.long, device=self._accelerator.device)
+        return self.score(model, ones, ones, 1, loss_mask=ones[:, :1])[0].sum() * 0
 
     def _language_model(self, model: Any) -> Any:
         unwrapped = self._accelerator.unwrap_model(model)
@@ -82,15 +105,18 @@ class LossTokenScorer:
         input_ids[2] = input_ids[2].flip(0)
         attention_mask, width = torch.ones_like(input_ids), 16
         attention_mask[2, :3] = attention_mask[1, -2:] = 0
-        loss_mask, config = attention_mask[:, -width:], model.config.get_text_config()
+        loss_mask = attention_mask[:, -width:]
         with evaluation_mode(model):
             expected = trl_scorer(model, input_ids, attention_mask, width)[0][loss_mask.bool()]
             try:
                 if self.shares_prefixes:
-                    require_attention_layers(config)
-                found = self.score(model, input_ids, attention_mask, width, loss_mask=loss_mask)[0][loss_mask.bool()]
+                    TokenMixers(self._language_model(model)).require_known_layers()
+                # With no tokens to spare, even these few rows take a recurrent layer through several stages.
+                with replaced(self, _spare_tokens=self._spare_tokens if math.isinf(self._spare_tokens) else 0):
+                    scores = self.score(model, input_ids, attention_mask, width, loss_mask=loss_mask)
+                found = scores[0][loss_mask.bool()]
                 if self.shares_prefixes:
-                    require_same_windows(config, len(self._windows), set(self._windows.values()))
+                    TokenMixers(self._language_model(model)).require_same_windows(self._windows)
             except Exception as error:
                 return f"this model does not allow it ({error})"
         is_exact = model.dtype == torch.float32 and self._accelerator.mixed_precision == "no"
@@ -100,10 +126,15 @@ class LossTokenScorer:
         return None if (found - expected).norm() <= allowed else "this model's results would differ from TRL's"
 
 
-def _keeping(sources: torch.Tensor) -> Callable[..., None]:
+def _keeping(sources: torch.Tensor, occurrences: torch.Tensor | None = None) -> Callable[..., None]:
+    """A hook that keeps the hidden states at `sources`. A tree's node counts for the routers as often as it occurs."""
+
     def hook(module: Any, arguments: Any, output: Any) -> None:
         states = output.last_hidden_state.flatten(0, 1)
         output.last_hidden_state = states.index_select(0, sources.to(states.device))[None]
+        if occurrences is not None and getattr(output, "router_logits", None):
+            by_node = (logits.flatten(0, -2) for logits in output.router_logits)
+            output.router_logits = tuple(logits.index_select(0, occurrences.to(logits.device)) for logits in by_node)
 
     return hook
 
@@ -115,7 +146,7 @@ def choose_scorer(
 
     `override` says how the user has changed the loss, if they have.
     """
-    scorer = LossTokenScorer(trainer.accelerator, trainer.pad_to_multiple_of)
+    scorer = LossTokenScorer(trainer)
     if reason := override or _why_not_at_all(trainer) or on_any_rank(scorer.why_wrong(trainer.model, trl_scorer)):
         say(ALL_OFF.format(reason))
         return None
@@ -128,12 +159,8 @@ def choose_scorer(
 
 def _why_not_at_all(trainer: Any) -> str | None:
     args = trainer.args
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled:
-        return "FSDP or DeepSpeed is in use"
     if args.n_gpu > 1 or getattr(trainer.accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
         return "a batch or the model is split across devices"
     if args.torch_compile:
         return "`torch_compile` would compile the model again for each batch"
-    if trainer.aux_loss_enabled:
-        return "the loss that balances the experts counts every token"
     return None

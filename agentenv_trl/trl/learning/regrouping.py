@@ -19,15 +19,23 @@ DIVISORS: dict[str, Callable[[Batch], int]] = {
     "bnpo": lambda batch: max(1, batch.loss_tokens),
 }
 """For each loss type, the part of its divisor that depends on the micro-batch."""
+_KL_TERM = "the KL term of `beta` gives them a gradient"
 
 
 def why_every_rollout_counts(trainer: Any) -> str | None:
-    """Why rollouts with no advantage cannot be left out, if they cannot.
+    """Why rollouts with no advantage cannot be left out, if they cannot."""
+    return _KL_TERM if trainer.beta else why_rollouts_must_stay(trainer)
+
+
+def why_rollouts_must_stay(trainer: Any) -> str | None:
+    """Why each rollout must stay in the micro-batch that TRL drew for it, if it must.
 
     This reads the trainer's attributes, as TRL's loss does, since a callback may change them between steps.
     """
-    if trainer.beta:
-        return "the KL term of `beta` gives them a gradient"
+    if trainer.beta and trainer.loss_type == "bnpo":  # Its divisor would change, and no advantage scales that term.
+        return _KL_TERM
+    if trainer.aux_loss_enabled:
+        return "the loss that balances the experts counts their tokens too (`router_aux_loss_coef=0` turns it off)"
     if trainer.entropy_coef or trainer.use_adaptive_entropy:
         return "the entropy bonus gives them a gradient"
     if trainer.top_entropy_quantile < 1:
@@ -44,20 +52,23 @@ def why_batches_matter(trainer: Any) -> str | None:
     return "the model's positions depend on the batch's longest row" if kinds & {"longrope", "dynamic"} else None
 
 
-def regroup(batches: Sequence[Batch], loss_type: str, args: Any, collate: Collator) -> list[Batch]:
-    """As many micro-batches as TRL made. One that is empty is so on every rank, and needs no forward pass."""
+def regroup(batches: Sequence[Batch], loss_type: str, args: Any, collate: Collator, keeps_all: bool) -> list[Batch]:
+    """As many micro-batches as TRL made. One that is empty is so on every rank, and needs no forward pass.
+
+    With `keeps_all`, no row is left out. That still brings a group's rows together, so that they share their prompt.
+    """
     # Optimizer steps fall on multiples of this size, so a row stays in its step while it stays in its window.
     size = math.gcd(args.steps_per_generation, args.gradient_accumulation_steps)
     windows = [batches[start : start + size] for start in range(0, len(batches), size)]
-    return [batch for window in windows for batch in _regroup_window(window, DIVISORS[loss_type], args, collate)]
+    return [batch for each in windows for batch in _regroup_window(each, DIVISORS[loss_type], args, collate, keeps_all)]
 
 
 def _regroup_window(
-    window: Sequence[Batch], divisor: Callable[[Batch], int], args: Any, collate: Collator
+    window: Sequence[Batch], divisor: Callable[[Batch], int], args: Any, collate: Collator, keeps_all: bool
 ) -> list[Batch]:
     ranks = args.world_size
     rows = [row for batch in window for row in batch.scaled(1 / divisor(batch)).rows()]
-    kept = gather_object([row for row in rows if row.advantages.any() and row.loss_tokens])
+    kept = gather_object([row for row in rows if keeps_all or (row.advantages.any() and row.loss_tokens)])
     # Even a step with nothing to learn takes one backward pass, since ranks and the optimizer expect gradients.
     count = max(1, math.ceil(len(kept) / (ranks * len(window[0]))))
     chunks = sorted(deal(kept, count * ranks), key=_tokens)
