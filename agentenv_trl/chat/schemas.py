@@ -4,10 +4,8 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
-
-from jsonschema import Draft202012Validator, validators
-from referencing import Registry
 
 from agentenv_trl.core.content import defuse
 from agentenv_trl.core.json_schema import merged, properties_of, tidy_schema, upgraded_schema, without
@@ -138,14 +136,20 @@ def difference(tools: Toolset, expected: Toolset) -> str:
     return "; ".join(f"{label}: {', '.join(names)}" for label, names in groups.items() if names)
 
 
-# Patterns are left to the server, since one that backtracks would stop every game here.
-_Validator = validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]
+@cache
+def _validator_class() -> Any:
+    from jsonschema import Draft202012Validator, validators  # It is slow to import, and local worlds do without it.
+
+    # Patterns are left to the server, since one that backtracks would stop every game here.
+    return validators.extend(Draft202012Validator, {"pattern": lambda *_: None})  # type: ignore[no-untyped-call]
 
 
 def argument_parser(schema: dict[str, Any], guard: Callable[[Any], None]) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """A tool's `parse`, which calls `guard` and then checks the schema."""
+    from referencing import Registry
+
     # The empty registry keeps a `$ref` from being fetched.
-    validator = _Validator(upgraded_schema(without(schema, "nullable")), registry=Registry())
+    validator = _validator_class()(upgraded_schema(without(schema, "nullable")), registry=Registry())
 
     def parse(arguments: dict[str, Any]) -> dict[str, Any]:
         guard(arguments)

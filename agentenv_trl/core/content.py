@@ -75,6 +75,8 @@ def as_text(value: Any, read_picture: Callable[[Any], Picture | None] = picture_
     """Text as it is, an image or a list of images and texts as text that carries them, and anything else as JSON."""
     if isinstance(value, str):
         return value
+    if type(value) is int:  # This is what the rest would give, at a tenth of the cost.
+        return str(value)
     parts = [read_picture(part) or part for part in (value if isinstance(value, list | tuple) else [value])]
     if any(isinstance(part, Picture) or pictures_of(part) for part in parts):
         return joined(parts)

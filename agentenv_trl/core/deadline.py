@@ -91,9 +91,10 @@ class Deadline:
             self._pauses.add(pause)
 
         def resume() -> None:
-            with self._lock:
-                self._count()
-                self._pauses.discard(pause)
+            if pause in self._pauses:
+                with self._lock:
+                    self._count()
+                    self._pauses.discard(pause)
             if resume_outer is not None:
                 resume_outer()
 

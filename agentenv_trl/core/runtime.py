@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import os
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -50,12 +53,47 @@ def _run_forever(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
+class _Inbox:
+    """The callbacks that other threads have for one loop.
+
+    Waking a loop is a system call, at which the threads also trade the interpreter. A whole batch posts at once, so
+    all that comes before the loop has woken shares one such call. There is no lock that a Ctrl-C could leave held.
+    """
+
+    def __init__(self) -> None:
+        self._callbacks: deque[tuple[contextvars.Context, Callable[..., object], tuple[Any, ...]]] = deque()
+        self._reads = 0
+        self._woken_at = -1
+        """What `_reads` was before the last wake-up. If it still is, the loop has yet to look."""
+
+    def put(self, loop: asyncio.AbstractEventLoop, callback: Callable[..., object], args: tuple[Any, ...]) -> None:
+        self._callbacks.append((contextvars.copy_context(), callback, args))
+        if (reads := self._reads) != self._woken_at:
+            loop.call_soon_threadsafe(self._read, loop)
+            self._woken_at = reads
+
+    def _read(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._reads += 1
+        for _ in range(len(self._callbacks)):
+            context, callback, args = self._callbacks.popleft()
+            try:
+                context.run(callback, *args)
+            except BaseException:  # The loop reports the error, and the other callbacks must still run.
+                loop.call_soon(self._read, loop)
+                raise
+
+
 _episodes = LoopThread("agentenv-loop")
+_inboxes: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Inbox]" = weakref.WeakKeyDictionary()
+
+
+def _post_to(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    (_inboxes.get(loop) or _inboxes.setdefault(loop, _Inbox())).put(loop, callback, args)
 
 
 def post(callback: Callable[..., object], *args: Any) -> None:
     """Call back on the loop, in order, from any thread."""
-    _episodes.get().call_soon_threadsafe(callback, *args)
+    _post_to(_episodes.get(), callback, *args)
 
 
 def submit(coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
@@ -88,6 +126,19 @@ def wait(future: "Future[T]") -> T:
     return future.result()
 
 
+def waiter_for(future: "Future[Any]") -> "asyncio.Future[None]":
+    """It is done once `future` is. This does half the work of `asyncio.wrap_future`, and cancels nothing."""
+    loop = asyncio.get_running_loop()
+    waiter: asyncio.Future[None] = loop.create_future()
+    future.add_done_callback(lambda _: None if loop.is_closed() else _post_to(loop, _wake, waiter))
+    return waiter
+
+
+def _wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
 class AwaitableFuture(Future[T]):
     """Any thread can wait for it, and any event loop can await it. A waiter who gives up does not cancel it."""
 
@@ -96,5 +147,5 @@ class AwaitableFuture(Future[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.done():
-            yield from asyncio.wrap_future(self)
+            yield from waiter_for(self)
         return self.result()

@@ -22,6 +22,7 @@ MARK = "__agentenv_tool__"
 MAX_DEPTH = 64
 _SECTION = re.compile(r"^(Args|Arguments|Returns|Raises):[ \t]*$", re.MULTILINE)
 _ARGUMENT = re.compile(r"^([ \t]+)(\w+)(?: \(.*?\))?:(.*(?:\n\1[ \t]+.*)*)", re.MULTILINE)
+_as_json = json.JSONEncoder(ensure_ascii=False, skipkeys=True, default=str).encode
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -71,7 +72,9 @@ def describe(
         parameters = _json_schema(model, argument_texts)
     except Exception as error:
         raise SetupError(f"Cannot build a schema for the tool {method.__qualname__}: {error}") from error
-    return Tool(name, description, parameters, method, functools.partial(_parse_arguments, model), timeout, mistakes)
+    keywords = {key: field.alias or key for key, field in model.model_fields.items()}
+    parse = functools.partial(_parse_arguments, model, keywords)
+    return Tool(name, description, parameters, method, parse, timeout, mistakes)
 
 
 def marked_tools(cls: type) -> dict[str, Tool]:
@@ -140,14 +143,14 @@ def map_texts(function: Callable[[str], str], schema: Any) -> Any:
     return function(schema) if isinstance(schema, str) else schema
 
 
-def _parse_arguments(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
+def _parse_arguments(model: type[BaseModel], keywords: dict[str, str], arguments: dict[str, Any]) -> dict[str, Any]:
     """Keyword arguments for the tool, or a `ToolError` that the model can act on."""
     check_size(arguments)
     try:
         parsed = model.model_validate(arguments)
     except ValidationError as error:
         raise invalid_arguments((problem["loc"], problem["msg"]) for problem in error.errors()) from None
-    values = {field.alias or name: getattr(parsed, name) for name, field in model.model_fields.items()}
+    values = {keyword: getattr(parsed, field) for field, keyword in keywords.items()}
     check_values(values)
     return values
 
@@ -162,7 +165,7 @@ def check_size(arguments: Any, max_depth: int = MAX_DEPTH) -> None:
     for _ in _leaves(arguments, max_depth):
         pass
     try:
-        too_long = len(json.dumps(arguments, ensure_ascii=False, skipkeys=True, default=str)) > MAX_ARGUMENT_CHARS
+        too_long = len(_as_json(arguments)) > MAX_ARGUMENT_CHARS
     except ValueError:  # Python does not write out a number with thousands of digits
         too_long = True
     if too_long:

@@ -214,16 +214,25 @@ class FleetWorld(World):
 
     async def reset_slot(self, start: Any) -> Any:
         await self.wait_for_slot()
-        self.state = await asyncio.wrap_future(self.lease.reset(start))
+        self.state = await _result_of(self.lease.reset(start))
         return self.state
 
     async def step_slot(self, action: Any) -> Any:
         """Act in the fleet's next masked step, and return this slot's result."""
-        self.state = await asyncio.wrap_future(self.lease.step(action))
+        self.state = await _result_of(self.lease.step(action))
         return self.state
 
     async def close(self) -> None:
         self._release_lease()
+
+
+async def _result_of(command: "Future[Any]") -> Any:
+    try:
+        await runtime.waiter_for(command)
+    except asyncio.CancelledError:
+        command.cancel()  # If it is still in the queue, it never runs.
+        raise
+    return command.result()
 
 
 def _restart_after_fork() -> None:
