@@ -13,7 +13,7 @@ from functools import lru_cache
 from os.path import commonprefix
 from typing import Any
 
-from agentenv_trl.chat.requests import ChatRequest, ClientMessage, ClientRequest, Reply, RequestError
+from agentenv_trl.chat.requests import ChatRequest, ClientMessage, ClientRequest, Gist, Reply, RequestError
 from agentenv_trl.chat.schemas import as_parameters, shown_schema
 from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import Messages, assistant_message, defuse
@@ -22,14 +22,6 @@ from agentenv_trl.core.world import Call
 
 FOLLOWS = "follows"
 """In a transcript, this key marks a message that follows only so many messages of the history before it."""
-
-_Gist = tuple[str, str, str]
-
-
-def _gist(message: ClientMessage) -> _Gist:
-    """What a message says, without its reasoning and however its calls are spelled."""
-    content = message.content.strip() if message.role == "assistant" else message.content
-    return message.role, content, json.dumps(message.calls, sort_keys=True)
 
 
 def _for_template(message: ClientMessage, names: dict[str, str]) -> dict[str, Any]:
@@ -51,11 +43,11 @@ def _shown_tool(written: str) -> dict[str, Any]:
 @dataclass(eq=False)
 class _Conversation:
     number: int
-    gists: list[_Gist]
+    gists: list[Gist]
     messages: Messages
     tools: list[dict[str, Any]]
 
-    def is_continued_by(self, gists: list[_Gist], tools: list[dict[str, Any]]) -> bool:
+    def is_continued_by(self, gists: list[Gist], tools: list[dict[str, Any]]) -> bool:
         added = gists[len(self.gists) :]
         is_next_turn = bool(added) and all(role != "assistant" for role, *_ in added)
         return is_next_turn and tools == self.tools and gists[: len(self.gists)] == self.gists
@@ -74,14 +66,15 @@ class History:
         """The policy's calls whose results came back as a tool's message."""
         self._open: list[_Conversation] = []
         self._numbers = itertools.count()
-        self._last: list[_Gist] = []
+        self._last: list[Gist] = []
         self._unanswered_calls: dict[str, dict[str, Any]] = {}
 
     def read(self, request: ClientRequest, make_safe: Callable[[str], str]) -> ChatRequest:
         tools = [] if request.tool_choice == "none" else request.tools or []
-        if is_too_deep([tools, [message.calls for message in request.messages]]):
+        if is_too_deep([tools]) or any(message.is_too_deep for message in request.messages):
             raise RequestError("A tool or a call's arguments are nested too deeply.", "invalid_value", "messages")
-        gists, tools = list(map(_gist, request.messages)), [_shown_tool(json.dumps(tool["function"])) for tool in tools]
+        gists = [message.gist for message in request.messages]
+        tools = [_shown_tool(json.dumps(tool["function"])) for tool in tools]
         earlier = next((each for each in reversed(self._open) if each.is_continued_by(gists, tools)), None)
         if earlier is not None:
             self._open.remove(earlier)
@@ -99,14 +92,14 @@ class History:
                 self.calls.append(Call(call["name"], call["arguments"], shown["content"]))
         pairs = zip(sent.get("tool_calls", ()), reply.message.get("tool_calls", ()), strict=True)
         self._unanswered_calls |= {theirs["id"]: ours["function"] for theirs, ours in pairs}
-        gists = list(map(_gist, request.client.messages))
+        gists = [message.gist for message in request.client.messages]
         shared = len(commonprefix([self._last, gists]))  # noqa: RUF071
         first, *others = [*request.messages[shared:], reply.message]
         if not self.transcript:
             self.opening, self.tools = len(request.messages), request.tools
         self.transcript += [first | {FOLLOWS: shared} if shared < len(self._last) else first, *others]
         # The sampled tokens hold the stop string, so only a history that holds it too can continue them.
-        self._last = [*gists, _gist(ClientMessage(**sent | {"content": reply.message["content"]}))]
+        self._last = [*gists, ClientMessage(**sent | {"content": reply.message["content"]}).gist]
         if not (reply.is_cut or reply.is_partial):
             messages = [*request.messages, reply.message]
             self._open.append(_Conversation(request.conversation, self._last, messages, request.tools))

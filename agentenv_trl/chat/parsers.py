@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
+from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import trim_reply
@@ -44,6 +45,12 @@ def correct_parser(tokenizer: Any, chat_template: str) -> None:
         fields = {**parser["fields"], "tool_calls": _corrected(calls, chat_template)}
         tokenizer.response_template = {**parser, "fields": fields}
     vars(tokenizer).setdefault("parse_response", partial(_parse_unless_too_deep, tokenizer))
+
+
+def turn_opening(tokenizer: Any) -> Any:
+    """The pattern by which the parser finds the start of a turn in its prompt, or `None` if it reads no prompt."""
+    parser = getattr(tokenizer, "response_template", None)
+    return load_response_template(parser).start_anchor_re if parser else None
 
 
 def _corrected(calls: dict[str, Any], chat_template: str) -> dict[str, Any]:

@@ -15,6 +15,8 @@ from trl import prepare_multimodal_messages
 
 from agentenv_trl.chat.messages import images_in, text_of, with_blocks, without_optional_images, without_text_blocks
 from agentenv_trl.chat.models import load_config_and_tokenizer
+from agentenv_trl.chat.parsers import turn_opening
+from agentenv_trl.chat.pieces import Cuts, Pieces
 from agentenv_trl.chat.schemas import as_parameters, shown_schema
 from agentenv_trl.chat.stops import TurnFormat
 from agentenv_trl.chat.templates import (
@@ -34,6 +36,7 @@ from agentenv_trl.core.images import pictures_of
 from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.utils.trl_helpers import parse_response
 
+_OPENING_TOKENS = 64  # This is enough to spell the opening of a turn a character at a time.
 _QUESTION = {"role": "user", "content": "?"}
 _PROBE = assistant_message(calls=[("probe", {})])
 _RESULT = {"role": "tool", "name": "probe", "content": "?"}
@@ -70,6 +73,7 @@ class Renderer:
         self.defuse = control_token_defuser(self.tokenizer)
         self._image_tokens = [text for token in self.vision.token_ids if (text := self.tokenizer.decode([token]))]
         self._defuse_image_tokens = token_defuser(self._image_tokens)
+        self._pieces: Pieces | None = None
         self._template: str | None = None
         self._template_kwargs = dict(template_kwargs or {})
         self.why_no_calls = ""
@@ -89,6 +93,7 @@ class Renderer:
         self._after_call, self._after_reply = self._end_tokens()
         end_ids = {self.tokenizer.eos_token_id, *self._after_call, *self._after_reply} - {None}
         self.turns = TurnFormat(self.tokenizer, self._turn_text(_PROBE), end_ids, stop_at_tool_call)
+        self._cuts, self._turn_opening = Cuts(self.tokenizer, end_ids), turn_opening(self.tokenizer)
 
     @classmethod
     def load(
@@ -103,6 +108,12 @@ class Renderer:
         tokenizer = tokenizer if processor is None or has_tool_template(processor) else processor.tokenizer
         options |= {"context_length": context_length, "model_config": config, "processor": processor}
         return cls(tokenizer, template_kwargs, **options)
+
+    def for_rollout(self) -> Self:
+        """The same renderer, which remembers what it encodes and decodes for as long as the caller keeps it."""
+        other, pieces = copy.copy(self), Pieces(self._cuts)
+        other._pieces, other.turns = pieces, self.turns.decoding_with(pieces.decode)
+        return other
 
     def add_end_ids(self, declared: int | Iterable[int] | None) -> None:
         """Also end turns at the tokens that the model's generation config names."""
@@ -145,15 +156,26 @@ class Renderer:
         return self._remembered_turn(json.dumps(message))
 
     def encode(self, text: str) -> list[int]:
+        if self._pieces is not None:
+            return self._pieces.encode(text)
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def parse(self, ids: list[int], prompt: list[int], tools: Tools) -> dict[str, Any]:
         """The message that the model wrote. A call that cannot be parsed stays in its text."""
-        if has_parser(self.tokenizer):
-            return dict(parse_response(self.tokenizer, ids, prefix=prompt, tools=tools))
+        if ids and has_parser(self.tokenizer):  # The parser would take no tokens for an empty batch.
+            return dict(parse_response(self.tokenizer, ids, prefix=self._prefix_to_parse(prompt), tools=tools))
         return assistant_message(
             self.tokenizer.decode(ids[: -1 if self.turns.is_ended(ids) else None], skip_special_tokens=True)
         )
+
+    def _prefix_to_parse(self, prompt: list[int]) -> list[int]:
+        """The parser decodes all its prefix, and reads only what follows the last opening of a turn.
+
+        The tokens after the last end token are the template's, so an opening there is not one that the model spelled.
+        """
+        tail = prompt[-_OPENING_TOKENS:]
+        tail = tail[self.turns.last_end(tail) :]
+        return tail if self._turn_opening is None or self._turn_opening.search(self.turns.decode(tail)) else prompt
 
     def _choose_template(self, processing_class: Any) -> None:
         self._template = training_template(processing_class)

@@ -1,18 +1,23 @@
 """What an agent asks of a policy, and the reply or the refusal that it gets."""
 
 import json
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
 
+from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import Messages, ToolCall
 from agentenv_trl.core.outcome import Ending
 
 MODEL = "policy"
 UNSUPPORTED = "unsupported_parameter"
 TOO_LONG = "context_length_exceeded"
+
+Gist = tuple[str, str, str]
 
 # For each of these fields, the values that ask for nothing more than one plain reply.
 _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
@@ -63,6 +68,8 @@ class _Call(BaseModel):
 
 
 class ClientMessage(BaseModel):
+    """Requests that hold the same message share one of these, so it is never changed."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_text)] = ""
     reasoning_content: str | None = None
@@ -72,6 +79,26 @@ class ClientMessage(BaseModel):
     @cached_property
     def calls(self) -> list[ToolCall]:
         return [(call.function.name, _parsed(call.function.arguments)) for call in self.tool_calls or ()]
+
+    @cached_property
+    def is_too_deep(self) -> bool:
+        return is_too_deep([[self.calls]])  # It lies this deep in a request.
+
+    @cached_property
+    def gist(self) -> Gist:
+        """What it says, without its reasoning and however its calls are spelled."""
+        content = self.content.strip() if self.role == "assistant" else self.content
+        return self.role, content, json.dumps(self.calls, sort_keys=True)
+
+
+_messages: weakref.WeakValueDictionary[str, ClientMessage] = weakref.WeakValueDictionary()
+
+
+def _read_once(given: Any, validate: Callable[[Any], ClientMessage]) -> ClientMessage:
+    """An agent sends its whole history each time. Each message is checked, and held in memory, only once."""
+    if (message := _messages.get(key := repr(given))) is None:
+        message = _messages[key] = validate(given)
+    return message
 
 
 def _parsed(arguments: str) -> Any:
@@ -101,7 +128,11 @@ class ClientRequest(BaseModel):
     """The fields that count. Sampling settings, such as `temperature`, are the trainer's, and so are left out."""
 
     model: str
-    messages: Annotated[list[ClientMessage], Field(min_length=1), AfterValidator(_results_in_order)]
+    messages: Annotated[
+        list[Annotated[ClientMessage, WrapValidator(_read_once)]],
+        Field(min_length=1),
+        AfterValidator(_results_in_order),
+    ]
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None

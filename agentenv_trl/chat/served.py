@@ -123,6 +123,8 @@ class ServedTurns:
 
     def __init__(self) -> None:
         self._turns: dict[str, list[ServedTurn]] = {}
+        self._read: dict[int, tuple[ClientMessage, dict[str, Any], str]] = {}
+        """By its `id`, each message that the agent has sent, with its safe form and its gist."""
 
     def add(self, turn: ServedTurn) -> None:
         self._turns.setdefault(_gist(turn.text, turn.calls), []).append(turn)
@@ -132,14 +134,17 @@ class ServedTurns:
         messages: Messages = []
         seen, ids = Counter[str](), dict[str, str]()
         for each in given:
-            message, gist = map_texts(defuse, each.model_dump(exclude_none=True)), _gist(each.content, each.calls)
+            if id(each) not in self._read:
+                safe = map_texts(defuse, each.model_dump(exclude_none=True))
+                self._read[id(each)] = each, safe, _gist(each.content, each.calls)
+            _, message, gist = self._read[id(each)]
             if each.role == "assistant" and seen[gist] < len(self._turns.get(gist, ())):
                 message = self._turns[gist][seen[gist]].restored(message)
                 seen[gist] += 1
             for call, sent in zip(each.tool_calls or (), message.get("tool_calls", ()), strict=True):
                 ids[call.id] = sent["id"]
             if each.tool_call_id in ids:
-                message["tool_call_id"] = ids[each.tool_call_id]
+                message = message | {"tool_call_id": ids[each.tool_call_id]}
             messages.append(message)
         return messages
 

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache, partial
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ class TurnFormat:
         """`call_turn` is a turn with one call, as the chat template writes it."""
         self._tokenizer = tokenizer
         self.end_ids = frozenset(end_ids)
-        self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._decode: Callable[[Sequence[int]], str] = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self._decode_short = lru_cache(maxsize=8192)(lambda ids: self._decode(list(ids)))
         self._may_finish_stop = lru_cache(maxsize=None)(lambda token: STOP[-1] in self._decode([token]))
         _, tag, after_call = call_turn.rpartition(STOP)
@@ -34,6 +34,12 @@ class TurnFormat:
         self.stops = stop_at_tool_call and closes
         self.end_of_turn: int = self._closing[-1] if closes else tokenizer.eos_token_id
 
+    def decoding_with(self, decode: Callable[[Sequence[int]], str]) -> Self:
+        """The same format, with a faster way to decode long runs."""
+        other = copy.copy(self)
+        other._decode = decode
+        return other
+
     def for_request(self, one_call: bool, stop_strings: Sequence[str]) -> Self:
         """The same format, with turns that end where an agent's request says."""
         other = copy.copy(self)
@@ -46,6 +52,10 @@ class TurnFormat:
 
     def opens_thinking(self, prompt: Sequence[int]) -> bool:
         return self.decode(prompt[-_TAIL_TOKENS:]).rstrip().endswith("<think>")
+
+    def last_end(self, ids: Sequence[int]) -> int | None:
+        """The place of the last end token."""
+        return next((at for at in reversed(range(len(ids))) if ids[at] in self.end_ids), None)
 
     def is_ended(self, ids: Sequence[int]) -> bool:
         return bool(ids) and ids[-1] in self.end_ids

@@ -50,3 +50,7 @@ class Segment:
     @property
     def ids(self) -> list[int]:
         return self.context + self.completion.ids
+
+    @property
+    def length(self) -> int:
+        return len(self.context) + len(self.completion.ids)

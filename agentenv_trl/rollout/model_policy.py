@@ -31,8 +31,8 @@ class ModelPolicy(Policy):
         """A user's message that would start one more segment ends the episode instead."""
         self.needs_other_sampler = False
         """Whether it ended its episode at an image, since its sampler takes none."""
-        self._renderer, self._sampler, self._max_call_turns = renderer, sampler, max_call_turns
-        self._tokens = SegmentBuilder(renderer, budget, renderer.context_length)
+        self._renderer, self._sampler, self._max_call_turns = renderer.for_rollout(), sampler, max_call_turns
+        self._tokens = SegmentBuilder(self._renderer, budget, renderer.context_length)
         self._conversations: dict[int, SegmentBuilder] = {}
         """An agent's conversations each have their own segments, in place of `_tokens`."""
         self._agents_budget: float = budget
@@ -185,9 +185,8 @@ class ModelPolicy(Policy):
 
         while True:
             room, seed = budget - len(turn.ids), self._rng.getrandbits(64)
-            request = SampleRequest(
-                self._rollout, prompt + turn.ids, room, should_stop, seed, images, turns.stop_strings
-            )
+            so_far = prompt + turn.ids if turn.ids else prompt
+            request = SampleRequest(self._rollout, so_far, room, should_stop, seed, images, turns.stop_strings)
             sampled = await self._sampler.sample(request)
             turn.extend(sampled)
             if not (sampled.ids and turns.settle(turn, budget, thinking)):

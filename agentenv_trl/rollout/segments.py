@@ -17,8 +17,8 @@ class SegmentBuilder:
         self.messages_read = 0
         self._renderer, self.budget = renderer, budget
         self._context_length = context_length or math.inf
-        self._shortened: Messages = []
-        """The first messages, as the model reads them since their results were shortened."""
+        self._kept: Messages = []
+        """The first messages as the model reads them: with their images as blocks, and old results shortened."""
 
     @property
     def ids(self) -> list[int]:
@@ -28,21 +28,21 @@ class SegmentBuilder:
     @property
     def room(self) -> int:
         """How many more tokens may be sampled."""
-        left = self._context_length - len(self.ids)
+        left = self._context_length - self.segments[-1].length
         return int(min(self.budget, left if left > 0 else math.inf))  # A prompt past the context gets one turn.
 
     def add_context(self, messages: Messages, tools: Tools) -> bool:
         """Add the messages since the last turn, and the opening of the next. Returns false if they do not fit."""
-        messages = self._shown(messages)
-        new = messages[self.messages_read :]
+        new = self._renderer.shown(messages[self.messages_read :])
+        images = (self.segments[-1].images if self.segments else []) + images_in(new)
         if not self.segments:
-            self.segments.append(Segment(self._renderer.prompt_ids(messages, tools)))
+            self.segments.append(Segment(self._renderer.prompt_ids(new, tools)))
         elif {message["role"] for message in new} == {"tool"} and messages[self.messages_read - 1].get("tool_calls"):
             if not self._append(self._renderer.result_ids(new)):
                 return False
-        elif not self._add_user_turn(messages, tools):
+        elif not self._add_user_turn(self._shown(messages), tools):
             return False
-        self.messages_read, self.segments[-1].images = len(messages), images_in(messages)
+        self.messages_read, self.segments[-1].images = len(messages), images
         return True
 
     def start_from(self, messages: Messages, tools: Tools, is_free: bool) -> bool:
@@ -58,13 +58,13 @@ class SegmentBuilder:
         if (after := with_old_results_shortened(before, chars)) == before:
             return False
         new = self._renderer.encode(self._renderer.served_text(after, tools))
-        budget = self.budget + len(self.ids) - len(new)
+        budget = self.budget + self.segments[-1].length - len(new)
         is_too_little = least_gain > 0 and budget - self.budget < least_gain
         if is_too_little or budget <= 0 or len(new) >= self._context_length:
             return False
         self.close()
         self.segments.append(Segment(new, images=images_in(after)))
-        self.budget, self.messages_read, self._shortened = budget, len(after), after
+        self.budget, self.messages_read, self._kept = budget, len(after), after
         return True
 
     def add_turn(self, turn: Tokens) -> None:
@@ -75,10 +75,8 @@ class SegmentBuilder:
 
     def close(self) -> None:
         """Take back the opening of a turn that nobody took. TRL would count a row that ends on one as cut short."""
-        completion, turns = self.segments[-1].completion, self._renderer.turns
-        last_end = next(
-            (at for at in reversed(range(len(completion.ids))) if completion.ids[at] in turns.end_ids), None
-        )
+        completion = self.segments[-1].completion
+        last_end = self._renderer.turns.last_end(completion.ids)
         completion.cut(len(completion.ids) if last_end is None else last_end + 1)
 
     def _add_user_turn(self, messages: Messages, tools: Tools) -> bool:
@@ -89,7 +87,8 @@ class SegmentBuilder:
         return self._start_segment(served, messages[-1])
 
     def _shown(self, messages: Messages) -> Messages:
-        return self._shortened + self._renderer.shown(messages[len(self._shortened) :])
+        self._kept += self._renderer.shown(messages[len(self._kept) : self.messages_read])
+        return self._kept + self._renderer.shown(messages[len(self._kept) :])
 
     def _start_segment(self, text: str, new: dict[str, Any] | None) -> bool:
         context = self._renderer.encode(text)
@@ -101,7 +100,7 @@ class SegmentBuilder:
         return True
 
     def _append(self, ids: list[int]) -> bool:
-        fits = len(ids) <= self.budget and len(self.ids) + len(ids) < self._context_length
+        fits = len(ids) <= self.budget and self.segments[-1].length + len(ids) < self._context_length
         if fits:
             self.segments[-1].completion.extend(Tokens.given(ids))
             self.budget -= len(ids)
@@ -110,7 +109,8 @@ class SegmentBuilder:
 
 def segments_of(renderer: Renderer, prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
     """The tokens that a model would have left if it had written this conversation's assistant messages."""
-    builder, messages = SegmentBuilder(renderer), [each | {"content": as_text(each["content"])} for each in prompt]
+    builder = SegmentBuilder(renderer.for_rollout())
+    messages = [each | {"content": as_text(each["content"])} for each in prompt]
     for message in completion:
         if message["role"] != "assistant":
             messages.append({**message, "content": renderer.defuse(as_text(message["content"]))})

@@ -42,6 +42,8 @@ class ServedPolicy(Policy):
     def __init__(self, client: Client, model: str, sampling: SamplingSettings, task_id: str, seed: int) -> None:
         self._client, self._model, self._sampling, self._task_id, self._seed = client, model, sampling, task_id, seed
         self._sent: Messages = []
+        self._converted: tuple[Messages, Messages] = [], []
+        """The messages of the last request, and the same in the endpoint's form."""
         self._last: ServedTurn | None = None
         self._turns = ServedTurns()
         self._prompt_tokens = self._spent = self._last_room = self._shortenings = 0
@@ -145,8 +147,17 @@ class ServedPolicy(Policy):
             request["chat_template_kwargs"] = dict(sampling.chat_template_kwargs)
         return request
 
+    def _for_endpoint(self) -> Messages:
+        """Writing an image as a PNG is slow, so only the new messages are converted."""
+        known, converted = self._converted
+        if self._sent[: len(known)] != known:
+            known, converted = [], []
+        new = self._sent[len(known) :]
+        self._converted = known + new, converted + (for_endpoint(new) if new else [])
+        return self._converted[1]
+
     async def _ask(self, tools: Tools, room: int) -> ServedTurn:
-        request, one_call = self._request(for_endpoint(self._sent), room), self._sampling.stop_at_tool_call
+        request, one_call = self._request(self._for_endpoint(), room), self._sampling.stop_at_tool_call
         if tools:
             request |= {"tools": tools, "parallel_tool_calls": not one_call}
         if tools and one_call:

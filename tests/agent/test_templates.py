@@ -97,10 +97,11 @@ def test_a_template_with_no_parser_is_refused_only_once_an_agent_offers_tools():
         played(renderer, with_openai, [turn])
 
 
-def test_a_sampled_image_token_is_cut_off_and_counts_as_malformed():
+@pytest.mark.parametrize(("kept", "text"), [(1, "5"), (0, "")])
+def test_a_sampled_image_token_is_cut_off_and_counts_as_malformed(kept, text):
     renderer = renderer_for("qwen2_5")
     turn = renderer.turn_ids(assistant_message("5 and 6"))
-    renderer.vision.token_ids = {turn[1]}
-    game, _ = played(renderer, lambda task, endpoint: said(ask(endpoint))["content"] == "5", [turn])
+    renderer.vision.token_ids = {turn[kept]}
+    game, _ = played(renderer, lambda task, endpoint: said(ask(endpoint))["content"] == text, [turn])
     assert (game.outcome.ending, game.outcome.reward) == ("malformed", 1)
-    assert game.segments[0].completion.ids == [turn[0], renderer.turns.end_of_turn]
+    assert game.segments[0].completion.ids == [*turn[:kept], renderer.turns.end_of_turn]

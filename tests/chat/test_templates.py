@@ -81,11 +81,20 @@ def test_a_model_that_repeats_its_warm_start_wins_with_the_same_tokens(env, name
     rows, renderer = expert_dataset(env, tokenizer), Renderer(tokenizer)
     turns = trained_turns(rows)
     assert [turn[-1] in renderer.turns.end_ids for turn in turns] == [True] * 4
-    sampler = LockstepSampler(lambda requests: [Tokens.sampled(turns.pop(0))])
-    suite = env.suites[0]
+    prompts, suite = [], env.suites[0]
+    sampler = LockstepSampler(
+        lambda batch: [prompts.append(batch[0].prompt) or Tokens.sampled(turns[len(prompts) - 1])]
+    )
     game = sampler.run(play(suite.start(suite.task("t")), ModelPolicy(renderer, sampler, 10_000, 0)))
     assert (game.outcome.reward, game.outcome.ending) == (1, "reply")
     assert [segment.ids for segment in game.segments] == list(rows["input_ids"])
+    # Our parser is given only the end of each prompt.
+    tools = suite.toolset(suite.task("t")).schemas
+    from_whole_prompts = [
+        chat_template_utils.parse_response(tokenizer, *pair, tools) for pair in zip(turns, prompts, strict=True)
+    ]
+    assert [message for message in game.completion if message["role"] == "assistant"] == from_whole_prompts
+    assert all(len(renderer._prefix_to_parse(prompt)) <= 64 for prompt in prompts)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith(UNPARSED)])
@@ -95,6 +104,12 @@ def test_a_template_that_cannot_be_parsed_is_refused_before_the_model_loads(env,
         AgentGRPOTrainer(
             "no/such-model", args=config, processing_class=tokenizer_for(name), environment_factory=env.factory
         )
+
+
+def test_a_turn_whose_opening_is_far_back_is_parsed_from_its_whole_prompt():
+    renderer = Renderer(tokenizer_for("qwen3"))
+    prompt = renderer.prompt_ids([{"role": "user", "content": "?"}], []) + renderer.encode("<think>" + "Hm. " * 50)
+    assert renderer.parse(renderer.encode("</think>Yes.<|im_end|>"), prompt, [])["content"] == "Yes."
 
 
 def test_a_world_with_no_tools_needs_no_parser():
