@@ -6,7 +6,7 @@ PIP = -m pip install --disable-pip-version-check
 NEW_VENV = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.11")' \
 	&& $(PYTHON) -m venv
 
-.PHONY: train test test-slow test-all lint benchmarks test-mcp2 test-vllm test-gpu test-colab
+.PHONY: train test test-slow test-sharded test-all lint benchmarks test-mcp2 test-vllm test-gpu test-colab
 
 train: $(TRAIN_VENV)/installed
 	$(TRAIN_VENV)/bin/accelerate launch recipes/grpo_wordle.py $(ARGS)
@@ -18,9 +18,13 @@ test: $(VENV)/installed-dev
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/installed-dev .venv-mcp-servers/installed
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m "slow and not sharded" $(ARGS)
 
-test-all: test test-slow
+# accelerate imports any DeepSpeed that it finds, so only these tests get to see it.
+test-sharded: .venv-deepspeed/installed
+	PYTHONPATH=$(CURDIR)/.venv-deepspeed $(VENV)/bin/python -m pytest tests/recipe tests/trl -m sharded $(ARGS)
+
+test-all: test test-slow test-sharded
 
 # The `serve` extra needs version 1 of `mcp`, and vLLM needs version 2. The tests above run on the first.
 test-mcp2: $(VENV)/installed-dev
@@ -69,6 +73,11 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(VENV)/bin/python $(PIP) -c constraints.txt -e ".[dev,ray,serve,mcp,math,reasoning-gym,gymnasium,textarena]"
+	touch $@
+
+.venv-deepspeed/installed: $(VENV)/installed-dev
+	$(VENV)/bin/python $(PIP) --quiet --upgrade --target .venv-deepspeed --no-deps --no-build-isolation \
+		deepspeed==0.20.4 einops==0.8.2 hjson==3.1.0 msgpack==1.2.4 py-cpuinfo==9.0.0
 	touch $@
 
 # Without npm, the test of the filesystem server skips.

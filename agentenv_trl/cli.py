@@ -40,7 +40,10 @@ def _train(words: list[str]) -> int:
     from agentenv_trl.recipe import Run, SourceOptions, parse_command_line
     from agentenv_trl.worlds.wordle import reduced_tasks
 
-    options, config = parse_command_line("train", SourceOptions, argv=words, prog=f"{_PROGRAM} train")
+    is_own_command = sys.argv[1:] == ["train", *words]  # A program that calls `main` must not be started again.
+    options, config = parse_command_line(
+        "train", SourceOptions, argv=words, prog=f"{_PROGRAM} train", on_every_card=is_own_command
+    )
     if not options.source:
         raise SetupError(f"Name what to train on, as in `{_PROGRAM} train wordle`.\n{SOURCE_HELP}")
     keywords: dict[str, Any] = {"tasks": options.tasks, "trace_dir": f"{config.output_dir}/traces"}

@@ -1,5 +1,6 @@
 """Finds the checkpoint to resume from, and makes a resumed run train with the settings that it was given."""
 
+import contextlib
 import json
 import zipfile
 from collections.abc import Callable
@@ -59,6 +60,26 @@ def _is_whole(file: Path) -> bool:
     except (SafetensorError, OSError, ValueError):
         return False
     return file.suffix not in (".pt", ".pth", ".bin") or zipfile.is_zipfile(file)
+
+
+class _LoadedError(Exception):
+    """The trainer has read its checkpoint, and would now take a step."""
+
+
+class _StopWhenLoaded(TrainerCallback):  # type: ignore[misc]
+    def on_train_begin(self, *args: Any, **parts: Any) -> None:
+        raise _LoadedError
+
+
+def load_without_training(trainer: Any, checkpoint: str) -> None:
+    """Only resuming can read a sharded checkpoint, and it always takes a step, even where none is left."""
+    trainer.callback_handler.callbacks.insert(0, _StopWhenLoaded())  # No other callback hears of a start.
+    try:
+        with contextlib.suppress(_LoadedError):
+            trainer.train(resume_from_checkpoint=checkpoint)
+    finally:
+        trainer.remove_callback(_StopWhenLoaded)
+        trainer.is_in_train = False
 
 
 class GivenSettings(TrainerCallback):  # type: ignore[misc]

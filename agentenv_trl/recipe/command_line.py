@@ -12,6 +12,7 @@ from trl import GRPOConfig, TrlParser
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env.sources import SOURCE_HELP
+from agentenv_trl.recipe.cards import processes_wanted, start_again
 from agentenv_trl.recipe.options import Options, settle
 from agentenv_trl.utils.flags import FlagParser
 from agentenv_trl.utils.keywords import did_you_mean
@@ -42,10 +43,12 @@ def parse_command_line(
     argv: Sequence[str] | None = None,
     prog: str | None = None,
     model: str = "",
+    on_every_card: bool = False,
 ) -> tuple[AnyOptions, GRPOConfig]:
     """Flags and `--config FILE`. `scratch` and `pretrained` are the recipe's defaults for either kind of model.
 
-    `model` is the recipe's default model, in place of the one that suits the hardware.
+    `model` is the recipe's default model, in place of the one that suits the hardware. With `on_every_card`, a
+    process that sees several GPUs runs its own command once for each, and then exits.
     """
     known = [each.name for kind in (options_type, GRPOConfig) for each in dataclasses.fields(kind) if each.init]
     parser = _parser(options_type, prog)
@@ -66,6 +69,8 @@ def parse_command_line(
             given["option"] = [*from_files.get("option", ()), *flags["option"]]
         given |= {flag: flags[flag][0] for flag in ("tasks", "report_to") if len(flags.get(flag, ())) == 1}
         given["model_name_or_path"] = given.get("model_name_or_path") or model
+        if on_every_card and (processes := processes_wanted(given)) > 1:
+            parser.exit(start_again(processes, uses_server=given.get("vllm_mode") == "server"))
         return settle(name, options_type, given, scratch or {}, pretrained or {})
     except ValueError as error:
         parser.error(str(error))

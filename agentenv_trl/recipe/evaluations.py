@@ -1,6 +1,7 @@
 """A run's evaluations: the games that they play, and the figures that are kept and printed of them."""
 
 import itertools
+import math
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,6 +32,15 @@ def evaluation_rows(env: AgentEnv, games: int) -> Any:
             by_world.setdefault(suite, []).append(index)
     cycles = [itertools.cycle(random.Random(0).sample(indices, len(indices))) for indices in by_world.values()]
     return rows.select([next(cycles[game % len(cycles)]) for game in range(games)])
+
+
+def even_batch_size(config: Any, games: int) -> int:
+    """Several ranks fill their last batch by playing games again. This size takes as many batches, and fewest games."""
+    most = int(config.per_device_eval_batch_size)
+    if config.world_size == 1 or config.num_generations_eval != 1:
+        return most
+    each = math.ceil(games / config.world_size)
+    return math.ceil(each / math.ceil(each / most)) if each else most
 
 
 def figures(logged: Mapping[str, Any], games: Sequence[Any]) -> dict[str, Any]:

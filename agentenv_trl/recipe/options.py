@@ -9,6 +9,7 @@ import torch
 from trl import GRPOConfig
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.recipe.cards import allow_several_cards
 from agentenv_trl.recipe.folder import claim_folder
 from agentenv_trl.recipe.hardware import has_gpu, overflows_fp16
 from agentenv_trl.utils.keywords import keywords_from_pairs
@@ -150,6 +151,7 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     values = {**defaults, **given, "model_name_or_path": model}
     own = {each.name for each in dataclasses.fields(kind)}
     options = kind(**{key: value for key, value in values.items() if key in own})
+    allow_several_cards()
     config = GRPOConfig(**{key: value for key, value in values.items() if key not in own})
     if given.get("fp16") and overflows_fp16(model):
         raise SetupError(f"{model} overflows in fp16. Leave --fp16 out, and it trains in bf16 or float32.")

@@ -5,12 +5,13 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file, has_file
 from trl import SFTConfig, SFTTrainer
@@ -20,6 +21,7 @@ from agentenv_trl.chat.templates import ensure_tool_template
 from agentenv_trl.chat.vision import Vision
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
+from agentenv_trl.recipe.ranks import placed, saving_whole, sharding_of
 from agentenv_trl.runs.summaries import write_json
 from agentenv_trl.trl.warm_start import IMAGES
 
@@ -69,16 +71,10 @@ def follow_moved_model(folder: Path, model: str) -> None:
                 write_json(path, config | {"base_model_name_or_path": os.path.abspath(model)})
 
 
-def load_weights(model: Any, checkpoint: Path) -> None:
-    if isinstance(model, PeftModel):
-        model.load_adapter(checkpoint, "default", is_trainable=True)
-    else:
-        model.load_state_dict(type(model).from_pretrained(checkpoint).state_dict())
-
-
 def save_policy(trainer: Any, folder: Path) -> None:
     """vLLM loads a vision model only together with its processor's files, which a tokenizer does not save."""
-    trainer.save_model(str(folder))
+    with saving_whole(trainer):
+        trainer.save_model(str(folder))
     origin = trainer.model.config.name_or_path
     if trainer.args.should_save and origin and hasattr(trainer.model.config, "vision_config"):
         for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
@@ -91,8 +87,8 @@ def _collate_with_images(collate: Any, vision: Vision, rows: list[dict[str, Any]
     return batch | vision.inputs(batch["input_ids"], [row[IMAGES] for row in rows])
 
 
-def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config: Any, save_to: Path) -> float:
-    """Train on `dataset`, save to `save_to`, and return the last loss."""
+def supervise(load: Callable[[], tuple[Any, Any]], dataset: Any, options: Options, config: Any, save_to: Path) -> float:
+    """Train the model and tokenizer that `load` gives on `dataset`, save to `save_to`, and return the last loss."""
     with tempfile.TemporaryDirectory() as unused:
         shared = ("seed", "use_cpu", "bf16", "fp16", CHECKPOINTING, "pad_to_multiple_of", "disable_tqdm")
         arguments = SFTConfig(
@@ -105,9 +101,11 @@ def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config
             max_length=None,
             save_strategy="no",
             **{name: getattr(config, name) for name in shared},
+            **sharding_of(config),
         )
         arguments.remove_unused_columns = IMAGES not in dataset.column_names
-        trainer = SFTTrainer(model, arguments, train_dataset=dataset, processing_class=tokenizer)
+        model, tokenizer = load()  # ZeRO-3 shards it by the settings that were made last.
+        trainer = SFTTrainer(model, placed(arguments), train_dataset=dataset, processing_class=tokenizer)
         if IMAGES in dataset.column_names:
             trainer.data_collator = partial(
                 _collate_with_images, trainer.data_collator, Vision(tokenizer, model.config)
@@ -120,4 +118,5 @@ def supervise(model: Any, tokenizer: Any, dataset: Any, options: Options, config
     if trainer.args.should_save:
         draft.replace(save_to)
     trainer.accelerator.wait_for_everyone()
+    trainer.accelerator.free_memory()  # DeepSpeed's engine would otherwise keep the model.
     return float([entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1])

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 import transformers
 from accelerate import PartialState
-from transformers import TrainerState, set_seed
+from transformers import set_seed
 from transformers.integrations import get_available_reporting_integrations
 
 from agentenv_trl.chat.renderer import Renderer
@@ -24,23 +24,18 @@ from agentenv_trl.inspect.checks.model import NEEDS_VISION
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
-from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, step_of
+from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, load_without_training, step_of
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
-from agentenv_trl.recipe.evaluations import describe, evaluation_rows, figures, held_out_split
+from agentenv_trl.recipe.evaluations import describe, evaluation_rows, even_batch_size, figures, held_out_split
 from agentenv_trl.recipe.options import SCRATCH, Options
 from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, measure_prompts
-from agentenv_trl.recipe.policy import (
-    describe_policy,
-    follow_moved_model,
-    load_policy,
-    load_weights,
-    save_policy,
-    supervise,
-)
+from agentenv_trl.recipe.policy import describe_policy, follow_moved_model, load_policy, save_policy, supervise
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
+from agentenv_trl.recipe.ranks import for_next_trainer, keep_process_group
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
 from agentenv_trl.runs.summaries import write_summary
 from agentenv_trl.trl.warm_start import Demonstration, expert_games, sft_dataset
+from agentenv_trl.utils.trl_helpers import vllm_handles
 
 _TRACKERS = {"clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "tensorboard", "trackio", "wandb"}
 
@@ -85,6 +80,11 @@ class Run:
             how = "at sizes too small to learn much" if 0 < self.config.max_steps < 10 else "on the CPU"
             self.say(f"No GPU in use: {self.options.model_name_or_path} runs {how}.")
             self.say(f"It has {torch.get_num_threads()} of {os.cpu_count()} cores. OMP_NUM_THREADS sets how many.")
+        if self.config.n_gpu > 1 and "device_map" not in (self.config.model_init_kwargs or {}):
+            self.say(
+                f"Training on one of {self.config.n_gpu} GPUs. To use all, run `agentenv-trl train`, or start a script "
+                "with `accelerate launch --multi_gpu`."
+            )
         self.say(f"Writing to {self.folder}")
 
     def __enter__(self) -> Self:
@@ -97,7 +97,10 @@ class Run:
         if trainer := vars(self).pop("trainer", None):
             close_trackers(trainer)
             if trainer.use_vllm:
+                if self._ranks.num_processes > 1:
+                    keep_process_group(vllm_handles(trainer.vllm_generation)[1])
                 stop_vllm(trainer.vllm_generation, *self._before_vllm)
+            trainer.accelerator.free_memory()  # DeepSpeed's engine would otherwise keep the model.
         del trainer
         free_memory()
 
@@ -131,9 +134,11 @@ class Run:
         if self.options.base_games and self._needs_warm_start:
             config = Plan(self.options, self.config, *self._measures, use_vllm=False).config
             config.report_to, config.push_to_hub, config.beta = [], False, 0.0
+            config = for_next_trainer(config)
             trainer = self._make_trainer(*self._policy(), config)
             trainer.off_the_record = True
             self._evaluate(trainer, "base", self.options.base_games)
+            trainer.accelerator.free_memory()
             del trainer
             free_memory()
 
@@ -143,14 +148,13 @@ class Run:
             self.say(f"Warm start: using {self._warm_start}")
         elif self._needs_warm_start:
             self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self._games)} games")
-            model, tokenizer = self._policy()
+            model_config, tokenizer = self._described()
             dataset = sft_dataset(
-                self._games, tokenizer, self.config.chat_template_kwargs, Vision(tokenizer, model.config)
+                self._games, tokenizer, self.config.chat_template_kwargs, Vision(tokenizer, model_config)
             )
-            loss = supervise(model, tokenizer, dataset, self._plan().options, self.config, self._warm_start)
+            loss = supervise(self._policy, dataset, self._plan().options, self.config, self._warm_start)
             self.summary["warm_start"] = {"games": len(dataset), "loss": loss}
             self._save_summary()
-            del model
             free_memory()
 
     @property
@@ -171,11 +175,9 @@ class Run:
         self._checkpoint = checkpoint_to_resume(self.config)
         if not folder.is_finished(self.summary, self.config, self._checkpoint):
             self.summary.pop("after", None)  # It is of other weights than those that will be saved.
-        state = self._checkpoint and TrainerState.load_from_json(Path(self._checkpoint, "trainer_state.json"))
-        if state and 0 < self.config.max_steps <= state.global_step:  # Resuming would take one step too many.
+        if self._checkpoint and 0 < self.config.max_steps <= step_of(self._checkpoint):
             self.say(f"GRPO: {self._checkpoint} has all its steps")
-            load_weights(self.trainer.model, Path(str(self._checkpoint)))
-            self.trainer.state = state
+            load_without_training(self.trainer, self._checkpoint)
         else:
             self.say(f"GRPO: resuming from {self._checkpoint}" if self._checkpoint else "GRPO")
             self._record_step_size()
@@ -220,7 +222,7 @@ class Run:
     @cached_property
     def trainer(self) -> Any:
         """The `AgentGRPOTrainer`, on the warm-started model if there is one."""
-        config, policy = self._plan().config, self._policy()
+        config, policy = for_next_trainer(self._plan().config), self._policy()
         try:
             return self._make_trainer(*policy, config)
         except (Exception, KeyboardInterrupt) as error:
@@ -232,7 +234,8 @@ class Run:
             self._fall_back(f"{type(error).__name__}: {error}")
         del policy
         free_memory()
-        return self._make_trainer(*self._policy(), self._plan().config)
+        config = for_next_trainer(self._plan().config)
+        return self._make_trainer(*self._policy(), config)
 
     def _plan(self) -> Plan:
         """Print the run's sizes, or refuse a run that cannot work. A notebook may change `config` between steps."""
@@ -334,6 +337,7 @@ class Run:
     def _evaluate(self, trainer: Any, name: str, games: int) -> None:
         open_trackers(trainer)
         set_seed(self.config.seed + self._ranks.process_index)
+        trainer.args.per_device_eval_batch_size = even_batch_size(trainer.args, games)
         metrics = trainer.evaluate(evaluation_rows(self.env, games))
         self.summary[name] = figures(metrics | trainer.state.log_history[-1], trainer.evaluated)
         self._save_summary()

@@ -28,7 +28,8 @@ class _VLLMSampler(Sampler):
     def _options_for(self, request: SampleRequest) -> dict[str, Any]:
         most = min(request.max_tokens, self._options.get("max_tokens") or request.max_tokens)
         stops = {"stop": [*self._options.get("stop", ()), *request.stop_strings]} if request.stop_strings else {}
-        return {**self._options, **stops, "n": 1, "logprobs": 0, "max_tokens": most}
+        seed = request.seed % 2**63  # vLLM keeps a seed in a signed integer of 64 bits.
+        return {**self._options, **stops, "n": 1, "logprobs": 0, "max_tokens": most, "seed": seed}
 
 
 class ColocatedSampler(_VLLMSampler):

@@ -1,9 +1,12 @@
 """What the ranks of a run need in order to share a model and a batch, and to decide alike."""
 
+import copy
 from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
+from transformers.integrations.deepspeed import deepspeed_init
 
 T = TypeVar("T")
 
@@ -21,11 +24,13 @@ def own_rows(args: Any, count: int) -> range:
 def prepare_to_train(trainer: Any) -> None:
     """See that the ranks will share their gradients, whatever was done with the model before."""
     args, model = trainer.args, trainer.model
-    if args.world_size == 1 or trainer.is_fsdp_enabled:
-        return
     if trainer.is_deepspeed_enabled:
-        if trainer.deepspeed is None:
+        if trainer.optimizer is None:  # An engine that only evaluated has no optimizer, so training needs a new one.
+            trainer.accelerator.free_memory()
+            trainer.deepspeed, trainer.model_wrapped = None, model
             vars(model).pop("_is_accelerate_prepared", None)
+        return
+    if args.world_size == 1 or trainer.is_fsdp_enabled:
         return
     if not any(isinstance(module, DistributedDataParallel) for module in trainer.model_wrapped.modules()):
         # After `evaluate()`, accelerate takes the model for prepared and never wraps it, so ranks would train apart.
@@ -39,15 +44,22 @@ def prepare_to_train(trainer: Any) -> None:
 
 
 def while_evaluating(trainer: Any) -> dict[str, Any]:
-    """The attributes that the trainer must have for an evaluation, in place of its own.
-
-    Before training, transformers refuses to evaluate under ZeRO-1 and ZeRO-2. They leave the weights whole, so the
-    model itself can stand in for DeepSpeed's engine until then.
-    """
-    has_no_engine = trainer.is_deepspeed_enabled and trainer.deepspeed is None
-    if not (has_no_engine and trainer.accelerator.state.deepspeed_plugin.zero_stage < 3):
+    """Do for a sharded model what transformers leaves until training. Returns attributes for the evaluation alone."""
+    accelerator, model = trainer.accelerator, trainer.model
+    if accelerator.is_fsdp2 and not isinstance(model, FSDPModule) and not trainer.args.torch_compile:
+        trainer.model = trainer.model_wrapped = accelerator.prepare(model)
+        register_fsdp_forward_method(trainer.model, "generate")  # An adapter's `generate` never calls its `forward`.
+    if not trainer.is_deepspeed_enabled or trainer.deepspeed is not None:
         return {}
-    return {"deepspeed": trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)}
+    plugin = accelerator.state.deepspeed_plugin
+    if plugin.zero_stage < 3:
+        # transformers refuses to start an engine for these stages. The weights are whole, so the model can stand in.
+        return {"deepspeed": accelerator.prepare_model(model, evaluation_mode=True)}
+    for_training = copy.deepcopy(plugin.deepspeed_config)
+    deepspeed_init(trainer, num_training_steps=0, inference=True)  # This drops the optimizer, and schedules no steps.
+    trainer.deepspeed = trainer.model_wrapped = accelerator.prepare(model)
+    plugin.deepspeed_config.update(for_training)
+    return {}
 
 
 def is_sharded(trainer: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from agentenv_trl import AgentEnv, read_traces
 from agentenv_trl.recipe import Run, configure
 from agentenv_trl.worlds.wordle import reduced_tasks
+from tests.support.ranks import run_two_ranks
 from tests.support.recipes import SMALL, run_recipe
 
 pytestmark = pytest.mark.timeout(900)
@@ -99,3 +100,10 @@ def test_leaving_a_run_frees_both_models_and_the_next_run_starts(real_vllm, fold
         assert [weight() for weight in weights] == [None, None]
         assert not ({"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"} & set(os.environ))
         assert not torch.distributed.is_initialized()
+
+
+def test_leaving_a_run_on_two_ranks_keeps_their_process_group(vllm_as_installed, tmp_path):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("needs a GPU for each rank")
+    run_two_ranks("tests.recipe.two_vllms", tmp_path)
+    assert json.loads((tmp_path / "summary.json").read_text())["before"]["games"] == 8

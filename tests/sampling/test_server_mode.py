@@ -37,6 +37,19 @@ def test_stops_drafts_and_log_probabilities(sampler):
     assert batch["sampling_mask"][..., 0][kept].equal(batch["completion_ids"][kept])
 
 
+def test_each_request_brings_a_seed_of_its_own_which_follows_from_the_runs():
+    def seeds(seed):
+        with probe_env() as env:
+            trainer = make_trainer(env, None, rollouts=8, seed=seed)
+            client = use_scripted_server(trainer, [call("echo", text="a")], "auto")
+            trainer.train()
+        return {request["seed"] for request in client.requests}
+
+    first = seeds(1)
+    assert len(first) == 16 and all(0 <= seed < 2**63 for seed in first)
+    assert seeds(1) == first and seeds(2).isdisjoint(first)
+
+
 def test_differing_prompts_within_a_group_are_refused():
     numbers = itertools.count()
 

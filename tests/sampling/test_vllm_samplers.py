@@ -38,6 +38,19 @@ def test_greedy_wordle_is_the_same_as_through_trl_and_through_transformers(set_u
     assert_same_games(ours, greedy_wordle(*wordle_player())[1])
 
 
+def test_a_seed_gives_the_same_games_again_and_a_group_still_varies(set_up):
+    folder, tokenizer, settings = set_up
+    options = {"per_device_eval_batch_size": 8, "num_generations": 8, "temperature": 2.0, "max_completion_length": 32}
+    with AgentEnv.local("wordle", reduced_tasks()) as env:
+        trainer = make_trainer(env, None, model=folder, tokenizer=tokenizer, rollouts=8, **options, **settings)
+        for seed in (0, 0, 1):
+            torch.manual_seed(seed)
+            trainer.evaluate(env.dataset.select([0]))
+    first, again, other = ([tuple(each.ids) for each in trainer.run.rollouts[at : at + 8]] for at in (0, 8, 16))
+    assert first == again != other
+    assert len(set(first)) > 1
+
+
 def test_with_lora_every_step_samples_from_the_current_weights(set_up, caplog):
     folder, tokenizer, settings = set_up
     lora = {"peft_config": LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")}

@@ -1,11 +1,8 @@
 import json
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support.ranks import run_two_ranks
 
 pytestmark = pytest.mark.slow
 
@@ -13,12 +10,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [*launch, f"--master_port={port}", "-m", "tests.trl.two_ranks", folder]
-    subprocess.run(command, check=True, cwd=Path(__file__).parents[2], env=os.environ | loopback, timeout=280)
+    run_two_ranks("tests.trl.two_ranks", folder)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
 
@@ -76,3 +68,11 @@ def test_an_agents_crash_earns_the_worst_of_a_group_that_spans_the_ranks(ranks):
     assert (crashing["rewards"], losing["rewards"]) == ([-2, -2] * 2, [-1, -2] * 2)
     assert crashing["weights"] == losing["weights"] and crashing["log"]["grad_norm"] > 0
     assert crashing["log"]["crash_rate/ZeroDivisionError"] == 0.5
+
+
+@pytest.mark.parametrize("case", ["no_images", "images_on_one_rank"])
+@pytest.mark.parametrize("family", ["gemma", "smolvlm"])
+def test_a_vision_tower_that_sees_no_image_neither_stops_nor_parts_the_ranks(ranks, family, case):
+    first, second = (rank[family][case] for rank in ranks)
+    assert first == second
+    assert first["moved"] == {"language": True, "vision": case == "images_on_one_rank"}

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from accelerate.state import AcceleratorState
+import torch
 
 from agentenv_trl import AgentEnv, Judge, SetupError, Task, TooManyFaultsError, WorldError
 from agentenv_trl.recipe.options import CHECKPOINTING
@@ -13,6 +13,7 @@ from tests.agent.support import ask, said, train_agent
 from tests.support.chat_server import chat_server, transcripts
 from tests.support.replay import dice_env, dice_script, train_both
 from tests.support.training import call, make_trainer, tiny_model, tiny_tokenizer
+from tests.support.vision import TASKS, Darkroom, gemma, smolvlm
 from tests.support.vllm_server import use_scripted_server
 from tests.support.worlds import Probe, probe_env
 
@@ -120,11 +121,37 @@ def run_agent():
     return {"weights": weights, "log": trained.run.log, "rewards": trained.run.rewards}
 
 
+def run_vision(make, has_images):
+    """The processor's own template knows no tools, so TRL is given the tokenizer alone, with a borrowed one."""
+    torch.manual_seed(0)
+    parts = make()
+    model, processor = parts["model"], parts["tokenizer"]
+    processor.chat_template = processor.tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    for weight in model.parameters():  # Gemma's projector starts at zero, which would keep gradients from the tower.
+        weight.data = weight.data if weight.any() else torch.full_like(weight, 0.1).cumsum(0)
+    before = {name: weight.clone() for name, weight in model.named_parameters()}
+
+    def script(view):
+        is_due = not view.turn and view.row % 2
+        return call("develop", shade=9) if is_due and has_images and RANK else "Done" + "!" * view.row
+
+    def length(completion_ids, **columns):
+        return [float(len(ids)) for ids in completion_ids]
+
+    with AgentEnv.local(Darkroom, TASKS) as env:
+        options = {"steps": 2, "learning_rate": 0.01, "trainer_kwargs": {"reward_funcs": length}, CHECKPOINTING: True}
+        make_trainer(env, script, rollouts=2, gradient_accumulation_steps=2, path="eager", **options, **parts).train()
+    moved = {"vision" in name for name, weight in model.named_parameters() if not weight.equal(before[name])}
+    weights = [parameter.sum().item() for parameter in model.parameters()]
+    return {"weights": weights, "moved": {"language": False in moved, "vision": True in moved}}
+
+
 if __name__ == "__main__":
     results = {
         "ours": run(Lopsided),
         "trl": run(Lopsided, "trl", max_fault_rate=None),
         "evaluated": run(Lopsided, evaluate_first=True),
+        "evaluated_bf16": run(Lopsided, evaluate_first=True, bf16=True),
         "server": run(Lopsided, server="trl"),
         "server_auto": run(Lopsided, server="auto"),
         "uneven": run_uneven(talkative, path="shuffled"),
@@ -139,6 +166,6 @@ if __name__ == "__main__":
         "ranking": run_ranking(),
         "agent": run_agent(),
     }
-    AcceleratorState._reset_state()  # accelerate keeps to one precision in a process.
-    results["evaluated_bf16"] = run(Lopsided, evaluate_first=True, bf16=True)
+    for make in (gemma, smolvlm):
+        results[make.__name__] = {"no_images": run_vision(make, False), "images_on_one_rank": run_vision(make, True)}
     Path(sys.argv[1], f"{RANK}.json").write_text(json.dumps(results))
