@@ -12,6 +12,10 @@ _CONTEXTS = (6, 3, 1)
 _LEAST_CHANCE = 0.5
 """A token is drafted only while the draft is more likely right than wrong, since a wrong one is computed in vain."""
 _LONGEST_DRAFT = 32
+_MOST_CONTEXTS = 100_000
+"""These take about 50 MB. The drafter then starts afresh, which also lets it follow a model that changes."""
+END = -1
+"""What follows the last token of a turn."""
 
 
 class _Followers:
@@ -32,8 +36,14 @@ class Drafter:
         self._followers = defaultdict[tuple[int, ...], _Followers](_Followers)
 
     def learn(self, history: Sequence[int], token: int) -> None:
+        if len(self._followers) >= _MOST_CONTEXTS:
+            self._followers.clear()
         for length in _CONTEXTS:
-            self._followers[tuple(history[-length:])].add(token)
+            followers = self._followers[tuple(history[-length:])]
+            followers.add(token)
+            # A shorter context is asked only about what is new, so it must not count one phrase again and again.
+            if followers.counts[token] > 1:
+                break
 
     def draft(self, history: Sequence[int], most: int) -> list[int]:
         recent, draft, chance = list(history[-_CONTEXTS[0] :]), list[int](), 1.0
@@ -44,7 +54,7 @@ class Drafter:
             followers = self._followers[context]
             # We doubt a context that was seen only a few times, and more so if it is short.
             chance *= followers.counts[followers.commonest] / (followers.total + 2 / len(context))
-            if chance <= _LEAST_CHANCE:
+            if chance <= _LEAST_CHANCE or followers.commonest == END:
                 break
             draft.append(followers.commonest)
             recent.append(followers.commonest)

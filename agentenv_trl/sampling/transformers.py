@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from os.path import commonprefix
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ import transformers
 
 from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.sampling.base import Sampler, SampleRequest
-from agentenv_trl.sampling.drafting import Drafter
+from agentenv_trl.sampling.drafting import END, Drafter
 from agentenv_trl.sampling.kv_cache import Chunk, KVCache, why_unsupported
 from agentenv_trl.sampling.lockstep import RequestStopper
 from agentenv_trl.utils.trl_helpers import pad
@@ -40,6 +41,15 @@ class Distribution:
 
     def draw(self, logits: Any, histories: Iterable[list[int]], lucks: Sequence[float]) -> tuple[Any, Any]:
         """A token for each row, and its log-probability. Each row has a random number from 0 to 1 in `lucks`."""
+        # Drawing makes several copies of the logits. A CPU is six times faster while those fit in its cache.
+        size, histories = 16 if logits.is_cpu else 128, iter(histories)
+        drawn = [
+            self._draw(logits[start : start + size], islice(histories, size), lucks[start : start + size])
+            for start in range(0, len(logits), size)
+        ]
+        return torch.cat([tokens for tokens, _ in drawn]), torch.cat([logprobs for _, logprobs in drawn])
+
+    def _draw(self, logits: Any, histories: Iterable[list[int]], lucks: Sequence[float]) -> tuple[Any, Any]:
         logprobs = self._scores(logits.float(), histories).log_softmax(-1)
         if self.temperature:
             # In float32, the sum over a large vocabulary is too coarse for its rare tokens. Apple's GPUs have no more.
@@ -98,13 +108,16 @@ class TransformersSampler(Sampler):
     Run it inside `evaluation_mode(model)`.
     """
 
-    def __init__(self, model: Any, distribution: Distribution, vision: Any = None) -> None:
+    def __init__(
+        self, model: Any, distribution: Distribution, vision: Any = None, drafter: Drafter | None = None
+    ) -> None:
+        """A `drafter` that has served earlier batches can draft the first turns too."""
         super().__init__()
         self._generate_plainly = partial(generate_plainly, model, distribution, vision=vision)
         self._with_images: list[SampleRequest] = []
         self._cache, self._device_type = KVCache(model), model.device.type
         self._is_recurrent = bool(self._cache.mixers.recurrent)
-        self._distribution, self._drafter = distribution, Drafter()
+        self._distribution, self._drafter = distribution, drafter or Drafter()
         self._rows: list[_Row] = []
         self._free: list[_Row] = []
         self._row_of: dict[int, _Row] = {}
@@ -236,6 +249,7 @@ class TransformersSampler(Sampler):
             row.logprobs.append(logprob)
             request = self._sampling[row]
             if len(row.sampled) >= request.max_tokens or request.should_stop(row.sampled):
+                self._drafter.learn(row.tokens, END)
                 self._sampling.pop(row).answer.set_result(Tokens.sampled(row.sampled, row.logprobs))
             if row not in self._sampling or drafts[row][at : at + 1] != [token]:
                 finished.add(row)

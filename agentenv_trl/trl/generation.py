@@ -13,6 +13,7 @@ from agentenv_trl.chat.tokens import Tokens
 from agentenv_trl.chat.turns import STOP
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.sampling.base import Sampler, SampleRequest
+from agentenv_trl.sampling.drafting import Drafter
 from agentenv_trl.sampling.lockstep import LockstepSampler, RequestStopper
 from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, why_no_cache
 from agentenv_trl.sampling.vllm import ColocatedSampler, ServerSampler
@@ -71,6 +72,7 @@ class SamplerFactory:
 
     def __init__(self) -> None:
         self._server: VLLMServer | None = None
+        self._drafter = Drafter()
 
     def why_not(self, trainer: Any) -> str | None:
         """Why none of them covers this trainer's set-up, if none does."""
@@ -123,7 +125,7 @@ class SamplerFactory:
         settings = {name: config[name] for name in (*_DISTRIBUTION, "suppress_tokens") if config[name] is not None}
         settings |= {} if config["do_sample"] else {"temperature": 0}
         with evaluation_mode(model := _unwrapped(trainer)), trainer.accelerator.autocast():
-            yield TransformersSampler(model, Distribution(**settings), trainer.vision)
+            yield TransformersSampler(model, Distribution(**settings), trainer.vision, self._drafter)
 
 
 class TRLSampler(LockstepSampler):
