@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
-import httpx
 from pydantic import BaseModel, ConfigDict, Field, FilePath
 
 from agentenv_trl.core.errors import SetupError
@@ -151,6 +150,8 @@ def _base_url(text: str) -> str:
 @functools.cache  # Building one takes longer than a whole game on loopback.
 def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
     try:
+        import httpx  # Every import of the package reads addresses, and this one takes a tenth of a second.
+
         return httpx.create_ssl_context() if ca_file is None else ssl.create_default_context(cafile=ca_file)
     except OSError as error:
         raise SetupError(f"Cannot read certificates from {ca_file or 'the system'}: {error}") from None
