@@ -8,7 +8,10 @@ import multiprocessing
 import os
 import resource
 import time
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -43,13 +46,15 @@ class Step(NamedTuple):
     learning: float
     whole: float
     tokens: int
+    generated: int
+    """The tokens that went through the model in generation."""
     gigabytes: float
     batches: list
 
 
 class Clock(TrainerCallback):
     def __init__(self):
-        self.times, self.tokens = {}, 0
+        self.times, self.tokens = {}, Counter()
 
     def mark(self, name):
         if CUDA:
@@ -57,7 +62,7 @@ class Clock(TrainerCallback):
         self.times[name] = time.perf_counter()
 
     def on_step_begin(self, *args, **parts):
-        self.tokens = 0
+        self.tokens.clear()
         self.mark("begun")
 
     def on_pre_optimizer_step(self, *args, **parts):
@@ -67,14 +72,22 @@ class Clock(TrainerCallback):
         self.mark("ended")
 
 
-def step(kind, equal, batches=None):
-    """Our trainer plays its rollouts, and TRL's is given those `batches`."""
+@contextmanager
+def wordle_step(kind, equal=0):
     with AgentEnv.local(Graded, world_kwargs={"equal": equal}) as env:
         sizes = {"rollouts": GROUP, "gradient_accumulation_steps": ROLLOUTS // GROUP, "steps": STEPS}
-        trainer, clock = wordle_trainer(env, kind, **sizes, **ON_A_GPU), Clock()
+        yield wordle_trainer(env, kind, **sizes, **ON_A_GPU)
+
+
+def step(open_trainer, batches=None):
+    """The trainer plays its rollouts, or is given the `batches` that another has played."""
+    with open_trainer() as trainer:
+        clock = Clock()
         if batches is None:
             batches = record(trainer)
-            assert trainer._scorer.shares_prefixes  # This makes the check at start-up, which is no part of a step.
+            # This makes the checks at start-up, which are no part of a step.
+            assert not trainer.fast_learning or trainer._scorer.shares_prefixes
+            assert trainer.script or not trainer._needs_lockstep()
         else:
             replay(trainer, batches)
         score = trainer._generate_and_score_completions
@@ -85,15 +98,15 @@ def step(kind, equal, batches=None):
             return batch
 
         def count(module, ids):
-            clock.tokens += ids[0].numel() * torch.is_grad_enabled()
+            clock.tokens["learned" if torch.is_grad_enabled() else "generated"] += ids[0].numel()
 
         trainer._generate_and_score_completions = scoring
         trainer.model.get_input_embeddings().register_forward_pre_hook(count)
         trainer.add_callback(clock)
         trainer.train()
     peak = torch.cuda.max_memory_allocated() if CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    times = clock.times
-    return Step(times["learned"] - times["scored"], times["ended"] - times["begun"], clock.tokens, peak / 1e9, batches)
+    seconds = clock.times["learned"] - clock.times["scored"], clock.times["ended"] - clock.times["begun"]
+    return Step(*seconds, clock.tokens["learned"], clock.tokens["generated"], peak / 1e9, batches)
 
 
 def generation_of_trl():
@@ -113,21 +126,25 @@ def faster(case, ours, theirs, target):
     )
 
 
+def compare_learning(case, ours, theirs, target):
+    print(f"{case}: {ours.tokens:,} tokens beside {theirs.tokens:,} = {theirs.tokens / ours.tokens:.2f} x fewer")
+    memory = f"{ours.gigabytes:.2f} GB beside {theirs.gigabytes:.2f} GB"
+    return [
+        faster(f"{case}: forward and backward", ours.learning, theirs.learning, target),
+        report(f"{case}: peak memory", memory, "no more", ours.gigabytes <= theirs.gigabytes),
+    ]
+
+
 def main():
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     print(torch.cuda.get_device_name() if CUDA else f"CPU, {torch.get_num_threads()} threads")
     apart(taught_model)
     met, generation = [], apart(generation_of_trl)
     for case, equal, target in (("no equal groups", 0, 1.8), ("half the groups equal", 1, 3.3)):
-        ours = apart(step, "ours", equal)
-        theirs = apart(step, "trl", equal, ours.batches)
-        print(f"{case}: {ours.tokens:,} tokens beside {theirs.tokens:,} = {theirs.tokens / ours.tokens:.2f} x fewer")
-        memory = f"{ours.gigabytes:.2f} GB beside {theirs.gigabytes:.2f} GB"
-        met += [
-            faster(f"{case}: forward and backward", ours.learning, theirs.learning, target),
-            report(f"{case}: peak memory", memory, "<= TRL's", ours.gigabytes <= theirs.gigabytes),
-            faster(f"{case}: whole step", ours.whole, generation + theirs.whole, 3),
-        ]
+        ours = apart(step, partial(wordle_step, "ours", equal))
+        theirs = apart(step, partial(wordle_step, "trl", equal), ours.batches)
+        met += compare_learning(case, ours, theirs, target)
+        met.append(faster(f"{case}: whole step", ours.whole, generation + theirs.whole, 3))
     return all(met)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from agentenv_trl import AgentEnv, expert_dataset
+from agentenv_trl import AgentEnv, ensure_tool_template, expert_dataset
 from agentenv_trl.worlds.wordle import Wordle, secret_words
 from tests.support.training import make_trainer
 
@@ -24,7 +24,7 @@ class Aimless(Wordle):
 def taught_model():
     """The model's folder. Teaching takes a few minutes, once."""
     if not (FOLDER / "model.safetensors").exists():
-        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        tokenizer = tool_tokenizer()
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
         with AgentEnv.local(Aimless) as env:
@@ -37,12 +37,16 @@ def taught_model():
     return str(FOLDER)
 
 
-def wordle_trainer(env, kind, **config):
+def tool_tokenizer():
+    ensure_tool_template(tokenizer := AutoTokenizer.from_pretrained(MODEL, padding_side="left"))
+    return tokenizer
+
+
+def wordle_trainer(env, kind, model=None, **config):
     """Both kinds generate six turns at most. TRL counts the five that follow a result."""
     sizes = {"rollouts": ROLLOUTS, "num_generations": GROUP, "max_tool_calling_iterations": TURNS - 1}
     config = {"temperature": 0.7, "max_completion_length": 512, "use_cpu": not torch.cuda.is_available(), **config}
-    tokenizer = AutoTokenizer.from_pretrained(taught_model(), padding_side="left")
-    return make_trainer(env, None, kind, model=taught_model(), tokenizer=tokenizer, **sizes | config)
+    return make_trainer(env, None, kind, model=model or taught_model(), tokenizer=tool_tokenizer(), **sizes | config)
 
 
 class _GeneratedError(Exception):
