@@ -121,6 +121,7 @@ def _gpu_defaults(model: str) -> dict[str, Any]:
         "vllm_mode": "colocate",
         "vllm_server_host": "127.0.0.1",
         "vllm_gpu_memory_utilization": GRPOConfig.vllm_gpu_memory_utilization,  # The plan works out a better one.
+        "vllm_enable_sleep_mode": False,  # The plan turns it on where vLLM would not fit otherwise.
         "warm_start_batch_size": batch,
         "per_device_train_batch_size": batch,
         "gradient_accumulation_steps": 8,

@@ -12,12 +12,12 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks.agent import AgentProbe
-from agentenv_trl.recipe.hardware import GIB, footprint
-from agentenv_trl.recipe.options import CHECKPOINTING, Options
+from agentenv_trl.recipe.memory import CUDA_CONTEXT, GIB, Footprint, empty_policy, footprint
+from agentenv_trl.recipe.options import Options
 from agentenv_trl.rollout.suite import Suite
 
 MEMORY_CHECK = "memory"
-_USABLE = 0.9  # The figures are estimates, so the sizes that we choose leave a tenth of the card free.
+_USABLE = 0.9  # The allocator wastes some memory, so the sizes that we choose leave a tenth of the card free.
 _ROLLOUTS_WITHOUT_VLLM = 32  # transformers' generation holds a padded cache for all of them at once.
 _USUAL_VIEW, _LONGEST_VIEW = 512, 16_000  # An opening view is unknown until its world opens, so it gets an allowance.
 
@@ -74,46 +74,67 @@ class Plan:
             self.config.vllm_max_model_length = config.vllm_max_model_length or longest
         batch, precision = self.config.per_device_train_batch_size, "bf16" * config.bf16 + "fp16" * config.fp16
         self.lines.append(
-            f"In a step, each device plays {batch * self.config.steps_per_generation} rollouts with "
+            f"In a step, each device plays {self._rollouts} rollouts with "
             f"{'vLLM' if use_vllm else 'transformers'}, and learns from {batch} at a time in {precision or 'float32'}."
         )
 
     def _share_the_card(self, model: Any, length: int, longest: int) -> int:
-        """Choose the batches and vLLM's share. Return the longest sequence that vLLM's cache surely holds."""
+        """Training takes what it needs, and vLLM gets the rest. Return the longest sequence that its cache holds."""
         config, card = self.config, torch.cuda.get_device_properties(0).total_memory
         try:
-            size = footprint(model, self.options.use_peft * self.options.lora_r, getattr(config, CHECKPOINTING), config)
+            size = footprint(empty_policy(model, self.options, config), config)
         except Exception as error:  # A model of an unusual build may train well all the same.
             self.lines.append(f"There is no estimate of this model's memory ({type(error).__name__}).")
             self._limit_rollouts(math.inf if config.use_vllm else _ROLLOUTS_WITHOUT_VLLM)
             return longest
-        room = _USABLE * card - size.trainer
-        learned, cached = length * size.learned_token, length * size.cached_token
-        engine = size.vllm + cached if self._colocated else 0
-        awake = not config.vllm_enable_sleep_mode  # A vLLM that sleeps leaves its memory to the backward pass.
-        self._require(size.trainer + learned, card, SetupError, "Use LoRA, or a smaller --model")
-        fix = "Beside vLLM, use a smaller --model; or pass --vllm_mode server or --use_vllm false"
-        self._require(size.trainer + awake * learned + engine, card, NoRoomForVllmError, fix)
-        self._limit_batches((room - awake * engine) / 2 / learned)  # The other half is for the cache.
-        learning = config.per_device_train_batch_size * learned
+        self._require(size.training(length), card, SetupError, "Use LoRA, or a smaller --model")
+        room, learned = _USABLE * card - size.trainer, length * size.learned_token
+        least = self._make_room_for_vllm(size, length, card) if self._colocated else 0
+        beside = 0 if config.vllm_enable_sleep_mode else least
+        self._limit_batches((room - beside) / 2 / learned)  # The other half is for the cache.
+        training = size.training(config.per_device_train_batch_size * length)
         fix = "Lower --per_device_train_batch_size or --max_completion_length"
-        self._require(size.trainer + learning + awake * engine, card, SetupError, fix)
-        self.lines.append(f"Training takes about {(size.trainer + learning) / GIB:.1f} of {card / GIB:.1f} GiB.")
+        self._require(training + beside, card, SetupError, fix)
+        self.lines.append(f"Training takes about {training / GIB:.1f} of {card / GIB:.1f} GiB.")
         if not config.use_vllm and not self.options.from_scratch:
-            self._limit_rollouts(min(_ROLLOUTS_WITHOUT_VLLM, room / (cached + learned / 2)))
+            self._limit_rollouts(min(_ROLLOUTS_WITHOUT_VLLM, room / (size.generation(1, length) - size.trainer)))
         if not self._colocated:
             return longest
         if "vllm_gpu_memory_utilization" in self._free:
-            rollouts = config.per_device_train_batch_size * config.steps_per_generation
-            wanted = size.vllm + max(rollouts * length, 2 * longest) * size.cached_token
-            least, most = math.ceil(100 * engine / card), int(100 * min(wanted, room - awake * learning) / card)
-            config.vllm_gpu_memory_utilization = max(least, most) / 100
-        share = config.vllm_gpu_memory_utilization * card
-        self._require(engine, share, SetupError, "Raise vLLM's share, --vllm_gpu_memory_utilization")
-        self._require(size.trainer + share, card, SetupError, "Lower --vllm_gpu_memory_utilization")
-        cache = int((share - size.vllm) / size.cached_token)
-        self.lines.append(f"vLLM gets {share / card:.0%} of the card, with a cache of about {cache:,} tokens.")
+            # vLLM refuses a share that is not free. What others hold may differ between ranks, so it sets no batch.
+            taken = max(0, card - torch.cuda.mem_get_info()[0] - CUDA_CONTEXT)
+            left = _USABLE * card - taken - (size.trainer if config.vllm_enable_sleep_mode else training)
+            config.vllm_gpu_memory_utilization = max(math.ceil(100 * least / card), int(100 * left / card)) / 100
+        asleep = ", and sleeps while the trainer learns" * config.vllm_enable_sleep_mode
+        self.lines.append(f"vLLM gets {config.vllm_gpu_memory_utilization:.0%} of the card{asleep}.")
+        cache = int((config.vllm_gpu_memory_utilization * card - size.vllm - size.state) / size.cached_token)
         return max(length, min(longest, cache // 2))
+
+    def _make_room_for_vllm(self, size: Footprint, length: int, card: int) -> float:
+        """Return the least that vLLM must get. It sleeps if it would not fit beside the backward pass."""
+        config, with_one = self.config, size.vllm + size.rollout(length)
+
+        def with_all() -> float:
+            """TRL has vLLM run a step's rollouts at once, and vLLM will not start without a state block for each."""
+            return with_one + (self._rollouts - 1) * size.state
+
+        if "vllm_enable_sleep_mode" in self._free:
+            config.vllm_enable_sleep_mode = size.training(length) + with_all() > _USABLE * card
+        trainer = size.trainer if config.vllm_enable_sleep_mode else size.training(length)
+        fix = "Beside vLLM, use a smaller --model; or pass --vllm_mode server or --use_vllm false"
+        self._require(trainer + with_one, card, NoRoomForVllmError, fix)
+        is_given = "vllm_gpu_memory_utilization" not in self._free
+        most = config.vllm_gpu_memory_utilization * card if is_given else max(with_one, card - trainer)
+        self._require(with_one, most, SetupError, "Raise vLLM's share, --vllm_gpu_memory_utilization")
+        if is_given:
+            self._require(trainer + most, card, SetupError, "Lower --vllm_gpu_memory_utilization")
+        if size.state:
+            self._limit_rollouts(1 + (most - with_one) / size.state)
+        return float(most if is_given else min(most, with_all()))
+
+    @property
+    def _rollouts(self) -> int:
+        return int(self.config.per_device_train_batch_size * self.config.steps_per_generation)
 
     def _require(self, need: float, have: float, error: type[SetupError], fix: str) -> None:
         if need > have and MEMORY_CHECK not in (self.options.skip_checks or ()):
@@ -136,7 +157,7 @@ class Plan:
     def _limit_rollouts(self, most: float) -> None:
         """Play fewer rollouts in a step, in whole groups."""
         config = self.config
-        while self._batch_is_free and config.per_device_train_batch_size * config.steps_per_generation > most:
+        while self._batch_is_free and self._rollouts > most:
             if config.steps_per_generation % 2 or config.generation_batch_size // 2 % config.num_generations:
                 break
             config.generation_batch_size //= 2

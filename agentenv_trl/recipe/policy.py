@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file, has_file
 from trl import SFTConfig, SFTTrainer
@@ -22,6 +20,7 @@ from agentenv_trl.chat.vision import Vision
 from agentenv_trl.recipe.options import CHECKPOINTING, Options
 from agentenv_trl.recipe.progress import quieten
 from agentenv_trl.recipe.ranks import placed, saving_whole, sharding_of
+from agentenv_trl.recipe.trainable import add_adapter, freeze_towers, weights_dtype
 from agentenv_trl.runs.summaries import write_json
 from agentenv_trl.trl.warm_start import IMAGES
 
@@ -39,27 +38,14 @@ def load_policy(path: str, options: Options, config: Any, checkpoint: str | None
     """An adapter is trained on, and a whole model gets a new one if `use_peft` is set."""
     name = os.path.abspath(path) if os.path.isdir(path) else path  # An adapter must find its base from anywhere.
     is_adapter = base_model(name) is not None
-    # Weights that are trained stay in float32: small updates vanish in 16 bits.
-    half = torch.bfloat16 if config.bf16 else torch.float16 if config.fp16 else None
-    keywords = {"dtype": (half if options.use_peft or is_adapter else None) or torch.float32}
+    keywords = {"dtype": weights_dtype(options.use_peft or is_adapter, config)}
     keywords |= {"trust_remote_code": config.trust_remote_code, **(config.model_init_kwargs or {})}
     if checkpoint and is_text_only(checkpoint):  # Its weights would find no place in another class.
         keywords["architecture"] = AutoModelForCausalLM
     model = load_model(name, is_trainable=True, **keywords)
-    # A vision tower stays frozen: text never reaches it, and DDP stops at a trainable weight that gets no gradient.
-    has_towers = any(module.endswith("language_model") for module, _ in model.named_modules())
     if is_adapter or not options.use_peft:
-        for parameter, weight in model.named_parameters() if has_towers else ():
-            weight.requires_grad &= "language_model" in parameter or "lm_head" in parameter
-        return model
-    lora = LoraConfig(
-        r=options.lora_r,
-        lora_alpha=options.lora_r,
-        target_modules="all-linear",
-        exclude_modules="(?!.*language_model).*" if has_towers else None,
-        task_type="CAUSAL_LM",
-    )
-    return get_peft_model(model, lora)
+        return freeze_towers(model)
+    return add_adapter(model, options.lora_r, like=checkpoint)
 
 
 def follow_moved_model(folder: Path, model: str) -> None:

@@ -20,13 +20,15 @@ def card(monkeypatch):
     from accelerate import PartialState
     from trl import GRPOConfig
 
-    def install(gibibytes, major):
+    def install(gibibytes, major, taken=0):
         PartialState(cpu=True)
         monkeypatch.setattr(GRPOConfig, "_setup_devices", property(_on_the_cpu))
         monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         properties = SimpleNamespace(major=major, total_memory=int(gibibytes * 2**30))
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+        free = int((gibibytes - taken) * 2**30)
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free, properties.total_memory))
         monkeypatch.setattr("agentenv_trl.recipe.run.vllm_problem", lambda: None)
 
     def _on_the_cpu(config):

@@ -8,22 +8,21 @@ import transformers
 
 from agentenv_trl import AgentEnv, SetupError, Task, World, tool
 from agentenv_trl.recipe import Run, configure
-from agentenv_trl.recipe.hardware import GIB, footprint
-from tests.support.models import tiny_qwen3_5
+from agentenv_trl.recipe.memory import GIB, empty_policy, footprint
+from tests.support.shapes import shape_of
 from tests.support.training import tiny_tokenizer
 
 T4, L4, A100 = (14.56, 7), (22.0, 8), (79.2, 8)
-QWEN = {"vocab_size": 151_936, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40_960}
-SHAPES = {
-    "0.6B": {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16},
-    "1.7B": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16},
-    "4B": {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_attention_heads": 32},
-    "8B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
-}
 
 
 def qwen(size, **changes):
-    return transformers.Qwen3Config(**QWEN | SHAPES[size] | changes, tie_word_embeddings=size != "8B")
+    config = shape_of(f"Qwen3-{size}")
+    config.update(changes)
+    return config
+
+
+def count(model_config, planned):
+    return footprint(empty_policy(model_config, planned.options, planned.config), planned.config)
 
 
 class WeightsWantedError(Exception):
@@ -71,31 +70,13 @@ def rollouts(config):
     return config.generation_batch_size
 
 
-@pytest.mark.parametrize(("size", "billions"), [("0.6B", 0.596), ("1.7B", 1.721), ("8B", 8.191)])
-def test_the_footprint_counts_the_weights_and_the_cache(size, billions, card):
-    card(*A100)
-    counted = footprint(qwen(size), 32, True, configure("test")[1])
-    assert (counted.vllm - 1.25 * GIB) / 2e9 == pytest.approx(billions, abs=0.001)
-    assert counted.cached_token == 2 * 2 * SHAPES[size]["num_hidden_layers"] * 8 * 128
-
-
-def test_layers_of_different_sizes_are_counted_one_by_one(card):
-    card(*A100)
-    sizes = {"head_dim": 16, "global_head_dim": 64, "num_key_value_heads": 1, "num_hidden_layers": 2}
-    gemma = transformers.Gemma4TextConfig(layer_types=["sliding_attention", "full_attention"], **sizes)
-    assert footprint(gemma, 32, True, configure("test")[1]).cached_token == 2 * 2 * (16 + 64)
-
-
 def test_a_model_that_cannot_be_estimated_keeps_the_default_sizes(card, plan, capsys, monkeypatch):
     card(*A100)
-    monkeypatch.setattr(transformers.AutoModel, "from_config", mock.Mock(side_effect=ValueError("unrecognized")))
+    monkeypatch.setattr(
+        transformers.AutoModelForCausalLM, "from_config", mock.Mock(side_effect=ValueError("unrecognized"))
+    )
     assert rollouts(plan(qwen("1.7B")).config) == 128
     assert "no estimate of this model's memory" in capsys.readouterr().out
-
-
-def test_linear_attention_needs_no_cache(card):
-    card(*A100)
-    assert footprint(tiny_qwen3_5(tiny_tokenizer()).config, 32, True, configure("test")[1]).cached_token == 2 * 2 * 32
 
 
 @pytest.mark.parametrize(("digits", "budget"), [(10, 768), (6000, 768), (10, 9000)])
@@ -118,16 +99,56 @@ def test_the_context_of_the_model_is_the_limit(card, plan, capsys):
         plan(qwen("1.7B"), "9" * 1000, vllm_max_model_length=512)
 
 
-@pytest.mark.parametrize(("gpu", "size"), [(T4, "0.6B"), (T4, "1.7B"), (L4, "4B"), (A100, "1.7B"), (A100, "8B")])
-def test_vllms_share_holds_its_weights_and_leaves_the_trainer_room(gpu, size, card, plan, capsys):
+@pytest.mark.parametrize(
+    ("gpu", "name"), [(T4, "Qwen3-1.7B"), (L4, "Qwen3-1.7B"), (L4, "Qwen3.5-2B"), (A100, "Qwen3-8B")]
+)
+def test_vllm_gets_all_that_training_leaves(gpu, name, card, plan, capsys):
     card(*gpu)
-    config = (planned := plan(qwen(size))).config
-    counted, share = footprint(qwen(size), 32, True, config), config.vllm_gpu_memory_utilization * gpu[0] * GIB
-    assert share > counted.vllm + config.vllm_max_model_length * counted.cached_token
-    learning = config.per_device_train_batch_size * planned.length * counted.learned_token
-    assert share + counted.trainer + learning < (0.98 if size == "4B" else 0.9) * gpu[0] * GIB  # 4B only just fits.
-    assert (config.use_vllm, rollouts(config)) == (True, 32 if gpu == T4 else 128)
-    assert f"vLLM gets {config.vllm_gpu_memory_utilization:.0%} of the card" in capsys.readouterr().out
+    config = (planned := plan(shape_of(name))).config
+    counted, share = count(shape_of(name), planned), config.vllm_gpu_memory_utilization * gpu[0] * GIB
+    assert share > counted.vllm + counted.rollout(config.vllm_max_model_length)
+    training = counted.training(config.per_device_train_batch_size * planned.length)
+    assert 0.89 < (share + training) / (gpu[0] * GIB) <= 0.9
+    assert (config.use_vllm, config.vllm_enable_sleep_mode, rollouts(config)) == (True, False, 32 if gpu == T4 else 128)
+    assert f"vLLM gets {config.vllm_gpu_memory_utilization:.0%} of the card." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "step"),
+    [(T4, "Qwen3.5-2B", 32), (L4, "Qwen3.5-2B", 128), ((24.5, 8), "Qwen3.5-4B", 32), ((39.4, 8), "Qwen3.5-4B", 128)],
+)
+def test_vllm_has_a_state_for_each_rollout_of_a_hybrid(gpu, name, step, card, plan):
+    card(*gpu)
+    config = (planned := plan(shape_of(name))).config
+    counted, share = count(shape_of(name), planned), config.vllm_gpu_memory_utilization * gpu[0] * GIB
+    assert (config.use_vllm, rollouts(config)) == (True, step)
+    assert share > counted.vllm + step * counted.state
+
+
+def test_vllm_sleeps_where_it_would_not_fit_beside_the_backward_pass(card, plan, capsys):
+    card(*L4)
+    config = (planned := plan(qwen("1.7B"), max_completion_length=30_000)).config
+    share = config.vllm_gpu_memory_utilization * L4[0] * GIB
+    assert (config.use_vllm, config.vllm_enable_sleep_mode) == (True, True)
+    assert 0.89 < (share + count(qwen("1.7B"), planned).trainer) / (L4[0] * GIB) <= 0.9
+    assert "sleeps while the trainer learns" in capsys.readouterr().out
+    assert not plan(qwen("1.7B"), max_completion_length=30_000, vllm_enable_sleep_mode=False).config.use_vllm
+
+
+def test_what_others_hold_of_the_card_comes_out_of_vllms_share_alone(card, plan):
+    card(*A100)
+    alone = plan(qwen("1.7B")).config
+    card(*A100, taken=20)
+    beside = plan(qwen("1.7B")).config
+    assert alone.vllm_gpu_memory_utilization - beside.vllm_gpu_memory_utilization == pytest.approx(0.25, abs=0.015)
+    assert beside.per_device_train_batch_size == alone.per_device_train_batch_size
+
+
+def test_the_batch_makes_way_for_a_share_that_the_user_sets(card, plan):
+    card(*L4)
+    planned = plan(qwen("1.7B"), vllm_gpu_memory_utilization=0.6)
+    training = count(qwen("1.7B"), planned).training(planned.config.per_device_train_batch_size * planned.length)
+    assert training < 0.3 * L4[0] * GIB
 
 
 def test_long_episodes_get_smaller_batches_and_the_same_step(card, plan):
@@ -162,9 +183,10 @@ def test_a_run_that_cannot_fit_is_refused_before_the_weights(size, settings, fix
     assert plan(qwen(size), skip_checks=["memory"], **settings).config.use_vllm
 
 
-def test_a_model_that_fits_only_once_goes_on_without_vllm(card, plan, capsys):
-    card(*T4)
-    assert not plan(qwen("4B")).config.use_vllm
+@pytest.mark.parametrize(("gpu", "name"), [(T4, "Qwen3-4B"), (L4, "Qwen3.5-4B"), (A100, "Qwen3-30B-A3B")])
+def test_a_model_that_fits_only_once_goes_on_without_vllm(gpu, name, card, plan, capsys):
+    card(*gpu)
+    assert not plan(shape_of(name)).config.use_vllm
     assert "vLLM cannot start" in capsys.readouterr().out
 
 
