@@ -5,7 +5,6 @@ import sys
 import types
 
 import pytest
-from trl import GRPOConfig
 
 import agentenv_trl
 from agentenv_trl.core.settings import Settings
@@ -32,9 +31,9 @@ def test_a_question_file_a_calculator_and_a_grader_train_in_ten_lines(tmp_path, 
     (tmp_path / "questions.jsonl").write_text('{"question": "What is 6 * 7?", "answer": "#### 42"}\n')
     tiny_model(tokenizer := tiny_tokenizer()).save_pretrained("tiny")
     tokenizer.save_pretrained("tiny")
-    on_a_cpu = '"tiny", args=GRPOConfig(use_cpu=True, max_steps=1, max_completion_length=8)'
-    exec(source.replace('"Qwen/Qwen3-1.7B"', on_a_cpu), names := {"GRPOConfig": GRPOConfig})
-    assert (names["env"].counts["episodes"], names["env"].counts["unscored"]) == (8, 0)
+    on_a_cpu = '"tiny", use_cpu=True, max_steps=1, max_completion_length=8'
+    exec(source.replace('"Qwen/Qwen3-1.7B"', on_a_cpu), names := {})
+    assert (names["run"].summary["steps"], names["env"].counts["unscored"]) == (1, 0)
 
 
 @pytest.mark.parametrize(
