@@ -110,8 +110,10 @@ class Client:
         """Whether requests still carry this field, which is so until the server refuses it."""
         return field not in self._refused
 
-    async def complete(self, request: dict[str, Any], also_optional: Sequence[str] = ()) -> dict[str, Any]:
-        """Get a chat completion. If the server refuses a field that we can do without, ask again without it."""
+    async def complete(
+        self, request: dict[str, Any], also_optional: Sequence[str] = (), path: str = "chat/completions"
+    ) -> dict[str, Any]:
+        """Get a completion. If the server refuses a field that we can do without, ask again without it."""
         optional = [*(field for field, value in _NEUTRAL.items() if request.get(field) == value), *_OPTIONAL]
         optional += also_optional
         while True:
@@ -119,7 +121,7 @@ class Client:
             body = {field: value for field, value in request.items() if field not in left_out}
             if "max_tokens" in request and "max_tokens" in left_out:
                 body["max_completion_tokens"] = request["max_tokens"]
-            response = await self._send_with_retries(body)
+            response = await self._send_with_retries(path, body)
             if response.status_code not in _REFUSALS:
                 if (problem := _reported_failure(content := self._json(response))) is None:
                     return content
@@ -134,20 +136,20 @@ class Client:
                 raise self._error(response)
             self._refused.add(named[0])
 
-    async def _send_with_retries(self, body: dict[str, Any]) -> Any:
+    async def _send_with_retries(self, path: str, body: dict[str, Any]) -> Any:
         retrying = _retrying(
             retry=retry_if_exception_type((SetupError, WorldError)) | retry_if_result(_has_failed),
             stop=stop_after_attempt(self._retries + 1),
             wait=lambda state: min(_pause(state), _LONGEST_PAUSE),
         )
-        return await retrying(self._send_when_allowed, body)
+        return await retrying(self._send_when_allowed, path, body)
 
-    async def _send_when_allowed(self, body: dict[str, Any]) -> Any:
+    async def _send_when_allowed(self, path: str, body: dict[str, Any]) -> Any:
         """Wait out a rate limit. That uses up none of the retries."""
         retrying = _retrying(
             retry=retry_if_result(_is_rate_limit), stop=self._has_waited_too_long, wait=_pause, before_sleep=self._warn
         )
-        response: Any = await retrying(self._send, "chat/completions", body)
+        response: Any = await retrying(self._send, path, body)
         if response.status_code != 429:
             self._answered_at = time.monotonic()
         return response

@@ -1,7 +1,8 @@
 """All that we know of the inside of `GRPOTrainer`. When TRL changes, this file and `trl_helpers.py` change with it.
 
-The parts, in order: the contract that is checked at start-up, TRL's batches, its scoring of tokens, its vLLM, and a
-subclass that turns its private methods into hooks. None of TRL's methods is copied, and no class is patched.
+The parts, in order: the contract that is checked at start-up, TRL's batches, its scoring of tokens, its kernels
+for distillation, its vLLM, and a subclass that turns its private methods into hooks. None of TRL's methods is copied,
+and no class is patched.
 
 What TRL returns is checked at run time as well. What a user's override returns is the user's own business.
 """
@@ -23,6 +24,7 @@ from trl import GRPOTrainer
 
 from agentenv_trl.chat.tokens import Tokens, Tools
 from agentenv_trl.core.content import Messages
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.trl.distributed import own_rows, prepare_to_train, while_evaluating
 from agentenv_trl.utils import trl_helpers
 from agentenv_trl.utils.attributes import replaced
@@ -67,6 +69,7 @@ METHODS = {
         "tool_images",
     ),
     "_calculate_rewards": Method("inputs prompts completions completion_ids_list", uses="reward_funcs"),
+    "_save_checkpoint": Method("model trial"),
     "compute_loss": Method("model inputs", uses="_compute_loss"),
     "_compute_loss": Method(
         "model inputs", uses="_get_per_token_logps_and_entropies compute_aux_loss tool_mask num_items_in_batch"
@@ -318,6 +321,11 @@ class TRLScorer:
         """Whether TRL asks for the auxiliary loss of a mixture of experts."""
         return bool(self.options.get("compute_aux_loss"))
 
+    @property
+    def image_inputs(self) -> dict[str, Any]:
+        """The tensors that the model is given for its images."""
+        return {name: each for name in _IMAGE_COLUMNS if torch.is_tensor(each := self.options.get(name))}
+
     def with_images(self, inputs: Mapping[str, Any], images: int, rows: int) -> Self:
         """For one forward pass. The processor's `inputs` for its rows take the place of the images that TRL found."""
         options = {name: value for name, value in self.options.items() if name not in _IMAGE_COLUMNS}
@@ -337,6 +345,76 @@ def score_targets(
     output = model(**inputs, shift_labels=targets, fused_lm_head=True, **support, **routers)
     _expect(_has_shape(output.log_probs, *targets.shape), "add_fused_lm_head", "give a log-probability for each target")
     return output.log_probs, output.entropy, output.aux_loss if balances_experts else None
+
+
+# Distillation
+
+_VOCABULARY_CHUNK = 32_768
+
+
+class OutputLayer(NamedTuple):
+    """What TRL's kernels need to make a model's logits from its hidden states, a few at a time."""
+
+    weight: Any
+    bias: Any
+    scale: float
+    softcap: float | None
+    vocab_size: int
+
+    @classmethod
+    def of(cls, model: Any) -> "OutputLayer":
+        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        if hasattr(layer, "base_layer"):
+            raise SetupError("Distillation cannot use a model with an adapter on `lm_head`. Merge that adapter first.")
+        # Each family has its own name for the factor. These are the ones that TRL's own output layer reads.
+        factors = [getattr(config, name, None) for name in ("logit_scale", "output_multiplier", "lm_head_multiplier")]
+        if divisor := getattr(config, "logits_scaling", None):
+            factors.append(divisor if config.model_type == "hyperclovax" else 1 / divisor)
+        scale = next((factor for factor in factors if factor is not None), 1.0)
+        # FSDP may hold the layer in shards.
+        weight, bias = (
+            each.full_tensor() if hasattr(each, "full_tensor") else each for each in (layer.weight, layer.bias)
+        )
+        return cls(weight, bias, scale, getattr(config, "final_logit_softcapping", None), layer.out_features)
+
+    def cut_to(self, vocab_size: int) -> "OutputLayer":
+        if vocab_size >= self.vocab_size:
+            return self
+        if not self.weight.numel():
+            raise SetupError("Under ZeRO-3, the teacher's output layer must have the same size as the student's.")
+        return self._replace(
+            weight=self.weight[:vocab_size], bias=None if self.bias is None else self.bias[:vocab_size]
+        )
+
+    def logprobs(self, states: Any, ids: Any) -> Any:
+        """Of several ids for each hidden state, with -1 as padding, at a temperature of 1."""
+        layer = (states.to(self.weight.device), self.weight, self.bias, ids[:, 0].clamp(min=0), 1.0, _VOCABULARY_CHUNK)
+        return trl_helpers.load("ChunkedLogProbFunction").apply(*layer, self.softcap, self.scale, (), None, ids)[5]
+
+
+def reverse_kl(
+    states: Any, student: OutputLayer, teachers_states: Any, teacher: OutputLayer, mask: Any, temperature: float
+) -> Any:
+    """The sum over the hidden states that `mask` marks, as `DistillationTrainer` computes it with `beta=1`."""
+    # Models of one family pad their output layers to different sizes, with rows that stand for no token.
+    student, teacher, device = (
+        student.cut_to(teacher.vocab_size),
+        teacher.cut_to(student.vocab_size),
+        student.weight.device,
+    )
+    total, *_ = trl_helpers.load("_chunked_divergence_loss")(
+        *(states.to(device), teachers_states.to(device), student.weight, teacher.weight, mask.to(device), 1.0, 1),
+        *(student.bias, teacher.bias, student.scale, teacher.scale, student.softcap, teacher.softcap, temperature),
+    )
+    return total
+
+
+def prepare_frozen(trainer: Any, model: Any) -> Any:
+    """Put a model that takes no steps on the trainer's devices, as TRL does its reference model."""
+    if trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled:
+        prepare = "prepare_deepspeed" if trainer.is_deepspeed_enabled else "prepare_fsdp"
+        return trl_helpers.load(prepare)(model, trainer.accelerator)
+    return model if getattr(model, "hf_device_map", None) else model.to(trainer.accelerator.device)
 
 
 # vLLM
@@ -590,6 +668,10 @@ class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
         """What the model is shown in this row of the batch that is being played, and what it can call."""
         shown = self._env_tools[self._batch_environments[index]] if self.environments else self.tools
         return shown, self._sync_tool_dicts[index] | self._async_tool_dicts[index] if self.tools else {}
+
+    def _save_last_step(self) -> None:
+        """Write a checkpoint. The weights and the optimizer are still those of the last whole step."""
+        self._save_checkpoint(self.model_wrapped, trial=None)
 
     def _metrics_of(self, training: bool) -> Metrics:
         metrics: Metrics = self._metrics["train" if training else "eval"]

@@ -55,8 +55,8 @@ class _Scored(NamedTuple):
 class Advisor(TrainerCallback):  # type: ignore[misc]
     """Every rank is told of all ranks' rollouts, and only the one that `speaks` logs."""
 
-    def __init__(self, speaks: bool) -> None:
-        self._speaks = speaks
+    def __init__(self, speaks: bool, has_teacher: bool = False) -> None:
+        self._speaks, self._has_teacher = speaks, has_teacher
         self._said: set[str] = set()
         self._batch: Sequence[RolloutFacts] = ()
         self._useless_groups: list[list[_Scored]] = []
@@ -78,7 +78,10 @@ class Advisor(TrainerCallback):  # type: ignore[misc]
             [each for each in rollouts[start : start + group_size] if not math.isnan(each.reward)]
             for start in range(0, len(rollouts), group_size)
         ]
-        if any(_rewards_differ(group) and any(each.carries_loss for each in group) for group in groups):
+        if any(
+            (self._has_teacher or _rewards_differ(group)) and any(each.carries_loss for each in group)
+            for group in groups
+        ):
             self._has_learned, self._useless_groups = True, []
         elif _NO_SIGNAL not in self._said:
             self._useless_groups += groups
@@ -104,7 +107,10 @@ class Advisor(TrainerCallback):  # type: ignore[misc]
         else:
             is_constant = len({each.reward for each in rollouts}) == 1
             seen = f"Every rollout earned {rollouts[0].reward:g}" if is_constant else "Each group's rewards were equal"
-            fix = "Check that the score depends on the moves. Then give a warm start, partial credit or easier tasks."
+            fix = (
+                "Check that the score depends on the moves. Then give the model a teacher, with `--teacher` or "
+                "`teacher=`, or give partial credit or easier tasks."
+            )
             why = f"{seen}. {fix}"
         self.say(_NO_SIGNAL, len(groups), why)
 

@@ -16,6 +16,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.signatures import is_reserved
 from agentenv_trl.env.factory import suite_of
 from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.trl.distillation.loss import require_distillable
 
 
 def check_rollouts(given: dict[str, Any], sampler: str) -> None:
@@ -48,15 +49,29 @@ def check_rewards(given: dict[str, Any], world_weight: float, turn_advantages: b
         )
 
 
-def checked_processing_class(given: dict[str, Any]) -> Any:
-    """Refuse an unusable chat template. A result of `None` leaves the choice of a processor to TRL."""
-    model, args, processing_class = given["model"], given.get("args"), given.get("processing_class")
-    candidate = processing_class or AutoTokenizer.from_pretrained(
+def check_teacher(given: dict[str, Any], teacher: Any, teacher_weight: float) -> None:
+    if not (isinstance(teacher_weight, int | float) and 0 <= teacher_weight < math.inf):
+        raise SetupError(f"`teacher_weight` must be a finite number that is not negative, not {teacher_weight!r}.")
+    if teacher is not None and teacher is given["model"] and not isinstance(teacher, str):
+        raise SetupError("The teacher is the student's own model, from which it can learn nothing. Pass another.")
+    if teacher is not None:
+        processing_class = _processing_class(given)
+        require_distillable(teacher, getattr(processing_class, "tokenizer", processing_class))
+
+
+def _processing_class(given: dict[str, Any]) -> Any:
+    model, args = given["model"], given.get("args")
+    return given.get("processing_class") or AutoTokenizer.from_pretrained(
         model if isinstance(model, str) else model.config.name_or_path,
         revision=(getattr(args, "model_init_kwargs", None) or {}).get("revision"),
         trust_remote_code=getattr(args, "trust_remote_code", False),
         padding_side="left",
     )
+
+
+def checked_processing_class(given: dict[str, Any]) -> Any:
+    """Refuse an unusable chat template. A result of `None` leaves the choice of a processor to TRL."""
+    args, processing_class, candidate = given.get("args"), given.get("processing_class"), _processing_class(given)
     has_tools = offers_tools(given)
     may_call = has_tools or any(suite.is_agent for suite in suites_in(given))
     if may_call and isinstance(candidate, ProcessorMixin) and not has_tool_template(candidate):

@@ -7,7 +7,7 @@ import inspect
 import time
 from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -29,6 +29,9 @@ from agentenv_trl.trl import arguments
 from agentenv_trl.trl.adapter import Batch, Example, GRPOAdapter, Handover, TokenScores, TRLScorer, check_trl
 from agentenv_trl.trl.advantages import Round, TurnRewards, by_turn, rank_rewards
 from agentenv_trl.trl.advice import Advisor, RolloutFacts
+from agentenv_trl.trl.distillation.local import TEACHER_ADAPTER
+from agentenv_trl.trl.distillation.loss import Distiller
+from agentenv_trl.trl.distillation.teacher import TeacherError
 from agentenv_trl.trl.distributed import on_any_rank, own_rows
 from agentenv_trl.trl.generation import SamplerFactory, TRLSampler, configure_stops
 from agentenv_trl.trl.learning.layout import Layout, RowImages, Scorers, as_row, max_segments
@@ -61,6 +64,9 @@ class AgentGRPOTrainer(GRPOAdapter):
             a multiple of its size.
         world_weight: The weight of the world's own reward, beside the `reward_weights` of `reward_funcs`.
         turn_advantages: Give each turn's tokens the advantage of the reward from that turn on.
+        teacher: A model with the student's tokens, its name or folder, or the URL of its vLLM server. The loss gains
+            the reverse KL to it at each token that carries loss, so even a group that all fails teaches.
+        teacher_weight: The weight of that divergence. With `world_weight=0`, it is the whole loss.
     """
 
     reward_funcs: list[Any]
@@ -79,6 +85,8 @@ class AgentGRPOTrainer(GRPOAdapter):
         refill: float = 0,
         world_weight: float = 1.0,
         turn_advantages: bool = False,
+        teacher: Any = None,
+        teacher_weight: float = 1.0,
         **kwargs: Any,
     ) -> None:
         check_trl()
@@ -86,6 +94,7 @@ class AgentGRPOTrainer(GRPOAdapter):
         arguments.check_rollouts(given, sampler)
         arguments.check_task_selection(given, adaptive_sampling, refill)
         arguments.check_rewards(given, world_weight, turn_advantages)
+        arguments.check_teacher(given, teacher, teacher_weight)
         for suite in arguments.suites_in(given):
             suite.prepare(afresh=True)
         processor = given.get("processing_class") if isinstance(given.get("processing_class"), ProcessorMixin) else None
@@ -113,8 +122,12 @@ class AgentGRPOTrainer(GRPOAdapter):
         configure_stops(self, self._renderer)
         self._samplers = SamplerFactory()
         self._vllm_met_images = False
+        self.teacher_weight = teacher_weight
+        if teacher is not None and (override := self._override_of("loss")):
+            raise SetupError(f"A `teacher` adds to TRL's own loss, and {override}. Leave out one of the two.")
+        self._distiller = Distiller(teacher, self) if teacher is not None and teacher_weight else None
         self._log = RunLog(self._metrics_of(training=True))
-        self._advisor = Advisor(speaks=self.accelerator.is_main_process)
+        self._advisor = Advisor(speaks=self.accelerator.is_main_process, has_teacher=self._distiller is not None)
         self.add_callback(self._log)
         self.add_callback(self._advisor)
         self._layout = Layout()
@@ -129,7 +142,23 @@ class AgentGRPOTrainer(GRPOAdapter):
         """Where TRL has only the tokenizer, it would not save the processor, without which the model cannot see."""
         if self.args.should_save and self.vision.is_in_use:
             self.vision.processor.save_pretrained(output_dir or self.args.output_dir)
-        super().save_model(output_dir, **kwargs)
+        model = self.accelerator.unwrap_model(self.model)
+        if TEACHER_ADAPTER not in (adapters := getattr(model, "peft_config", {})):
+            super().save_model(output_dir, **kwargs)
+            return
+        own = [name for name in adapters if name != TEACHER_ADAPTER]
+        with replaced(model, save_pretrained=partial(model.save_pretrained, selected_adapters=own)):
+            super().save_model(output_dir, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        except TeacherError as error:
+            if not self.state.global_step:
+                raise
+            self._save_last_step()
+            saved = f"Step {self.state.global_step} is saved in {self.args.output_dir}. Mend the teacher, and resume."
+            raise TeacherError(f"{error}\n{saved}") from None
 
     @property
     def evaluated(self) -> list[Result]:
@@ -302,10 +331,12 @@ class AgentGRPOTrainer(GRPOAdapter):
         """This is `None` where the fast learning step is off altogether."""
         if not self.fast_learning:
             return None
+        if self._distiller:
+            self._distiller.teacher.share_prefixes(self._advisor.say)
         return choose_scorer(self, self._trl_scorer(), self._override_of("loss"), self._advisor.say)
 
     def _skips_rollouts(self) -> bool:
-        if self._scorer is None or not self.model.training:
+        if self._scorer is None or self._distiller or not self.model.training:
             return False
         if reason := self._override_of("micro-batches") or why_every_rollout_counts(self):
             self._advisor.say(f"Learning also from groups with equal rewards, because {reason}.")
@@ -326,13 +357,20 @@ class AgentGRPOTrainer(GRPOAdapter):
             if self._scorer and self.is_deepspeed_enabled:  # DeepSpeed counts the passes, and needs gradients in each.
                 return self._scorer.zero_loss(model)
             return torch.zeros((), device=self.accelerator.device, requires_grad=True)
-        with replaced(self, _layout=Layout.of(batch, only_loss_tokens=bool(self._scorer and batch.can_split))):
-            return trl_loss()
+        distiller = self._distiller if self.model.training else None
+        with replaced(self, _layout=Layout.of(batch, bool(self._scorer and batch.can_split), bool(distiller))):
+            return distiller.add_to(trl_loss, batch, self._metrics_of(training=True)) if distiller else trl_loss()
 
     def _score_tokens(
         self, model: Any, input_ids: Any, attention_mask: Any, width: int, rows: int | None, trl_scorer: TRLScorer
     ) -> TokenScores:
         if self._layout.is_plain:
             return trl_scorer(model, input_ids, attention_mask, width, rows)
-        scorers = Scorers(trl_scorer, self._scorer, self.vision, self._collate.pad_id)
+        scorers = Scorers(
+            trl_scorer,
+            self._scorer,
+            self.vision,
+            self._collate.pad_id,
+            self._distiller.score if self._distiller else None,
+        )
         return self._layout.score(scorers, model, input_ids, attention_mask, width, rows or len(input_ids))

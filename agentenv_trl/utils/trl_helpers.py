@@ -18,6 +18,16 @@ TESTED_VERSION = "1.20.0"
 HELPERS = {
     "pad": ("trainer.utils", "tensors padding_value padding_side pad_to_multiple_of"),
     "nanstd": ("trainer.utils", "tensor dim keepdim"),
+    "use_adapter": ("trainer.utils", "model adapter_name"),
+    "prepare_deepspeed": ("models.utils", "model accelerator"),
+    "prepare_fsdp": ("models.utils", "model accelerator"),
+    "ChunkedLogProbFunction": ("kernels.chunked_logprob", ""),
+    "_chunked_divergence_loss": (
+        "trainer.distillation_trainer",
+        "student_hidden_states teacher_hidden_states student_lm_head_weight teacher_lm_head_weight completion_mask "
+        "beta num_items_in_batch student_lm_head_bias teacher_lm_head_bias student_logit_scale teacher_logit_scale "
+        "student_final_logit_softcapping teacher_final_logit_softcapping temperature",
+    ),
     "create_model_from_path": ("trainer.utils", "model_id architecture"),
     "extract_logprobs": ("generation.vllm_generation", "all_outputs"),
     "VLLMGeneration": ("generation.vllm_generation", ""),

@@ -63,6 +63,8 @@ class Scorers(NamedTuple):
     fast: LossTokenScorer | None
     vision: Vision
     pad_id: int
+    distilling: Callable[..., TokenScores] | None
+    """Takes one of the other scorers and its images' inputs, and then that scorer's own arguments."""
 
 
 @dataclass(frozen=True)
@@ -73,17 +75,20 @@ class Layout:
     images: list[RowImages] | None = None
     loss_mask: Any = None
     """If this is set, only the tokens that it marks are scored."""
+    taught: Any = None
+    """If this is set, the tokens that it marks are compared with the teacher's."""
 
     @classmethod
-    def of(cls, batch: Batch, only_loss_tokens: bool) -> Self:
-        return cls(batch.own("segment_labels"), batch.own("row_images"), batch.loss_mask if only_loss_tokens else None)
+    def of(cls, batch: Batch, only_loss_tokens: bool, is_taught: bool) -> Self:
+        masks = (batch.loss_mask if is_needed else None for is_needed in (only_loss_tokens, is_taught))
+        return cls(batch.own("segment_labels"), batch.own("row_images"), *masks)
 
     def stored_in(self, batch: Batch) -> Batch:
         return batch.with_own("segment_labels", self.segment_labels).with_own("row_images", self.images)
 
     @property
     def is_plain(self) -> bool:
-        return self.segment_labels is None and self.images is None and self.loss_mask is None
+        return all(each is None for each in vars(self).values())
 
     def without_contexts(self, completions: list[list[int]]) -> list[list[int]]:
         """The completions' ids, without those of the history that a later segment reads again."""
@@ -100,7 +105,7 @@ class Layout:
         """Each chunk of `rows` is scored in one call, as TRL would, since sharded ranks must make the same calls."""
         if self.images is not None:  # A completion that TRL has masked is left out, with its images and their tokens.
             input_ids = input_ids.masked_fill(attention_mask == 0, scorers.pad_id)
-        per_token = {"loss_mask": self.loss_mask, "candidates": scorers.trl.candidates}
+        per_token = {"loss_mask": self.loss_mask, "taught": self.taught, "candidates": scorers.trl.candidates}
         chunks = []
         for chunk in (slice(start, start + rows) for start in range(0, len(input_ids), rows)):
             ids, attended = input_ids[chunk], attention_mask[chunk]
@@ -116,17 +121,23 @@ class Layout:
 
     def _scorer(self, scorers: Scorers, chunk: slice, is_whole: Any) -> Callable[..., TokenScores]:
         """`is_whole` marks the rows of the chunk whose completions TRL has not masked."""
+
+        def taught(score: Callable[..., TokenScores], images: dict[str, Any]) -> Callable[..., TokenScores]:
+            return (
+                partial(scorers.distilling, score, images) if scorers.distilling and self.taught is not None else score
+            )
+
         if scorers.fast and self.loss_mask is not None:
-            return partial(scorers.fast.score, balances_experts=scorers.trl.balances_experts)
+            return taught(partial(scorers.fast.score, balances_experts=scorers.trl.balances_experts), {})
         if self.images is None:
-            return scorers.trl
+            return taught(scorers.trl, {})
         pairs = zip(self.images[chunk], is_whole.tolist(), strict=True)
         images = [row.all if whole else row.prompt for row, whole in pairs]
 
         def score_with_images(model: Any, input_ids: Any, *args: Any, **masks: Any) -> TokenScores:
             inputs = scorers.vision.inputs_on_device(input_ids, images)
             score = scorers.trl.with_images(inputs, sum(map(len, images)), len(input_ids))
-            return score(model, input_ids, *args, **masks)
+            return taught(score, score.image_inputs)(model, input_ids, *args, **masks)
 
         return score_with_images
 

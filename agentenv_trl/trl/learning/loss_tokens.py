@@ -4,9 +4,10 @@ The output layer stays TRL's own, with its temperature and its sampling mask. It
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,13 +22,35 @@ from agentenv_trl.utils.attributes import replaced
 ALL_OFF = "Learning as TRL does, from every token, because {}."
 
 
+class Targets(NamedTuple):
+    """The tokens that carry loss, in order. If none does, one stands in, since the backward pass needs a graph."""
+
+    rows: Any
+    columns: Any
+    """Their places in the completions."""
+    places: Any
+    """Their places in the whole rows."""
+    is_real: Any
+
+    @classmethod
+    def of(cls, attention_mask: Any, loss_mask: Any) -> "Targets":
+        start = attention_mask.size(1) - loss_mask.size(1)
+        wanted = (loss_mask > 0) & attention_mask[:, start:].bool()
+        rows, columns = wanted.nonzero(as_tuple=True)
+        if not len(rows):
+            rows = columns = rows.new_zeros(1)
+        return cls(rows, columns, columns + start, wanted[rows, columns])
+
+
 class LossTokenScorer:
     """With `shares_prefixes`, it also runs the rows as a tree of their prefixes."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, model: Any) -> None:
         self.shares_prefixes = False
         self._accelerator = trainer.accelerator
-        self._implementation: str = trainer.model.config.get_text_config()._attn_implementation
+        self._implementation: str = (
+            _language_model(self._accelerator, model).config.get_text_config()._attn_implementation
+        )
         # One more call of a recurrent layer costs a CPU as much as a few tokens, and a GPU as much as many. Sharded
         # ranks must make the same calls, so they make one.
         self._spare_tokens = math.inf if is_sharded(trainer) else 64 if trainer.args.device.type == "cpu" else 4096
@@ -55,68 +78,102 @@ class LossTokenScorer:
         balances_experts: bool = False,
     ) -> TokenScores:
         """The figures of the last `width` tokens of each row. They are 0 for a token that carries no loss."""
-        included = attention_mask.bool()
-        wanted = (loss_mask > 0) & included[:, -width:]
-        rows, columns = wanted.nonzero(as_tuple=True)
-        if not len(rows):  # The backward pass still needs a graph.
-            rows = columns = rows.new_zeros(1)
-            candidates = None
-        places = columns + input_ids.size(1) - width
-        targets = input_ids[rows, places][None]
-        candidates = None if candidates is None else candidates[rows, columns][None]
-        language_model = self._language_model(model)
+        targets = Targets.of(attention_mask, loss_mask[:, :width])
+        rows, columns, places, is_real = targets
+        candidates = candidates[rows, columns][None] if candidates is not None and is_real.any() else None
+        with self._keeping(model, input_ids, attention_mask, targets, reads_all=balances_experts) as inputs:
+            scores = score_targets(model, inputs, input_ids[rows, places][None], candidates, balances_experts)
+
+        def in_place(figure: Any) -> Any:
+            return figure.new_zeros(len(input_ids), width).index_put((rows, columns), figure[0] * is_real)
+
+        logprobs, entropies, balancing_loss = scores
+        return in_place(logprobs), None if entropies is None else in_place(entropies), balancing_loss
+
+    def hidden_states(
+        self, model: Any, input_ids: Any, attention_mask: Any, targets: Targets, images: Mapping[str, Any]
+    ) -> Any:
+        """The last hidden state that predicts each target. `images` are the model's inputs for them."""
+        kept = []
+        with (
+            replaced(self, shares_prefixes=self.shares_prefixes and not images),
+            self._keeping(model, input_ids, attention_mask, targets) as inputs,
+            backbone(self._accelerator, model).register_forward_hook(
+                lambda *call: kept.append(call[-1].last_hidden_state)
+            ),
+        ):
+            model(**inputs, **images, use_cache=False, logits_to_keep=input_ids.new_zeros(1))
+        return kept[0][0]
+
+    @contextmanager
+    def _keeping(
+        self, model: Any, input_ids: Any, attention_mask: Any, targets: Targets, reads_all: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """Gives the inputs for one call of the model, whose output layer then gets a hidden state for each target."""
+        rows, places = targets.rows, targets.places
         with ExitStack() as until_forward:
             until_done = self._until_backward if torch.is_grad_enabled() else until_forward
             if self.shares_prefixes and until_done is not None:
-                if not balances_experts:  # That loss counts every token, and the rest need none after the last target.
+                included = attention_mask.bool()
+                if not reads_all:
                     ends = places.new_zeros(len(input_ids)).scatter_reduce(0, rows, places, "amax")
                     included = included & (torch.arange(input_ids.size(1), device=ends.device) < ends[:, None])
                 tree = PrefixTree(input_ids, included, self._implementation, self._spare_tokens)
                 inputs = {"input_ids": tree.input_ids, "position_ids": tree.position_ids, "mixing": tree}
-                hook, self._windows = _keeping(tree.nodes[rows, places - 1], tree.occurrences), tree.windows
-                until_done.enter_context(TokenMixers(language_model).taken_over())
+                hook, self._windows = _selecting(tree.nodes[rows, places - 1], tree.occurrences), tree.windows
+                until_done.enter_context(TokenMixers(_language_model(self._accelerator, model)).taken_over())
             else:
                 inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
-                hook = _keeping(rows * input_ids.size(1) + places - 1)
-            until_forward.enter_context(language_model.base_model.register_forward_hook(hook))
+                hook = _selecting(rows * input_ids.size(1) + places - 1)
+            until_forward.enter_context(backbone(self._accelerator, model).register_forward_hook(hook, prepend=True))
             with self._accelerator.autocast():
-                logprobs, entropies, balancing_loss = score_targets(
-                    model, inputs, targets, candidates, balances_experts
-                )
-
-        def in_place(figure: Any) -> Any:
-            return figure.new_zeros(wanted.shape).index_put((rows, columns), figure[0]) * wanted
-
-        return in_place(logprobs), None if entropies is None else in_place(entropies), balancing_loss
+                yield inputs
 
     def zero_loss(self, model: Any) -> Any:
         """A loss of 0 that has gone through the model, on as few tokens as can."""
         ones = torch.ones(1, 3, dtype=torch.long, device=self._accelerator.device)
         return self.score(model, ones, ones, 1, loss_mask=ones[:, :1])[0].sum() * 0
 
-    def _language_model(self, model: Any) -> Any:
-        unwrapped = self._accelerator.unwrap_model(model)
-        return unwrapped.get_base_model() if hasattr(unwrapped, "get_base_model") else unwrapped
-
     def why_wrong(self, model: Any, trl_scorer: TRLScorer) -> str | None:
-        """Score a few rows that share prefixes, beside TRL's own way, and say what went wrong."""
+        """Score a few rows beside TRL's own way, and say what went wrong."""
+
+        def ours(input_ids: Any, attention_mask: Any, mask: Any) -> Any:
+            return self.score(model, input_ids, attention_mask, mask.size(1), loss_mask=mask)[0][mask.bool()]
+
+        def trls(input_ids: Any, attention_mask: Any, mask: Any) -> Any:
+            return trl_scorer(model, input_ids, attention_mask, mask.size(1))[0][mask.bool()]
+
+        return self._trial(model, ours, trls)
+
+    def why_no_tree(self, model: Any) -> str | None:
+        """The same for `hidden_states`, with shared prefixes beside without."""
+
+        def states(shares_prefixes: bool, input_ids: Any, attention_mask: Any, mask: Any) -> Any:
+            with replaced(self, shares_prefixes=shares_prefixes):
+                return self.hidden_states(
+                    model, input_ids, attention_mask, Targets.of(attention_mask, mask), {}
+                ).float()
+
+        with replaced(self, shares_prefixes=True):
+            return why_batches_matter(model) or self._trial(model, partial(states, True), partial(states, False))
+
+    def _trial(self, model: Any, ours: Callable[..., Any], plain: Callable[..., Any]) -> str | None:
         input_ids = torch.arange(10, 34, device=self._accelerator.device).repeat(3, 1)
         input_ids[1, 12:] += 20
         input_ids[2] = input_ids[2].flip(0)
-        attention_mask, width = torch.ones_like(input_ids), 16
+        attention_mask = torch.ones_like(input_ids)
         attention_mask[2, :3] = attention_mask[1, -2:] = 0
-        loss_mask = attention_mask[:, -width:]
-        with evaluation_mode(model):
-            expected = trl_scorer(model, input_ids, attention_mask, width)[0][loss_mask.bool()]
+        rows = input_ids, attention_mask, attention_mask[:, -16:]
+        # With no tokens to spare, even these few rows take a recurrent layer through several stages.
+        spare_tokens = self._spare_tokens if math.isinf(self._spare_tokens) else 0
+        with evaluation_mode(model), replaced(self, _spare_tokens=spare_tokens):
+            expected = plain(*rows)
             try:
                 if self.shares_prefixes:
-                    TokenMixers(self._language_model(model)).require_known_layers()
-                # With no tokens to spare, even these few rows take a recurrent layer through several stages.
-                with replaced(self, _spare_tokens=self._spare_tokens if math.isinf(self._spare_tokens) else 0):
-                    scores = self.score(model, input_ids, attention_mask, width, loss_mask=loss_mask)
-                found = scores[0][loss_mask.bool()]
+                    (mixers := TokenMixers(_language_model(self._accelerator, model))).require_known_layers()
+                found = ours(*rows)
                 if self.shares_prefixes:
-                    TokenMixers(self._language_model(model)).require_same_windows(self._windows)
+                    mixers.require_same_windows(self._windows)
             except Exception as error:
                 return f"this model does not allow it ({error})"
         is_exact = model.dtype == torch.float32 and self._accelerator.mixed_precision == "no"
@@ -126,7 +183,17 @@ class LossTokenScorer:
         return None if (found - expected).norm() <= allowed else "this model's results would differ from TRL's"
 
 
-def _keeping(sources: torch.Tensor, occurrences: torch.Tensor | None = None) -> Callable[..., None]:
+def _language_model(accelerator: Any, model: Any) -> Any:
+    unwrapped = accelerator.unwrap_model(model)
+    return unwrapped.get_base_model() if hasattr(unwrapped, "get_base_model") else unwrapped
+
+
+def backbone(accelerator: Any, model: Any) -> Any:
+    """The model without its wrappers and its output layer."""
+    return _language_model(accelerator, model).base_model
+
+
+def _selecting(sources: torch.Tensor, occurrences: torch.Tensor | None = None) -> Callable[..., None]:
     """A hook that keeps the hidden states at `sources`. A tree's node counts for the routers as often as it occurs."""
 
     def hook(module: Any, arguments: Any, output: Any) -> None:
@@ -146,12 +213,12 @@ def choose_scorer(
 
     `override` says how the user has changed the loss, if they have.
     """
-    scorer = LossTokenScorer(trainer)
+    scorer = LossTokenScorer(trainer, trainer.model)
     if reason := override or _why_not_at_all(trainer) or on_any_rank(scorer.why_wrong(trainer.model, trl_scorer)):
         say(ALL_OFF.format(reason))
         return None
     scorer.shares_prefixes = True
-    if reason := why_batches_matter(trainer) or on_any_rank(scorer.why_wrong(trainer.model, trl_scorer)):
+    if reason := why_batches_matter(trainer.model) or on_any_rank(scorer.why_wrong(trainer.model, trl_scorer)):
         say(f"Computing a shared prompt again for each rollout, because {reason}.")
         scorer.shares_prefixes = False
     return scorer

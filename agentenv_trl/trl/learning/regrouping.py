@@ -42,12 +42,12 @@ def why_rollouts_must_stay(trainer: Any) -> str | None:
         return "`top_entropy_quantile` ranks their tokens too"
     if trainer.loss_type not in DIVISORS:
         return f"the loss type {trainer.loss_type!r} is new to this package"
-    return why_batches_matter(trainer)
+    return why_batches_matter(trainer.model)
 
 
-def why_batches_matter(trainer: Any) -> str | None:
+def why_batches_matter(model: Any) -> str | None:
     """Why a row's scores depend on the other rows of its forward pass, if they do."""
-    rope = getattr(trainer.model.config.get_text_config(), "rope_parameters", None) or {}
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
     kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
     return "the model's positions depend on the batch's longest row" if kinds & {"longrope", "dynamic"} else None
 
