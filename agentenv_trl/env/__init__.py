@@ -239,7 +239,7 @@ class AgentEnv:
             )
         other, writer = copy.copy(self), None if trace_dir is None else TraceWriter(trace_dir)
         other.suites = [suite.renamed(suite.prefix, writer) for suite in self.suites]
-        for cached in ("_catalog", "factory"):
+        for cached in ("_catalog", "factory", "sync_factory"):
             vars(other).pop(cached, None)
         return other
 
@@ -300,11 +300,22 @@ class AgentEnv:
     @cached_property
     def factory(self) -> Any:
         """For `environment_factory`: one class, or a dict of classes if tasks differ in their tools."""
+        return self._factory(is_sync=False)
+
+    @cached_property
+    def sync_factory(self) -> Any:
+        """`factory` for TRL's `DistillationTrainer`, which refuses async tools.
+
+        `GRPOTrainer` overlaps only the tools that this trainer refuses, so one class cannot serve both.
+        """
+        return self._factory(is_sync=True)
+
+    def _factory(self, is_sync: bool) -> Any:
         for suite in self.suites:  # A trainer is about to load its model.
             if not isinstance(suite, AgentSuite):  # Only AgentGRPOTrainer plays an agent, and it prepares afresh.
                 suite.prepare()
-        classes = self._catalog.classes
-        return dict(classes) if len(classes) > 1 else next(iter(classes.values()))
+        classes = self._catalog.classes(is_sync)
+        return classes if len(classes) > 1 else next(iter(classes.values()))
 
     @cached_property
     def tasks(self) -> Mapping[str, Task]:

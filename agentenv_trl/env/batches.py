@@ -10,6 +10,7 @@ from typing import Any
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.episode import Episode
+from agentenv_trl.core.errors import logger
 from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.ranking import Standing, ranked
 from agentenv_trl.rollout.health import FaultMonitor, Health
@@ -68,6 +69,7 @@ class BatchCounter:
         self._lock = threading.Lock()
         self._open = self._most_open = 0
         self._ended: list[Health] = []
+        self._warned: set[str] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BatchCounter, ()
@@ -85,3 +87,13 @@ class BatchCounter:
                 batch, self._ended, self._most_open = self._ended, [], self._open
                 self.batches += 1
                 self._monitor.check(batch)
+
+    def warn_of_distilled_fault(self, world: str) -> None:
+        """The log calls a fault unscored, which would suggest that nothing is learned from it."""
+        if world not in self._warned:
+            self._warned.add(world)
+            logger.warning(
+                "%s: DistillationTrainer cannot leave a rollout out, so it also learns the teacher's tokens in those "
+                'that a fault cut short. `env.counts["unscored"]` counts them, and `max_fault_rate` stops the run.',
+                world,
+            )

@@ -32,19 +32,26 @@ _BATCH = 10_000
 
 class Catalog:
     def __init__(self, suites: Sequence[Suite]) -> None:
-        self.classes: dict[str, type[BaseEnvironment]] = {}
+        self._samples: dict[str, tuple[Suite, Task]] = {}
+        """By the name of a class, its suite and a task that has its toolset."""
         self.suites = suites
         self._names: dict[tuple[Suite, str], str] = {}
-        counter = BatchCounter()
+        self._counter = BatchCounter()
         for suite in suites:
             samples = {suite.toolset(task).key: task for task in suite.tasks.values()}
             toolsets = [suite.toolset(task) for task in samples.values()]
-            base = base_class(suite)
             for name, toolset in sorted(zip(class_names(suite, toolsets), toolsets, strict=True)):
-                while name in self.classes:
+                while name in self._samples:
                     name += "_"
                 self._names[suite, toolset.key] = name
-                self.classes[name] = environment_class(ClassSpec(name, suite, samples[toolset.key], counter, base))
+                self._samples[name] = suite, samples[toolset.key]
+
+    def classes(self, is_sync: bool) -> dict[str, type[BaseEnvironment]]:
+        """Both kinds have the same names, so one dataset serves them."""
+        return {
+            name: environment_class(ClassSpec(name, suite, sample, self._counter, base_class(suite, is_sync), is_sync))
+            for name, (suite, sample) in self._samples.items()
+        }
 
     def rows(self, split: str | None, weights: Mapping[str, float] | None = None) -> Iterator[dict[str, Any]]:
         """The rows of `split`. Without one, each world gives those of its own `split` setting."""
@@ -81,7 +88,7 @@ class Catalog:
         row = dict(suite.backend.row(task))
         if suite.prefix or "task_id" not in row:  # A wrapped dataset may have a column of that name.
             row["task_id"] = suite.task_id(task)
-        if len(self.classes) > 1:
+        if len(self._samples) > 1:
             row["environment"] = self._names[suite, suite.toolset(task).key]
         return row
 

@@ -65,19 +65,31 @@ class ClassSpec:
     """Any task that has this class's toolset."""
     counter: BatchCounter
     base: "type[BaseEnvironment]"
+    is_sync: bool
+    """Whether a tool returns its result, as `DistillationTrainer` requires, or has to be awaited."""
     uid: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class BoundTool(dict[str, Any]):
-    """A tool's exact schema, which chat templates render as it is, that can also be awaited like a method."""
+    """A tool's exact schema, which chat templates render as it is, that can also be called like a method."""
 
     def __init__(self, environment: "BaseEnvironment", tool: Tool) -> None:
         super().__init__(tool.schema)
         self._environment = environment
         self.__name__ = tool.name
 
+    def _start(self, arguments: dict[str, Any]) -> AwaitableFuture[str]:
+        return self._environment._playing().call(self.__name__, arguments)
+
+
+class SyncTool(BoundTool):
+    def __call__(self, /, **arguments: Any) -> Any:
+        return _for_trl(runtime.wait(self._start(arguments)))
+
+
+class AsyncTool(BoundTool):
     async def __call__(self, /, **arguments: Any) -> Any:
-        return _for_trl(await self._environment._playing().call(self.__name__, arguments))
+        return _for_trl(await self._start(arguments))
 
     # With these, `inspect.iscoroutinefunction` says yes, and TRL runs the calls of a whole batch together.
     __code__ = __call__.__code__
@@ -105,7 +117,7 @@ class BaseEnvironment:
         check_get_reward()  # TRL's trainers make an instance as they start, which is the time to stop them.
         for name, tool in self._toolset.items():
             if getattr(getattr(type(self), name), "_stands_for_tool", False):  # A subclass may have replaced it.
-                setattr(self, name, BoundTool(self, tool))
+                setattr(self, name, (SyncTool if self._spec.is_sync else AsyncTool)(self, tool))
 
     def reset(self, /, **row: Any) -> Any:
         """Start the row's task. This waits only for a world that has `observe()`."""
@@ -180,6 +192,8 @@ class BaseEnvironment:
             suite.record(outcome, phase="train", step=counter.batches)
             counter.ended(suite.health(outcome))
             raise_if_fatal([outcome.fault])
+            if outcome.fault is not None and self._spec.is_sync:
+                counter.warn_of_distilled_fault(suite.name)
         return outcome
 
 
@@ -212,19 +226,23 @@ _classes: "weakref.WeakValueDictionary[str, type[BaseEnvironment]]" = weakref.We
 def environment_class(spec: ClassSpec) -> type[BaseEnvironment]:
     if (cls := _classes.get(spec.uid)) is None:
         toolset = spec.suite.toolset(spec.sample)
-        namespace = {name: _method(tool) for name, tool in toolset.items()}
+        namespace = {name: _method(tool, spec.is_sync) for name, tool in toolset.items()}
         bases = spec.base._bases(spec.suite)
         members = {**namespace, "_spec": spec, "_toolset": toolset}
         cls = _classes[spec.uid] = quiet_subclass(_metaclass(type(bases[-1])), spec.name, bases, members)
     return cls
 
 
-def _method(tool: Tool) -> Callable[..., Any]:
+def _method(tool: Tool, is_sync: bool) -> Callable[..., Any]:
     """TRL takes the names of tools from the class, and the tools themselves from the instance."""
 
-    async def method(self: BaseEnvironment, /, **arguments: Any) -> Any:
-        return await BoundTool(self, tool)(**arguments)
+    def sync_method(self: BaseEnvironment, /, **arguments: Any) -> Any:
+        return SyncTool(self, tool)(**arguments)
 
+    async def async_method(self: BaseEnvironment, /, **arguments: Any) -> Any:
+        return await AsyncTool(self, tool)(**arguments)
+
+    method: Callable[..., Any] = sync_method if is_sync else async_method
     method.__name__ = method.__qualname__ = tool.name
     method.__doc__ = tool.description
     method._stands_for_tool = True  # type: ignore[attr-defined]

@@ -92,13 +92,14 @@ class ScoredEnvironment(WrappedEnvironment, Environment):
     """With a `get_reward`, and so with a reward column."""
 
 
-def base_class(suite: Suite) -> type[BaseEnvironment]:
+def base_class(suite: Suite, is_sync: bool) -> type[BaseEnvironment]:
     """The class that the suite's environment classes derive from."""
     if not isinstance(suite.backend, WrapBackend):
         return Environment
     # TRL takes a reward only from a class that has `get_reward`, and `fault_reward` must reach TRL too.
     is_scored = suite.backend.has_reward or suite.settings.judge or suite.settings.fault_reward is not None
-    return ScoredEnvironment if is_scored else WrappedEnvironment
+    # `DistillationTrainer` only logs a reward, but its call ends the episode, so faults are seen before it learns.
+    return ScoredEnvironment if is_scored or is_sync else WrappedEnvironment
 
 
 async def _give_back(
