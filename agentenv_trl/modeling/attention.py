@@ -1,14 +1,15 @@
 """Attention that runs on any device, with soft-capping and sinks."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _MASK_ALIGNMENT = 16
+_MOST_SCORES = 2**26
+"""Without a kernel, we compute the scores for as many queries at a time as this allows."""
 
 
 class AttentionOptions(NamedTuple):
@@ -35,11 +36,15 @@ def attention_implementation(config: Any, name: str) -> Iterator[None]:
         config._attn_implementation = before
 
 
-def without_cudnn() -> AbstractContextManager[Any]:
+@contextmanager
+def without_cudnn() -> Iterator[None]:
     """On recent GPUs, PyTorch would have cuDNN build a graph for each new shape, and our shapes keep changing."""
-    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
-    kernels: AbstractContextManager[Any] = sdpa_kernel(backends)
-    return kernels
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
 def causal_mask(places: torch.Tensor, keys: int, window: int | None, dtype: torch.dtype) -> torch.Tensor:
@@ -61,11 +66,21 @@ def attend(query: Any, key: Any, value: Any, mask: Any, options: AttentionOption
         return functional.scaled_dot_product_attention(
             query, key, value, mask, options.dropout, is_causal=mask is None, scale=options.scale
         )
+    size = max(1, _MOST_SCORES // key.shape[:3].numel())
+    sinks = None if options.sinks is None else options.sinks.expand(*query.shape[:3], 1)
+    outputs = []
+    for part in (slice(start, start + size) for start in range(0, query.size(2), size)):
+        its_options = options if sinks is None else options._replace(sinks=sinks[:, :, part])
+        outputs.append(_weigh(query[:, :, part], key, value, mask[:, :, part], its_options))
+    return torch.cat(outputs, dim=2)
+
+
+def _weigh(query: Any, key: Any, value: Any, mask: Any, options: AttentionOptions) -> torch.Tensor:
     scores = query @ key.transpose(-1, -2) * options.scale
     if options.softcap is not None:
         scores = torch.tanh(scores / options.softcap) * options.softcap
     scores = scores + mask
     if options.sinks is not None:
-        scores = torch.cat([scores, options.sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], dim=-1)
+        scores = torch.cat([scores, options.sinks.to(scores.dtype)], dim=-1)
     weights = scores.softmax(-1)[..., : key.size(-2)]
     return functional.dropout(weights, options.dropout).to(value.dtype) @ value

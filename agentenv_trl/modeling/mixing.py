@@ -4,6 +4,7 @@ Every other layer treats each token alone. So the model can be given any tokens 
 `TokenMixing` that knows which of them follows which.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -53,11 +54,19 @@ class TokenMixers:
 
     @contextmanager
     def taken_over(self) -> Iterator[None]:
+        if self._config._attn_implementation == _ATTENTION:  # An earlier pass still waits for its backward pass.
+            yield
+            return
         with ExitStack() as stack:
             stack.enter_context(attention_implementation(self._config, _ATTENTION))
             for module in self.recurrent:
                 stack.enter_context(replaced(module, forward=partial(_recurrence, module, module.forward)))
             yield
+
+    @property
+    def take_states(self) -> bool:
+        """Whether the recurrent layers go on from a `RecurrentState`. They do so from transformers 5.24 on."""
+        return all("cache" in inspect.signature(type(module).forward).parameters for module in self.recurrent)
 
     def require_known_layers(self) -> None:
         if others := set(self._kinds) - _WITH_ATTENTION - _WITH_RECURRENCE - {"dummy"}:

@@ -4,10 +4,12 @@ A sequence may have fewer queries than keys. Its queries then stand for its last
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.attention.bias import causal_lower_right
 from transformers import AttentionInterface
 from transformers.utils import is_torch_greater_or_equal
 from transformers.utils.generic import is_flash_attention_requested
@@ -23,6 +25,7 @@ from agentenv_trl.modeling.mixing import UnsupportedModelError
 
 _BLOCK_QUERIES = 256
 """A mask makes a kernel compute all pairs, so masked queries go in blocks, each with only the keys that it can see."""
+_BLOCK_QUERIES_ON_A_GPU = 1024
 
 
 class VarlenAttention:
@@ -37,7 +40,8 @@ class VarlenAttention:
             torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
             for lengths in (query_lengths, key_lengths)
         )
-        self._masks: dict[tuple[int, int], torch.Tensor] = {}
+        self._block = _BLOCK_QUERIES if device.type == "cpu" else _BLOCK_QUERIES_ON_A_GPU
+        self._largest_mask: torch.Tensor | None = None
 
     def __call__(self, module: Any, query: Any, key: Any, value: Any, options: AttentionOptions) -> torch.Tensor:
         """The tensors and the result have the shape (tokens, heads, head size)."""
@@ -86,23 +90,34 @@ class VarlenAttention:
         # The key heads serve as the batch, and each is shared by its query heads without a copy.
         key_heads, groups, window = key.size(1), query.size(1) // key.size(1), options.window or len(key)
         query = query.unflatten(1, (key_heads, groups)).permute(1, 2, 0, 3)
-        key, value = (states.transpose(0, 1)[:, None] for states in (key, value))
+        key, value = (states.transpose(0, 1)[:, None].expand(-1, groups, -1, -1) for states in (key, value))
         if options.sinks is not None:
             options = options._replace(sinks=options.sinks.view(key_heads, groups, 1, 1))
-        needs_mask = not (options.is_plain and query.size(2) == key.size(2) <= window)
-        outputs, end = [], key.size(2) - query.size(2)
-        for block in query.split(_BLOCK_QUERIES, dim=2) if needs_mask else [query]:
-            start, end = max(0, end - window + 1), end + block.size(2)
-            keys, values = (states[:, :, start:end].expand(-1, groups, -1, -1) for states in (key, value))
-            mask = self._mask(block, end - start, options.window) if needs_mask else None
-            outputs.append(attend(block, keys, values, mask, options).permute(2, 0, 1, 3))
+        queries, keys = query.size(2), key.size(2)
+        if options.is_plain and keys <= window and (queries == keys or _has_kernel_for_later_queries(query)):
+            diagonal = None if queries == keys else causal_lower_right(queries, keys)
+            return attend(query, key, value, diagonal, options).permute(2, 0, 1, 3).flatten(1, 2)
+        outputs, end = [], keys - queries
+        for block in query.split(self._block, dim=2):
+            seen, end = slice(max(0, end - window + 1), end + block.size(2)), end + block.size(2)
+            mask = self._mask(block, seen.stop - seen.start, options.window)
+            outputs.append(attend(block, key[:, :, seen], value[:, :, seen], mask, options).permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
 
     def _mask(self, block: Any, keys: int, window: int | None) -> torch.Tensor:
-        if (shape := (block.size(2), keys)) not in self._masks:
-            places = torch.arange(keys - block.size(2), keys, device=block.device)
-            self._masks[shape] = causal_mask(places[None, None], keys, window, block.dtype)
-        return self._masks[shape]
+        """Every block's diagonal ends in the bottom right corner, so each mask is a corner of the largest."""
+        if self._largest_mask is None:
+            height = min(self._block, max(self._query_lengths))
+            width = min(max(self._key_lengths), height + (window or math.inf))
+            places = torch.arange(width - height, width, device=block.device)
+            self._largest_mask = causal_mask(places[None, None], int(width), window, block.dtype)
+        corner = self._largest_mask[:, :, -block.size(2) :, -keys:]
+        return corner.clone() if block.is_cuda else corner  # A GPU's kernel needs it to start at an aligned address.
+
+
+def _has_kernel_for_later_queries(query: Any) -> bool:
+    """Elsewhere, `causal_lower_right` would make a whole mask in each call."""
+    return bool(query.is_cuda)
 
 
 def _fits_torchs_flash_attention(query: Any, key: Any, value: Any, options: AttentionOptions) -> bool:

@@ -212,7 +212,10 @@ class _Step(TokenMixing):
             # The middle length takes few calls, whether the rows have one length or many.
             width = statistics.median_high(set(map(len, left.values())))
             taken = {row: places[:width] for row, places in left.items() if len(places) >= width}
-            stages.append((self.tensor([2 * row for row in taken]), self.tensor(list(map(list, taken.values())))))
+            rows = list(taken)
+            if width > 1 and self._device.type == "cuda":  # Their kernels are compiled for each number of rows.
+                rows += rows[-1:] * (2 ** (len(rows) - 1).bit_length() - len(rows))
+            stages.append((self.tensor([2 * row for row in rows]), self.tensor([list(taken[row]) for row in rows])))
             left = {row: rest for row, places in left.items() if (rest := places[width * (row in taken) :])}
         return stages
 
@@ -238,6 +241,8 @@ def why_unsupported(model: Any) -> str | None:
     try:
         cache = KVCache(model)
         cache.mixers.require_known_layers()
+        if not cache.mixers.take_states:
+            return "this model's recurrent layers need transformers 5.24 or later to use our cache"
         cache.forward([Chunk(0, 0, ids[:-3]), Chunk(1, 0, ids[:4])])
         ours, step = cache.forward([Chunk(0, len(ids) - 3, ids[-3:], logits=1), Chunk(1, 4, ids[4:5], logits=1)])
         plain = model(input_ids=torch.tensor([ids], device=model.device), use_cache=False).logits[0, [-1, 4]].float()

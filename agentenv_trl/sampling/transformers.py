@@ -215,6 +215,7 @@ class TransformersSampler(Sampler):
     def _next_chunks(self) -> dict[_Row, Chunk]:
         """Of the rows with the same opening, one reads it, and the others wait to copy it."""
         chunks, being_read = {}, set[bytes]()
+        # A recurrent state could not take back the tokens of a wrong draft.
         to_read, to_draft = _PREFILL_TOKENS, 0 if self._is_recurrent else _DRAFT_TOKENS
         for row, request in self._sampling.items():  # The oldest requests come first.
             if not row.has_read_opening:

@@ -12,6 +12,7 @@ from trl import GRPOTrainer
 
 from agentenv_trl import AgentEnv, AgentGRPOTrainer, SetupError
 from agentenv_trl.chat.models import evaluation_mode
+from agentenv_trl.modeling import attention
 from agentenv_trl.rollout.loop import together
 from agentenv_trl.sampling import kv_cache
 from agentenv_trl.sampling import transformers as ours
@@ -70,11 +71,14 @@ def converse(model, distribution, rollouts=9, cached=True):
 def test_cached_turns_match_a_fresh_forward_pass(kind, prefill_tokens, monkeypatch):
     monkeypatch.setattr(ours, "_PREFILL_TOKENS", prefill_tokens)
     monkeypatch.setattr(kv_cache, "_READ_TOKENS", 4)
-    model = small(kind)
+    monkeypatch.setattr(attention, "_MOST_SCORES", 1000)
+    model = small(kind).to("cuda" if torch.cuda.is_available() else "cpu")
     with evaluation_mode(model):
         assert why_no_cache(model) is None
         for prompt, sampled in converse(model, Distribution(temperature=0.7))[0]:
-            logits = model(torch.tensor([prompt + sampled.ids])).logits[0, len(prompt) - 1 : -1]
+            logits = (
+                model(torch.tensor([prompt + sampled.ids], device=model.device)).logits[0, len(prompt) - 1 : -1].cpu()
+            )
             fresh = (logits / 0.7).log_softmax(-1).gather(-1, torch.tensor(sampled.ids)[:, None])[:, 0]
             assert sampled.logprobs == pytest.approx(fresh.tolist(), abs=1e-4)
     assert model.training

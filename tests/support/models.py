@@ -1,7 +1,14 @@
 """Tiny models of the families that are treated differently."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Qwen3_5Config, Qwen3_5ForConditionalGeneration
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    Gemma4Config,
+    Gemma4ForConditionalGeneration,
+    Qwen3_5Config,
+    Qwen3_5ForConditionalGeneration,
+)
 
 _SLIDING = {"layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "router_aux_loss_coef": 0.5}
@@ -81,3 +88,11 @@ def tiny_qwen3_5(tokenizer):
     }
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 32}
     return _remembering(Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=vision)))
+
+
+def tiny_gemma4(tokenizer):
+    """The class that real checkpoints load, with a vision tower and an audio tower."""
+    tower = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vision = {**tower, "intermediate_size": 16, "num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 16}
+    text, audio = tiny("gemma4_text", len(tokenizer)).config, {**tower, "output_proj_dims": 16}
+    return Gemma4ForConditionalGeneration(Gemma4Config(text_config=text, vision_config=vision, audio_config=audio))

@@ -13,18 +13,24 @@ from agentenv_trl.recipe.options import CHECKPOINTING
 from tests.support.cpu_cards import take_cpus_for_cards, zero
 from tests.support.models import FAMILIES, tiny
 from tests.support.replay import dice_env, dice_script, record, replay
-from tests.support.training import make_trainer, tiny_tokenizer
+from tests.support.training import call, make_trainer, tiny_tokenizer
 from tests.trl.test_model_families import LORA
 
 CASES = {
     "ddp": ["gemma2", "gemma4_text", "gpt_oss", "qwen3_moe", "lfm2", "qwen3_5_text", "qwen3_5_text with LoRA"],
     "fsdp": ["qwen3", "qwen3_moe", "qwen3_5_text", "lfm2 with LoRA"],
     "zero1": ["qwen3"],
-    "zero2": ["qwen3", "qwen3_5_text with LoRA"],
-    "zero3": ["qwen3", "qwen3_5_text"],
+    "zero2": ["qwen3", "gpt_oss", "qwen3_5_text with LoRA"],
+    "zero3": ["qwen3", "qwen3_5_text", "qwen3_moe"],
 }
 MODELS = {kind: tiny(kind, len(tiny_tokenizer())) for kind in FAMILIES}
 """Once ZeRO-3 has been set up, transformers would shard each model as it makes it."""
+
+
+def settings_of(strategy):
+    if strategy == "ddp":
+        return {}
+    return {"use_cpu": False, **({"fsdp": True} if strategy == "fsdp" else {"deepspeed": zero(int(strategy[-1]))})}
 
 
 def weights(trainer):
@@ -42,15 +48,15 @@ def compare(strategy, case):
     """Sharded gradients cannot be read in one way, so we compare what two steps of plain SGD do to the weights."""
     kind, _, lora = case.partition(" with ")
     config = {"optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0, "steps": 2, "num_generations": 4}
-    config |= {"gradient_accumulation_steps": 2, "rollouts": 2, "use_cpu": strategy == "ddp", CHECKPOINTING: bool(lora)}
+    config |= {"gradient_accumulation_steps": 2, "rollouts": 2, CHECKPOINTING: bool(lora)}
     trained, tokens = [], []
     with dice_env(equal=0.5) as env:
         for name in ("ours", "trl"):
             AcceleratorState._reset_state()
-            sharding = {"ddp": {}, "fsdp": {"fsdp": True}}.get(strategy)
-            sharding = {"deepspeed": zero(int(strategy[-1]))} if sharding is None else sharding
             model, keywords = copy.deepcopy((MODELS[kind], LORA if lora else {}))
-            trainer = make_trainer(env, dice_script, name, model=model, trainer_kwargs=keywords, **config, **sharding)
+            trainer = make_trainer(
+                env, dice_script, name, model=model, trainer_kwargs=keywords, **config | settings_of(strategy)
+            )
             before = torch.cat([each.detach().flatten() for each in trainer.model.parameters() if each.requires_grad])
             tokens.append(counts := [])
             model.get_input_embeddings().register_forward_pre_hook(
@@ -71,9 +77,27 @@ def compare(strategy, case):
     }
 
 
+def distil(strategy):
+    """What two steps with a teacher do to the weights. On two ranks, a step has as many rollouts as on one."""
+    AcceleratorState._reset_state()
+    config = {"optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0, "steps": 2, "num_generations": 4}
+    config |= {"gradient_accumulation_steps": 2, "rollouts": 4 // int(os.environ.get("WORLD_SIZE", 1))}
+    model, teacher = copy.deepcopy((MODELS["qwen3_5_text"], MODELS["qwen3"]))
+    before = torch.cat([each.detach().flatten() for each in model.parameters()])
+    with dice_env() as env:
+        keywords = {"model": model, "trainer_kwargs": {"teacher": teacher, "world_weight": 0}}
+        trainer = make_trainer(env, [call("earn", amount=1, note="ab")], **keywords, **config, **settings_of(strategy))
+        trainer.train()
+    return (weights(trainer) - before).tolist()
+
+
 if __name__ == "__main__":
     folder, *strategies = sys.argv[1:]
     if strategies != ["ddp"]:
         take_cpus_for_cards()
-    results = {f"{each} {case}": compare(each, case) for each in strategies for case in CASES[each]}
+    results, taught = {}, {}
+    for strategy in strategies:
+        results |= {f"{strategy} {case}": compare(strategy, case) for case in CASES[strategy]}
+        taught[strategy] = distil(strategy)
+    results = {"cases": results, "taught": taught}
     Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -4,8 +4,11 @@ import pytest
 import torch
 from peft import LoraConfig
 
+from agentenv_trl.chat.models import evaluation_mode
 from agentenv_trl.recipe.options import CHECKPOINTING
-from tests.support.models import FAMILIES, tiny, tiny_qwen3_5
+from agentenv_trl.recipe.trainable import freeze_towers
+from agentenv_trl.sampling.transformers import why_no_cache
+from tests.support.models import FAMILIES, tiny, tiny_gemma4, tiny_qwen3_5
 from tests.support.replay import dice_env, dice_script, train_both
 from tests.support.training import tiny_tokenizer
 
@@ -66,8 +69,9 @@ def test_conversations_of_several_segments(kind, caplog):
     assert (trainer.run.log["segments"] > 1, trainer._scorer.shares_prefixes, error < 1e-3) == (True, True, True)
 
 
-def test_a_hybrid_inside_a_vision_model(caplog):
-    policy = tiny_qwen3_5(tiny_tokenizer())
-    for name, weight in policy.named_parameters():
-        weight.requires_grad = "visual" not in name
+@pytest.mark.parametrize("build", [tiny_qwen3_5, tiny_gemma4])
+def test_a_text_model_inside_a_vision_model(build, caplog):
+    policy = freeze_towers(build(tiny_tokenizer()))
+    with evaluation_mode(policy):
+        assert why_no_cache(policy) is None
     assert train(policy, caplog)[1] < 1e-3

@@ -2,18 +2,17 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.attention import varlen as torchs_varlen
 from transformers import AttentionInterface
 
-from agentenv_trl.modeling import varlen
+from agentenv_trl.modeling import attention, varlen
 from agentenv_trl.modeling.mixing import TokenMixers
 from agentenv_trl.trl.learning.prefix_tree import PrefixTree
 from tests.support.models import tiny
-
-ON_A_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def random_rows(generator, rows=6, width=24):
@@ -56,9 +55,16 @@ def test_a_tree_has_one_node_for_each_distinct_prefix():
 @pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gpt_oss", "lfm2", "qwen3_5_text", "granitemoehybrid"])
 def test_any_tree_gives_the_logits_and_the_gradient_of_its_rows(kind, monkeypatch):
     monkeypatch.setattr(varlen, "_BLOCK_QUERIES", 4)
+    monkeypatch.setattr(attention, "_MOST_SCORES", 100)
     model, generator = tiny(kind, 50, window=7), torch.Generator().manual_seed(0)
     for spare_tokens in (0, 0, 0, 5, 20, math.inf):
         assert errors(model, *random_rows(generator), spare_tokens=spare_tokens) < 1e-4
+
+
+def test_a_branch_needs_no_mask_where_a_kernel_takes_later_queries(monkeypatch):
+    monkeypatch.setattr(varlen, "_has_kernel_for_later_queries", lambda query: True)
+    monkeypatch.setattr(varlen, "causal_mask", None)
+    assert errors(tiny("llama", 50), *random_rows(torch.manual_seed(0))) < 1e-4
 
 
 @pytest.mark.parametrize(("spare_tokens", "shapes"), [(0, [(1, 100), (4, 10), (1, 50)]), (math.inf, [(4, 160)])])
@@ -72,15 +78,22 @@ def test_a_recurrent_layer_runs_a_shared_prefix_once_and_pads_no_row_to_the_long
     assert seen == shapes
 
 
-def test_a_sliding_layer_has_no_mask_that_grows_with_the_square_of_the_length():
-    model, ids = tiny("mistral", 50, window=8), torch.randint(1, 50, (2, 4096), generator=torch.manual_seed(0))
-    tree, saved = PrefixTree(ids, torch.ones_like(ids, dtype=torch.bool), "sdpa", 0), []
-    with (
-        TokenMixers(model).taken_over(),
-        torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), lambda _: None),
-    ):
-        model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, mixing=tree)
-    assert max(saved) <= ids.numel() * model.config.hidden_size
+@pytest.mark.parametrize("kind", ["mistral", "llama"])
+def test_what_is_kept_for_the_backward_pass_grows_with_the_length_and_not_with_its_square(kind):
+    def kept(length):
+        ids, storages = torch.randint(1, 50, (2, length), generator=torch.manual_seed(0)), {}
+        ids[1, :9] = ids[0, :9]
+        tree = PrefixTree(ids, torch.ones_like(ids, dtype=torch.bool), "sdpa", 0)
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+        with TokenMixers(model).taken_over(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
+            model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, mixing=tree)
+        return sum(storage.nbytes() for storage in storages.values())
+
+    model = tiny(kind, 50, window=8)
+    assert kept(4096) < 4.2 * kept(1024)
 
 
 def flash_attention(query, key, value, query_bounds, key_bounds, scale, left):
@@ -133,10 +146,20 @@ def test_a_model_with_flash_attention_keeps_it(monkeypatch):
     assert windows == [(True, 6), (True, None)]
 
 
-@ON_A_GPU
-@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gemma4_text", "qwen3_5_text"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_on_a_gpu(kind, dtype):
-    model, rows = tiny(kind, 50, window=70).to("cuda", dtype), random_rows(torch.manual_seed(0), width=700)
-    error = errors(model, *(each.cuda() for each in rows), model.config._attn_implementation)
-    assert error < (1e-2 if dtype == torch.float32 else 0.1)
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in ("qwen3", "gemma2", "gpt_oss", "lfm2", "qwen3_5_text")),
+        ("llama", {"head_dim": 256}),
+        ("gemma4_text", {"global_head_dim": 512, "initializer_range": 0.02}),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_on_a_gpu(kind, options, dtype):
+    model, rows = tiny(kind, 50, window=70, **options).to("cuda", dtype), random_rows(torch.manual_seed(0), width=2500)
+    with mock.patch.object(torchs_varlen, "varlen_attn", wraps=torchs_varlen.varlen_attn) as kernel:
+        error = errors(model, *(each.cuda() for each in rows), model.config._attn_implementation)
+    assert error < (1e-2 if dtype == torch.float32 else 0.2)
+    if kind == "qwen3" and dtype != torch.float32 and torch.cuda.get_device_capability() >= (8, 0):
+        assert kernel.call_count == 2

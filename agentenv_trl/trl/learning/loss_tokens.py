@@ -48,12 +48,13 @@ class LossTokenScorer:
     def __init__(self, trainer: Any, model: Any) -> None:
         self.shares_prefixes = False
         self._accelerator = trainer.accelerator
-        self._implementation: str = (
-            _language_model(self._accelerator, model).config.get_text_config()._attn_implementation
-        )
-        # One more call of a recurrent layer costs a CPU as much as a few tokens, and a GPU as much as many. Sharded
-        # ranks must make the same calls, so they make one.
-        self._spare_tokens = math.inf if is_sharded(trainer) else 64 if trainer.args.device.type == "cpu" else 4096
+        language_model = _language_model(self._accelerator, model)
+        self._implementation: str = language_model.config.get_text_config()._attn_implementation
+        # One more call of a recurrent layer costs a CPU as much as a few tokens, and a GPU as much as many.
+        self._spare_tokens: float = 64 if trainer.args.device.type == "cpu" else 4096
+        # Sharded ranks must make the same calls, so they make one. That one needs no state.
+        if is_sharded(trainer) or not TokenMixers(language_model).take_states:
+            self._spare_tokens = math.inf
         self._until_backward: ExitStack | None = None
         self._windows: dict[Any, int | None] = {}
 
