@@ -99,7 +99,7 @@ def judge_steps(case, ours, theirs):
     for phase in ("learning", "generation") if ours and ours["learning peak"] else ():
         planned, peak = ours[f"{phase} planned"], ours[f"{phase} peak"]
         figure = f"{planned / GIB:.1f} GiB planned, {peak / GIB:.1f} GiB measured"
-        met.append(report(f"{case}: the plan for {phase}", figure, ">= measured", planned >= peak))
+        met.append(report(f"{case}: the plan for {phase}", figure, "1 to 2.5 x", peak <= planned <= 2.5 * peak))
     return met
 
 

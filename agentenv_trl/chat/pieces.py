@@ -20,12 +20,13 @@ class Cuts:
         self.decode: Callable[[Sequence[int]], str] = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         self.overlap = cache(self._overlap)
         self._tokenizer = tokenizer
-        # A tokenizer itself first cuts a text at its added tokens. These are the ends of turns that it always finds.
-        added = tokenizer.added_tokens_decoder
+        # A tokenizer itself first cuts a text at its added tokens. These are the ones that it always finds.
+        # gpt-oss closes a past turn with another token than it sampled, so those of the template count too.
+        added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
         self.ends = {
             end.content: number
             for number, end in added.items()
-            if number in end_ids and not end.single_word
+            if (number in end_ids or (end.special and end.content in template)) and not end.single_word
             if sum(end.content in other.content for other in added.values()) == 1
         }
         self.end_pattern = re.compile("|".join(map(re.escape, self.ends)) or "(?!)")
@@ -51,7 +52,9 @@ class Pieces:
         cuts, ids, start = self._cuts, list[int](), 0
         for end in [*cuts.end_pattern.finditer(text), None]:
             if (new := self._encoded.get(piece := text[start : end.end() if end else None])) is None:
-                new = self._encoded[piece] = cuts.encode(piece)
+                new = cuts.encode(piece)
+            if end:  # The last piece is still growing, and may be the whole text.
+                self._encoded[piece] = new
             if (ids and new[:1] != ids[-1:]) or (end and new[-1:] != [cuts.ends[end[0]]]):
                 return list(cuts.encode(text))  # This tokenizer reads an end token by what stands round it.
             ids[-1:] = new

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from accelerate.utils import check_cuda_p2p_ib_support
 
 _LOOPBACK = "127.0.0.1"
+_GRACE_SECONDS = 30
 # `accelerate launch` sets the last one even where it was asked for a single process.
 _SET_BY_LAUNCHERS = ("LOCAL_RANK", "WORLD_SIZE", "ACCELERATE_USE_CPU")
 
@@ -45,9 +47,17 @@ def start_again(processes: int, uses_server: bool) -> int:
         for rank in map(str, range(processes))
     ]
 
+    def kill() -> None:
+        for rank in ranks:
+            rank.kill()
+
     def stop(*_: Any) -> None:
         for rank in ranks:
             rank.terminate()
+        # A rank that waits for another inside NCCL never gets to run its handler.
+        killer = threading.Timer(_GRACE_SECONDS, kill)
+        killer.daemon = True
+        killer.start()
 
     signal.signal(signal.SIGTERM, stop)
     signal.signal(signal.SIGINT, stop)

@@ -39,7 +39,9 @@ def prepare_to_train(trainer: Any) -> None:
         trainer.model_wrapped = model
     # A vision tower gets no gradient on a rank that has no image. TRL allows for that only if it is given a processor.
     is_reentrant = (args.gradient_checkpointing_kwargs or {}).get("use_reentrant")
-    if model.config.get_text_config() is not model.config and args.ddp_find_unused_parameters is None:
+    of_text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    trains_a_tower = any(weight.requires_grad and weight not in of_text for weight in model.parameters())
+    if trains_a_tower and args.ddp_find_unused_parameters is None:
         trainer.accelerator.ddp_handler.find_unused_parameters |= not is_reentrant
 
 

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object, set_seed
 from transformers import ProcessorMixin
 from trl import GRPOTrainer
 
@@ -101,6 +101,8 @@ class AgentGRPOTrainer(GRPOAdapter):
         given["processing_class"] = arguments.checked_processing_class(given)
         with acceptable_to_trl(given["processing_class"] if arguments.offers_tools(given) else None):
             super().__init__(**given)
+        if self.use_vllm:  # A colocated vLLM has seeded torch in its own way, whatever the run's seed is.
+            set_seed(self.args.seed, device_specific=True)
         self.sampler, self.fast_learning = sampler, fast_learning
         self.adaptive_sampling, self.refill = adaptive_sampling, refill
         self.world_weight, self.turn_advantages = world_weight, turn_advantages

@@ -68,3 +68,14 @@ def test_pieces_change_nothing(kind, monkeypatch):
         for _ in range(3):
             ids.insert(rng.randrange(len(ids) + 1), rng.randrange(len(tokenizer) + 20))
             assert remembering.decode(ids) == tokenizer.decode(ids, clean_up_tokenization_spaces=False), ids
+
+
+def test_a_history_is_cut_even_where_past_turns_close_with_another_token_than_was_sampled():
+    """gpt-oss samples `<|return|>`, and its template then writes `<|end|>`."""
+    cuts, seen = Cuts(tokenizer := tiny_tokenizer(), [tokenizer.pad_token_id]), []
+    encode, cuts.encode = cuts.encode, lambda text: seen.append(text) or encode(text)
+    remembering, text = Pieces(cuts), ""
+    for turn in range(20):
+        text += f"<|im_start|>user\nTurn {turn}.{END}\n"
+        assert remembering.encode(text) == encode(text)
+    assert sum(map(len, seen)) < 3 * len(text)

@@ -32,7 +32,10 @@ import os, signal, sys
 if "RANK" not in os.environ:
     from agentenv_trl.recipe.cards import start_again
 
+    sys.modules[start_again.__module__]._GRACE_SECONDS = 0.5
     sys.exit(start_again(2, uses_server=False))
+if sys.argv[1:] == ["a rank fails, and the other is stuck"]:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
 os.write(1, b"waiting\\n")
 while True:
@@ -56,15 +59,24 @@ def test_the_train_command_starts_a_process_for_each_card(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ending", "code"), [("a rank fails", 3), ("the command is stopped", 128 + signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("a rank fails", 3),
+        ("a rank fails, and the other is stuck", 3),
+        ("the command is stopped", 128 + signal.SIGTERM),
+    ],
+)
 def test_the_ranks_meet_on_loopback_and_end_together(ending, code):
-    with subprocess.Popen([sys.executable, "-c", RANKS_THAT_WAIT], stdout=subprocess.PIPE, text=True) as command:
+    with subprocess.Popen(
+        [sys.executable, "-c", RANKS_THAT_WAIT, ending], stdout=subprocess.PIPE, text=True
+    ) as command:
         try:
             assert [command.stdout.readline() for _ in range(3)][1:] == ["waiting\n"] * 2
             parent = psutil.Process(command.pid)
             ranks = parent.children()
             assert {each.laddr.ip for each in parent.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
-            os.kill(ranks[1].pid, signal.SIGUSR1) if ending == "a rank fails" else command.terminate()
+            os.kill(ranks[1].pid, signal.SIGUSR1) if code == 3 else command.terminate()
             assert command.wait() == code
         finally:
             command.terminate()

@@ -43,6 +43,7 @@ def test_a_seed_gives_the_same_games_again_and_a_group_still_varies(set_up):
     options = {"per_device_eval_batch_size": 8, "num_generations": 8, "temperature": 2.0, "max_completion_length": 32}
     with AgentEnv.local("wordle", reduced_tasks()) as env:
         trainer = make_trainer(env, None, model=folder, tokenizer=tokenizer, rollouts=8, **options, **settings)
+        assert torch.initial_seed() == trainer.args.seed
         for seed in (0, 0, 1):
             torch.manual_seed(seed)
             trainer.evaluate(env.dataset.select([0]))
