@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from agentenv_trl.inspect.training_data import filter_by_pass_rate, good_episodes, sft_from_traces
     from agentenv_trl.runs.trace_reader import read_traces
     from agentenv_trl.serve import serving
+    from agentenv_trl.trl.distillation.teacher import TeacherError
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
     from agentenv_trl.trl.warm_start import expert_dataset
 
@@ -56,6 +57,7 @@ _LAZY = {
     "FleetWorld": "backends.fleet",
     "Simulator": "backends.fleet",
     "AgentGRPOTrainer": "trl.trainer",
+    "TeacherError": "trl.distillation.teacher",
     "ensure_tool_template": "chat.templates",
     "expert_dataset": "trl.warm_start",
 }
@@ -83,6 +85,7 @@ __all__ = [
     "SimulatedUser",
     "Simulator",
     "Task",
+    "TeacherError",
     "TooManyFaultsError",
     "ToolError",
     "Workspace",

@@ -51,7 +51,10 @@ def _train(words: list[str]) -> int:
     if reduced := options.from_scratch and options.source == "wordle" and not options.tasks:
         keywords |= {"tasks": reduced_tasks(), "world_kwargs": {"expert_lapses": 0.5}}
     with AgentEnv.open(options.source, **options.env_keywords(**keywords)) as env, Run(env, options, config) as run:
-        run.all_steps(skip_checks=["splits"] if reduced else [])
+        try:
+            run.all_steps(skip_checks=["splits"] if reduced else [])
+        except agentenv_trl.TeacherError as error:  # This name loads torch, which `_explain` must do without.
+            raise SetupError(str(error)) from error
     return 0
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from os.path import commonprefix
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentenv_trl.chat.requests import ChatRequest, ClientMessage, ClientRequest, Gist, Reply, RequestError
 from agentenv_trl.chat.schemas import as_parameters, shown_schema
@@ -22,6 +22,10 @@ from agentenv_trl.core.world import Call
 
 FOLLOWS = "follows"
 """In a transcript, this key marks a message that follows only so many messages of the history before it."""
+GIVEN = "given"
+"""This one marks an assistant's message that came with a request, and so is not the policy's reply to one."""
+TOOLS = "tools"
+"""On a reply, this one holds its request's tools, if the request before had others."""
 
 
 def _for_template(message: ClientMessage, names: dict[str, str]) -> dict[str, Any]:
@@ -67,6 +71,7 @@ class History:
         self._open: list[_Conversation] = []
         self._numbers = itertools.count()
         self._last: list[Gist] = []
+        self._last_tools: list[dict[str, Any]] = []
         self._unanswered_calls: dict[str, dict[str, Any]] = {}
 
     def read(self, request: ClientRequest, make_safe: Callable[[str], str]) -> ChatRequest:
@@ -94,9 +99,14 @@ class History:
         self._unanswered_calls |= {theirs["id"]: ours["function"] for theirs, ours in pairs}
         gists = [message.gist for message in request.client.messages]
         shared = len(commonprefix([self._last, gists]))  # noqa: RUF071
-        first, *others = [*request.messages[shared:], reply.message]
-        if not self.transcript:
+        new, marks = request.messages[shared:], {}
+        if self.transcript:
+            new = [each | {GIVEN: True} if each["role"] == "assistant" else each for each in new]
+            marks = {} if request.tools == self._last_tools else {TOOLS: request.tools}
+        else:
             self.opening, self.tools = len(request.messages), request.tools
+        first, *others = [*new, reply.message | marks]
+        self._last_tools = request.tools
         self.transcript += [first | {FOLLOWS: shared} if shared < len(self._last) else first, *others]
         # The sampled tokens hold the stop string, so only a history that holds it too can continue them.
         self._last = [*gists, ClientMessage(**sent | {"content": reply.message["content"]}).gist]
@@ -105,6 +115,44 @@ class History:
             self._open.append(_Conversation(request.conversation, self._last, messages, request.tools))
 
 
+class Conversation(NamedTuple):
+    """The policy wrote every assistant's message of its `completion`, and none of its `prompt`."""
+
+    prompt: Messages
+    completion: Messages
+    tools: list[dict[str, Any]]
+
+
+def conversations_in(prompt: Messages, completion: Messages, tools: list[dict[str, Any]]) -> list[Conversation]:
+    """Sort a transcript as `History` sorted its requests. A world's transcript is one conversation."""
+    found: list[Conversation] = []
+    history = list(prompt)
+    for marked in completion:
+        del history[marked.get(FOLLOWS, len(history)) :]
+        tools, message = marked.get(TOOLS, tools), _unmarked(marked)
+        if message["role"] == "assistant" and GIVEN not in marked:
+            earlier = next((each for each in reversed(found) if each.tools == tools and _added(each, history)), None)
+            if earlier is None:
+                found.append(Conversation(list(history), [message], tools))
+            else:
+                earlier.completion.extend([*_added(earlier, history), message])
+        history.append(message)
+    if found:  # A world answers the last call too.
+        found[-1].completion.extend(_added(found[-1], history))
+    return found
+
+
+def _added(conversation: Conversation, history: Messages) -> Messages:
+    """What `history` adds to the conversation, if it is that conversation's next turn."""
+    so_far = conversation.prompt + conversation.completion
+    added = history[len(so_far) :]
+    return added if history[: len(so_far)] == so_far and all(each["role"] != "assistant" for each in added) else []
+
+
+def _unmarked(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in (FOLLOWS, GIVEN, TOOLS)}
+
+
 def until_rewritten(messages: Messages) -> Messages:
-    """The start of a transcript, as far as it is one conversation that a model could learn from."""
-    return list(itertools.takewhile(lambda message: FOLLOWS not in message, messages))
+    """The start of a transcript, as far as it is one conversation."""
+    return list(itertools.takewhile(lambda message: message == _unmarked(message), messages))

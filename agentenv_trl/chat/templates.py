@@ -53,7 +53,7 @@ def borrow_tool_template(tokenizer: Any) -> bool:
     set_tool_template(tokenizer)
     logger.warning(
         "%s has no chat template for tool calls, so it gets Qwen3's. It has never seen that format: "
-        "give it a warm start before GRPO, and save the tokenizer with the model.",
+        "give it a warm start before GRPO, from an expert or `train --teacher`, and save the tokenizer with the model.",
         tokenizer.name_or_path or "This tokenizer",
     )
     return True

@@ -31,28 +31,39 @@ def good_episodes(
     Args:
         split: Only tasks of this split, so that a model is not taught its test. `None` takes all.
     """
-    return [{"messages": game["messages"], "tools": game["tools"]} for game in _good_games(traces, min_reward, split)]
+    episodes: dict[str, Demonstration] = {}
+    for game in _good_games(traces, min_reward, split):
+        episode: Demonstration = {"messages": until_rewritten(game["messages"]), "tools": game["tools"]}
+        episodes.setdefault(json.dumps(episode), episode)
+    return list(episodes.values())
 
 
 def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> "list[Demonstration]":
-    conversations: dict[str, Demonstration] = {}
     played = list(_read(traces))
     if min_reward is None:
         _check_solvable(played, "Set `min_reward` to choose episodes by their reward.")
-    for trace in played:
-        good = trace.solved if min_reward is None else trace.fault is None and (trace.reward or 0) >= min_reward
-        if good and not trace.crash and trace.ending not in _CUT_SHORT and split in (None, trace.split):
-            transcript = trace.transcript()
-            if any(message.get("content") or message.get("tool_calls") for message in transcript.completion):
-                messages = transcript.prompt + until_rewritten(transcript.completion)
-                conversation: Demonstration = {"messages": messages, "tools": transcript.tools}
-                conversation["prompt_length"] = len(transcript.prompt)
-                conversations.setdefault(json.dumps(conversation), conversation)
-    if not conversations:
+    good = (
+        trace
+        for trace in played
+        if (trace.solved if min_reward is None else (trace.reward or 0) >= min_reward) and split in (None, trace.split)
+    )
+    if not (games := list({json.dumps(game): game for game in map(demonstration, good) if game}.values())):
         wanted = "was solved" if min_reward is None else f"earned {min_reward:g}"
         where = "" if split is None else f" of the split {split!r}"
         raise SetupError(f"No whole episode{where} {wanted}. Set a lower `min_reward`, or another `split`.")
-    return list(conversations.values())
+    return games
+
+
+def demonstration(trace: Trace) -> "Demonstration | None":
+    """The episode as a game to learn from, unless it failed, was cut short or has no move."""
+    if trace.fault or trace.crash or trace.ending in _CUT_SHORT:
+        return None
+    transcript = trace.transcript()
+    # Traces from before the digest do not say which messages of a rewritten history are the policy's.
+    prompt, completion = transcript.prompt, (list if trace.task_digest else until_rewritten)(transcript.completion)
+    if not any(message.get("content") or message.get("tool_calls") for message in completion):
+        return None
+    return {"messages": prompt + completion, "tools": transcript.tools, "prompt_length": len(prompt), "by_model": True}
 
 
 def sft_from_traces(
@@ -63,7 +74,7 @@ def sft_from_traces(
     split: str | None = "train",
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> "Dataset":
-    """`good_episodes` as a dataset for `SFTTrainer`, in the tokens that GRPO would see."""
+    """`good_episodes` with all their segments, as a dataset for `SFTTrainer`, in the tokens that GRPO would see."""
     from agentenv_trl.trl.warm_start import sft_dataset
 
     return sft_dataset(_good_games(traces, min_reward, split), tokenizer, chat_template_kwargs)
@@ -100,7 +111,7 @@ def filter_by_pass_rate(
     if wanted.keys().isdisjoint(ids):
         raise SetupError("None of these tasks has a scored rollout. Evaluate the split that you filter: split='train'.")
     if not (kept := [index for index, task_id in enumerate(ids) if wanted.get(task_id, keep_unplayed)]):
-        raise SetupError("No task is left. Evaluate with more `rollouts`, widen the bounds, or warm-start the model.")
+        raise SetupError("No task is left. Evaluate with more `rollouts`, widen the bounds, or use `train --teacher`.")
     return rows.select(kept)
 
 

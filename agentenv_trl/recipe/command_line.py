@@ -21,7 +21,8 @@ AnyOptions = TypeVar("AnyOptions", bound=Options)
 
 _EPILOG = """
 Every flag of TRL's GRPOConfig works too, such as --max_steps (or --max-steps);
---help-all lists them. --config FILE takes any of these settings as YAML."""
+--help-all lists all flags. --config FILE takes any of these settings as YAML."""
+_ONLY_IN_LONG_HELP = ("lora_r", "warm_start_learning_rate", "vllm_fallback", "sampler", "fast_learning")
 
 
 class _RecipeParser(FlagParser, TrlParser):  # type: ignore[misc]
@@ -88,7 +89,8 @@ def _parser(options_type: type[Options], prog: str | None) -> _RecipeParser:
 
 
 def _short_help(usage: str, options_type: type[Options]) -> str:
-    fields = sorted((each for each in dataclasses.fields(options_type) if each.init), key=lambda f: f.name != "source")
+    fields = [each for each in dataclasses.fields(options_type) if each.init and each.name not in _ONLY_IN_LONG_HELP]
+    fields.sort(key=lambda each: each.name != "source")
     flags = {each.metadata.get("aliases", [f"--{each.name}"])[0]: each.metadata.get("help", "") for each in fields}
     lines = [f"  {'SOURCE' if flag == '--source' else flag:<28}{text}" for flag, text in flags.items()]
     return "\n".join([usage, *lines, _EPILOG])

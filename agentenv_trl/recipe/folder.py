@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -40,13 +41,13 @@ _LEARNING = (
     *("per_device_train_batch_size", "gradient_accumulation_steps"),
     *sorted(name for name in _GRPOS_OWN if name not in _PLAYING and not _HOW_IT_RUNS.fullmatch(name)),
 )
-_SAMPLING_OF_TASKS = ("adaptive_sampling", "refill")
+_OUR_LEARNING = ("adaptive_sampling", "refill", "teacher", "teacher_weight", "world_weight")
 _NOT_DEFINING = (
     *("base_games", "skip_checks", "vllm_fallback", "sampler", "fast_learning"),
     *("allow_changes", "option", "defaults_used"),
 )
 # These made the weights that a run goes on from, so it is too late to change them.
-_MADE_THE_WEIGHTS = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*")
+_MADE_THE_WEIGHTS = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*|teacher_games")
 _FIGURES = ("base", "before", "after")
 
 Say = Callable[[str], None]
@@ -56,23 +57,23 @@ def _defining_settings(options: Any, config: Any) -> dict[str, Any]:
     settings = {name: value for name, value in dataclasses.asdict(options).items() if name not in _NOT_DEFINING}
     settings |= {name: getattr(config, name) for name in (*_PLAYING, *_LEARNING)}
     settings = {name: value for name, value in settings.items() if not CREDENTIAL.fullmatch(name)}
-    return {name: _without_secrets(value) for name, value in json.loads(json.dumps(settings, default=str)).items()}
+    return {name: without_secrets(value) for name, value in json.loads(json.dumps(settings, default=str)).items()}
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
+        return [without_secrets(item) for item in value]
     if isinstance(value, str) and "://" in value:
         url = urlsplit(value)
         return url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()
     return value
 
 
-def identify(env: AgentEnv, teacher: AgentEnv, options: Any, config: Any) -> Identity:
+def identify(env: AgentEnv, expert_env: AgentEnv, options: Any, config: Any) -> Identity:
     """One rank works it out, so that all of them choose the same folder."""
     identity = None
     if PartialState().is_main_process:
-        worlds, taught = describe_worlds(env.suites), describe_worlds(() if teacher is env else teacher.suites)
+        worlds, taught = describe_worlds(env.suites), describe_worlds(() if expert_env is env else expert_env.suites)
         # The rows show a mix's weights, and a change of `split`.
         dataset = list(env.dataset.take(SAMPLE)) if env.is_endless else env.dataset.select_columns("task_id")
         in_mix = Counter(row["task_id"].partition("/")[0] for row in dataset) if env.suites[0].prefix else {}
@@ -80,7 +81,8 @@ def identify(env: AgentEnv, teacher: AgentEnv, options: Any, config: Any) -> Ide
             rows = in_mix.get(suite.name, 0) if in_mix else len(dataset)
             worlds[suite.name]["the dataset"] = f"{rows:,} rows of {suite.settings.split}"
         weights = weights_digest(options.model_name_or_path)
-        identity = Identity(_defining_settings(options, config), weights, worlds, taught)
+        teachers = weights_digest(options.teacher) if options.teacher and os.path.isdir(options.teacher) else None
+        identity = Identity(_defining_settings(options, config), weights, worlds, taught, teachers)
     return cast(Identity, broadcast_object_list([identity])[0])
 
 
@@ -114,6 +116,12 @@ def _is_default(options: Any, folder: Path) -> bool:
     """Whether this is the default folder, or one of its numbered ones."""
     stem = options.defaults_used.get("output_dir")
     return bool(stem and re.fullmatch(rf"{re.escape(str(Path(stem).absolute()))}(-\d+)?", str(folder.absolute())))
+
+
+def with_siblings(options: Any, folder: Path) -> list[Path]:
+    """The folder and, if it is a default one, the others that the same command has numbered."""
+    others = sorted(folder.absolute().parent.iterdir()) if _is_default(options, folder) else []
+    return [folder, *(each for each in others if _is_default(options, each))]
 
 
 def move_traces(env: AgentEnv, options: Any, folder: Path) -> None:
@@ -159,9 +167,9 @@ def open_summary(options: Any, config: Any, identity: Identity, checkpoint: str 
     )
     compared = now.settings if checkpoint or "before" in summary else {}
     changed = earlier.changes(dataclasses.replace(now, settings=compared))
-    playing = {name: value for name, value in compared.items() if name not in (*_LEARNING, *_SAMPLING_OF_TASKS)}
+    playing = {name: value for name, value in compared.items() if name not in (*_LEARNING, *_OUR_LEARNING)}
     outdated, unseen_change = (
-        bool(earlier.changes(dataclasses.replace(now, settings=playing))),
+        bool(earlier.changes(dataclasses.replace(now, settings=playing, teacher_weights=None))),
         earlier.unseen_change(now),
     )
     if not outdated and is_finished(summary, config, checkpoint):

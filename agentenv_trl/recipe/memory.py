@@ -52,20 +52,22 @@ class Footprint(NamedTuple):
 
 def empty_policy(model_config: Any, options: Options, config: Any) -> Any:
     """The model as a run would train it, with its towers and its adapter."""
-    model_config, dtype = copy.deepcopy(model_config), (config.model_init_kwargs or {}).get("dtype")
+    dtype = (config.model_init_kwargs or {}).get("dtype")
     if dtype == "auto":
         dtype = model_config.dtype
+    model = _empty_model(model_config, dtype or weights_dtype(options.use_peft, config), config)
+    with torch.device("meta"), set_zero3_state():
+        return add_adapter(model, options.lora_r) if options.use_peft else freeze_towers(model)
+
+
+def _empty_model(model_config: Any, dtype: Any, config: Any) -> Any:
+    model_config = copy.deepcopy(model_config)
     # As when the weights load, a model is built with the towers that its architecture has.
     name = (model_config.architectures or [""])[0]
     has_towers = type(model_config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "ForCausalLM" not in name
     kind = transformers.AutoModelForImageTextToText if name and has_towers else transformers.AutoModelForCausalLM
     with torch.device("meta"), set_zero3_state():  # ZeRO-3 would otherwise shard it onto the cards as it is built.
-        model = kind.from_config(
-            model_config,
-            dtype=dtype or weights_dtype(options.use_peft, config),
-            trust_remote_code=config.trust_remote_code,
-        )
-        return add_adapter(model, options.lora_r) if options.use_peft else freeze_towers(model)
+        return kind.from_config(model_config, dtype=dtype, trust_remote_code=config.trust_remote_code)
 
 
 def footprint(model: Any, config: Any) -> Footprint:
@@ -85,6 +87,29 @@ def footprint(model: Any, config: Any) -> Footprint:
         cached_token=2 * width * max(1, sum(map(_key_size, _attention_layers(text)))) / split,
         state=4 * sum(_state(layer, text) for layer in layers) / split,
     )
+
+
+def teacher_footprint(model_config: Any, config: Any) -> Footprint:
+    """A teacher alone on a card. It has no gradients, so a pass holds one layer's numbers at a time."""
+    model = _empty_model(model_config, weights_dtype(True, config), config)
+    text, width = model.config.get_text_config(), 2 if config.bf16 or config.fp16 else 4
+    layers = _decoder_layers(model)
+    return Footprint(
+        trainer=width * sum(weight.numel() for weight in model.parameters()) + CUDA_CONTEXT + _LOGITS,
+        learned_token=width * max(_held(layer, text) for layer in layers),
+        vllm=0,
+        cached_token=2 * width * max(1, sum(map(_key_size, _attention_layers(text)))),
+        state=4 * sum(_state(layer, text) for layer in layers),
+    )
+
+
+def beside_teacher(student: Footprint, teacher: Footprint, config: Any) -> Footprint:
+    """The teacher's weights stay on the card. Its pass ends before the student's begins, so the larger one counts."""
+    plugin = config.deepspeed_plugin
+    sharded = config.distributed_state.distributed_type == "FSDP" or config.fsdp or (plugin and plugin.zero_stage == 3)
+    weights = (teacher.trainer - CUDA_CONTEXT - _LOGITS) / (config.world_size if sharded else 1)
+    learned_token = max(student.learned_token, teacher.learned_token)
+    return student._replace(trainer=student.trainer + weights, learned_token=learned_token)
 
 
 def _weights(model: Any, config: Any) -> float:

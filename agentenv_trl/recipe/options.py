@@ -1,6 +1,8 @@
 """A run's settings, and their defaults for the hardware at hand."""
 
 import dataclasses
+import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -32,9 +34,14 @@ class Options:
     """What a recipe takes besides the fields of `GRPOConfig`."""
 
     model_name_or_path: str = _option("", f"A name or a folder; `{SCRATCH}` is a tiny new one.", aliases=["--model"])
+    teacher: str | None = _option(None, "A better model: its name, folder or URL#MODEL.")
+    teacher_games: int = _option(512, "The most games that it plays for the warm start.")
+    teacher_weight: float = _option(1.0, "The weight of distillation from it; 0 for none.")
+    world_weight: float = _option(1.0, "The weight of the world's reward; 0 for none.")
     use_peft: bool = _option(True, "Train a LoRA adapter rather than all weights.")
     lora_r: int = _option(32, "The adapter's rank.")
-    warm_start_steps: int = _option(150, "Supervised steps on expert games; 0 for none.")
+    warm_start_steps: int = _option(150, "Supervised steps before GRPO; 0 for none.")
+    warm_start_traces: str | None = _option(None, "A folder of earlier games for those steps.")
     warm_start_batch_size: int = _option(16, "Games in one such step, on each device.")
     warm_start_games: int = _option(20_000, "The most games that the expert plays.")
     warm_start_learning_rate: float = _option(2e-4, "The warm start's learning rate.")
@@ -152,6 +159,7 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     values = {**defaults, **given, "model_name_or_path": model}
     own = {each.name for each in dataclasses.fields(kind)}
     options = kind(**{key: value for key, value in values.items() if key in own})
+    _check_teaching(options)
     allow_several_cards()
     config = GRPOConfig(**{key: value for key, value in values.items() if key not in own})
     if given.get("fp16") and overflows_fp16(model):
@@ -162,6 +170,18 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     options.defaults_used = {key: value for key, value in defaults.items() if key not in fixed}
     claim_folder(options, config)
     return options, config
+
+
+def _check_teaching(options: Options) -> None:
+    if not isinstance(options.teacher, str | os.PathLike | None):
+        raise SetupError("`teacher` is a model's name, its folder or a URL. Only AgentGRPOTrainer takes a loaded one.")
+    for name in ("teacher_games", "teacher_weight", "world_weight"):
+        if not 0 <= getattr(options, name) < math.inf:
+            raise SetupError(f"--{name} must be a finite number that is not negative, not {getattr(options, name)}.")
+    if not (options.world_weight or (options.teacher and options.teacher_weight)):
+        raise SetupError("With --world_weight 0, only distillation teaches. Give a --teacher, with a weight above 0.")
+    if options.warm_start_traces and not options.warm_start_steps:
+        raise SetupError("--warm_start_traces is for the warm start, and --warm_start_steps is 0. Leave one out.")
 
 
 def configure(name: str, **settings: Any) -> tuple[Options, GRPOConfig]:

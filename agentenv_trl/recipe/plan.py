@@ -4,7 +4,7 @@ import copy
 import heapq
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,15 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks.agent import AgentProbe
-from agentenv_trl.recipe.memory import CUDA_CONTEXT, GIB, Footprint, empty_policy, footprint
+from agentenv_trl.recipe.memory import (
+    CUDA_CONTEXT,
+    GIB,
+    Footprint,
+    beside_teacher,
+    empty_policy,
+    footprint,
+    teacher_footprint,
+)
 from agentenv_trl.recipe.options import Options
 from agentenv_trl.rollout.suite import Suite
 
@@ -24,6 +32,20 @@ _USUAL_VIEW, _LONGEST_VIEW = 512, 16_000  # An opening view is unknown until its
 
 class NoRoomForVllmError(SetupError):
     """The trainer fits on the card, but vLLM does not fit beside it."""
+
+
+class TeacherUse(NamedTuple):
+    name: str
+    why_not_distilled: str | None
+    playing: Any = None
+    """The configuration of a local model that has games left to play."""
+    distilled: Any = None
+    """That of a local model whose own weights lie beside the student's during GRPO."""
+
+
+def games_learned(options: Options, config: Any) -> int:
+    """How many games the warm start's steps take, on all ranks."""
+    return int(options.warm_start_steps * options.warm_start_batch_size * config.world_size)
 
 
 def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, bool]:
@@ -47,7 +69,17 @@ def _first_request(suite: Suite) -> tuple[Messages, Any]:
 class Plan:
     """Its `options` and `config` are copies, which differ only in settings that the user left at their defaults."""
 
-    def __init__(self, options: Options, config: Any, model: Any, prompt: int, observes: bool, use_vllm: bool) -> None:
+    def __init__(
+        self,
+        options: Options,
+        config: Any,
+        model: Any,
+        prompt: int,
+        observes: bool,
+        use_vllm: bool,
+        teacher: TeacherUse | None = None,
+    ) -> None:
+        self._teacher, self.teachers_batch = teacher, _ROLLOUTS_WITHOUT_VLLM
         self.options, self.config, self.lines = copy.copy(options), copy.copy(config), list[str]()
         self._free = {
             name for name, value in options.defaults_used.items() if (vars(config) | vars(options))[name] == value
@@ -77,6 +109,44 @@ class Plan:
             f"In a step, each device plays {self._rollouts} rollouts with "
             f"{'vLLM' if use_vllm else 'transformers'}, and learns from {batch} at a time in {precision or 'float32'}."
         )
+        if teacher is not None:
+            self.lines += self._teachers_lines(teacher)
+
+    def _teachers_lines(self, teacher: TeacherUse) -> list[str]:
+        games = min(self.options.teacher_games, games_learned(self.options, self.config))
+        plays = f"The teacher {teacher.name} plays {f'{games:,}' if games else 'no'} games for the warm start."
+        if teacher.why_not_distilled is None:
+            return [plays, f"Each GRPO step distils from it, with a weight of {self.options.teacher_weight:g}."]
+        if not (games and self.options.world_weight):
+            fix = "Raise --world_weight" if games else "Raise --warm_start_steps and --teacher_games"
+            raise SetupError(
+                f"The teacher {teacher.name} can serve only for a warm start, because {teacher.why_not_distilled}. "
+                f"{fix} above 0, or distil from a larger model of the student's own family."
+            )
+        return [plays, f"GRPO does not distil from it, because {teacher.why_not_distilled}."]
+
+    def _count_teacher(self, size: Footprint, length: int, card: int) -> Footprint:
+        """It plays alone on the card. Return what training takes beside it."""
+        teacher = self._teacher
+        if teacher is None or (model := teacher.playing or teacher.distilled) is None:
+            return size
+        try:
+            alone = teacher_footprint(model, self.config)
+        except Exception as error:  # A model of an unusual build may teach well all the same.
+            self.lines.append(f"There is no estimate of the teacher's memory ({type(error).__name__}).")
+            return size
+        fix = "Choose a smaller --teacher, or serve it from another card and give its URL"
+        if teacher.playing:
+            self._require(alone.generation(1, length), card, SetupError, fix, f"The teacher {teacher.name}")
+            most = (_USABLE * card - alone.trainer) / (alone.generation(1, length) - alone.trainer)
+            self.teachers_batch = max(1, int(min(most, self.teachers_batch)))
+        if not teacher.distilled:
+            return size
+        both = beside_teacher(size, alone, self.config)
+        fix += ". With --teacher_weight 0, it only plays for the warm start"
+        self._require(both.training(length), card, SetupError, fix, "The student with its teacher")
+        self.lines.append(f"The teacher's weights add {(both.trainer - size.trainer) / GIB:.1f} GiB to training.")
+        return both
 
     def _share_the_card(self, model: Any, length: int, longest: int) -> int:
         """Training takes what it needs, and vLLM gets the rest. Return the longest sequence that its cache holds."""
@@ -88,6 +158,7 @@ class Plan:
             self._limit_rollouts(math.inf if config.use_vllm else _ROLLOUTS_WITHOUT_VLLM)
             return longest
         self._require(size.training(length), card, SetupError, "Use LoRA, or a smaller --model")
+        size = self._count_teacher(size, length, card)
         room, learned = _USABLE * card - size.trainer, length * size.learned_token
         least = self._make_room_for_vllm(size, length, card) if self._colocated else 0
         beside = 0 if config.vllm_enable_sleep_mode else least
@@ -136,11 +207,11 @@ class Plan:
     def _rollouts(self) -> int:
         return int(self.config.per_device_train_batch_size * self.config.steps_per_generation)
 
-    def _require(self, need: float, have: float, error: type[SetupError], fix: str) -> None:
+    def _require(self, need: float, have: float, error: type[SetupError], fix: str, who: str = "") -> None:
         if need > have and MEMORY_CHECK not in (self.options.skip_checks or ()):
             raise error(
-                f"{self.options.model_name_or_path} does not fit: it needs about {need / GIB:.1f} GiB of the GPU, "
-                f"and has {have / GIB:.1f}. {fix}. To try all the same, pass --skip_checks {MEMORY_CHECK}."
+                f"{who or self.options.model_name_or_path} does not fit: it needs about {need / GIB:.1f} GiB of the "
+                f"GPU, and has {have / GIB:.1f}. {fix}. To try all the same, pass --skip_checks {MEMORY_CHECK}."
             )
 
     def _limit_batches(self, most: float) -> None:

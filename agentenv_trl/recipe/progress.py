@@ -15,6 +15,7 @@ _SHOWN = (
     "unscored_rate",
     "crash_rate",
     "malformed_call_rate",
+    "teacher_kl",
     "loss",
     "grad_norm",
     "world_wait_seconds",

@@ -24,15 +24,17 @@ from agentenv_trl.inspect.checks.model import NEEDS_VISION
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
+from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
 from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, load_without_training, step_of
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
 from agentenv_trl.recipe.evaluations import describe, evaluation_rows, even_batch_size, figures, held_out_split
 from agentenv_trl.recipe.options import SCRATCH, Options
-from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, measure_prompts
+from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, games_learned, measure_prompts
 from agentenv_trl.recipe.policy import describe_policy, follow_moved_model, load_policy, save_policy, supervise
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.ranks import for_next_trainer, keep_process_group
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
+from agentenv_trl.recipe.teacher import Teacher
 from agentenv_trl.runs.summaries import write_summary
 from agentenv_trl.trl.warm_start import Demonstration, expert_games, sft_dataset
 from agentenv_trl.utils.trl_helpers import vllm_handles
@@ -41,13 +43,16 @@ _TRACKERS = {"clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "tensorboard
 
 
 class Run:
-    """Trains on `env`. The warm start learns from the expert of `teacher`, which is `env` unless given."""
+    """Trains on `env`. The warm start learns from the options' teacher and traces, or else from an expert.
 
-    def __init__(self, env: AgentEnv, options: Options, config: Any, teacher: AgentEnv | None = None) -> None:
+    That expert is the one of `expert_env`, which is `env` unless given.
+    """
+
+    def __init__(self, env: AgentEnv, options: Options, config: Any, expert_env: AgentEnv | None = None) -> None:
         self.env, self.options, self.config = env, options, config
-        self._teacher = teacher or env
+        self._expert_env = expert_env or env
         self._ranks = PartialState(cpu=config.use_cpu)
-        identity = folder.identify(env, self._teacher, options, config)
+        identity = folder.identify(env, self._expert_env, options, config)
         folder.claim_folder(options, config, identity)
         self.folder = Path(config.output_dir)
         folder.move_traces(env, options, self.folder)
@@ -64,6 +69,7 @@ class Run:
         self._warm_start = self.folder / "warm_start"
         self.summary = folder.open_summary(options, config, identity, self._checkpoint, self.say)
         self.summary["plan"] = None
+        self._teacher = Teacher(options, config, identity, self.summary, self.say) if options.teacher else None
         self._ranks.wait_for_everyone()
         if self._ranks.is_main_process:
             follow_moved_model(self.folder, options.model_name_or_path)
@@ -143,15 +149,15 @@ class Run:
             free_memory()
 
     def warm_start(self) -> None:
-        """Supervised training on the expert's games, so that the model wins often enough for GRPO to see it."""
+        """Supervised training on good games, so that the model wins often enough for GRPO to see it."""
         if self._warm_start.exists():
             self.say(f"Warm start: using {self._warm_start}")
         elif self._needs_warm_start:
             self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self._games)} games")
             model_config, tokenizer = self._described()
-            dataset = sft_dataset(
-                self._games, tokenizer, self.config.chat_template_kwargs, Vision(tokenizer, model_config)
-            )
+            context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+            vision, budget = Vision(tokenizer, model_config), self.config.max_completion_length
+            dataset = sft_dataset(self._games, tokenizer, self.config.chat_template_kwargs, vision, budget, context)
             loss = supervise(self._policy, dataset, self._plan().options, self.config, self._warm_start)
             self.summary["warm_start"] = {"games": len(dataset), "loss": loss}
             self._save_summary()
@@ -175,7 +181,7 @@ class Run:
         self._checkpoint = checkpoint_to_resume(self.config)
         if not folder.is_finished(self.summary, self.config, self._checkpoint):
             self.summary.pop("after", None)  # It is of other weights than those that will be saved.
-        if self._checkpoint and 0 < self.config.max_steps <= step_of(self._checkpoint):
+        if self._checkpoint and self._has_all_steps:
             self.say(f"GRPO: {self._checkpoint} has all its steps")
             load_without_training(self.trainer, self._checkpoint)
         else:
@@ -187,6 +193,10 @@ class Run:
         self.trainer.save_state()
         self.summary["steps"] = self.trainer.state.global_step
         self._save_summary()
+
+    @property
+    def _has_all_steps(self) -> bool:
+        return bool(self._checkpoint and 0 < self.config.max_steps <= step_of(self._checkpoint))
 
     def _record_step_size(self) -> None:
         """The plan depends on the card and on vLLM, so a resumed run's steps may differ although no setting does."""
@@ -224,7 +234,7 @@ class Run:
         """The `AgentGRPOTrainer`, on the warm-started model if there is one."""
         config, policy = for_next_trainer(self._plan().config), self._policy()
         try:
-            return self._make_trainer(*policy, config)
+            return self._make_trainer(*policy, config, self._distils)
         except (Exception, KeyboardInterrupt) as error:
             if config.use_vllm:
                 stop_vllm(None, *self._before_vllm)
@@ -235,14 +245,22 @@ class Run:
         del policy
         free_memory()
         config = for_next_trainer(self._plan().config)
-        return self._make_trainer(*self._policy(), config)
+        return self._make_trainer(*self._policy(), config, self._distils)
+
+    @property
+    def _distils(self) -> bool:
+        """A run with no step left has no need of its teacher, whose server may be gone."""
+        return bool(self._teacher and self._teacher.distils and not self._has_all_steps)
 
     def _plan(self) -> Plan:
         """Print the run's sizes, or refuse a run that cannot work. A notebook may change `config` between steps."""
         if self._uses_vllm and self._vllm_problem:
             self._fall_back(self._vllm_problem)
+        use, may_play = None, not self._warm_start.exists()
+        if self._teacher:
+            use = self._teacher.use(self.env, lambda: self._described()[1], may_play, not self._has_all_steps)
         try:
-            plan = Plan(self.options, self.config, *self._measures, self._uses_vllm)
+            plan = Plan(self.options, self.config, *self._measures, self._uses_vllm, use)
         except NoRoomForVllmError as error:
             self._fall_back(str(error))
             return self._plan()
@@ -292,21 +310,33 @@ class Run:
 
     @cached_property
     def _games(self) -> list[Demonstration]:
-        # The plan may refuse the run, and it should do so before the expert spends time on games.
-        options = self.options if self.options.from_scratch else self._plan().options
-        used = options.warm_start_steps * options.warm_start_batch_size * self._ranks.num_processes
+        # The plan may refuse the run, and it should do so before anyone spends time on games.
+        plan = None if self.options.from_scratch else self._plan()
+        options = plan.options if plan else self.options
+        used = games_learned(options, self.config)
+        teachers = min(options.teacher_games, used) if self._teacher else 0
+        if not (teachers or options.warm_start_traces):
+            return self._expert_games(options, used)
+        traces = read_games(options.warm_start_traces) if options.warm_start_traces else []
+        tasks = TrainingTasks(self.env, max(teachers, len(traces)), self.config.seed)
+        if self._teacher and teachers:
+            traces = self._teacher.play(tasks, teachers, traces, plan.teachers_batch if plan else None)
+            self._save_summary()
+        return best_games(traces, tasks, self.say)
+
+    def _expert_games(self, options: Options, used: int) -> list[Demonstration]:
         count = min(options.warm_start_games, max(used, 200 * options.from_scratch))
-        backends = {suite.name: suite.backend for suite in self._teacher.suites}
+        backends = {suite.name: suite.backend for suite in self._expert_env.suites}
         if lacking := [name for name, backend in backends.items() if not backend.has_expert]:
             instead = "learns random calls, for their format" if options.from_scratch else "is skipped"
-            self.say(f"{', '.join(lacking)}: no expert, so the warm start there {instead}.")
+            self.say(f"{', '.join(lacking)}: no expert, so the warm start there {instead}. --teacher can give one.")
         if len(lacking) == len(backends) and not options.from_scratch:
             return []
         self.say(f"Playing {count:,} games for the warm start. --warm_start_games can lower that.")
         stand_in = play_at_random if options.from_scratch else None
-        return expert_games(self._teacher, count, seed=self.config.seed, stand_in=stand_in)
+        return expert_games(self._expert_env, count, seed=self.config.seed, stand_in=stand_in)
 
-    def _make_trainer(self, model: Any, tokenizer: Any, config: Any) -> Any:
+    def _make_trainer(self, model: Any, tokenizer: Any, config: Any, distils: bool = False) -> Any:
         from agentenv_trl.trl.trainer import AgentGRPOTrainer  # This imports vLLM and Trackio, so it comes late.
 
         config.model_init_kwargs = None  # The model is already loaded with them.
@@ -322,6 +352,9 @@ class Run:
             fast_learning=self.options.fast_learning,
             adaptive_sampling=self.options.adaptive_sampling,
             refill=self.options.refill,
+            world_weight=self.options.world_weight,
+            teacher=self._teacher.source if self._teacher and distils else None,
+            teacher_weight=self.options.teacher_weight,
         )
         trainer.run_id = self.summary["run_id"]
         trainer.add_callback(GivenSettings())

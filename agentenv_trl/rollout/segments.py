@@ -7,6 +7,8 @@ from agentenv_trl.chat.messages import images_in, text_of, with_old_results_shor
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.chat.tokens import Segment, Tokens, Tools
 from agentenv_trl.core.content import Messages, as_text
+from agentenv_trl.core.signatures import map_texts
+from agentenv_trl.rollout.loop import MAX_SHORTENINGS, SPARE_ROOM
 
 
 class SegmentBuilder:
@@ -107,15 +109,64 @@ class SegmentBuilder:
         return fits
 
 
-def segments_of(renderer: Renderer, prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
-    """The tokens that a model would have left if it had written this conversation's assistant messages."""
-    builder = SegmentBuilder(renderer.for_rollout())
-    messages = [each | {"content": as_text(each["content"])} for each in prompt]
-    for message in completion:
-        if message["role"] != "assistant":
-            messages.append({**message, "content": renderer.defuse(as_text(message["content"]))})
-        else:
-            builder.add_context(messages, tools)
-            builder.add_turn(Tokens.sampled(renderer.turn_ids(message)))
+class Replay:
+    """The tokens that a model would have left in one episode, had it written these assistant's messages itself."""
+
+    def __init__(
+        self,
+        renderer: Renderer,
+        budget: float = math.inf,
+        context_length: int | None = None,
+        old_result_chars: int | None = None,
+        is_agents: bool = False,
+    ) -> None:
+        self.is_whole = True
+        """Whether every turn has fitted. The first that does not ends the episode, and leaves no tokens."""
+        self._renderer, self._budget, self._context_length = renderer.for_rollout(), budget, context_length
+        self._old_result_chars, self._is_agents = old_result_chars, is_agents
+        self._has_begun = False
+        self._first_room: float = 0
+        self._shortenings = 0
+
+    def add(self, prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
+        """The segments of the episode's next conversation. Only an agent has more than one."""
+        renderer = self._renderer
+        tokens = SegmentBuilder(renderer, self._budget, self._context_length)
+        messages = [each | {"content": as_text(each["content"])} for each in prompt]
+        if self._is_agents:  # An agent may put a tool's result into a message of any role.
+            messages = map_texts(renderer.defuse, messages)
+        for message in completion if self.is_whole else ():
+            if message["role"] != "assistant":
+                messages.append({**message, "content": renderer.defuse(as_text(message["content"]))})
+                continue
+            turn = renderer.turn_ids(message)
+            self.is_whole = self._read(tokens, messages, tools) and len(turn) <= self._room(tokens)
+            if not self.is_whole:
+                break
+            tokens.add_turn(Tokens.sampled(turn))
             messages.append(message)
-    return builder.segments
+        self._budget, self._has_begun = tokens.budget, True
+        return [segment for segment in tokens.segments if segment.turn_lengths]
+
+    def _read(self, tokens: SegmentBuilder, messages: Messages, tools: Tools) -> bool:
+        """Add the messages since the last turn, and shorten old results where `ModelPolicy` would."""
+        if self._is_agents and not tokens.segments:
+            return tokens.start_from(messages, tools, is_free=not self._has_begun)
+        fits = tokens.add_context(messages, tools)
+        if self._is_agents or self._old_result_chars is None:
+            return fits
+        self._first_room = self._first_room or self._room(tokens)
+        spare, chars = SPARE_ROOM * self._first_room, self._old_result_chars
+        if (fits and self._room(tokens) >= spare) or self._shortenings == MAX_SHORTENINGS:
+            return fits
+        is_shortened = tokens.shorten_old_results(messages, tools, chars, spare if fits else 0)
+        self._shortenings += is_shortened
+        return is_shortened or fits
+
+    def _room(self, tokens: SegmentBuilder) -> float:
+        return min(tokens.budget, (self._context_length or math.inf) - tokens.segments[-1].length)
+
+
+def segments_of(renderer: Renderer, prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
+    """The tokens of one conversation, with no limit on their number."""
+    return Replay(renderer).add(prompt, completion, tools)

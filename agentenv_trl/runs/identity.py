@@ -5,7 +5,6 @@ Whatever may hold a key or an answer is kept only as a digest.
 
 import functools
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -16,13 +15,13 @@ from typing import Any
 from agentenv_trl.core.hosts import is_loopback
 from agentenv_trl.core.task import Task
 from agentenv_trl.rollout.suite import Suite
+from agentenv_trl.runs.digests import TaskDigests, files_digest, stable_text
 from agentenv_trl.runs.stats import grouped
 from agentenv_trl.runs.user_code import CREDENTIAL, UserCode, digest
 
 OPERATIONAL = re.compile(r".*token|headers|ca_file|trace_dir|runner.*|.*_timeout|.*_retries|max_(con|fault).*")
 """The keywords of `AgentEnv` that only say how to reach a world, and how long to wait for it."""
 _NO_PART_OF_A_WORLD = ("batch_step", "data_root", "probe_each_task", "split")
-_TASK_DEFAULTS = {name: each.get_default(call_default_factory=True) for name, each in Task.model_fields.items()}
 _SERVERS_TOOLS = "the server's tools"
 _WEIGHT_SAMPLES = 256
 _MAX_LISTED = 8
@@ -34,7 +33,7 @@ Worlds = dict[str, dict[str, str]]
 @functools.cache
 def _release() -> str:
     """Built-in worlds and graders are this package's code, and a checkout can change without a new version number."""
-    return digest([_files_digest(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
+    return digest([files_digest(file) for file in sorted(Path(__file__).parents[1].rglob("*.py"))])
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Identity:
     worlds: Worlds = field(default_factory=dict)
     warm_start: Worlds = field(default_factory=dict)
     """The worlds whose expert gave the warm start, if they are not those that are trained on."""
+    teacher_weights: str | None = None
     release: str | None = field(default_factory=_release)
     """A digest of this package. It is `None` for an older stored form, of whose worlds only some parts compare."""
 
@@ -54,6 +54,8 @@ class Identity:
         found = [f"{name} was {self.settings[name]!r}, now {now.settings[name]!r}" for name in self.other_settings(now)]
         if self.weights and now.weights and self.weights != now.weights:
             found.append("the model's weights changed")
+        if self.teacher_weights and now.teacher_weights and self.teacher_weights != now.teacher_weights:
+            found.append("the teacher's weights changed")
         knows_every_part = bool(self.release and now.release)
         found += _changed_worlds(self.worlds, now.worlds, knows_every_part)
         in_warm_start = _changed_worlds(self.warm_start, now.warm_start, knows_every_part)
@@ -64,8 +66,9 @@ class Identity:
 
         def is_known_by_content(name: str) -> bool:
             old, new = Path(str(self.settings[name])), Path(str(now.settings[name]))
-            if name in ("model_name_or_path", "policy"):
-                return bool(self.weights) and new.is_dir() and old.name == new.name
+            if name in ("model_name_or_path", "policy", "teacher"):
+                weights = self.teacher_weights if name == "teacher" else self.weights
+                return bool(weights) and new.is_dir() and old.name == new.name
             return name in ("source", "tasks") and bool(self.release)
 
         differing = (name for name, value in now.settings.items() if self.settings.get(name, value) != value)
@@ -117,11 +120,11 @@ def describe_world(suite: Suite, tasks: list[Task]) -> dict[str, str]:
     code, parts = UserCode(getattr(given.get("world"), "__module__", "").partition(".")[0]), {}
     if given.keys() & {"address", "servers"}:
         toolsets = {toolset.key: toolset for toolset in map(suite.toolset, tasks)}
-        parts[_SERVERS_TOOLS] = digest(sorted({_as_text(each.schemas) for each in toolsets.values()}))
+        parts[_SERVERS_TOOLS] = digest(sorted({stable_text(each.schemas) for each in toolsets.values()}))
     if address := given.pop("address", None):  # A server on this machine often takes whichever port is free.
         parts["the address"] = "this machine" if is_loopback(address.host) else address.url
     if isinstance(baseline := given.pop("baseline", getattr(given.get("world"), "baseline", None)), str | Path):
-        parts["the baseline"] = digest(_files_digest(baseline))
+        parts["the baseline"] = digest(files_digest(baseline))
     for name, value in given.items():
         if not (value is None or name in _NO_PART_OF_A_WORLD or OPERATIONAL.fullmatch(name)):
             parts[name] = digest(code.plain(value))
@@ -133,55 +136,17 @@ def describe_world(suite: Suite, tasks: list[Task]) -> dict[str, str]:
 
 
 def _tasks_digest(suite: Suite, tasks: Iterable[Task]) -> str:
-    """A task's files count by their content, so they may move."""
-    hashed, content_of = hashlib.sha256(), functools.cache(_files_digest)
+    hashed, digests = hashlib.sha256(), TaskDigests()
     for task in sorted(tasks, key=lambda task: task.id):
-        files = [(file.dest or Path(file.src).name, file.checksum or content_of(file.src)) for file in task.files]
-        content = task_content(task.model_copy(update={"files": files}) if files else task)
         row = suite.backend.row(task)  # A wrapped class keeps its data here.
-        hashed.update(ascii((task.id, task.seed, content, _as_text(row))).encode())
+        hashed.update(ascii((task.id, task.seed, digests.content(task), stable_text(row))).encode())
     return digest(hashed.hexdigest())
-
-
-def task_content(task: Task) -> str:
-    """All that sets a problem apart but its seed."""
-    given = {name: value for name, value in vars(task).items() if value != _TASK_DEFAULTS.get(name, ...)}
-    return _as_text({name: value for name, value in given.items() if name not in ("id", "split", "seed")})
-
-
-def _as_text(content: object) -> str:
-    """The text is alike in every process."""
-    try:
-        return json.dumps(content, sort_keys=True, default=_without_addresses)
-    except (TypeError, ValueError):  # A config may have keys that JSON cannot hold.
-        return _without_addresses(content)
-
-
-def _without_addresses(value: object) -> str:
-    if isinstance(value, set | frozenset):
-        return repr(sorted(map(repr, value)))
-    if hasattr(value, "getbands") and hasattr(value, "tobytes"):  # An image's `repr` leaves out its pixels.
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value.tolist() if hasattr(value, "tolist") else value))
-
-
-def _files_digest(path: str | os.PathLike[str]) -> str:
-    """The content of a file, or the names and content of those in a folder."""
-    top = Path(path)
-    if top.is_dir():
-        files = sorted(file for file in top.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
-        return digest([(file.relative_to(top).as_posix(), _files_digest(file)) for file in files])
-    try:
-        with top.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:  # The episode that needs the file will say what is wrong with it.
-        return ""
 
 
 def weights_digest(model: Any) -> str | None:
     """For a loaded model or a model's folder. A name on the Hub or on a server gives `None`."""
     if isinstance(model, str | os.PathLike):
         files = sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("*_model*.bin")])
-        return digest([_files_digest(file) for file in files]) if files else None
+        return digest([files_digest(file) for file in files]) if files else None
     tensors = [weight.detach().flatten() for weight in model.parameters() if not weight.is_meta]
     return digest([tensor[:: max(1, len(tensor) // _WEIGHT_SAMPLES)].float().tolist() for tensor in tensors])

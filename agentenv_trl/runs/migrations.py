@@ -9,6 +9,9 @@ from agentenv_trl.core.errors import SetupError
 
 TRACES_VERSION = RUN_VERSION = EVALUATION_VERSION = 2
 
+STEPS_VERSION = 2
+_WITHOUT_A_TEACHER = {"teacher": None, "warm_start_traces": None, "world_weight": 1.0}
+
 Stored = dict[str, Any]
 
 
@@ -23,12 +26,14 @@ def _is_current(stored: Stored, current: int, path: Path) -> bool:
 
 def run_summary(stored: Stored, path: Path, traced_worlds: Callable[[], Iterable[str]]) -> Stored:
     """A run's `summary.json`. The first release named the worlds only in the traces, and kept no intervals."""
+    # A setting that a summary lacks matches any value, so a teacher would otherwise join an older run unnoticed.
+    stored = stored | {"settings": _WITHOUT_A_TEACHER | stored.get("settings", {})}
     if _is_current(stored, RUN_VERSION, path):
         return stored
     no_intervals = {"intervals": dict.fromkeys(("solve_rate", "reward"), (None, None))}
     figures: Stored = {name: no_intervals | stored[name] for name in ("base", "before", "after") if name in stored}
     made_from = stored.get("made_from") or {"worlds": {world: {} for world in traced_worlds()}}
-    return {"settings": {}, **stored, **figures, "version": RUN_VERSION, "made_from": _made_from(made_from)}
+    return {**stored, **figures, "version": RUN_VERSION, "made_from": _made_from(made_from)}
 
 
 def evaluation(stored: Stored, path: Path) -> Stored:
@@ -57,6 +62,7 @@ def _made_from(old: Stored) -> Stored:
 
 
 def trace(row: Stored, path: Path) -> Stored:
+    row = {"task_digest": "", **row}
     if _is_current(row, TRACES_VERSION, path):
         return row
     crash = row.get("crash") or "unknown" * (row["ending"] == "crashed")
@@ -65,9 +71,15 @@ def trace(row: Stored, path: Path) -> Stored:
 
 def trace_like(row: Stored, first: Stored) -> Stored:
     """A row in the form of its folder's `first` one, since `datasets` cannot load rows with different columns."""
-    if first.get("version") != 1:
+    if first.get("version") not in (1, TRACES_VERSION):
         return row
-    return {name: row[name] for name in first if name in row} | {"version": 1, "run": row["attempt"] or row["run"]}
+    alike = {name: row[name] for name in first if name in row}
+    return alike | {"version": 1, "run": row["attempt"] or row["run"]} if first["version"] == 1 else alike
+
+
+def steps(lines: list[str], columns: list[str]) -> list[str]:
+    """The lines of a `steps.csv` with today's `columns`. Version 1 lacked only the last."""
+    return [",".join(columns), *(f"{STEPS_VERSION},{line.partition(',')[2]}," for line in lines[1:])]
 
 
 def attempts(traces: list[Any]) -> list[tuple[str, list[Any]]]:

@@ -16,7 +16,7 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.rollout.results import unscored_cause
 from agentenv_trl.runs import migrations
-from agentenv_trl.runs.trace_writer import FILES, NO_STEP, STEP_PHASES, STEPS_FILE
+from agentenv_trl.runs.trace_writer import FILES, NO_STEP, STEP_PHASES, STEPS_FILE, TEACHER_GAMES, TEACHER_KL
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +61,8 @@ class Trace:
     """The type of its crash, if it crashed."""
     attempt: str = ""
     """Each start of a run has its own. It is empty outside `AgentGRPOTrainer`."""
+    task_digest: str = field(default="", repr=False)
+    """It tells its task from any other with that id. It is empty in a folder that an earlier release began."""
 
     def transcript(self) -> Transcript:
         with self.path.open("rb") as file:
@@ -72,8 +74,11 @@ class Trace:
 
 
 def trace_files(folder: str | os.PathLike[str]) -> list[Path]:
+    """A teacher's games must not pass for its student's, so they are found only from their own folder."""
     path = Path(folder).absolute()
-    return [path] if path.is_file() else sorted(path.rglob(FILES))
+    if path.is_file():
+        return [path]
+    return sorted(file for file in path.rglob(FILES) if TEACHER_GAMES not in file.relative_to(path).parts)
 
 
 def read_traces(folder: str | os.PathLike[str], *, superseded: bool = False) -> list[Trace]:
@@ -95,11 +100,21 @@ def read_traces(folder: str | os.PathLike[str], *, superseded: bool = False) -> 
 
 def read_step_seconds(folder: Path) -> dict[int, list[float]]:
     """For each training step in one folder of traces, the seconds of its `STEP_PHASES`. A later play replaces one."""
+    return {step: seconds for step, (seconds, _) in _read_steps(folder).items()}
+
+
+def read_teacher_kl(folder: Path) -> dict[int, float]:
+    """The divergence from the teacher, for each step that had one."""
+    return {step: divergence for step, (_, divergence) in _read_steps(folder).items() if divergence is not None}
+
+
+def _read_steps(folder: Path) -> dict[int, tuple[list[float], float | None]]:
     steps = {}
     with contextlib.suppress(FileNotFoundError), (folder / STEPS_FILE).open(newline="", encoding="utf-8") as file:
         for row in csv.DictReader(file):
             with contextlib.suppress(ValueError, TypeError):  # A kill can tear the last line.
-                steps[int(row["step"])] = [float(row[phase]) for phase in STEP_PHASES]
+                divergence = float(row[TEACHER_KL]) if row.get(TEACHER_KL) else None
+                steps[int(row["step"])] = [float(row[phase]) for phase in STEP_PHASES], divergence
     return steps
 
 
@@ -146,6 +161,7 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
         time=row["time"],
         crash=row["crash"] or None,
         attempt=row["attempt"],
+        task_digest=row["task_digest"],
     )
 
 

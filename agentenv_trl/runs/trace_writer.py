@@ -22,16 +22,20 @@ from agentenv_trl.core.errors import logger
 from agentenv_trl.core.failures import Fault
 from agentenv_trl.rollout.results import EpisodeRecord
 from agentenv_trl.runs import migrations
+from agentenv_trl.runs.digests import TaskDigests
 
 FILES = "episodes-rank*.jsonl"
 STEPS_FILE = "steps.csv"
-STEPS_VERSION = 1
+TEACHER_GAMES = "teacher_games"
+"""The folder in which a run keeps the traces of its teacher."""
 STEP_PHASES = ("generation", "waiting", "learning")
+TEACHER_KL = "teacher_kl"
 NO_STEP = -1
 IMAGE_SIDE = 512
 """A larger image is scaled down to this many pixels a side."""
 PHASES_OF_WAITING = ("queue", "reset", "tools", "score")
 
+_STEP_COLUMNS = ["version", "step", *STEP_PHASES, TEACHER_KL]
 _RANK_VARIABLES = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _NO_FAULT = Fault("", "")
 _BLOCK = 1 << 16
@@ -48,13 +52,15 @@ class TraceWriter:
         self.run = new_id()
         """The run of the episodes that name none."""
         self._first_row: dict[str, Any] | None = None
+        self._digests = TaskDigests()
 
     def __call__(self, record: EpisodeRecord) -> None:
         rank = _rank()
         try:
             if self._first_row is None:
                 self._first_row = _first_row(self.folder)
-            row = migrations.trace_like(_row(record, record.run or self.run, rank), self._first_row)
+            row = _row(record, record.run or self.run, rank) | {"task_digest": self._digests(record.outcome.task)}
+            row = migrations.trace_like(row, self._first_row)
             # Arrow refuses a lone surrogate, which a model can spell in JSON.
             line = (_as_json(row) + "\n").encode(errors="replace")
             with _writing:
@@ -68,12 +74,18 @@ class TraceWriter:
                     *(self.folder, self.lost, error),
                 )
 
-    def write_step(self, step: int, seconds: Mapping[str, float]) -> None:
-        """Add a training step's seconds. They go into a CSV file, which a search for the traces' JSON does not find."""
+    def write_step(self, step: int, figures: Mapping[str, float]) -> None:
+        """Add a training step's figures. They go into a CSV file, which a search for the traces' JSON does not find."""
+        path, values = self.folder / STEPS_FILE, [_us(figures[name]) for name in STEP_PHASES]
         # A full disk is reported by the episodes, which are written to the same folder.
-        with contextlib.suppress(OSError), open(self.folder / STEPS_FILE, "a", newline="", encoding="utf-8") as file:
-            header = [] if file.tell() else [["version", "step", *STEP_PHASES]]
-            csv.writer(file).writerows([*header, [STEPS_VERSION, step, *(_us(seconds[name]) for name in STEP_PHASES)]])
+        with contextlib.suppress(OSError), open(path, "a+", newline="", encoding="utf-8") as file:
+            file.seek(0)
+            if file.readline().rstrip().split(",") != _STEP_COLUMNS:
+                file.seek(0)
+                lines = migrations.steps(file.read().splitlines(), _STEP_COLUMNS)
+                file.truncate(0)
+                file.writelines(f"{line}\r\n" for line in lines)
+            csv.writer(file).writerow([migrations.STEPS_VERSION, step, *values, figures.get(TEACHER_KL, "")])
 
 
 def new_id() -> str:

@@ -16,7 +16,7 @@ _ENOUGH_GROUPS = 16
 _OUT_OF_TOKENS = (
     "%d of the first %d rollouts ran out of tokens. max_completion_length=%s is the budget for a whole episode, tool "
     "results included: raise it, turn thinking off with chat_template_kwargs={'enable_thinking': False}, or give the "
-    "model a warm start."
+    "model a warm start, with `train --teacher`."
 )
 _PAST_THE_CONTEXT = (
     "A prompt takes %d tokens, and the model's context is %d. The model was not built to read that far, and the "
@@ -26,7 +26,7 @@ _NO_SIGNAL = "The last %d groups of rollouts taught the model nothing, so their 
 _IDLING_PAYS = (
     "Doing nothing beat every try in %d groups, and no try ever beat it, so the model is learning to stop calling "
     "tools. Make a game with no call earn less than a lost one, in the score or with a function in `reward_funcs`, "
-    "or give the model a warm start."
+    "or give the model a warm start, with `train --teacher`."
 )
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
@@ -14,8 +15,9 @@ from agentenv_trl.rollout.health import FaultMonitor, Health
 from agentenv_trl.rollout.results import Recorder, Result
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs.stats import solvable_worlds
-from agentenv_trl.runs.trace_writer import new_id
+from agentenv_trl.runs.trace_writer import TEACHER_KL, new_id
 from agentenv_trl.trl.adapter import Metrics
+from agentenv_trl.trl.distillation.loss import DIVERGENCE
 from agentenv_trl.trl.rollouts import Rollout, group_size
 
 _RUN_KEY = "agentenv_trl.run"
@@ -151,9 +153,13 @@ class RunLog(TrainerCallback):  # type: ignore[misc]
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self._started, self._seconds = time.perf_counter(), {"generation": 0.0, "waiting": 0.0}
+        self._earlier_divergences = len(self._train_metrics.get(DIVERGENCE, ()))  # They pile up until the next log.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         learning = time.perf_counter() - self._started
         self._train_metrics["learning_seconds"].append(learning)
+        figures = {**self._seconds, "learning": learning}
+        if divergences := self._train_metrics.get(DIVERGENCE, [])[self._earlier_divergences :]:
+            figures[TEACHER_KL] = fmean(divergences)
         for writer in self._writers if state.is_world_process_zero else ():
-            writer.write_step(state.global_step - 1, {**self._seconds, "learning": learning})
+            writer.write_step(state.global_step - 1, figures)

@@ -218,3 +218,25 @@ def test_a_template_that_cannot_be_trained_is_refused_before_the_weights(plan):
     template = "{{ tools }}{% for m in messages %}{{ m.role }} {{ m.content }} {{ m.tool_calls }}{% endfor %}"
     with pytest.raises(SetupError, match="template"):
         plan(qwen("0.6B"), template=template)
+
+
+def test_a_local_teacher_is_counted_alone_and_beside_the_student(card, plan, tmp_path):
+    def taught_by(size, **settings):
+        qwen(size).save_pretrained(tmp_path / size)
+        tiny_tokenizer().save_pretrained(tmp_path / size)
+        return plan(qwen("1.7B"), teacher=str(tmp_path / size), **settings)
+
+    card(*A100)
+    alone, taught = plan(qwen("1.7B")), taught_by("8B")
+    assert "The teacher's weights add 15.3 GiB to training." in taught.lines
+    shares = [each.config.vllm_gpu_memory_utilization for each in (alone, taught)]
+    assert (shares[0] - shares[1]) * A100[0] > 14
+    card(*L4)
+    with pytest.raises(SetupError, match=r"The student with its teacher does not fit.*--teacher_weight 0"):
+        plan(qwen("4B"), teacher=str(tmp_path / "8B"))
+    only_plays = taught_by("8B", teacher_weight=0)
+    assert only_plays.config.vllm_gpu_memory_utilization == plan(qwen("1.7B")).config.vllm_gpu_memory_utilization
+    assert 1 < only_plays.teachers_batch < 32
+    card(*T4)
+    with pytest.raises(SetupError, match=r"The teacher \S+8B does not fit"):
+        taught_by("8B", teacher_weight=0)

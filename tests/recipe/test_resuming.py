@@ -210,10 +210,10 @@ def test_a_setting_that_a_notebook_changes_after_training_makes_another_run(fold
         assert Run(env, options, config).folder.name == "game-2"
 
 
-def test_other_weights_of_a_mix_and_another_teacher_make_another_run(tmp_path):
-    def start(weights, teacher):
+def test_other_weights_of_a_mix_and_another_expert_make_another_run(tmp_path):
+    def start(weights, with_expert):
         worlds = {name: AgentEnv.local(Counter, counter_tasks()) for name in "ab"}
-        with AgentEnv.mix(worlds, weights) as env, AgentEnv.local(teacher, counter_tasks()) as teaching:
+        with AgentEnv.mix(worlds, weights) as env, AgentEnv.local(with_expert, counter_tasks()) as teaching:
             Run(env, *configure("game", **SMALL, output_dir=str(tmp_path)), teaching)
 
     start([1, 1], scoring(0))

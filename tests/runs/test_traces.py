@@ -11,7 +11,7 @@ from agentenv_trl import AgentEnv, Call, Ending, Fault, SetupError
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.inspect.training_data import filter_by_pass_rate, good_episodes, sft_from_traces
-from agentenv_trl.runs.trace_reader import read_step_seconds, read_traces
+from agentenv_trl.runs.trace_reader import read_step_seconds, read_teacher_kl, read_traces
 from agentenv_trl.runs.trace_writer import TraceWriter
 from agentenv_trl.trl.warm_start import sft_dataset
 from tests.support.runs import played
@@ -273,3 +273,14 @@ def test_each_step_logs_where_its_time_went_and_the_report_shows_it(tmp_path):
     assert list(read_step_seconds(tmp_path)) == [0, 1]
     page = report(tmp_path).read_text()
     assert all(f"<td>{part}</td>" in page for part in ("Generation", "Waiting for worlds", "Learning"))
+
+
+def test_the_first_version_of_the_steps_opens_and_goes_on_with_a_teacher(tmp_path):
+    (tmp_path / "steps.csv").write_text("version,step,generation,waiting,learning\n1,0,1.0,2.0,3.0\n")
+    assert (read_step_seconds(tmp_path), read_teacher_kl(tmp_path)) == ({0: [1, 2, 3]}, {})
+    seconds = {"generation": 4, "waiting": 5, "learning": 6}
+    for step, more in ((1, {"teacher_kl": 0.5}), (2, {"teacher_kl": 0.25}), (2, {})):
+        TraceWriter(tmp_path).write_step(step, seconds | more)
+    assert read_step_seconds(tmp_path) == {0: [1, 2, 3], 1: [4, 5, 6], 2: [4, 5, 6]}
+    assert read_teacher_kl(tmp_path) == {1: 0.5}
+    assert {line.count(",") for line in (tmp_path / "steps.csv").read_text().splitlines()} == {5}

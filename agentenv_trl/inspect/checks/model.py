@@ -33,7 +33,7 @@ def template(probe: Probe, renderer: "Renderer") -> Verdict:
             return Verdict("failed", f"For {tool.name}, {problem}.", _FIX)
     if renderer.borrowed_template:
         cause = "The model has no template for tools, so it gets Qwen3's, which it has never seen."
-        return Verdict("warning", cause, "Give it a warm start before GRPO.")
+        return Verdict("warning", cause, "Give it a warm start before GRPO, from an expert or `train --teacher`.")
     return Verdict("passed", "A call to each tool is rendered and parsed back unchanged.")
 
 

@@ -131,7 +131,8 @@ def signal(probe: Probe) -> Verdict:
     if max(leads) < 0:
         fix = (
             "A model that seldom wins would learn to stop calling tools. Make a game with no call earn less than a "
-            "lost one, in the score or with a function in `reward_funcs`, or give the model a warm start."
+            "lost one, in the score or with a function in `reward_funcs`, or give the model a warm start, with "
+            "`train --teacher`."
         )
         return Verdict("warning", f"Doing nothing beats every try. {seen}", fix)
     if any(leads):

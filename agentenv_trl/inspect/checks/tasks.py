@@ -14,7 +14,7 @@ from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN
 from agentenv_trl.inspect.checks.probe import NONSENSE, PLAIN_TYPES, CannotJudgeError, Probe, Verdict
 from agentenv_trl.inspect.checks.repeats import differs, is_telling
-from agentenv_trl.runs.identity import task_content
+from agentenv_trl.runs.digests import task_content
 from agentenv_trl.runs.stats import grouped
 
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")

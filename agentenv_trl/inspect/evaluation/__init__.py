@@ -1,6 +1,5 @@
 """Measures a policy through the same episodes as training."""
 
-import hashlib
 import itertools
 import json
 import math
@@ -17,7 +16,7 @@ from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.evaluation.players import SCRIPTED, choose_player
 from agentenv_trl.inspect.evaluation.results import Evaluation
-from agentenv_trl.inspect.evaluation.running import Job, play_jobs
+from agentenv_trl.inspect.evaluation.running import Job, play_jobs, seed_of
 from agentenv_trl.inspect.inputs import EnvOrSource, opened
 from agentenv_trl.rollout.expert_policy import require_expert
 from agentenv_trl.rollout.results import Result
@@ -187,11 +186,7 @@ def _jobs(by_id: TasksById, rollouts: int, have: Mapping[str, int], salt: str) -
             f"That is {len(by_id) * rollouts:,} rollouts, and the limit is {_MAX_ROLLOUTS:,}. Set `limit`."
         )
     return [
-        Job(suite, task, _seed(f"{salt}-{task_id}-{number}"))
+        Job(suite, task, seed_of(f"{salt}-{task_id}-{number}"))
         for task_id, (suite, task) in by_id.items()
         for number in range(have.get(task_id, 0), rollouts)
     ]
-
-
-def _seed(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:4]) >> 2

@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 from agentenv_trl.chat.models import evaluation_mode, load_model
 from agentenv_trl.chat.renderer import Renderer
-from agentenv_trl.chat.tokens import Tools
+from agentenv_trl.chat.tokens import Segment, Tools
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.episode import Action, Episode
 from agentenv_trl.core.errors import SetupError, logger
@@ -24,10 +25,10 @@ from agentenv_trl.sampling.transformers import Distribution, TransformersSampler
 
 @contextlib.contextmanager
 def start_local_model(
-    model: Any, renderer: Renderer, sampling: SamplingSettings
+    model: Any, renderer: Renderer, sampling: SamplingSettings, tokens: Counter[str], load: Callable[[str], Any] | None
 ) -> Iterator[tuple[Sampler, Callable[[Episode, int], Policy]]]:
     if isinstance(model, str):
-        model = load_model(model, dtype="auto", device_map="auto") if torch.cuda.is_available() else load_model(model)
+        model = (load or _load_on_any_card)(model)
     renderer.add_end_ids(model.generation_config.eos_token_id)
     distribution = Distribution(
         sampling.temperature, top_p=sampling.top_p, repetition_penalty=sampling.repetition_penalty
@@ -39,12 +40,26 @@ def start_local_model(
             sampler = PatientSampler(partial(generate_plainly, model, distribution, vision=renderer.vision))
 
         def make_policy(episode: Episode, seed: int) -> Policy:
-            return _CheckedPolicy(renderer, sampler, sampling.max_completion_length, seed)
+            return _CheckedPolicy(renderer, sampler, sampling.max_completion_length, seed, tokens)
 
         yield sampler, make_policy
 
 
+def _load_on_any_card(name: str) -> Any:
+    return load_model(name, dtype="auto", device_map="auto") if torch.cuda.is_available() else load_model(name)
+
+
 class _CheckedPolicy(ModelPolicy):
+    def __init__(self, renderer: Renderer, sampler: Sampler, budget: int, seed: int, tokens: Counter[str]) -> None:
+        super().__init__(renderer, sampler, budget, seed)
+        self._counted = tokens
+
+    def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
+        messages, segments = super().finish(messages, tools)
+        written = sum(sum(segment.completion.loss_mask) for segment in segments)
+        self._counted.update(read=sum(segment.length for segment in segments) - written, written=written)
+        return messages, segments
+
     async def act(self, messages: Messages, tools: Tools) -> Action:
         limit = self._renderer.context_length or math.inf
         if not self._tokens.segments and (length := len(self._renderer.prompt_ids(messages, tools))) >= limit:

@@ -2,7 +2,8 @@
 
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,6 +35,23 @@ class Player(NamedTuple):
     name: str
     start: Callable[[], AbstractContextManager[Started]]
     """This loads any weights, so it is called only if there is something left to play."""
+    tokens: Counter[str]
+    """How many a model has `read` and `written` so far. A server's are those that it reports, and so would bill."""
+
+
+class _CountingClient(Client):
+    def __init__(self, base_url: str, api_key: str | None, optional: Sequence[str]) -> None:
+        super().__init__(base_url, api_key)
+        self.tokens, self._optional = Counter[str](), optional
+
+    async def complete(
+        self, request: dict[str, Any], also_optional: Sequence[str] = (), path: str = "chat/completions"
+    ) -> dict[str, Any]:
+        answer = await super().complete(request, [*also_optional, *self._optional], path)
+        match answer.get("usage"):
+            case {"prompt_tokens": int(read), "completion_tokens": int(written)}:
+                self.tokens.update(read=read, written=written)
+        return answer
 
 
 def choose_player(
@@ -43,13 +61,16 @@ def choose_player(
     base_url: str | None,
     api_key: str | None,
     sampling: SamplingSettings,
+    load: Callable[[str], Any] | None = None,
+    optional: Sequence[str] = (),
 ) -> Player:
+    """`load` gives a local model's weights. `optional` names further fields of a request that a server may refuse."""
     if policy is not None:
-        return Player(policy, lambda: nullcontext((Driver(), SCRIPTED[policy])))
+        return Player(policy, lambda: nullcontext((Driver(), SCRIPTED[policy])), Counter())
     if base_url is not None:
-        client = Client(base_url, api_key)
+        client = _CountingClient(base_url, api_key, optional)
         name = model or runtime.run(client.only_model())
-        return Player(name, partial(_start_endpoint, client, name, sampling))
+        return Player(name, partial(_start_endpoint, client, name, sampling), client.tokens)
     from agentenv_trl.chat.renderer import Renderer
     from agentenv_trl.inspect.evaluation.local import start_local_model
 
@@ -60,7 +81,8 @@ def choose_player(
     renderer = Renderer.load(
         model, sampling.chat_template_kwargs, tokenizer, stop_at_tool_call=sampling.stop_at_tool_call
     )
-    return Player(name, partial(start_local_model, model, renderer, sampling))
+    tokens = Counter[str]()
+    return Player(name, partial(start_local_model, model, renderer, sampling, tokens, load), tokens)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
-"""Plays an evaluation's rollouts, a fixed number at once, and records them in order, so that a seed repeats it."""
+"""Plays the rollouts of an evaluation or of a teacher, a fixed number at once, and records them."""
 
+import hashlib
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -20,14 +21,21 @@ class Job(NamedTuple):
     seed: int
 
 
-def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: int, shown: bool) -> list[Result]:
+def seed_of(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:4]) >> 2
+
+
+def play_jobs(
+    player: Player, jobs: Sequence[Job], concurrency: int, resumed: int, shown: bool, in_order: bool = True
+) -> list[Result]:
+    """Rollouts are recorded `in_order`, so that a seed repeats the file, or as they end, so that a kill loses none."""
     from tqdm.auto import tqdm
 
     if not jobs:
         return []
     pace = 0.1 if os.isatty(2) else 5  # A terminal gets a moving bar, and a log file a line now and then.
     bar = tqdm(total=resumed + len(jobs), initial=resumed, unit=" rollouts", disable=not shown, mininterval=pace)
-    results, waiting = _Results(bar), enumerate(jobs)
+    results, waiting = _Results(bar, player.tokens, in_order), enumerate(jobs)
 
     async def work() -> None:
         for place, (suite, task, seed) in waiting:
@@ -48,7 +56,8 @@ def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: in
 
 
 class _Results:
-    def __init__(self, bar: Any) -> None:
+    def __init__(self, bar: Any, tokens: Counter[str], in_order: bool) -> None:
+        self._tokens, self._in_order = tokens, in_order
         self.all: list[Result] = []
         self._unrecorded: dict[int, tuple[Suite, Trajectory]] = {}
         self._bar, self._tally = bar, Counter[str]()
@@ -57,13 +66,14 @@ class _Results:
     def add(self, place: int, suite: Suite, trajectory: Trajectory) -> None:
         outcome = trajectory.outcome
         raise_if_fatal([outcome.fault])
-        self._unrecorded[place] = suite, trajectory
+        self._unrecorded[place if self._in_order else len(self.all)] = suite, trajectory
         while len(self.all) in self._unrecorded:
             self._record(len(self.all))
         self._tally["unscored"] += outcome.fault is not None
         if outcome.solved is not None:
             self._tally["solved"] += outcome.solved
-        self._bar.set_postfix(self._tally, refresh=False)
+        tokens = {f"tokens {how}": f"{count:,}" for how, count in dict(self._tokens).items()}
+        self._bar.set_postfix({**self._tally, **tokens}, refresh=False)
         self._bar.update()
         self._window.append(suite.health(outcome))
         if len(self._window) == MIN_WINDOW:

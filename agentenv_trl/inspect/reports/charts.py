@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from agentenv_trl.inspect.reports.tables import Series
 from agentenv_trl.runs.stats import flat_share, grouped, is_flat, pass_rates, solvable_worlds, solved_share
-from agentenv_trl.runs.trace_reader import Trace
+from agentenv_trl.runs.trace_reader import Trace, read_teacher_kl
 
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
 _GREY = "#858d9b"  # It reads on a light page and on a dark one.
@@ -64,8 +64,25 @@ def charts(series: Sequence[Series]) -> list[Chart]:
             bins = [(_binned(each.phase("train")), _binned(each.phase("eval"))) for each in series]
             has_solves = solvable_worlds(trace for each in series for trace in each.traces)
             curves = [curve for curve in _CURVES if has_solves or solved_share not in curve]
+            curves += _teachers_curve(series)
             return [Chart(title, _curve(bins, measure, is_share), True) for title, measure, is_share in curves]
         return list(_histograms(series))
+
+
+def _teachers_curve(series: Sequence[Series]) -> Iterator[tuple[str, Measure, bool]]:
+    """A folder keeps one figure for each step, which is that of its last run."""
+    trained = grouped((trace for each in series for trace in each.phase("train")), lambda trace: trace.path.parent)
+    divergences = {folder: read_teacher_kl(folder) for folder in trained}
+    last_run = {folder: max(trace.run_number for trace in traces) for folder, traces in trained.items()}
+
+    def measure(traces: list[Trace]) -> float | None:
+        folder = traces[0].path.parent
+        steps = {trace.step for trace in traces if trace.phase == "train" and trace.run_number == last_run[folder]}
+        values = [divergences[folder][step] for step in steps if step is not None and step in divergences[folder]]
+        return fmean(values) if values else None
+
+    if any(divergences.values()):
+        yield "Divergence from the teacher, per token", measure, False
 
 
 def _binned(traces: list[Trace]) -> dict[float, list[Trace]]:

@@ -65,10 +65,16 @@ class Server:
 def why_tokens_differ(url: str, tokenizer: Any) -> str | None:
     """The server reads a text with many kinds of token, and must find the same ones as the student's tokenizer."""
     text = "".join([_PROBE, *list(tokenizer.get_added_vocab())[:32]])
+    server = Server(url)
     try:
-        (places,) = Server(url).score([text], top=0)
+        (places,) = server.score([text], top=0)
     except NoLogprobsError as error:
         return str(error)
+    except SetupError as error:
+        if error.__cause__:  # The connection failed, which says nothing of what the server can do.
+            raise
+        # Most providers have only a chat API. The answer's body is left out, since it may quote a key in the URL.
+        return f"its server does not score a prompt at /completions, as vLLM does ({str(error).partition(': ')[0]})"
     expected = tokenizer.encode(text, add_special_tokens=False)[1:]
     return None if [token for place in places for token in place] == expected else "its server reads other tokens"
 

@@ -1,0 +1,331 @@
+"""`train --teacher`, with tiny real models and with servers on loopback."""
+
+import gc
+import itertools
+import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import weakref
+
+import pytest
+
+from agentenv_trl import AgentEnv, Score, SetupError, Task, evaluate, read_traces
+from agentenv_trl.chat import client
+from agentenv_trl.recipe import Run, configure
+from agentenv_trl.recipe import run as run_module
+from agentenv_trl.recipe import teacher as teacher_module
+from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
+from agentenv_trl.runs.trace_reader import read_teacher_kl
+from agentenv_trl.runs.trace_writer import TraceWriter
+from tests.agent.support import ask, said
+from tests.recipe.test_train_command import command, flags, summary
+from tests.support.chat_server import chat_server, refusal
+from tests.support.distillation import teacher_model, teacher_server
+from tests.support.ranks import run_two_ranks
+from tests.support.recipes import ROOT, SMALL
+from tests.support.runs import played
+from tests.support.training import tiny_tokenizer
+from tests.support.worlds import WAIT, Counter, counter_tasks
+
+SIZES = SMALL | {"base_games": 0, "eval_games": 2, "per_device_train_batch_size": 2}
+GAMES = 12
+
+
+def questions(numbers):
+    return [{"question": f"Say {number}.", "answer": number} for number in numbers]
+
+
+def table(train=range(GAMES), test=(90, 91), **settings):
+    return AgentEnv.from_dataset({"train": questions(train), "test": questions(test)}, reward="numeric", **settings)
+
+
+def asked(request):
+    return int(re.search(r"\d+", request["messages"][-1]["content"])[0])
+
+
+def provider(request):
+    """Like OpenAI, it has only a chat API, and refuses vLLM's fields. It is right about even numbers."""
+    if "messages" not in request:
+        return refusal(404, "Cannot POST /v1/completions?key=hush")
+    if "chat_template_kwargs" in request:
+        return refusal(400, "Unrecognized request argument supplied: chat_template_kwargs")
+    return "No idea." if asked(request) % 2 else str(asked(request))
+
+
+def games_in(server):
+    return [each for each in server.requests if "messages" in each and "chat_template_kwargs" not in each]
+
+
+def url_of(server):
+    return f"{server.options['base_url']}#mock"
+
+
+def warm_start(env, folder, **settings):
+    settings |= {"output_dir": str(folder)} if folder else {}
+    with env, Run(env, *configure("taught", **SIZES | settings)) as run:
+        run.warm_start()
+        return run
+
+
+def prompts(games):
+    return sorted(game["messages"][0]["content"] for game in games)
+
+
+@pytest.fixture
+def rows(tmp_path):
+    (tmp_path / "rows.json").write_text(json.dumps({"train": questions(range(GAMES)), "test": questions([90, 91])}))
+    return [tmp_path / "rows.json", "-o", "reward=numeric"]
+
+
+def test_a_provider_gives_a_warm_start_and_its_secrets_are_not_stored(rows, tiny, tmp_path, capsys):
+    with chat_server(provider) as server:
+        url = url_of(server).replace("//", "//me:hush@").replace("#", "?key=hush#")
+        words = [
+            "train",
+            *rows,
+            *flags(**SIZES | {"base_games": 2}, model=tiny, teacher=url, output_dir=tmp_path / "run"),
+        ]
+        assert command(*words) == 0
+    printed = capsys.readouterr().out
+    assert sorted(map(asked, games_in(server))) == list(range(GAMES))
+    assert f"The teacher {url_of(server)} plays 12 games" in printed
+    assert "GRPO does not distil from it, because its server does not score a prompt" in printed
+    assert "read 360 tokens and wrote 120" in printed and "6 of 12 games were won" in printed
+    assert summary(tmp_path / "run")["warm_start"]["games"] == 6
+    stored = b"".join(file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
+    assert b"hush" not in stored and "hush" not in printed
+    assert len(read_traces(tmp_path / "run/teacher_games")) == GAMES
+    assert {trace.step for trace in read_traces(tmp_path / "run")} == {0, 1, 2}, "the report is the student's alone"
+    assert command(*words, "--max_steps", 3) == 0, "it goes on without the server"
+    assert command(*words, "--teacher", url.replace("#mock", "#other")) == 2
+    assert "holds another run (teacher was" in capsys.readouterr().err
+
+
+def test_later_runs_pay_only_for_what_is_missing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with chat_server(provider) as server:
+        warm_start(table(), None, teacher=url_of(server), teacher_games=4)
+        second = warm_start(table(), None, teacher=url_of(server), teacher_games=8, max_completion_length=32)
+        assert (second.folder.name, len(games_in(server))) == ("taught-2", 8)
+        warm_start(table(), "elsewhere", teacher=url_of(server), warm_start_traces="outputs")
+        assert sorted(map(asked, games_in(server))) == list(range(GAMES))
+        warm_start(table(), None, teacher=url_of(server).replace("#mock", "#other"))
+        assert len(games_in(server)) == 2 * GAMES
+
+
+@pytest.mark.slow
+def test_a_kill_loses_no_game_that_had_ended(rows, tmp_path):
+    numbers, killed = itertools.count(), threading.Event()
+
+    def first_game_hangs(request):
+        if "messages" in request and "chat_template_kwargs" not in request and next(numbers) == 0:
+            killed.wait(4 * WAIT)
+        return provider(request)
+
+    with chat_server(first_game_hangs) as server:
+        words = ["train", *rows, *flags(**SIZES, teacher=url_of(server), output_dir=tmp_path / "run")]
+        program = [sys.executable, "-m", "agentenv_trl", *map(str, words), "--disable_tqdm", "false"]
+        with subprocess.Popen(program, cwd=ROOT) as process:
+            files = (tmp_path / "run/teacher_games").glob
+            while process.poll() is None and sum(file.read_text().count("\n") for file in files("*/*")) < GAMES - 1:
+                killed.wait(0.05)
+            process.kill()
+        killed.set()
+        hung = asked(games_in(server)[0])
+        assert command(*words) == 0
+    assert [asked(each) for each in games_in(server)[GAMES:]] == [hung]
+    assert summary(tmp_path / "run")["warm_start"]["games"] == 6
+
+
+def test_unscored_games_are_played_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_BACKOFF", lambda state: 0)
+    is_down = True
+    with chat_server(lambda request: refusal(503, "Resting.") if is_down else provider(request)) as server:
+        with pytest.raises(SetupError, match=r"No game for the warm start was scored: .*Resting"):
+            warm_start(table(), tmp_path, teacher=url_of(server))
+        is_down = False
+        assert warm_start(table(), tmp_path, teacher=url_of(server)).summary["warm_start"]["games"] == 6
+
+
+def test_a_teacher_that_wins_nothing_stops_the_run(tmp_path):
+    with chat_server(provider) as server, pytest.raises(SetupError, match=r"won no whole game of 12.*reply 12"):
+        warm_start(table(train=[1, 3]), tmp_path, teacher=url_of(server))
+    assert not (tmp_path / "warm_start").exists()
+
+
+@pytest.mark.parametrize("runner", ["threads", "processes"])
+def test_no_held_out_question_is_played(runner, tmp_path):
+    with chat_server(provider) as server:
+        warm_start(table(train=[2, 4, 90], runner=runner), tmp_path, teacher=url_of(server))
+    assert set(map(asked, games_in(server))) == {2, 4}
+
+
+def test_an_endless_stream_is_taught(tmp_path):
+    env = AgentEnv.from_dataset(lambda index: questions([index])[0], reward="numeric")
+    with chat_server(provider) as server:
+        assert warm_start(env, tmp_path, teacher=url_of(server)).summary["warm_start"]["games"] == 6
+
+
+def with_helper(task, endpoint):
+    first = said(ask(endpoint, task.messages))
+    helper = said(ask(endpoint, [{"role": "user", "content": "Say 8."}]))
+    ask(endpoint, [*task.messages, first, {"role": "user", "content": f"Say {helper['content']}0."}])
+    return float(first["content"] == task.id)
+
+
+def test_an_agent_is_taught_with_all_its_conversations(tmp_path, monkeypatch):
+    datasets, supervise = [], run_module.supervise
+    monkeypatch.setattr(
+        run_module, "supervise", lambda load, rows, *rest: datasets.append(rows) or supervise(load, rows, *rest)
+    )
+    env = AgentEnv.agent(with_helper, [Task(id=str(number), prompt=f"Say {number}.") for number in (1, 2)])
+    with chat_server(provider) as server:
+        warm_start(env, tmp_path, teacher=url_of(server), teacher_games=2, max_completion_length=200)
+    contents = [[message["content"] for message in row["messages"]] for row in datasets[0]]
+    assert contents == [["Say 2.", "2", "Say 80.", "80"], ["Say 8.", "8"]]
+
+
+def test_a_local_teacher_with_other_tokens_plays_and_is_freed_before_the_student_loads(tiny, tmp_path, monkeypatch):
+    with chat_server(lambda request: "7" if "messages" in request else provider(request)) as server:
+        sevens = [{"question": f"Question {number}?", "answer": 7} for number in range(4)]
+        settings = {"teacher": url_of(server), "warm_start_steps": 40}
+        teacher = warm_start(AgentEnv.from_dataset(sevens, reward="numeric"), tmp_path / "first", **settings).folder
+    loaded, load_model, supervise = [], teacher_module.load_model, run_module.supervise
+
+    def load(*arguments, **keywords):
+        loaded.append(weakref.ref(model := load_model(*arguments, **keywords)))
+        return model
+
+    def supervise_alone(*arguments):
+        assert [each() for each in loaded] == [None], gc.get_referrers(loaded[0]())
+        return supervise(*arguments)
+
+    monkeypatch.setattr(teacher_module, "load_model", load)
+    monkeypatch.setattr(run_module, "supervise", supervise_alone)
+    settings = {"model_name_or_path": str(tiny), "teacher": teacher / "warm_start"}
+    run = warm_start(AgentEnv.from_dataset(sevens, reward="numeric"), tmp_path / "second", **settings)
+    assert "is not the same in the teacher's tokenizer" in run.summary["plan"][-1]
+    assert run.summary["warm_start"]["games"] >= 4 and run.summary["teacher"]["last_played"]["written"] >= 2 * GAMES
+    with pytest.raises(SetupError, match="can serve only for a warm start"):
+        warm_start(table(), tmp_path / "third", world_weight=0, **settings)
+    (teacher / "warm_start/model.safetensors").write_bytes(b"other")
+    with pytest.raises(SetupError, match="the teacher's weights changed"):
+        warm_start(AgentEnv.from_dataset(sevens, reward="numeric"), tmp_path / "second", **settings)
+
+
+def test_a_local_teacher_is_distilled_from_and_the_divergence_is_shown(tiny, tmp_path, capsys):
+    teacher_model().save_pretrained(tmp_path / "teacher")
+    tiny_tokenizer().save_pretrained(tmp_path / "teacher")
+    settings = {"model": tiny, "teacher": tmp_path / "teacher", "teacher_games": 0, "world_weight": 0}
+    settings |= {"max_steps": 4, "logging_steps": 2, "output_dir": tmp_path / "run"}
+    assert command("train", ROOT / "examples/counter", *flags(**SIZES | settings)) == 0
+    printed, by_step = capsys.readouterr().out, read_teacher_kl(tmp_path / "run/traces")
+    assert "Each GRPO step distils from it, with a weight of 1." in printed and "Playing 12 games" in printed
+    assert len(set(by_step.values())) == 4 and f"teacher_kl {(by_step[2] + by_step[3]) / 2:.3f}" in printed
+    assert "Divergence from the teacher" in (tmp_path / "run/report.html").read_text("utf-8")
+
+
+@pytest.mark.slow
+def test_an_outage_is_one_message_and_evaluations_never_ask_the_teacher(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(client, "_BACKOFF", lambda state: 0)
+    folder, before_training = tmp_path / "run", []
+
+    def failure():
+        before_training.append("rollouts_per_step" not in summary(folder))
+        return "status" if (folder / "traces/steps.csv").exists() else None
+
+    with teacher_server(teacher_model(), tiny_tokenizer()) as server:
+        server.failure = failure
+        settings = {"model": tiny, "teacher": server.url, "teacher_games": 0, "base_games": 2, "output_dir": folder}
+        words = ["train", ROOT / "examples/counter", *flags(**SIZES | settings)]
+        assert command(*words) == 1
+        error = capsys.readouterr().err
+        assert "Error: The teacher did not score" in error and "Step 1 is saved" in error and "TRACEBACK" not in error
+        assert sum(before_training) == 2, "the plan and the trainer each check its tokens, with one short text"
+        server.failure = lambda: None
+        assert command(*words) == 0
+    assert list(read_teacher_kl(folder / "traces")) == [0, 1]
+    assert command(*words) == 0, "a finished run needs no teacher"
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_teachers_games(rows, tiny, tmp_path):
+    with chat_server(provider) as server:
+        settings = {"model": tiny, "teacher": url_of(server), "teacher_games": GAMES, "output_dir": tmp_path / "run"}
+        run_two_ranks("agentenv_trl", "train", *map(str, rows), *flags(**SIZES | settings))
+    assert sorted(map(asked, games_in(server))) == list(range(GAMES))
+    assert summary(tmp_path / "run")["teacher"]["last_played"] == {"games": GAMES, "read": 360, "written": 120}
+
+
+def stored_games(env, folder):
+    with env:
+        return best_games(read_games(str(folder)), TrainingTasks(env, 0, seed=0), print)
+
+
+def test_stored_games_are_matched_by_content_and_not_by_id(tmp_path, capsys):
+    with chat_server(provider) as server, table(train=[2, 4, 6, 8], test=[10]) as env:
+        for split in ("train", "test"):
+            evaluate(env, **server.options, split=split, rollouts=1, output=tmp_path / split, progress=False)
+    expected = ["Say 10.", "Say 8."]
+    assert prompts(stored_games(table(train=[8, 10, 4], test=[2, 4]), tmp_path)) == expected
+    assert "3 of 5 stored games are left out" in capsys.readouterr().out
+    for file in tmp_path.rglob("*.jsonl"):  # An earlier release stored no digest.
+        file.write_text(re.sub(r',"task_digest":"[^"]*"', "", file.read_text()))
+    assert prompts(stored_games(table(train=[8, 10, 4], test=[2, 4]), tmp_path)) == expected
+    with pytest.raises(SetupError, match="No stored game is of one of this run's training tasks"):
+        stored_games(table(train=[1], test=[2]), tmp_path)
+
+
+def test_tasks_that_differ_only_in_their_seeds_are_told_apart(tmp_path):
+    def catch(train, held_out):
+        splits = {"train": train, "eval": held_out}
+        tasks = [(split, at, seed) for split, seeds in splits.items() for at, seed in enumerate(seeds)]
+        return AgentEnv.local("catch", [Task(id=f"{s}{at}", prompt="Go.", split=s, seed=seed) for s, at, seed in tasks])
+
+    with catch([1, 2, 3], [4]) as env:
+        evaluate(env, policy="expert", split="train", rollouts=1, output=tmp_path, progress=False)
+    with catch([3, 2], [1]) as env:
+        tasks = TrainingTasks(env, 0, seed=0)
+        assert [trace.task_id for trace in read_traces(tmp_path) if tasks.suite_of(trace)] == ["train1", "train2"]
+
+
+def test_without_a_win_the_games_above_the_mean_are_best(tmp_path, capsys):
+    for reward in (0, 0.1, 0.6, 0.7):
+        TraceWriter(tmp_path)(played(reward, reply=str(reward)))
+    games = stored_games(AgentEnv.local(Counter, [Task(id="t", prompt="Count.")]), tmp_path)
+    assert sorted(game["messages"][-1]["content"] for game in games) == ["0.6", "0.7"]
+    assert "none of 4 games was won" in capsys.readouterr().out
+
+
+def test_stored_games_give_a_warm_start_without_a_teacher(tmp_path):
+    class Once(Counter):
+        def score(self, reply):
+            return Score(1.0)
+
+    with chat_server(lambda request: "Done.") as server, AgentEnv.local(Once, counter_tasks(3)) as env:
+        evaluate(env, **server.options, rollouts=1, output=tmp_path / "games", progress=False)
+    env = AgentEnv.local(Once, counter_tasks(3))
+    assert warm_start(env, tmp_path / "run", warm_start_traces=tmp_path / "games").summary["warm_start"]["games"] == 3
+
+
+def test_a_teacher_makes_an_earlier_releases_run_another_run(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/stored/second_release/project/runs/wordle", tmp_path / "run")
+    with pytest.raises(SetupError, match="teacher was None, now 'better'"):
+        configure("old", output_dir=str(folder), teacher="better", use_cpu=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"world_weight": 0}, "only distillation teaches"),
+        ({"teacher_weight": -1}, "not negative"),
+        ({"warm_start_traces": "/no/such/folder"}, "no traces below"),
+        ({"teacher": "/no/such/folder"}, "This concerns --teacher"),
+    ],
+)
+def test_bad_input_is_one_message(settings, message, rows, tmp_path, capsys):
+    assert command("train", *rows, *flags(output_dir=tmp_path / "run", **settings)) in (1, 2)
+    assert message in capsys.readouterr().err
