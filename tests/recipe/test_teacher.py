@@ -14,20 +14,24 @@ import pytest
 
 from agentenv_trl import AgentEnv, Score, SetupError, Task, evaluate, read_traces
 from agentenv_trl.chat import client
+from agentenv_trl.chat.models import load_config_and_tokenizer
+from agentenv_trl.chat.vision import Vision
 from agentenv_trl.recipe import Run, configure
 from agentenv_trl.recipe import run as run_module
 from agentenv_trl.recipe import teacher as teacher_module
 from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
 from agentenv_trl.runs.trace_reader import read_teacher_kl
 from agentenv_trl.runs.trace_writer import TraceWriter
+from agentenv_trl.trl.warm_start import IMAGES, sft_dataset
 from tests.agent.support import ask, said
 from tests.recipe.test_train_command import command, flags, summary
 from tests.support.chat_server import chat_server, refusal
 from tests.support.distillation import teacher_model, teacher_server
 from tests.support.ranks import run_two_ranks
 from tests.support.recipes import ROOT, SMALL
-from tests.support.runs import played
+from tests.support.runs import Echo, played
 from tests.support.training import tiny_tokenizer
+from tests.support.vision import smolvlm
 from tests.support.worlds import WAIT, Counter, counter_tasks
 
 SIZES = SMALL | {"base_games": 0, "eval_games": 2, "per_device_train_batch_size": 2}
@@ -329,3 +333,25 @@ def test_a_teacher_makes_an_earlier_releases_run_another_run(tmp_path):
 def test_bad_input_is_one_message(settings, message, rows, tmp_path, capsys):
     assert command("train", *rows, *flags(output_dir=tmp_path / "run", **settings)) in (1, 2)
     assert message in capsys.readouterr().err
+
+
+def test_a_stored_game_keeps_its_images(tmp_path):
+    parts = smolvlm()
+    parts["model"].save_pretrained(tmp_path / "model")
+    parts["tokenizer"].save_pretrained(tmp_path / "model")
+    with AgentEnv.local("catch", world_kwargs={"pictures": True}) as env:
+        evaluate(env, policy="expert", split="train", limit=2, rollouts=1, output=tmp_path / "games", progress=False)
+        games = best_games(read_games(str(tmp_path / "games")), TrainingTasks(env, 0, seed=0), print)
+    model_config, tokenizer = load_config_and_tokenizer(tmp_path / "model")
+    dataset = sft_dataset(games, tokenizer, None, Vision(tokenizer, model_config))
+    stored = sorted(json.dumps(game).count("data:image/png") for game in games)
+    assert sorted(len(row[IMAGES]) for row in dataset) in (stored, [count - 1 for count in stored])
+    assert len(stored) == 2 and min(stored) > 1
+
+
+def test_a_wrapped_class_is_taught(tmp_path):
+    env = AgentEnv.wrap(Echo, [{"prompt": f"Say {answer}.", "answer": answer} for answer in (True, False)])
+    yes = '<tool_call>\n{"name": "say", "arguments": {"yes": true}}\n</tool_call>'
+    with chat_server(lambda request: yes if len(request.get("messages", ())) == 1 else "Done.") as server:
+        run = warm_start(env, tmp_path, teacher=url_of(server), max_completion_length=200)
+    assert run.summary["warm_start"]["games"] == 1
