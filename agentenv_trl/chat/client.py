@@ -96,14 +96,14 @@ class Client:
             http_client=openai.DefaultAsyncHttpxClient(trust_env=not is_direct),
         )
 
-    async def only_model(self) -> str:
+    async def only_model(self, how: str = "`model`") -> str:
         try:
             models = self._json(await self._send("models")).get("data")
         finally:
             await self.close()
         names = [str(model.get("id")) for model in models or () if isinstance(model, dict)]
         if len(names) != 1:
-            raise SetupError(f"Name the model with `model`. {self._shown} has: {', '.join(names[:10]) or 'none'}.")
+            raise SetupError(f"Name the model with {how}. {self._shown} has: {', '.join(names[:10]) or 'none'}.")
         return names[0]
 
     def takes(self, field: str) -> bool:

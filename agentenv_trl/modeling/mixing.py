@@ -51,6 +51,9 @@ class TokenMixers:
     def __init__(self, model: Any) -> None:
         self._config = model.config.get_text_config()
         self.recurrent = _recurrent_layers(model.get_decoder())
+        kinds = {type(module) for module in self.recurrent}
+        self.take_states = all("cache" in inspect.signature(kind.forward).parameters for kind in kinds)
+        """Whether the recurrent layers go on from a `RecurrentState`. They do so from transformers 5.24 on."""
 
     @contextmanager
     def taken_over(self) -> Iterator[None]:
@@ -60,13 +63,9 @@ class TokenMixers:
         with ExitStack() as stack:
             stack.enter_context(attention_implementation(self._config, _ATTENTION))
             for module in self.recurrent:
-                stack.enter_context(replaced(module, forward=partial(_recurrence, module, module.forward)))
+                forward = partial(_recurrence, module, module.forward, self.take_states)
+                stack.enter_context(replaced(module, forward=forward))
             yield
-
-    @property
-    def take_states(self) -> bool:
-        """Whether the recurrent layers go on from a `RecurrentState`. They do so from transformers 5.24 on."""
-        return all("cache" in inspect.signature(type(module).forward).parameters for module in self.recurrent)
 
     def require_known_layers(self) -> None:
         if others := set(self._kinds) - _WITH_ATTENTION - _WITH_RECURRENCE - {"dummy"}:
@@ -108,8 +107,13 @@ def _attention(module: Any, query: Any, key: Any, value: Any, *_: Any, mixing: T
     return mixing.attend(module, query, key, value, options)[None], None
 
 
-def _recurrence(module: Any, forward: Any, hidden_states: Any, *, mixing: TokenMixing, **_: Any) -> torch.Tensor:
-    return mixing.recur(module, lambda states, state: forward(states, cache=state), hidden_states[0])[None]
+def _recurrence(
+    module: Any, forward: Any, takes_state: bool, hidden_states: Any, *, mixing: TokenMixing, **_: Any
+) -> torch.Tensor:
+    def run(states: torch.Tensor, state: RecurrentState) -> torch.Tensor:
+        return forward(states, cache=state) if takes_state else forward(states)
+
+    return mixing.recur(module, run, hidden_states[0])[None]
 
 
 AttentionInterface.register(_ATTENTION, _attention)

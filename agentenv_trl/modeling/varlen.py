@@ -101,6 +101,8 @@ class VarlenAttention:
         for block in query.split(self._block, dim=2):
             seen, end = slice(max(0, end - window + 1), end + block.size(2)), end + block.size(2)
             mask = self._mask(block, seen.stop - seen.start, options.window)
+            if options.is_plain and query.is_cuda:  # A GPU's kernel needs the mask to start at an aligned address.
+                mask = mask.clone()
             outputs.append(attend(block, key[:, :, seen], value[:, :, seen], mask, options).permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)
 
@@ -111,8 +113,7 @@ class VarlenAttention:
             width = min(max(self._key_lengths), height + (window or math.inf))
             places = torch.arange(width - height, width, device=block.device)
             self._largest_mask = causal_mask(places[None, None], int(width), window, block.dtype)
-        corner = self._largest_mask[:, :, -block.size(2) :, -keys:]
-        return corner.clone() if block.is_cuda else corner  # A GPU's kernel needs it to start at an aligned address.
+        return self._largest_mask[:, :, -block.size(2) :, -keys:]
 
 
 def _has_kernel_for_later_queries(query: Any) -> bool:

@@ -76,11 +76,10 @@ def footprint(model: Any, config: Any) -> Footprint:
     layers = _decoder_layers(model)
     held = [width * _held(layer, text) + 4 * _STATE_HELD * _state(layer, text) for layer in layers]
     inputs = len(layers) * text.hidden_size * model.get_input_embeddings().weight.element_size()
-    sharded = config.distributed_state.distributed_type in ("FSDP", "DEEPSPEED") or config.fsdp or config.deepspeed
     base = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" not in name)
     split = config.vllm_tensor_parallel_size if config.use_vllm else 1
     return Footprint(
-        trainer=_weights(model, config) / (config.world_size if sharded else 1) + CUDA_CONTEXT + _LOGITS,
+        trainer=_weights(model, config) / _shards(config) + CUDA_CONTEXT + _LOGITS,
         # Checkpointing keeps each layer's input, and runs one layer again at a time.
         learned_token=inputs + (max(held) if getattr(config, CHECKPOINTING) else sum(held)),
         vllm=width * base / split + _VLLM_AT_WORK + _TOWER_AT_WORK * (text is not model.config),
@@ -105,11 +104,16 @@ def teacher_footprint(model_config: Any, config: Any) -> Footprint:
 
 def beside_teacher(student: Footprint, teacher: Footprint, config: Any) -> Footprint:
     """The teacher's weights stay on the card. Its pass ends before the student's begins, so the larger one counts."""
-    plugin = config.deepspeed_plugin
-    sharded = config.distributed_state.distributed_type == "FSDP" or config.fsdp or (plugin and plugin.zero_stage == 3)
-    weights = (teacher.trainer - CUDA_CONTEXT - _LOGITS) / (config.world_size if sharded else 1)
+    weights = (teacher.trainer - CUDA_CONTEXT - _LOGITS) / _shards(config)
     learned_token = max(student.learned_token, teacher.learned_token)
     return student._replace(trainer=student.trainer + weights, learned_token=learned_token)
+
+
+def _shards(config: Any) -> int:
+    """ZeRO-1 and ZeRO-2 keep the weights whole. What they save of the optimizer's state is left as a margin."""
+    plugin = config.deepspeed_plugin
+    sharded = config.distributed_state.distributed_type == "FSDP" or config.fsdp or (plugin and plugin.zero_stage == 3)
+    return int(config.world_size) if sharded else 1
 
 
 def _weights(model: Any, config: Any) -> float:

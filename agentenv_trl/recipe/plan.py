@@ -7,6 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import gather_object
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
@@ -172,9 +173,12 @@ class Plan:
         if not self._colocated:
             return longest
         if "vllm_gpu_memory_utilization" in self._free:
-            # vLLM refuses a share that is not free. What others hold may differ between ranks, so it sets no batch.
-            taken = max(0, card - torch.cuda.mem_get_info()[0] - CUDA_CONTEXT)
+            # vLLM refuses a share that is not free. The ranks of one engine need the same, so the fullest card counts.
+            taken = max(gather_object([max(0, card - torch.cuda.mem_get_info()[0] - CUDA_CONTEXT)]))
             left = _USABLE * card - taken - (size.trainer if config.vllm_enable_sleep_mode else training)
+            if not config.vllm_enable_sleep_mode:
+                # Rollouts may be longer than planned, so each side gets half of what neither is known to need.
+                left -= max(0, left - size.vllm - self._rollouts * size.rollout(length)) / 2
             config.vllm_gpu_memory_utilization = max(math.ceil(100 * least / card), int(100 * left / card)) / 100
         asleep = ", and sleeps while the trainer learns" * config.vllm_enable_sleep_mode
         self.lines.append(f"vLLM gets {config.vllm_gpu_memory_utilization:.0%} of the card{asleep}.")

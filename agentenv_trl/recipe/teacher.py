@@ -81,7 +81,7 @@ class Teacher:
             return "a server cannot score a rollout's images"
         with self._explaining_errors():
             try:
-                return why_not_distillable(self.source, tokenizer)
+                return why_not_distillable(self.source, tokenizer, self._config.trust_remote_code)
             except WorldError as error:
                 fix = "Try again. If this server only chats, pass --teacher_weight 0."
                 raise SetupError(f"The teacher did not score a text: {error}\n{fix}") from None

@@ -389,7 +389,8 @@ class OutputLayer(NamedTuple):
     def logprobs(self, states: Any, ids: Any) -> Any:
         """Of several ids for each hidden state, with -1 as padding, at a temperature of 1."""
         layer = (states.to(self.weight.device), self.weight, self.bias, ids[:, 0].clamp(min=0), 1.0, _VOCABULARY_CHUNK)
-        return trl_helpers.load("ChunkedLogProbFunction").apply(*layer, self.softcap, self.scale, (), None, ids)[5]
+        with trl_helpers.load("maybe_gather_lm_head_ctx")(self.weight, self.bias):
+            return trl_helpers.load("ChunkedLogProbFunction").apply(*layer, self.softcap, self.scale, (), None, ids)[5]
 
 
 def reverse_kl(
@@ -397,15 +398,11 @@ def reverse_kl(
 ) -> Any:
     """The sum over the hidden states that `mask` marks, as `DistillationTrainer` computes it with `beta=1`."""
     # Models of one family pad their output layers to different sizes, with rows that stand for no token.
-    student, teacher, device = (
-        student.cut_to(teacher.vocab_size),
-        teacher.cut_to(student.vocab_size),
-        student.weight.device,
-    )
-    total, *_ = trl_helpers.load("_chunked_divergence_loss")(
-        *(states.to(device), teachers_states.to(device), student.weight, teacher.weight, mask.to(device), 1.0, 1),
-        *(student.bias, teacher.bias, student.scale, teacher.scale, student.softcap, teacher.softcap, temperature),
-    )
+    student, teacher = student.cut_to(teacher.vocab_size), teacher.cut_to(student.vocab_size)
+    tensors = (states, teachers_states, student.weight, teacher.weight, mask, student.bias, teacher.bias)
+    *inputs, bias, teachers_bias = (each if each is None else each.to(student.weight.device) for each in tensors)
+    settings = (student.scale, teacher.scale, student.softcap, teacher.softcap, temperature)
+    total, *_ = trl_helpers.load("_chunked_divergence_loss")(*inputs, 1.0, 1, bias, teachers_bias, *settings)
     return total
 
 

@@ -78,10 +78,8 @@ class Advisor(TrainerCallback):  # type: ignore[misc]
             [each for each in rollouts[start : start + group_size] if not math.isnan(each.reward)]
             for start in range(0, len(rollouts), group_size)
         ]
-        if any(
-            (self._has_teacher or _rewards_differ(group)) and any(each.carries_loss for each in group)
-            for group in groups
-        ):
+        is_taught = self._has_teacher and any(carries_loss)
+        if is_taught or any(_rewards_differ(group) and any(each.carries_loss for each in group) for group in groups):
             self._has_learned, self._useless_groups = True, []
         elif _NO_SIGNAL not in self._said:
             self._useless_groups += groups

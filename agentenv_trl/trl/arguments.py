@@ -49,14 +49,20 @@ def check_rewards(given: dict[str, Any], world_weight: float, turn_advantages: b
         )
 
 
-def check_teacher(given: dict[str, Any], teacher: Any, teacher_weight: float) -> None:
+def check_teacher(given: dict[str, Any], teacher: Any, teacher_weight: float, selects_tasks: bool) -> None:
     if not (isinstance(teacher_weight, int | float) and 0 <= teacher_weight < math.inf):
         raise SetupError(f"`teacher_weight` must be a finite number that is not negative, not {teacher_weight!r}.")
     if teacher is not None and teacher is given["model"] and not isinstance(teacher, str):
         raise SetupError("The teacher is the student's own model, from which it can learn nothing. Pass another.")
+    if teacher is not None and teacher_weight and selects_tasks:
+        raise SetupError(
+            "`adaptive_sampling` and `refill` avoid groups with equal rewards, and a teacher teaches from those too. "
+            "Leave them out."
+        )
     if teacher is not None:
         processing_class = _processing_class(given)
-        require_distillable(teacher, getattr(processing_class, "tokenizer", processing_class))
+        trusts = getattr(given.get("args"), "trust_remote_code", False)
+        require_distillable(teacher, getattr(processing_class, "tokenizer", processing_class), trusts)
 
 
 def _processing_class(given: dict[str, Any]) -> Any:

@@ -94,15 +94,16 @@ class AgentGRPOTrainer(GRPOAdapter):
         arguments.check_rollouts(given, sampler)
         arguments.check_task_selection(given, adaptive_sampling, refill)
         arguments.check_rewards(given, world_weight, turn_advantages)
-        arguments.check_teacher(given, teacher, teacher_weight)
+        arguments.check_teacher(given, teacher, teacher_weight, selects_tasks=bool(adaptive_sampling or refill))
         for suite in arguments.suites_in(given):
             suite.prepare(afresh=True)
         processor = given.get("processing_class") if isinstance(given.get("processing_class"), ProcessorMixin) else None
         given["processing_class"] = arguments.checked_processing_class(given)
         with acceptable_to_trl(given["processing_class"] if arguments.offers_tools(given) else None):
             super().__init__(**given)
-        if self.use_vllm:  # A colocated vLLM has seeded torch in its own way, whatever the run's seed is.
-            set_seed(self.args.seed, device_specific=True)
+        if self.use_vllm and self.vllm_mode == "colocate":
+            # vLLM has seeded every generator, whatever the run's seed is. The ranks of one engine must draw alike.
+            set_seed(self.args.seed + self.args.process_index // self.args.vllm_tensor_parallel_size)
         self.sampler, self.fast_learning = sampler, fast_learning
         self.adaptive_sampling, self.refill = adaptive_sampling, refill
         self.world_weight, self.turn_advantages = world_weight, turn_advantages

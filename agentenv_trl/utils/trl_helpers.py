@@ -18,6 +18,7 @@ TESTED_VERSION = "1.20.0"
 HELPERS = {
     "pad": ("trainer.utils", "tensors padding_value padding_side pad_to_multiple_of"),
     "nanstd": ("trainer.utils", "tensor dim keepdim"),
+    "maybe_gather_lm_head_ctx": ("trainer.utils", "params"),
     "use_adapter": ("trainer.utils", "model adapter_name"),
     "prepare_deepspeed": ("models.utils", "model accelerator"),
     "prepare_fsdp": ("models.utils", "model accelerator"),

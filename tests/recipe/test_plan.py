@@ -1,6 +1,7 @@
 """A run's sizes come from the model, the tasks and the card. No folder here holds any weights."""
 
 import contextlib
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -102,13 +103,15 @@ def test_the_context_of_the_model_is_the_limit(card, plan, capsys):
 @pytest.mark.parametrize(
     ("gpu", "name"), [(T4, "Qwen3-1.7B"), (L4, "Qwen3-1.7B"), (L4, "Qwen3.5-2B"), (A100, "Qwen3-8B")]
 )
-def test_vllm_gets_all_that_training_leaves(gpu, name, card, plan, capsys):
+def test_vllm_gets_what_training_leaves_and_they_share_a_surplus(gpu, name, card, plan, capsys):
     card(*gpu)
     config = (planned := plan(shape_of(name))).config
     counted, share = count(shape_of(name), planned), config.vllm_gpu_memory_utilization * gpu[0] * GIB
     assert share > counted.vllm + counted.rollout(config.vllm_max_model_length)
     training = counted.training(config.per_device_train_batch_size * planned.length)
-    assert 0.89 < (share + training) / (gpu[0] * GIB) <= 0.9
+    surplus = max(0, share - counted.vllm - rollouts(config) * counted.rollout(planned.length))
+    assert 0.879 < (share + training + surplus) / (gpu[0] * GIB) <= 0.9
+    assert surplus > GIB or gpu != A100
     assert (config.use_vllm, config.vllm_enable_sleep_mode, rollouts(config)) == (True, False, 32 if gpu == T4 else 128)
     assert f"vLLM gets {config.vllm_gpu_memory_utilization:.0%} of the card." in capsys.readouterr().out
 
@@ -137,11 +140,21 @@ def test_vllm_sleeps_where_it_would_not_fit_beside_the_backward_pass(card, plan,
 
 def test_what_others_hold_of_the_card_comes_out_of_vllms_share_alone(card, plan):
     card(*A100)
-    alone = plan(qwen("1.7B")).config
+    alone = plan(qwen("1.7B"), max_completion_length=8000).config
     card(*A100, taken=20)
-    beside = plan(qwen("1.7B")).config
+    beside = plan(qwen("1.7B"), max_completion_length=8000).config
     assert alone.vllm_gpu_memory_utilization - beside.vllm_gpu_memory_utilization == pytest.approx(0.25, abs=0.015)
     assert beside.per_device_train_batch_size == alone.per_device_train_batch_size
+
+
+@pytest.mark.parametrize(("stage", "share"), [(1, 1), (2, 1), (3, 0.25)])
+def test_only_zero_3_divides_the_weights_among_the_cards(stage, share, card, plan):
+    card(*A100)
+    planned = plan(qwen("8B"))
+    model = empty_policy(qwen("8B"), planned.options, config := planned.config)
+    whole, config.deepspeed_plugin = footprint(model, config).trainer, SimpleNamespace(zero_stage=stage)
+    with mock.patch.object(type(config), "world_size", 4):
+        assert footprint(model, config).trainer - 1.5 * GIB == pytest.approx(share * (whole - 1.5 * GIB))
 
 
 def test_the_batch_makes_way_for_a_share_that_the_user_sets(card, plan):
@@ -230,7 +243,7 @@ def test_a_local_teacher_is_counted_alone_and_beside_the_student(card, plan, tmp
     alone, taught = plan(qwen("1.7B")), taught_by("8B")
     assert "The teacher's weights add 15.3 GiB to training." in taught.lines
     shares = [each.config.vllm_gpu_memory_utilization for each in (alone, taught)]
-    assert (shares[0] - shares[1]) * A100[0] > 14
+    assert (shares[0] - shares[1]) * A100[0] > 14 / 2  # The other half comes out of the surplus that training kept.
     card(*L4)
     with pytest.raises(SetupError, match=r"The student with its teacher does not fit.*--teacher_weight 0"):
         plan(qwen("4B"), teacher=str(tmp_path / "8B"))

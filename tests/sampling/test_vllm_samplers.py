@@ -7,7 +7,7 @@ from peft import LoraConfig
 from agentenv_trl import AgentEnv
 from agentenv_trl.trl.generation import TRLSampler
 from agentenv_trl.worlds.wordle import reduced_tasks
-from tests.support.training import make_trainer
+from tests.support.training import make_trainer, train
 from tests.support.wordle_player import assert_same_games, greedy_wordle, logprob_errors, wordle_player
 
 pytestmark = pytest.mark.timeout(900)
@@ -67,3 +67,18 @@ def test_with_lora_every_step_samples_from_the_current_weights(set_up, caplog):
         ratios = [log[f"sampling/raw_importance_sampling_ratio/{name}"] for name in ("min", "mean", "max")]
         assert ratios == pytest.approx([1, 1, 1], abs=0.01)
         assert log["grad_norm"] > 0
+
+
+def test_a_teacher_under_a_real_server_scores_as_it_does_in_this_process(real_vllm_server, tmp_path):
+    teacher, tokenizer = wordle_player()
+    for each in (teacher, tokenizer):
+        each.save_pretrained(folder := tmp_path / "teacher")
+    url, divergences = real_vllm_server(folder), []
+    for source in (url, str(folder)):
+        student, _ = wordle_player()
+        student.lm_head.weight.data *= 0.8
+        with AgentEnv.local("wordle", reduced_tasks()) as env:
+            run = train(env, None, model=student, tokenizer=tokenizer, trainer_kwargs={"teacher": source})
+        divergences.append(run.log["teacher_kl"])
+    # Counting the unlikely tokens as one can only lower the divergence.
+    assert 0.5 * divergences[1] < divergences[0] <= 1.001 * divergences[1]

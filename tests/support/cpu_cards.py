@@ -21,4 +21,8 @@ def zero(stage):
     # DeepSpeed would spend half a minute compiling this, for what gloo does as well.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     sizes = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-    return {"zero_optimization": {"stage": stage}, **dict.fromkeys(sizes, "auto")}
+    # By default, ZeRO-3 would keep such small weights whole.
+    return {
+        "zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0},
+        **dict.fromkeys(sizes, "auto"),
+    }

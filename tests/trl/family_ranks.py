@@ -11,6 +11,7 @@ from accelerate.state import AcceleratorState
 
 from agentenv_trl.recipe.options import CHECKPOINTING
 from tests.support.cpu_cards import take_cpus_for_cards, zero
+from tests.support.distillation import teacher_server
 from tests.support.models import FAMILIES, tiny
 from tests.support.replay import dice_env, dice_script, record, replay
 from tests.support.training import call, make_trainer, tiny_tokenizer
@@ -78,11 +79,16 @@ def compare(strategy, case):
 
 
 def distil(strategy):
+    with teacher_server(copy.deepcopy(MODELS["qwen3"]), tiny_tokenizer()) as server:
+        return [*taught_by(copy.deepcopy(MODELS["qwen3"]), strategy), *taught_by(server.url, strategy)]
+
+
+def taught_by(teacher, strategy):
     """What two steps with a teacher do to the weights. On two ranks, a step has as many rollouts as on one."""
     AcceleratorState._reset_state()
     config = {"optim": "sgd", "learning_rate": 0.01, "max_grad_norm": 0, "steps": 2, "num_generations": 4}
     config |= {"gradient_accumulation_steps": 2, "rollouts": 4 // int(os.environ.get("WORLD_SIZE", 1))}
-    model, teacher = copy.deepcopy((MODELS["qwen3_5_text"], MODELS["qwen3"]))
+    model = copy.deepcopy(MODELS["qwen3_5_text"])
     before = torch.cat([each.detach().flatten() for each in model.parameters()])
     with dice_env() as env:
         keywords = {"model": model, "trainer_kwargs": {"teacher": teacher, "world_weight": 0}}

@@ -9,6 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from agentenv_trl import SetupError
 from agentenv_trl.chat import client
@@ -17,7 +18,7 @@ from agentenv_trl.trl.distillation import served
 from agentenv_trl.trl.distillation.teacher import TeacherError
 from agentenv_trl.trl.learning.layout import as_row
 from tests.support.distillation import distil_both, flat, teacher_model, teacher_server
-from tests.support.models import tiny
+from tests.support.models import tiny, tiny_qwen3_5
 from tests.support.replay import dice_env, dice_script, gradients_of
 from tests.support.training import make_trainer, tiny_tokenizer
 
@@ -152,15 +153,56 @@ def test_a_bad_weight_is_refused(weight):
         gradient(teacher_model(), ours={"teacher_weight": weight})
 
 
-def test_a_served_teacher_gives_the_whole_gradient_if_it_lists_every_token_and_a_near_one_otherwise(monkeypatch):
+def test_a_served_teacher_gives_the_whole_gradient_if_it_lists_every_token(monkeypatch):
     teacher = teacher_model(initializer_range=0.6)
     expected, _ = gradient(teacher, rollouts=2)
     with teacher_server(teacher, tiny_tokenizer()) as server:
-        near, _ = gradient(server.url, rollouts=2)
         monkeypatch.setattr(served, "_TOP_TOKENS", len(tiny_tokenizer()))
         whole, _ = gradient(f"{server.url}#teacher", rollouts=2)
     assert_close(whole, expected, 1e-3)
-    assert torch.cosine_similarity(near, expected, dim=0) > 0.1
+
+
+def test_a_served_teachers_other_tokens_count_as_one():
+    teacher, model = teacher_model(initializer_range=0.3), student()
+    with teacher_server(teacher, tiny_tokenizer()) as server:
+        found, trainer = gradient(server.url, copy.deepcopy(model), rollouts=2)
+    divergences = []
+    for rollout in trainer.run.rollouts:
+        ids = torch.tensor(rollout.prompt_ids + rollout.ids)
+        taught = torch.tensor([0] * (len(rollout.prompt_ids) - 1) + rollout.loss_mask).bool()
+        ours, theirs = (each(ids[None]).logits[0, :-1][taught].double().softmax(-1) for each in (model, teacher))
+        listed = torch.zeros_like(ours).scatter(1, torch.cat([theirs.topk(20)[1], ids[1:][taught, None]], dim=1), 1)
+        rest, their_rest = ((each * (1 - listed)).sum(1) for each in (ours, theirs.detach()))
+        divergences.append((listed * ours * (ours / theirs.detach()).log()).sum(1) + rest * (rest / their_rest).log())
+    expected = torch.autograd.grad(torch.cat(divergences).mean(), model.parameters())
+    assert_close(found, torch.cat([each.flatten() for each in expected]), 1e-3)
+
+
+@pytest.mark.parametrize("kind", ["pissa", "text only"])
+def test_an_adapter_that_cannot_lie_beside_the_students_gets_weights_of_its_own(kind, tmp_path):
+    (tiny_qwen3_5(tiny_tokenizer()) if kind == "text only" else student()).save_pretrained(base := tmp_path / "base")
+    tiny_tokenizer().save_pretrained(base)
+    lora = LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=kind == "pissa" and kind, task_type="CAUSAL_LM")
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora)
+    for name, weight in adapted.named_parameters():
+        weight.data += 0.1 * ("lora_B" in name)
+    adapted.save_pretrained(adapter := tmp_path / "adapter")
+    own = LoraConfig(r=4, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    found, expected = (
+        gradient(teacher, str(base), ours={"peft_config": copy.deepcopy(own)})[0] for teacher in (adapter, adapted)
+    )
+    assert_close(found, expected, 1e-2)
+
+
+def test_options_that_avoid_equal_groups_are_refused():
+    with pytest.raises(SetupError, match="teaches from those too"):
+        gradient(teacher_model(), ours={"refill": 1})
+
+
+def test_with_beta_and_several_iterations_in_bf16_the_gradient_is_near_the_exact_one():
+    settings = {"ours": {"peft_config": LORA, "world_weight": 1}, "beta": 0.1, "num_iterations": 2}
+    exact, rounded = (gradient(teacher_model(), **copy.deepcopy(settings), bf16=bf16)[0] for bf16 in (False, True))
+    assert_close(rounded, exact, 0.1)
 
 
 @pytest.mark.parametrize("failure", ["status", "no logprobs", "nan"])

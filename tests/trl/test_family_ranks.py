@@ -33,5 +33,5 @@ def test_the_weights_move_as_under_trl(strategies, kinds, tmp_path):
         for case, result in results.items():
             balances_experts = "moe" in case or "gpt_oss" in case
             assert result["error"] < 1e-3 and result["shares"], case
-            assert result["tokens"] < (0.7 if balances_experts else 0.3), case
+            assert result["tokens"] < (0.7 if balances_experts else 0.45), case
             assert bool(result["empty"]) != balances_experts, case

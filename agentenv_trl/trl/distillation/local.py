@@ -5,9 +5,10 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from peft import LoraConfig, PeftConfig, PeftModel
 
-from agentenv_trl.chat.models import base_model, evaluation_mode, load_config_and_tokenizer, load_model
+from agentenv_trl.chat.models import base_model, evaluation_mode, is_text_only, load_config_and_tokenizer, load_model
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.trl.adapter import OutputLayer, prepare_frozen, reverse_kl
 from agentenv_trl.trl.distillation.teacher import Divergence
@@ -15,14 +16,14 @@ from agentenv_trl.trl.distributed import is_sharded, on_any_rank
 from agentenv_trl.trl.learning.loss_tokens import LossTokenScorer, Targets
 from agentenv_trl.utils.trl_helpers import use_adapter
 
-TEACHER_ADAPTER = "teacher"
+TEACHER_ADAPTER = "agentenv_trl_teacher"
 
 
-def why_tokens_differ(teacher: Any, tokenizer: Any) -> str | None:
+def why_tokens_differ(teacher: Any, tokenizer: Any, trust_remote_code: bool) -> str | None:
     """For a model, or its name or folder. This loads no weights."""
     is_name = isinstance(teacher, str | os.PathLike)
     try:
-        theirs = load_config_and_tokenizer(teacher)[1].get_vocab()
+        theirs = load_config_and_tokenizer(teacher, trust_remote_code=trust_remote_code)[1].get_vocab()
     except SetupError:
         if is_name:
             raise
@@ -54,13 +55,16 @@ class LocalTeacher:
 
     def read(self, input_ids: Any, attention_mask: Any, targets: Targets, images: Mapping[str, Any]) -> Divergence:
         model, trainer = self._model, self._trainer
+        bare = trainer.accelerator.unwrap_model(model)
+        if images and bare.config.get_text_config() is bare.config:
+            raise SetupError("These rollouts hold images, and the teacher reads only text. Choose one that can see.")
         with use_adapter(model, TEACHER_ADAPTER) if self._is_adapter else nullcontext(), evaluation_mode(model):
             states = self._scorer.hidden_states(model, input_ids, attention_mask, targets, images)
 
         def divergence(students_states: Any) -> Any:
-            student, teacher = (
-                OutputLayer.of(trainer.accelerator.unwrap_model(each)) for each in (trainer.model, model)
-            )
+            student = OutputLayer.of(trainer.accelerator.unwrap_model(trainer.model))
+            with torch.no_grad():
+                teacher = OutputLayer.of(bare)
             return reverse_kl(students_states, student, states, teacher, targets.is_real, trainer.temperature)
 
         return divergence
@@ -74,9 +78,12 @@ def _fits_the_students_base(teacher: Any, trainer: Any) -> bool:
     base, own_base = base_model(os.fspath(teacher)), student.config.name_or_path
     if base is None or os.path.realpath(base) != os.path.realpath(own_base):
         return False
+    if is_text_only(os.fspath(teacher)) and student.config.get_text_config() is not student.config:
+        return False  # Its weights have other names in the student, which has towers.
     return all(
         type(config) is LoraConfig
         and config.bias == "none"
+        and config.init_lora_weights in (True, False, "gaussian")  # The others, such as PiSSA, change the base.
         and not (config.modules_to_save or config.target_parameters or config.trainable_token_indices)
         and "lm_head" not in config.target_modules
         for config in (PeftConfig.from_pretrained(os.fspath(teacher)), student.active_peft_config)
@@ -89,5 +96,4 @@ def _loaded(teacher: Any, trainer: Any) -> Any:
     args = trainer.args
     # The teacher takes no steps, so it needs no more bits than its passes are computed in.
     dtype = "bfloat16" if args.bf16 else "float16" if args.fp16 else trainer.model.dtype
-    model = load_model(teacher, dtype=dtype, trust_remote_code=args.trust_remote_code)
-    return (model.merge_and_unload() if isinstance(model, PeftModel) else model).requires_grad_(False).eval()
+    return load_model(teacher, dtype=dtype, trust_remote_code=args.trust_remote_code).requires_grad_(False).eval()

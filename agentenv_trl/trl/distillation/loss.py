@@ -14,14 +14,15 @@ from agentenv_trl.trl.learning.loss_tokens import Targets, backbone
 DIVERGENCE = "teacher_kl"
 
 
-def why_not_distillable(teacher: Any, tokenizer: Any) -> str | None:
+def why_not_distillable(teacher: Any, tokenizer: Any, trust_remote_code: bool = False) -> str | None:
     """Why this teacher cannot score the student's tokens, if it cannot. This loads no weights."""
-    why_tokens_differ = served.why_tokens_differ if served.is_url(teacher) else local.why_tokens_differ
-    return why_tokens_differ(teacher, tokenizer)
+    if served.is_url(teacher):
+        return served.why_tokens_differ(teacher, tokenizer)
+    return local.why_tokens_differ(teacher, tokenizer, trust_remote_code)
 
 
-def require_distillable(teacher: Any, tokenizer: Any) -> None:
-    if reason := why_not_distillable(teacher, tokenizer):
+def require_distillable(teacher: Any, tokenizer: Any, trust_remote_code: bool) -> None:
+    if reason := why_not_distillable(teacher, tokenizer, trust_remote_code):
         raise SetupError(
             f"This teacher cannot score the student's tokens: {reason}. Choose a larger model of the student's own "
             "family. Any other can still play games for a warm start, with `agentenv-trl train --teacher`."
@@ -52,7 +53,7 @@ class Distiller:
         divergence = self.teacher.read(input_ids, attention_mask, targets, images)
 
         def hook(module: Any, arguments: Any, output: Any) -> None:
-            # This runs inside the model's own call, where a sharded output layer can be read.
+            # This runs inside the model's own call, as FSDP and DeepSpeed require of whatever uses its weights.
             states = output.last_hidden_state
             is_kept = "loss_mask" in masks  # The fast scorer has kept only the targets' states.
             self._sums.append(divergence(states[0] if is_kept else states[targets.rows, targets.places - 1]))

@@ -18,6 +18,7 @@ from agentenv_trl.utils.trl_helpers import pad
 
 _TOP_TOKENS = 20
 """The most that vLLM gives by default."""
+_TIMEOUT_SECONDS = 600
 _LEAST_REST = 1e-6
 """In float32, a smaller remainder of a sum is rounding noise."""
 _PROBE = 'Tokens differ: naïve 12345, 你好 🙂\n\n    return {"key": value}'
@@ -38,8 +39,8 @@ class Server:
 
     def __init__(self, url: str) -> None:
         address, _, name = url.partition("#")
-        self._client = Client(address, api_key=None)
-        self._model = name or runtime.run(self._client.only_model())
+        self._client = Client(address, api_key=None, timeout=_TIMEOUT_SECONDS)
+        self._model = name or runtime.run(self._client.only_model(how="`#NAME` at the end of its URL"))
 
     def score(self, prompts: list[Any], top: int) -> list[list[Likeliest]]:
         """For each token of each prompt but the first: its own log-probability, and those of the `top` likeliest."""
@@ -84,7 +85,7 @@ class ServedTeacher:
         self._server, self._trainer = Server(url), trainer
 
     def share_prefixes(self, say: Callable[[str], None]) -> None:
-        """That is up to the server."""
+        """vLLM reads a prompt whole whenever it scores one."""
 
     def read(self, input_ids: Any, attention_mask: Any, targets: Targets, images: Mapping[str, Any]) -> Divergence:
         try:

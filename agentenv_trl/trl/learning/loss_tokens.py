@@ -156,7 +156,8 @@ class LossTokenScorer:
                 ).float()
 
         with replaced(self, shares_prefixes=True):
-            return why_batches_matter(model) or self._trial(model, partial(states, True), partial(states, False))
+            reason = why_batches_matter(_language_model(self._accelerator, model))
+            return reason or self._trial(model, partial(states, True), partial(states, False))
 
     def _trial(self, model: Any, ours: Callable[..., Any], plain: Callable[..., Any]) -> str | None:
         input_ids = torch.arange(10, 34, device=self._accelerator.device).repeat(3, 1)
