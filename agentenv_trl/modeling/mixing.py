@@ -30,7 +30,7 @@ class UnsupportedModelError(Exception):
 
 
 class TokenMixing:
-    """Pass it to the model as `mixing=`, while `TokenMixers.taken_over` is open."""
+    """How the tokens of one forward pass see each other."""
 
     def __init__(self) -> None:
         self.windows: dict[Any, int | None] = {}
@@ -56,14 +56,15 @@ class TokenMixers:
         """Whether the recurrent layers go on from a `RecurrentState`. They do so from transformers 5.24 on."""
 
     @contextmanager
-    def taken_over(self) -> Iterator[None]:
-        if self._config._attn_implementation == _ATTENTION:  # An earlier pass still waits for its backward pass.
-            yield
-            return
+    def taken_over(self, mixing: TokenMixing) -> Iterator[None]:
+        """While this is open, the model must be called with `mixing=mixing`, which reaches its attention.
+
+        Not every model passes keywords on to its recurrent layers, so those are given it here.
+        """
         with ExitStack() as stack:
             stack.enter_context(attention_implementation(self._config, _ATTENTION))
             for module in self.recurrent:
-                forward = partial(_recurrence, module, module.forward, self.take_states)
+                forward = partial(_recurrence, module, module.forward, self.take_states, mixing)
                 stack.enter_context(replaced(module, forward=forward))
             yield
 
@@ -108,7 +109,7 @@ def _attention(module: Any, query: Any, key: Any, value: Any, *_: Any, mixing: T
 
 
 def _recurrence(
-    module: Any, forward: Any, takes_state: bool, hidden_states: Any, *, mixing: TokenMixing, **_: Any
+    module: Any, forward: Any, takes_state: bool, mixing: TokenMixing, /, hidden_states: Any, *_: Any, **__: Any
 ) -> torch.Tensor:
     def run(states: torch.Tensor, state: RecurrentState) -> torch.Tensor:
         return forward(states, cache=state) if takes_state else forward(states)

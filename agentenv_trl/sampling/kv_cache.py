@@ -79,7 +79,7 @@ class KVCache:
             for tensor in self._state_tensors:
                 tensor[2 * row] = 0
         step = _Step(self, chunks, self._model.device)
-        with self.mixers.taken_over(), without_cudnn():
+        with self.mixers.taken_over(step), without_cudnn():
             wanted = step.tensor(step.wanted)
             output = self._model(
                 input_ids=step.ids,

@@ -2,16 +2,16 @@
 
 import contextlib
 import copy
-import json
 import math
 import tempfile
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import torch
 from trl import DistillationConfig, DistillationTrainer
 
 from agentenv_trl.recipe.options import CHECKPOINTING
+from tests.support.json_server import json_server
 from tests.support.models import tiny
 from tests.support.replay import gradients_of, train_both
 from tests.support.training import tiny_tokenizer
@@ -63,35 +63,11 @@ def teacher_server(model, tokenizer):
         pairs = zip(listed, logprobs.tolist(), strict=True)
         return [None, *({str(token): {"logprob": row[token]} for token in tokens} for tokens, row in pairs)]
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.answer({"data": [{"id": "teacher"}]})
+    def answer(path, request):
+        assert (path, request["model"]) == ("/v1/completions", "teacher")
+        places, failure = score(request["prompt"], request["prompt_logprobs"]), server.failure()
+        places = {"no logprobs": None, "nan": [*places[:-1], {"5": {"logprob": math.nan}}]}.get(failure, places)
+        return {"choices": [{"text": "", "prompt_logprobs": places}]}, 503 if failure == "status" else 200
 
-        def do_POST(self):
-            request, failure = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), server.failure()
-            assert (self.path, request["model"]) == ("/v1/completions", "teacher")
-            places = score(request["prompt"], request["prompt_logprobs"])
-            places = {"no logprobs": None, "nan": [*places[:-1], {"5": {"logprob": math.nan}}]}.get(failure, places)
-            self.answer({"choices": [{"text": "", "prompt_logprobs": places}]}, 503 if failure == "status" else 200)
-
-        def answer(self, content, status=200):
-            body = json.dumps(content).encode()
-            with contextlib.suppress(ConnectionError):
-                self.send_response(status)
-                self.send_header("Content-Type", "application/json")
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.failure = f"http://127.0.0.1:{server.server_port}/v1", lambda: None
-        thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.05})
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-            thread.join()
+    with json_server({"data": [{"id": "teacher"}]}, answer) as url:
+        yield (server := SimpleNamespace(url=f"{url}/v1", failure=lambda: None))

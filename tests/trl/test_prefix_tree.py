@@ -33,7 +33,7 @@ def errors(model, ids, included, implementation="eager", spare_tokens=0):
 
     expected = figures(model(input_ids=ids, use_cache=False).logits[included])
     tree = PrefixTree(ids, included, implementation, spare_tokens)
-    with TokenMixers(model).taken_over():
+    with TokenMixers(model).taken_over(tree):
         logits = model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, mixing=tree).logits
     found = figures(logits[0, tree.occurrences])
     return max(float((ours - plain).norm() / plain.norm()) for ours, plain in zip(found, expected, strict=True))
@@ -73,7 +73,7 @@ def test_a_recurrent_layer_runs_a_shared_prefix_once_and_pads_no_row_to_the_long
     ids = torch.cat([torch.ones(4, 100), torch.arange(2, 6)[:, None].expand(4, 60)], dim=1).long()
     tree = PrefixTree(ids, torch.arange(160) < torch.tensor([[160], [110], [110], [110]]), "sdpa", spare_tokens)
     model.model.layers[0].linear_attn.in_proj_qkv.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[:2]))
-    with TokenMixers(model).taken_over():
+    with TokenMixers(model).taken_over(tree):
         model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, mixing=tree)
     assert seen == shapes
 
@@ -88,7 +88,7 @@ def test_what_is_kept_for_the_backward_pass_grows_with_the_length_and_not_with_i
         def keep(tensor):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-        with TokenMixers(model).taken_over(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
+        with TokenMixers(model).taken_over(tree), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: None):
             model(input_ids=tree.input_ids, position_ids=tree.position_ids, use_cache=False, mixing=tree)
         return sum(storage.nbytes() for storage in storages.values())
 

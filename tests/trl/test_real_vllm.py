@@ -9,6 +9,7 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer, chat_template_utils
 
 from agentenv_trl import AgentEnv, World, expert_dataset, read_traces, tool
+from agentenv_trl.chat.schemas import shown_schema
 from agentenv_trl.core.content import assistant_message
 from tests.agent.support import ADD, QUESTION, TASKS, ask, said
 from tests.agent.test_frameworks import with_openai
@@ -140,11 +141,12 @@ def test_an_agents_stop_strings_and_segments_keep_importance_ratios_near_one(tra
 @pytest.mark.timeout(900)
 def test_an_agent_gets_both_calls_of_a_turn_although_vllm_stops_at_the_first(train_under_vllm, tmp_path):
     tokenizer = tiny_tokenizer("qwen2_5")
+    tools = [shown_schema(*(ADD["function"][field] for field in ("name", "description", "parameters")))]
     calls = assistant_message(calls=[("add", {"a": 2, "b": 3}), ("add", {"a": 3, "b": 2})])
     start = [*QUESTION, calls, *[{"role": "tool", "content": "5"}] * 2]
-    prompt = tokenizer.apply_chat_template(QUESTION, tools=[ADD], add_generation_prompt=True, return_dict=False)
+    prompt = tokenizer.apply_chat_template(QUESTION, tools=tools, add_generation_prompt=True, return_dict=False)
     games = [
-        tokenizer.apply_chat_template([*start, assistant_message(reply)], tools=[ADD], return_dict=False)
+        tokenizer.apply_chat_template([*start, assistant_message(reply)], tools=tools, return_dict=False)
         for reply in "56" * 8
     ]
     rows = [{"input_ids": ids, "labels": [-100] * len(prompt) + ids[len(prompt) :]} for ids in games]

@@ -122,7 +122,7 @@ class LossTokenScorer:
                 tree = PrefixTree(input_ids, included, self._implementation, self._spare_tokens)
                 inputs = {"input_ids": tree.input_ids, "position_ids": tree.position_ids, "mixing": tree}
                 hook, self._windows = _selecting(tree.nodes[rows, places - 1], tree.occurrences), tree.windows
-                until_done.enter_context(TokenMixers(_language_model(self._accelerator, model)).taken_over())
+                until_done.enter_context(TokenMixers(_language_model(self._accelerator, model)).taken_over(tree))
             else:
                 inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
                 hook = _selecting(rows * input_ids.size(1) + places - 1)
