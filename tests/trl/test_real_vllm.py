@@ -9,7 +9,7 @@ from peft import LoraConfig
 from trl import SFTConfig, SFTTrainer, chat_template_utils
 
 from agentenv_trl import AgentEnv, World, expert_dataset, read_traces, tool
-from agentenv_trl.chat.schemas import shown_schema
+from agentenv_trl.chat.schemas import as_parameters, shown_schema
 from agentenv_trl.core.content import assistant_message
 from tests.agent.support import ADD, QUESTION, TASKS, ask, said
 from tests.agent.test_frameworks import with_openai
@@ -141,7 +141,8 @@ def test_an_agents_stop_strings_and_segments_keep_importance_ratios_near_one(tra
 @pytest.mark.timeout(900)
 def test_an_agent_gets_both_calls_of_a_turn_although_vllm_stops_at_the_first(train_under_vllm, tmp_path):
     tokenizer = tiny_tokenizer("qwen2_5")
-    tools = [shown_schema(*(ADD["function"][field] for field in ("name", "description", "parameters")))]
+    name, description, parameters = ADD["function"].values()
+    tools = [shown_schema(name, description, as_parameters(parameters))]  # The model must learn what it will be shown.
     calls = assistant_message(calls=[("add", {"a": 2, "b": 3}), ("add", {"a": 3, "b": 2})])
     start = [*QUESTION, calls, *[{"role": "tool", "content": "5"}] * 2]
     prompt = tokenizer.apply_chat_template(QUESTION, tools=tools, add_generation_prompt=True, return_dict=False)
