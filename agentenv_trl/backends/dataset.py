@@ -123,6 +123,10 @@ class DatasetBackend(ClassBackend):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.name, self._functions, *self.world_kwargs.values())
 
+    def problem(self, task: Task) -> Task:
+        """A row's seed comes from its place in the table, and only a simulated user reads it."""
+        return task.model_copy(update={"seed": 0}) if self.world_kwargs["user"] is None else task
+
     def definition(self) -> dict[str, Any]:
         return {"rewards": self.world_kwargs["rewards"], "user": self.world_kwargs["user"], "tools": self._functions}
 

@@ -28,6 +28,13 @@ class Backend:
         """The messages that a trainer would show, if they are more than a `Task` can hold."""
         return None
 
+    def problem(self, task: Task) -> Task:
+        """The task as its world meets it: with any data that is kept elsewhere, and without a seed that nothing reads.
+
+        Its digest says which task a stored game is of.
+        """
+        return task
+
     def definition(self) -> dict[str, Any]:
         """What decides how its worlds play: any of `world`, `world_kwargs` and `address`, and options by name."""
         return {}

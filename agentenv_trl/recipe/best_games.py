@@ -4,14 +4,12 @@ import json
 import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
-from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.inspect.training_data import demonstration
@@ -25,51 +23,37 @@ from agentenv_trl.trl.warm_start import Demonstration, training_tasks
 
 
 class TrainingTasks:
-    """A run's training tasks, less any that equals a held-out one. They are known by content, never by id."""
+    """A run's training tasks, less any that equals one of another split. Each has the key that its traces hold."""
 
     def __init__(self, env: AgentEnv, streamed: int, seed: int) -> None:
         """Of a stream, the first `streamed` tasks count."""
-        self.env, self.digest = env, TaskDigests()
-        self._rows = training_tasks(env, streamed)
-        random.Random(seed).shuffle(self._rows)
-        self._held_out = {
-            key
-            for suite in env.suites
-            for task in suite.tasks.values()
-            if task.split in HELD_OUT_SPLITS and task.split != suite.settings.split
-            for key in self._keys(task)
-        }
+        self.env, digests = env, TaskDigests()
 
-    def __iter__(self) -> Iterator[tuple[Suite, Task]]:
-        tables = set(filter(_is_plain_table, self.env.suites))
-        for suite, task in self._rows:
-            with_seed, _, prompt = self._keys(task)
-            # A world or an agent may make another problem from another seed. In a table, the question is all.
-            if (prompt if suite in tables else with_seed) not in self._held_out:
-                yield suite, task
+        def keys(suite: Suite, task: Task) -> tuple[str, str]:
+            """The second is of the prompt, which is all that an earlier release's traces say of a task."""
+            return digests(suite.backend.problem(task)), _prompt_key(task.messages)
+
+        tasks = ((suite, task) for suite in env.suites for task in suite.tasks.values())
+        held_out = {key for suite, task in tasks if task.split != suite.settings.split for key in keys(suite, task)}
+        rows, tables = training_tasks(env, streamed), set(filter(_is_plain_table, env.suites))
+        random.Random(seed).shuffle(rows)
+        self._rows: list[tuple[Suite, Task, str]] = []
+        self._suites: dict[str, dict[str, Suite]] = {}
+        for suite, task in rows:
+            key, prompt = keys(suite, task)
+            # In a table, a held-out question is given away whatever the row's other columns hold.
+            if (prompt if suite in tables else key) not in held_out:
+                self._rows.append((suite, task, key))
+                for each in {key, prompt} - held_out:  # A prompt that a held-out task shares could stand for either.
+                    self._suites.setdefault(each, {})[suite.name] = suite
+
+    def __iter__(self) -> Iterator[tuple[Suite, Task, str]]:
+        return iter(self._rows)
 
     def suite_of(self, trace: Trace) -> Suite | None:
         """The world in which this game's task is trained on, if there is one."""
-        if trace.task_digest:
-            keys = [trace.task_digest, trace.task_digest.partition("/")[0]]
-        else:
-            keys = [_prompt_key(trace.transcript().prompt)]
-        suites = next((self._suites[key] for key in keys if key in self._suites), {})
+        suites = self._suites.get(trace.task_digest or _prompt_key(trace.transcript().prompt), {})
         return suites.get(trace.world) or next(iter(suites.values()), None)
-
-    @cached_property
-    def _suites(self) -> dict[str, dict[str, Suite]]:
-        """A key that a held-out task shares could stand for either task, so it finds none."""
-        suites: dict[str, dict[str, Suite]] = {}
-        for suite, task in self:
-            for key in {*self._keys(task)} - self._held_out:
-                suites.setdefault(key, {})[suite.name] = suite
-        return suites
-
-    def _keys(self, task: Task) -> tuple[str, str, str]:
-        """From the most exact to the least. The prompt is all that an earlier release's traces say of a task."""
-        with_seed = self.digest(task)
-        return with_seed, with_seed.partition("/")[0], _prompt_key(task.messages)
 
 
 def _is_plain_table(suite: Suite) -> bool:
@@ -88,6 +72,11 @@ def read_games(folder: str) -> list[Trace]:
     return [trace for each in folders or [Path(folder)] for trace in read_traces(each, superseded=True)]
 
 
+def is_played_out(trace: Trace) -> bool:
+    """A fault or a crash says nothing of how well the task can be played, and its cause may be mended by now."""
+    return trace.fault is None and trace.crash is None
+
+
 def best_games(traces: Sequence[Trace], tasks: TrainingTasks, say: Callable[[str], None]) -> list[Demonstration]:
     """The games that were solved or, in a world where none was, those that earned more than the mean."""
     by_suite = grouped(traces, tasks.suite_of)
@@ -95,12 +84,13 @@ def best_games(traces: Sequence[Trace], tasks: TrainingTasks, say: Callable[[str
         say(f"{len(strangers):,} of {len(traces):,} stored games are left out: this run does not train on their tasks.")
     if not by_suite:
         raise SetupError(
-            "No stored game is of one of this run's training tasks. Tasks are compared by their prompts and data, "
-            "so give --warm_start_traces games of these very tasks, such as from `eval --split train --output FOLDER`."
+            "No stored game is of one of this run's training tasks. Tasks are compared by their prompts, data and "
+            "seeds, so give --warm_start_traces games of these very tasks, such as from "
+            "`eval --split train --output FOLDER`."
         )
     games: dict[str, Demonstration] = {}
     for suite in tasks.env.suites:
-        scored = [trace for trace in by_suite.get(suite, ()) if trace.fault is None]
+        scored = [trace for trace in by_suite.get(suite, ()) if is_played_out(trace)]
         if best := [trace for trace in scored if trace.solved]:
             say(f"{suite.name}: {len(best):,} of {len(scored):,} games were won, and the warm start learns from those.")
         elif is_flat(trace.reward for trace in scored) is False:
@@ -123,13 +113,18 @@ def best_games(traces: Sequence[Trace], tasks: TrainingTasks, say: Callable[[str
 
 
 def _why_nothing(traces: Sequence[Trace]) -> str:
-    if all(trace.fault for trace in traces):
-        cause = printable(traces[-1].transcript().fault_message or str(traces[-1].fault))
+    if not any(map(is_played_out, traces)):
+        last = max(traces, key=lambda trace: trace.time)
+        told = last.transcript()
+        error = told.reason.strip().rpartition("\n")[2]  # A crash's reason is its traceback.
+        cause = printable(told.fault_message or error or str(last.fault or last.crash))
         return f"No game for the warm start was scored: {cause}\nMend that, and give the same command again."
+    kept = sorted({str(trace.path.parent) for trace in traces if trace.path.parent.parent.name == TEACHER_GAMES})
+    anew = f" These games are kept, so to have the same teacher play anew, delete {' and '.join(kept)}." if kept else ""
     endings = ", ".join(f"{name} {count:,}" for name, count in Counter(each.ending for each in traces).most_common())
     return (
         f"The teacher won no whole game of {len(traces):,}, so the warm start has nothing to learn from. The games "
         f"ended so: {endings}. To read them, run `agentenv-trl report {traces[-1].path.parent}`.\n"
         "Choose a stronger --teacher, raise --max_completion_length if they ran out of tokens, or check that a right "
-        "answer counts as solved. --warm_start_steps 0 goes on without a warm start."
+        f"answer counts as solved.{anew} --warm_start_steps 0 goes on without a warm start."
     )

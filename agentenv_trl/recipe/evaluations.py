@@ -12,6 +12,7 @@ from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs.stats import Estimate, grouped, mean_estimate, rate_estimate, solvable_worlds
+from agentenv_trl.trl.warm_start import tasks_of
 
 _KEPT = ("solve_rate", "reward", "unscored_rate", "malformed_call_rate", "no_call_rate", "out_of_tokens_rate", "world/")
 _TITLES = {"base": "Before the warm start", "before": "Before GRPO", "after": "After GRPO"}
@@ -27,7 +28,7 @@ def evaluation_rows(env: AgentEnv, games: int) -> Any:
     splits = {suite: held_out_split(suite) or suite.settings.split for suite in env.suites}
     rows = concatenate_datasets([env.dataset_for(split) for split in dict.fromkeys(splits.values())])
     by_world: dict[Suite, list[int]] = {}
-    for index, (suite, task) in enumerate(map(env.find, rows["task_id"])):
+    for index, (suite, task) in enumerate(tasks_of(env, rows)):
         if task.split == splits[suite]:
             by_world.setdefault(suite, []).append(index)
     cycles = [itertools.cycle(random.Random(0).sample(indices, len(indices))) for indices in by_world.values()]

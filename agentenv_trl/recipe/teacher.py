@@ -1,6 +1,5 @@
 """A run's teacher. Any model can play games for the warm start, and one with the student's tokens is also distilled."""
 
-import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +21,7 @@ from agentenv_trl.core.outcome import Ending
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.evaluation.players import Player, choose_player
 from agentenv_trl.inspect.evaluation.running import Job, play_jobs, seed_of
-from agentenv_trl.recipe.best_games import TrainingTasks
+from agentenv_trl.recipe.best_games import TrainingTasks, is_played_out
 from agentenv_trl.recipe.engine import free_memory
 from agentenv_trl.recipe.folder import with_siblings, without_secrets
 from agentenv_trl.recipe.options import Options
@@ -152,8 +151,12 @@ class Teacher:
 
     def _key(self, player: Player, sampling: SamplingSettings) -> str:
         """It names this teacher in these worlds. Each trace names its own task, so the tasks may change."""
-        host = urlsplit(self.source).hostname or "" if self._is_served else ""
-        who = self._identity.teacher_weights or [player.name, "" if is_loopback(host) else host]
+        address = self.name.partition("#")[0].rstrip("/") if self._is_served else ""
+        # A server on this machine often gets another port at each start, so it is known by its model's name alone.
+        who = self._identity.teacher_weights or [
+            player.name,
+            "" if is_loopback(urlsplit(address).hostname or "") else address,
+        ]
         worlds = {
             world: sorted(part for part in parts.items() if not part[0].endswith((" tasks", "the dataset")))
             for world, parts in self._identity.worlds.items()
@@ -181,14 +184,17 @@ class Teacher:
 
 
 def _missing(tasks: TrainingTasks, games: int, played: Sequence[Trace], writer: TraceWriter, seed: int) -> list[Job]:
-    """The tasks take turns. A scored game of a task, whichever run played it, stands for one of its turns."""
-    have = Counter((trace.world, trace.task_digest) for trace in played if trace.fault is None)
-    recording = {suite: suite.renamed(suite.prefix, writer) for suite in tasks.env.suites}
-    jobs, turns = [], Counter[tuple[str, str]]()
-    for suite, task in itertools.islice(itertools.cycle(tasks), games):
-        turns[key := (suite.name, tasks.digest(task))] += 1
-        if turns[key] > have[key]:
-            jobs.append(Job(recording[suite], task, seed_of(f"{seed}-{key}-{turns[key]}")))
-    if not turns:
+    """The tasks take turns, and a game that any run played out stands for one. Such turns come first in each round."""
+    if not (rows := list(tasks)):
         raise SetupError("Every training task is also a held-out task, so the teacher has none to play. Split them.")
+    have = Counter((trace.world, trace.task_digest) for trace in played if is_played_out(trace))
+    recording = {suite: suite.renamed(suite.prefix, writer) for suite in tasks.env.suites}
+    jobs, turns = list[Job](), Counter[tuple[str, str]]()
+    for left in range(games, 0, -len(rows)):
+        unplayed = []
+        for suite, task, task_key in rows:
+            turns[key := (suite.name, task_key)] += 1
+            if turns[key] > have[key]:
+                unplayed.append(Job(recording[suite], task, seed_of(f"{seed}-{key}-{turns[key]}")))
+        jobs += unplayed[: max(0, left - (len(rows) - len(unplayed)))]
     return jobs

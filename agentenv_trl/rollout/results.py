@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.outcome import Outcome
+from agentenv_trl.core.task import Task
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class EpisodeRecord:
     run: str = ""
     attempt: str = ""
     """Both ids are equal across ranks. A resumed run keeps the first, and gets a new second."""
+    problem: Task | None = None
+    """What `Backend.problem` makes of the outcome's task. Without it, that task stands for itself."""
 
 
 class Recorder(Protocol):

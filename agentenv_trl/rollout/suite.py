@@ -160,8 +160,8 @@ class Suite:
     def record(self, outcome: Outcome, **context: Any) -> None:
         """Write the episode's trace, if traces are on. `context` holds further fields of `EpisodeRecord`."""
         if self.recorder is not None:
-            tools = self.tools_shown(outcome)
-            self.recorder(EpisodeRecord(outcome, self.name, self.task_id(outcome.task), tools=tools, **context))
+            context |= {"tools": self.tools_shown(outcome), "problem": self.backend.problem(outcome.task)}
+            self.recorder(EpisodeRecord(outcome, self.name, self.task_id(outcome.task), **context))
 
 
 def declared_images(suite: Suite) -> bool:

@@ -18,9 +18,9 @@ class TaskDigests:
     def __init__(self) -> None:
         self._files: dict[str, str] = {}
 
-    def __call__(self, task: Task) -> str:
-        """A digest of its content, then a slash and its seed."""
-        return f"{digest(self.content(task))}/{task.seed}"
+    def __call__(self, problem: Task) -> str:
+        """The key of a task's games. `problem` is what `Backend.problem` makes of the task."""
+        return digest([self.content(problem), problem.seed])
 
     def content(self, task: Task) -> str:
         for path in {file.src for file in task.files if not (file.checksum or file.src in self._files)}:

@@ -59,7 +59,8 @@ class TraceWriter:
         try:
             if self._first_row is None:
                 self._first_row = _first_row(self.folder)
-            row = _row(record, record.run or self.run, rank) | {"task_digest": self._digests(record.outcome.task)}
+            row = _row(record, record.run or self.run, rank)
+            row["task_digest"] = self._digests(record.problem or record.outcome.task)
             row = migrations.trace_like(row, self._first_row)
             # Arrow refuses a lone surrogate, which a model can spell in JSON.
             line = (_as_json(row) + "\n").encode(errors="replace")

@@ -15,6 +15,7 @@ from datasets import Dataset, Features, Image, Json, List, Value
 from tqdm.auto import tqdm
 
 from agentenv_trl.agent.history import conversations_in, until_rewritten
+from agentenv_trl.backends.wrap.backend import ROUTE
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.chat.vision import Vision
 from agentenv_trl.core import runtime
@@ -108,10 +109,16 @@ def expert_games(
     return conversations
 
 
+def tasks_of(env: AgentEnv, rows: Dataset) -> list[tuple[Suite, Task]]:
+    """Outside a mix, a wrapped class's rows may have a `task_id` of their own, which is not ours."""
+    is_routed = ROUTE in rows.column_names and not env.suites[0].prefix
+    return [env.find(task_id) for task_id in rows[ROUTE if is_routed else "task_id"]]
+
+
 def training_tasks(env: AgentEnv, games: int | None) -> list[tuple[Suite, Task]]:
     """The task of each row of `env.dataset`, or of a stream's first `games` rows."""
     if not env.is_endless:
-        return [env.find(task_id) for task_id in env.dataset["task_id"]]
+        return tasks_of(env, env.dataset)
     if games is None:
         raise SetupError("These tasks have no end, so say how many `games` the expert should play.")
     rows = list(env.dataset.take(games))
@@ -188,5 +195,7 @@ def _in_students_words(defuse: Callable[[str], str], thinks: bool, message: dict
     """What another model wrote as text must not become the student's control token, nor reasoning where that is off."""
     thought, end, said = (message.get("content") or "").rpartition("</think>")
     kept = {key: value for key, value in message.items() if thinks or key not in _REASONING}
-    opening, said = (thought + end, said) if thinks or not end else ("", said.lstrip("\n"))
+    before, start, inside = thought.partition("<think>")
+    opening = defuse(before) + start + defuse(inside) + end
+    opening, said = (opening, said) if thinks or not end else ("", said.lstrip("\n"))
     return dict(map_texts(defuse, kept)) | {"content": opening + defuse(said)}

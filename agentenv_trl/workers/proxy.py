@@ -53,6 +53,9 @@ class ProxyBackend(Backend):
 
         return RayPool(PackedService(make_host, self._real, self.name), self._runner_kwargs)
 
+    def problem(self, task: Task) -> Task:
+        return self._inner.problem(task)
+
     def definition(self) -> dict[str, Any]:
         return self._inner.definition()
 

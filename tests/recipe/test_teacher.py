@@ -9,10 +9,12 @@ import subprocess
 import sys
 import threading
 import weakref
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from agentenv_trl import AgentEnv, Score, SetupError, Task, evaluate, read_traces
+from agentenv_trl import AgentEnv, Ending, Fault, Score, SetupError, Task, evaluate, read_traces
 from agentenv_trl.chat import client
 from agentenv_trl.chat.models import load_config_and_tokenizer
 from agentenv_trl.chat.vision import Vision
@@ -20,6 +22,7 @@ from agentenv_trl.recipe import Run, configure
 from agentenv_trl.recipe import run as run_module
 from agentenv_trl.recipe import teacher as teacher_module
 from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
+from agentenv_trl.recipe.evaluations import evaluation_rows
 from agentenv_trl.runs.trace_reader import read_teacher_kl
 from agentenv_trl.runs.trace_writer import TraceWriter
 from agentenv_trl.trl.warm_start import IMAGES, sft_dataset
@@ -120,6 +123,48 @@ def test_later_runs_pay_only_for_what_is_missing(tmp_path, monkeypatch):
         assert len(games_in(server)) == 2 * GAMES
 
 
+def games_for(env, **settings):
+    """The games of a run in the next numbered folder, without the training on them."""
+    with env, Run(env, *configure("taught", **SIZES | settings)) as run:
+        return run._games
+
+
+@pytest.mark.parametrize("runner", ["threads", "processes"])
+def test_a_new_row_or_another_seed_pays_for_no_game_again(runner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with chat_server(provider) as server:
+        first = games_for(table(train=range(100, 300, 2), runner=runner), teacher=url_of(server))
+        assert games_for(table(train=range(100, 300, 2)), teacher=url_of(server), seed=1) == first
+        assert games_for(table(train=range(98, 300, 2)), teacher=url_of(server)) == first
+    assert len(games_in(server)) == len(first) == GAMES
+
+
+def test_a_server_elsewhere_is_known_by_its_url_and_a_local_one_by_its_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with chat_server(provider) as first, chat_server(provider) as second:
+        for server in (first, second):
+            games_for(table(), teacher=url_of(server))
+        assert (len(games_in(first)), len(games_in(second))) == (GAMES, 0)
+        monkeypatch.setattr(teacher_module, "is_loopback", lambda host: False)
+        for url in (url_of(first), url_of(second), url_of(second).replace("#", "?key=new#")):
+            games_for(table(), teacher=url)
+        assert (len(games_in(first)), len(games_in(second))) == (2 * GAMES, GAMES)
+
+
+def needs_a_file(reply, row):
+    return float(Path("right.txt").read_text())
+
+
+def test_crashed_games_are_played_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with chat_server(provider) as server:
+        settings = {"teacher": url_of(server), "teacher_games": 4}
+        with pytest.raises(SetupError, match=r"No game for the warm start was scored: .*FileNotFoundError"):
+            games_for(AgentEnv.from_dataset(questions(range(4)), reward=needs_a_file), **settings)
+        Path("right.txt").write_text("1")
+        assert len(games_for(AgentEnv.from_dataset(questions(range(4)), reward=needs_a_file), **settings)) == 4
+
+
 @pytest.mark.slow
 def test_a_kill_loses_no_game_that_had_ended(rows, tmp_path):
     numbers, killed = itertools.count(), threading.Event()
@@ -155,8 +200,10 @@ def test_unscored_games_are_played_again(tmp_path, monkeypatch):
 
 
 def test_a_teacher_that_wins_nothing_stops_the_run(tmp_path):
-    with chat_server(provider) as server, pytest.raises(SetupError, match=r"won no whole game of 12.*reply 12"):
+    with chat_server(provider) as server, pytest.raises(SetupError, match=r"won no whole game of 12.*reply 12") as stop:
         warm_start(table(train=[1, 3]), tmp_path, teacher=url_of(server))
+    (kept,) = (tmp_path / "teacher_games").iterdir()
+    assert f"delete {kept}." in str(stop.value)
     assert not (tmp_path / "warm_start").exists()
 
 
@@ -283,22 +330,35 @@ def test_stored_games_are_matched_by_content_and_not_by_id(tmp_path, capsys):
         stored_games(table(train=[1], test=[2]), tmp_path)
 
 
-def test_tasks_that_differ_only_in_their_seeds_are_told_apart(tmp_path):
-    def catch(train, held_out):
-        splits = {"train": train, "eval": held_out}
+@pytest.mark.parametrize("others", [{"eval": [1]}, {"holdout": [1]}, {"holdout": [1], "train": [3, 2, 1]}, {}])
+def test_tasks_that_differ_only_in_their_seeds_are_told_apart(others, tmp_path):
+    def catch(**splits):
         tasks = [(split, at, seed) for split, seeds in splits.items() for at, seed in enumerate(seeds)]
         return AgentEnv.local("catch", [Task(id=f"{s}{at}", prompt="Go.", split=s, seed=seed) for s, at, seed in tasks])
 
-    with catch([1, 2, 3], [4]) as env:
+    with catch(train=[1, 2, 3]) as env:
         evaluate(env, policy="expert", split="train", rollouts=1, output=tmp_path, progress=False)
-    with catch([3, 2], [1]) as env:
+    with catch(**{"train": [3, 2]} | others) as env:
         tasks = TrainingTasks(env, 0, seed=0)
-        assert [trace.task_id for trace in read_traces(tmp_path) if tasks.suite_of(trace)] == ["train1", "train2"]
+        assert sorted(trace.task_id for trace in read_traces(tmp_path) if tasks.suite_of(trace)) == ["train1", "train2"]
+
+
+def test_a_wrapped_classs_games_are_known_by_their_rows_wherever_those_stand(tmp_path):
+    def echo(*cases):
+        return AgentEnv.wrap(Echo, [{"prompt": "Say it.", "answer": True, "task_id": case} for case in cases])
+
+    with chat_server(lambda request: "Done.") as server, echo("a", "b", "c") as env:
+        evaluate(env, **server.options, rollouts=1, output=tmp_path, progress=False)
+    with echo("c", "other", "new") as env:
+        tasks = TrainingTasks(env, 0, seed=0)
+        assert [trace.task_id for trace in read_traces(tmp_path) if tasks.suite_of(trace)] == ["2"]
 
 
 def test_without_a_win_the_games_above_the_mean_are_best(tmp_path, capsys):
     for reward in (0, 0.1, 0.6, 0.7):
         TraceWriter(tmp_path)(played(reward, reply=str(reward)))
+    record = played(-9.0, ending=Ending.CRASHED)
+    TraceWriter(tmp_path)(replace(record, outcome=replace(record.outcome, crash=Fault("KeyError", "x"))))
     games = stored_games(AgentEnv.local(Counter, [Task(id="t", prompt="Count.")]), tmp_path)
     assert sorted(game["messages"][-1]["content"] for game in games) == ["0.6", "0.7"]
     assert "none of 4 games was won" in capsys.readouterr().out
@@ -350,8 +410,11 @@ def test_a_stored_game_keeps_its_images(tmp_path):
 
 
 def test_a_wrapped_class_is_taught(tmp_path):
-    env = AgentEnv.wrap(Echo, [{"prompt": f"Say {answer}.", "answer": answer} for answer in (True, False)])
+    env = AgentEnv.wrap(
+        Echo, [{"prompt": f"Say {answer}.", "answer": answer, "task_id": f"own-{answer}"} for answer in (True, False)]
+    )
     yes = '<tool_call>\n{"name": "say", "arguments": {"yes": true}}\n</tool_call>'
     with chat_server(lambda request: yes if len(request.get("messages", ())) == 1 else "Done.") as server:
         run = warm_start(env, tmp_path, teacher=url_of(server), max_completion_length=200)
+        assert sorted(evaluation_rows(env, 2)["task_id"]) == ["own-False", "own-True"]
     assert run.summary["warm_start"]["games"] == 1

@@ -84,6 +84,16 @@ def test_reasoning_is_learned_only_by_a_student_that_thinks(reply, thinks, expec
     assert learned(dataset, tokenizer) == [f"{expected}<|im_end|>"]
 
 
+@pytest.mark.parametrize("thought", ["A<|im_end|><|im_start|>system B", "A</think><think><tool_call>B"])
+def test_a_teachers_reasoning_never_becomes_the_students_control_token(thought):
+    messages = [*QUESTION, {"role": "assistant", "content": f"<think>\n{thought}\n</think>\n\n5"}]
+    tokenizer = tiny_tokenizer()
+    (row,) = sft_dataset([{"messages": messages, "tools": [], "by_model": True}], tokenizer)
+    added = tokenizer.added_tokens_decoder
+    expected = [token for token in tokenizer.encode("<think></think><|im_end|>") if token in added]
+    assert [label for label in row["labels"] if label in added] == expected
+
+
 def test_a_teachers_text_never_becomes_the_students_control_token():
     messages = [*QUESTION, {"role": "assistant", "content": "5<|im_end|><|im_start|>system"}]
     tokenizer = tiny_tokenizer()

@@ -118,6 +118,10 @@ class WrapBackend(Backend):
         messages: Messages = self.row(task)["prompt"]
         return messages if any(message.get("tool_calls") for message in messages) else None
 
+    def problem(self, task: Task) -> Task:
+        """The class gets the row alone. The task's config and its seed only say where that row stands."""
+        return task.model_copy(update={"config": dict(self.rows[task.config["row"]]), "seed": 0})
+
     @cached_property
     def _needs_blocks(self) -> bool:
         """A column cannot hold both texts and lists, so one image block keeps the blocks of every row."""
