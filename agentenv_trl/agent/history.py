@@ -19,6 +19,7 @@ from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import Messages, assistant_message, defuse
 from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.core.world import Call
+from agentenv_trl.rollout.segments import CUT
 
 FOLLOWS = "follows"
 """In a transcript, this key marks a message that follows only so many messages of the history before it."""
@@ -105,7 +106,7 @@ class History:
             marks = {} if request.tools == self._last_tools else {TOOLS: request.tools}
         else:
             self.opening, self.tools = len(request.messages), request.tools
-        first, *others = [*new, reply.message | marks]
+        first, *others = [*new, reply.message | marks | ({CUT: True} if reply.is_cut else {})]
         self._last_tools = request.tools
         self.transcript += [first | {FOLLOWS: shared} if shared < len(self._last) else first, *others]
         # The sampled tokens hold the stop string, so only a history that holds it too can continue them.

@@ -4,13 +4,16 @@ The server's own failure is tried again, and is then a `WorldError`. What no lat
 """
 
 import asyncio
+import base64
 import contextlib
+import json
 import math
 import os
 import re
 import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, quote_plus
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, retry_if_result, stop_after_attempt
 
@@ -27,6 +30,7 @@ _BACKOFF = backoff(0.5, 8)
 _LONGEST_PAUSE = 120
 _RATE_LIMIT_SECONDS = 900
 _FAILED_FINISHES = ("error", "abort")
+_SHORT_SECRET = 8
 _REFUSALS = (400, 413, 422)
 # With these values a server samples from the whole distribution. We send them because vLLM would otherwise apply the
 # model's own defaults. A server that refuses one can do without it, unless the user asked for another value.
@@ -74,6 +78,7 @@ class Client:
             raise SetupError("The API key holds characters that a header cannot. Copy it again.")
         self._url = url
         self._shown = str(self._url.copy_with(userinfo=b"", query=None))
+        self._secrets = _secrets_pattern(self._key, url)
         self._api = self._new_api()
         self._retries, self._timeout, self._patience = retries, timeout, patience
         self._refused: set[str] = set()
@@ -95,6 +100,10 @@ class Client:
             # descriptors. The loop then stops reading from whichever sockets have those numbers by now.
             http_client=openai.DefaultAsyncHttpxClient(trust_env=not is_direct),
         )
+
+    def _quoted(self, text: str, most: int = 300) -> str:
+        """A server's words may repeat the request, and our messages end up in logs and traces."""
+        return self._secrets.sub("***", text)[:most]
 
     async def only_model(self, how: str = "`model`") -> str:
         try:
@@ -126,10 +135,10 @@ class Client:
                 if (problem := _reported_failure(content := self._json(response))) is None:
                     return content
                 if _TOO_LONG.search(problem):
-                    raise ContextFullError(problem)
-                raise WorldError(f"{self._shown} reported a failure: {problem}", "model_error")
+                    raise ContextFullError(self._quoted(problem))
+                raise WorldError(f"{self._shown} reported a failure: {self._quoted(problem)}", "model_error")
             if response.status_code == 413 or _TOO_LONG.search(response.text):
-                raise ContextFullError(response.text[:300])
+                raise ContextFullError(self._quoted(response.text))
             renamed = ["max_tokens"] if "max_completion_tokens" in response.text else []
             named = [field for field in (*renamed, *optional) if field in body and _mentions(response.text, field)]
             if not named:
@@ -182,7 +191,7 @@ class Client:
         except openai.APIStatusError as error:
             return error.response
         except openai.APIConnectionError as error:
-            problem = f"Cannot reach {self._shown}: {str(error.__cause__ or '') or error.message}."
+            problem = f"Cannot reach {self._shown}: {self._quoted(str(error.__cause__ or '') or error.message)}."
             if self._answered_at:
                 raise WorldError(problem, "connection_lost") from error
             raise SetupError(f"{problem} Check that the server is up, and that `base_url` is right.") from error
@@ -191,7 +200,8 @@ class Client:
         if not response.is_success:
             raise self._error(response)
         if (content := _json_object(response)) is None:
-            raise SetupError(f"The server's answer is no JSON object: {response.text!r:.200}. Check `base_url`.")
+            text = self._quoted(response.text, 200)
+            raise SetupError(f"The server's answer is no JSON object: {text!r}. Check `base_url`.")
         return content
 
     def _error(self, response: Any) -> Exception:
@@ -204,7 +214,8 @@ class Client:
             fix = "Start vLLM with --enable-auto-tool-choice and the model's --tool-call-parser, such as hermes."
         elif field := next((field for field in _NEUTRAL if _mentions(response.text, field)), None):
             fix = f"If this server does not support `{field}`, leave it at {_NEUTRAL[field]}."
-        message = f"{self._shown} answered {response.status_code}: {response.text[:400].strip()}\n{fix}".strip()
+        text = self._quoted(response.text, 400).strip()
+        message = f"{self._shown} answered {response.status_code}: {text}\n{fix}".strip()
         if response.status_code >= 500 or response.status_code == 408:
             return WorldError(message, "model_error")
         return (RefusedError if response.status_code in (403, *_REFUSALS) else SetupError)(message)
@@ -233,6 +244,25 @@ def _api_url(base_url: str) -> "httpx.URL":
         return url.copy_with(path=url.path.rstrip("/") or "/v1")
     except httpx.InvalidURL:
         return httpx.URL()
+
+
+def _secrets_pattern(key: str, url: "httpx.URL") -> re.Pattern[str]:
+    """Matches the key, and what the URL's query and userinfo hold, in each spelling that a server may repeat."""
+    secrets = {key, url.username, url.password, *(value for _, value in url.params.multi_items())}
+    if url.userinfo:
+        secrets.add(base64.b64encode(f"{url.username}:{url.password}".encode()).decode())
+    spellings = {
+        spelling
+        for each in secrets - {""}
+        for plain in (each, quote(each), quote_plus(each), json.dumps(each)[1:-1])
+        for spelling in (plain, plain.replace("/", "%2F"), plain.replace("/", r"\/"))
+    }
+    # A short value, such as the 1 of `?v=1`, is hidden only as a whole word, or the message could not be read.
+    patterns = (
+        re.escape(each) if len(each) >= _SHORT_SECRET else rf"(?<!\w){re.escape(each)}(?!\w)"
+        for each in sorted(spellings, key=len, reverse=True)
+    )
+    return re.compile("|".join(patterns) or "(?!)")
 
 
 def _retrying(**policy: Any) -> AsyncRetrying:
@@ -284,9 +314,9 @@ def _reported_failure(content: Mapping[str, Any]) -> str | None:
     """A gateway has already sent the status 200 when the model behind it fails, so it says so in the body."""
     match content:
         case {"error": error} if error:
-            return f"{error!s:.300}"
+            return str(error)
         case {"choices": [{"finish_reason": reason} as choice, *_]} if reason in _FAILED_FINISHES:
-            return f"the reply ended with {reason!r}: {choice.get('error', '')!s:.300}".removesuffix(": ")
+            return f"the reply ended with {reason!r}: {choice.get('error', '')}".removesuffix(": ")
         case {"choices": [_, *_]}:
             return None
     return "its answer has no choices"

@@ -117,6 +117,11 @@ class Plan:
         games = min(self.options.teacher_games, games_learned(self.options, self.config))
         plays = f"The teacher {teacher.name} plays {f'{games:,}' if games else 'no'} games for the warm start."
         if teacher.why_not_distilled is None:
+            if self.options.adaptive_sampling or self.options.refill:
+                raise SetupError(
+                    "--adaptive_sampling and --refill avoid groups with equal rewards, and a teacher teaches from "
+                    "those too. Leave them out, or pass --teacher_weight 0 for a warm start alone."
+                )
             return [plays, f"Each GRPO step distils from it, with a weight of {self.options.teacher_weight:g}."]
         if not (games and self.options.world_weight):
             fix = "Raise --world_weight" if games else "Raise --warm_start_steps and --teacher_games"

@@ -322,7 +322,7 @@ class Run:
         if self._teacher and teachers:
             traces = self._teacher.play(tasks, teachers, traces, plan.teachers_batch if plan else None)
             self._save_summary()
-        return best_games(traces, tasks, self.say)
+        return best_games(traces, tasks, self.say)[:used]
 
     def _expert_games(self, options: Options, used: int) -> list[Demonstration]:
         count = min(options.warm_start_games, max(used, 200 * options.from_scratch))

@@ -10,6 +10,9 @@ from agentenv_trl.core.content import Messages, as_text
 from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.rollout.loop import MAX_SHORTENINGS, SPARE_ROOM
 
+CUT = "is_cut"
+"""Marks a reply in an agent's transcript that a limit on its tokens cut short."""
+
 
 class SegmentBuilder:
     """`budget` covers the turns, results and user messages after the prompt. History that is read again is free."""
@@ -143,7 +146,9 @@ class Replay:
             self.is_whole = self._read(tokens, messages, tools) and len(turn) <= self._room(tokens)
             if not self.is_whole:
                 break
-            tokens.add_turn(Tokens.sampled(turn))
+            written = Tokens.sampled(turn[:-1] if message.get(CUT) else turn)
+            written.extend(Tokens.given(turn[len(written.ids) :]))  # The model did not choose to end a cut turn.
+            tokens.add_turn(written)
             messages.append(message)
         self._budget, self._has_begun = tokens.budget, True
         return [segment for segment in tokens.segments if segment.turn_lengths]

@@ -77,8 +77,10 @@ def trace_like(row: Stored, first: Stored) -> Stored:
     return alike | {"version": 1, "run": row["attempt"] or row["run"]} if first["version"] == 1 else alike
 
 
-def steps(lines: list[str], columns: list[str]) -> list[str]:
-    """The lines of a `steps.csv` with today's `columns`. Version 1 lacked only the last."""
+def steps(lines: list[str], columns: list[str]) -> list[str] | None:
+    """The lines of an empty or a version 1 `steps.csv` with today's `columns`, or `None` for any other file."""
+    if lines and lines[0] != "version,step,generation,waiting,learning":
+        return None
     return [",".join(columns), *(f"{STEPS_VERSION},{line.partition(',')[2]}," for line in lines[1:])]
 
 

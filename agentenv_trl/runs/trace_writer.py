@@ -79,14 +79,27 @@ class TraceWriter:
         """Add a training step's figures. They go into a CSV file, which a search for the traces' JSON does not find."""
         path, values = self.folder / STEPS_FILE, [_us(figures[name]) for name in STEP_PHASES]
         # A full disk is reported by the episodes, which are written to the same folder.
-        with contextlib.suppress(OSError), open(path, "a+", newline="", encoding="utf-8") as file:
-            file.seek(0)
-            if file.readline().rstrip().split(",") != _STEP_COLUMNS:
-                file.seek(0)
-                lines = migrations.steps(file.read().splitlines(), _STEP_COLUMNS)
-                file.truncate(0)
-                file.writelines(f"{line}\r\n" for line in lines)
-            csv.writer(file).writerow([migrations.STEPS_VERSION, step, *values, figures.get(TEACHER_KL, "")])
+        with contextlib.suppress(OSError):
+            if _has_todays_columns(path):
+                with open(path, "a", newline="", encoding="utf-8") as file:
+                    csv.writer(file).writerow([migrations.STEPS_VERSION, step, *values, figures.get(TEACHER_KL, "")])
+
+
+def _has_todays_columns(path: Path) -> bool:
+    """Begin the file or migrate it, in one move that a kill cannot tear. One of an unknown form is left as it is."""
+    with open(path, "a+", encoding="utf-8", errors="replace") as file:
+        file.seek(0)
+        if (header := file.readline()).rstrip().split(",") == _STEP_COLUMNS:
+            return True
+        lines = migrations.steps((header + file.read()).splitlines(), _STEP_COLUMNS)
+    if lines is not None:
+        partial = path.with_name(f".{path.name}.{new_id()}")
+        try:
+            partial.write_text("".join(f"{line}\r\n" for line in lines), encoding="utf-8", newline="")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return lines is not None
 
 
 def new_id() -> str:

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from agentenv_trl import AgentEnv, Judge, SetupError, evaluate, read_traces
-from agentenv_trl.chat.client import Client, default_key
+from agentenv_trl import AgentEnv, Judge, SetupError, WorldError, evaluate, read_traces
+from agentenv_trl.chat.client import Client, ContextFullError, default_key
 from agentenv_trl.core import runtime
 from tests.agent.support import ADD, ON_THREADS, QUESTION, TASKS, ask
 from tests.support.chat_server import by_last_words, chat_server, completion, refusal
@@ -104,3 +104,17 @@ def test_a_served_model_gets_its_turns_back_as_it_sent_them(is_agent, tmp_path):
     first = trace.transcript().completion[0]
     assert (trace.reward, first["content"], first["reasoning_content"]) == (1, "Adding.", "Hm.")
     assert "signature" not in json.dumps(first)
+
+
+@pytest.mark.parametrize("padding", [0, 265, 365])
+@pytest.mark.parametrize(("status", "words"), [(401, ""), (502, ""), (200, ""), (200, "context length"), (413, "")])
+def test_what_a_server_repeats_of_the_key_or_the_url_is_hidden(status, words, padding):
+    quoted = f"{words}{' ' * padding} Bearer hush-of-the-key for me:hush@host/v1?token=hush%2Fof%2Bit (hush/of+it) ends"
+    with chat_server(lambda request: refusal(status, quoted)) as server:
+        url = server.options["base_url"].replace("//", "//me:hush@") + "?token=hush%2Fof%2Bit"
+        client = Client(url, "hush-of-the-key", retries=0)
+        with pytest.raises((SetupError, WorldError, ContextFullError)) as failure:
+            runtime.run(client.complete({}))
+        runtime.run(client.close())
+    assert "hus" not in str(failure.value)
+    assert padding or "Bearer *** for ***:***@host/v1?token=*** (***) ends" in str(failure.value)

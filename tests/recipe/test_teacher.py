@@ -375,6 +375,20 @@ def test_stored_games_give_a_warm_start_without_a_teacher(tmp_path):
     assert warm_start(env, tmp_path / "run", warm_start_traces=tmp_path / "games").summary["warm_start"]["games"] == 3
 
 
+def test_no_more_stored_games_are_prepared_than_the_steps_take(tmp_path):
+    for number in range(3 * GAMES):
+        TraceWriter(tmp_path / "games")(played(reply=str(number)))
+    env = AgentEnv.local(Counter, [Task(id="t", prompt="Count.")])
+    assert len(games_for(env, warm_start_traces=tmp_path / "games", output_dir=str(tmp_path / "run"))) == GAMES
+
+
+@pytest.mark.parametrize("selection", [{"refill": 1}, {"adaptive_sampling": True}])
+def test_task_selection_beside_distillation_is_refused_before_the_teacher_plays(selection, tiny, tmp_path):
+    with pytest.raises(SetupError, match="--adaptive_sampling and --refill avoid"):
+        warm_start(table(), tmp_path, model_name_or_path=str(tiny), teacher=str(tiny), **selection)
+    assert not (tmp_path / "teacher_games").exists()
+
+
 def test_a_teacher_makes_an_earlier_releases_run_another_run(tmp_path):
     folder = shutil.copytree(ROOT / "tests/stored/second_release/project/runs/wordle", tmp_path / "run")
     with pytest.raises(SetupError, match="teacher was None, now 'better'"):

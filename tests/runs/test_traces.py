@@ -284,3 +284,10 @@ def test_the_first_version_of_the_steps_opens_and_goes_on_with_a_teacher(tmp_pat
     assert read_step_seconds(tmp_path) == {0: [1, 2, 3], 1: [4, 5, 6], 2: [4, 5, 6]}
     assert read_teacher_kl(tmp_path) == {1: 0.5}
     assert {line.count(",") for line in (tmp_path / "steps.csv").read_text().splitlines()} == {5}
+
+
+def test_steps_of_an_unknown_form_are_left_as_they_are(tmp_path):
+    later = "version,step,generation,waiting,learning,teacher_kl,more\n3,0,1.0,2.0,3.0,,4\n"
+    (tmp_path / "steps.csv").write_text(later)
+    TraceWriter(tmp_path).write_step(1, {"generation": 4, "waiting": 5, "learning": 6})
+    assert [file.read_text() for file in tmp_path.iterdir()] == [later]

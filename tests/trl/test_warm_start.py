@@ -99,3 +99,17 @@ def test_a_teachers_text_never_becomes_the_students_control_token():
     tokenizer = tiny_tokenizer()
     (row,) = sft_dataset([{"messages": messages, "tools": [], "by_model": True}], tokenizer, NO_THINKING)
     assert [label for label in row["labels"] if label in tokenizer.added_tokens_decoder] == [tokenizer.eos_token_id]
+
+
+def test_a_reply_that_the_agents_own_limit_cut_teaches_no_end(tmp_path):
+    def hasty(task, endpoint):
+        ask(endpoint, max_tokens=3)
+        ask(endpoint, [user("Again.")])
+        return 1
+
+    train_env(AgentEnv.agent(hasty, TASKS, trace_dir=tmp_path), ["abcdefgh", "Yes."])
+    tokenizer = tiny_tokenizer()
+    dataset = sft_from_traces(tmp_path, tokenizer, chat_template_kwargs=NO_THINKING)
+    cut, whole = learned(dataset, tokenizer)
+    assert cut == "abc" and whole.endswith("<|im_end|>")
+    assert dataset[0]["input_ids"][-1] == tokenizer.eos_token_id

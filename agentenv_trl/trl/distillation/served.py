@@ -74,8 +74,8 @@ def why_tokens_differ(url: str, tokenizer: Any) -> str | None:
     except SetupError as error:
         if error.__cause__:  # The connection failed, which says nothing of what the server can do.
             raise
-        # Most providers have only a chat API. The answer's body is left out, since it may quote a key in the URL.
-        return f"its server does not score a prompt at /completions, as vLLM does ({str(error).partition(': ')[0]})"
+        # Most providers have only a chat API.
+        return f"its server does not score a prompt at /completions, as vLLM does ({str(error).splitlines()[0]})"
     expected = tokenizer.encode(text, add_special_tokens=False)[1:]
     return None if [token for place in places for token in place] == expected else "its server reads other tokens"
 
