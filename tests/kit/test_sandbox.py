@@ -80,10 +80,27 @@ def test_this_package_is_hidden_where_it_is_installed(workspace, monkeypatch):
         assert (sandbox.bash(f"ls {installed}"), sandbox.python("import numpy").status) == ("", 0)
 
 
-def test_only_the_workspace_can_be_written_to(sandbox):
-    for folder in ("", "/tmp", "/dev", "/dev/shm", "/usr", os.path.dirname(sys.executable)):
+def test_only_the_workspace_and_its_own_temporary_folders_can_be_written_to(sandbox):
+    for folder in ("", "/dev", "/usr", os.path.dirname(sys.executable)):
         assert sandbox.bash(f"touch {folder}/written-by-a-test").status == 1
-    assert sandbox.bash("mktemp").startswith("/workspace/")
+    made = sandbox.bash("mktemp; mktemp -p /dev/shm").split()
+    assert [(os.path.dirname(each), os.path.exists(each)) for each in made] == [("/tmp", False), ("/dev/shm", False)]
+    assert sandbox.python("import multiprocessing\nwith multiprocessing.Pool(1) as p: print(p.map(abs, [-1]))") == "[1]"
+
+
+def test_a_server_on_localhost_lasts_between_calls(sandbox):
+    sandbox.bash("echo served > a; python -m http.server -b localhost 8000 &")
+    sandbox.bash("until (: > /dev/tcp/localhost/8000) 2>/dev/null; do sleep 0.05; done")
+    assert "b'served" in sandbox.python("import urllib.request as r; r.urlopen('http://localhost:8000/a').read()")
+
+
+def test_a_relative_virtual_environment_starts_and_its_activation_is_hidden(tmp_path, workspace):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / ".venv"], check=True)
+    (tmp_path / ".venv/bin/activate").write_text("export HF_TOKEN=hunter2")
+    code = f"from agentenv_trl import Sandbox; print(Sandbox('.').bash('cat {tmp_path}/.venv/bin/activate; python -V'))"
+    variables = {"PYTHONPATH": os.pathsep.join([str(Path(agentenv_trl.__file__).parents[1]), *sys.path])}
+    seen = subprocess.check_output(["../.venv/bin/python", "-c", code], cwd=workspace, env=os.environ | variables)
+    assert (b"hunter2" in seen, b"Python 3" in seen) == (False, True)
 
 
 @pytest.mark.parametrize("isolated", [True, False])
@@ -120,12 +137,13 @@ def test_processes_are_limited_in_each_sandbox_apart(sandbox, workspace):
         "for n in $(seq 40); do head -c 1M /dev/zero > $n; done",
         "mkdir d; cd d; for n in $(seq 40); do head -c 1M /dev/zero > $n; done; chmod 0 .",
         "mkdir $(seq 3000)",
+        "for n in $(seq 40); do head -c 1M /dev/zero > /dev/shm/$n; done",
     ],
 )
 def test_the_disk_is_limited_and_can_be_freed(sandbox, command):
     assert "more than the 8 MB" in sandbox.bash(command)
     assert sandbox.bash("echo more > more").status != 0
-    assert sandbox.bash("rm -r *").status == 0
+    assert sandbox.bash("rm -rf * /dev/shm/*").status == 0
     assert sandbox.bash("echo again > again; cat again") == "again"
 
 

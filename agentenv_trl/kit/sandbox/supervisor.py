@@ -1,34 +1,38 @@
 """The first process in a sandbox. It runs each request in a child, and holds the children to the limits.
 
-It is passed to Python as source, so it imports nothing from this package. Requests and answers are lines of JSON on
-its standard input and output. When its input closes, however the trainer ended, it ends and takes all children along.
+It is sent to a bare Python together with `root.py`, so it imports nothing else from this package. Requests and answers
+are lines of JSON on its standard input and output. When its input closes, however the trainer ended, it ends and takes
+all children along.
 """
 
-import ast
 import contextlib
-import ctypes
 import json
-import linecache
 import os
 import resource
 import select
-import shlex
 import signal
 import stat
 import sys
 import time
-import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import partial
+
+from agentenv_trl.kit.sandbox.root import ImageRoot, hide_from_children
+
+TYPE_CHECKING = False  # Importing `typing` would add to the start of every sandbox.
+if TYPE_CHECKING:
+    from typing import Any, TextIO
 
 # The system has no event for a folder's size, or for the sum of some processes' memory. A running call is watched.
 WATCH_SECONDS = 0.05
 PATIENCE = 5
 """Waiting for a free core does not count as a call's time, until it has taken this many times its limit."""
+_REST_PER_WALK = 30
+"""After measuring the disk, we wait this many times as long as that took."""
 _ENTRY_BYTES = 4096
 _PIPE_BYTES = 1 << 17  # more than a pipe holds
-_OPEN_FILES = 256
-_PR_SET_DUMPABLE = 4
+_OPEN_FILES = 1024
+_NOT_FOUND, _CANNOT_RUN = 127, 126
 
 
 class LimitError(Exception):
@@ -53,15 +57,23 @@ class ClippedOutput:
 
 
 class InitProcess:
-    def __init__(self, workspace: str, uid: int | None, limits: dict[str, Any]) -> None:
-        """`uid` is the user whom the children become. The system does not limit the processes of root."""
-        self._workspace, self._uid, self._limits = workspace, uid, limits
+    def __init__(
+        self,
+        folders: list[str],
+        scratch: str,
+        owner: tuple[int, int] | None,
+        limits: dict[str, int],
+        image: dict[str, list[str]] | None,
+    ) -> None:
+        """The children write to `folders`, as the user and group `owner`: the system does not limit root."""
+        self._folders, self._scratch, self._owner, self._limits = folders, scratch, owner, limits
         self._is_isolated = os.getpid() == 1
-        self._printed, self._printing = os.pipe()
-        os.set_blocking(self._printed, False)
+        self._root = None if image is None else ImageRoot(image["shown"], *owner or (0, 0), size=2 * limits["disk"])
+        hide_from_children()
+        self._printed, self._printing = self._output_pipe()
         self._groups: set[int] = set()
         self._statuses: dict[int, int] = {}
-        self._interpreter: tuple[int, Any, int] | None = None
+        self._interpreter: tuple[int, TextIO, int] | None = None
         """Its process id, the file that takes its code, and the descriptor on which it says how the code ended."""
         self._child_ended, waking = os.pipe()
         os.set_blocking(waking, False)
@@ -69,56 +81,76 @@ class InitProcess:
         signal.set_wakeup_fd(waking, warn_on_full_buffer=False)
         self._disk_allowed = self._disk_used() + limits["disk"]
         self._is_full = False
-        if uid is not None:  # Otherwise the children could not open `/dev/stdout`.
-            os.fchown(self._printing, uid, uid)
 
     def serve(self) -> None:
+        answerers: dict[str, Callable[..., object]] = {"call": self._call, "listen": self._listen, "end": self._end_all}
         try:
-            # A sandbox that is broken from the start must not pass for the model's failure.
-            if (trial := self._answer("bash", f"ls . {shlex.quote(os.__file__)} >/dev/null && test -w ."))["status"]:
-                sys.exit(f"its code cannot read Python's files, or write to the workspace. {trial['text']}")
-            print(flush=True)
-            for line in sys.stdin:
-                print(json.dumps(self._answer(**json.loads(line))), flush=True)
+            for line in sys.stdin.buffer:
+                request = json.loads(line)
+                print(json.dumps(answerers[request.pop("kind")](**request) or {}), flush=True)
         finally:
             self._signal_all(signal.SIGKILL)
 
-    def _answer(self, kind: str, source: str) -> dict[str, Any]:
+    def _listen(self, reply_to: str) -> None:
+        """Hand the trainer a socket that listens on the sandbox's own localhost."""
+        import socket
+
+        with socket.create_server(("127.0.0.1", 0)) as server, socket.socket(socket.AF_UNIX) as trainer:
+            trainer.connect(os.path.join(self._scratch, reply_to))
+            socket.send_fds(trainer, [b"."], [server.fileno()])
+
+    def _call(self, timeout: float, **call: "Any") -> dict[str, object]:
         output, status, problem = ClippedOutput(self._limits["max_output"]), None, ""
         used = self._disk_used()
         self._reap()
-        # A workspace that is over its limit takes no more data, but a call can still delete some.
+        # A sandbox that is over its limit takes no more data, but a call can still delete some.
         was_full, self._is_full = self._is_full, used >= self._disk_allowed
         interpreter = self._interpreter
-        if was_full != self._is_full or (interpreter is not None and interpreter[0] in self._statuses):
+        if was_full != self._is_full:
             self._end_all()
+        elif interpreter is not None and interpreter[0] in self._statuses:
+            self._forget_interpreter()
         has_lost_variables = self._interpreter is not interpreter
-        self._signal_all(signal.SIGCONT)
+        # Whoever can write to a pipe can also read it, so a private call has its own.
+        printed, printing = self._output_pipe() if call.get("private") else (self._printed, self._printing)
         try:
-            pid, ended = self._start_python(source) if kind == "python" else (self._start_bash(source), None)
-            status = self._watch(pid, ended, output, max(used, self._disk_allowed))
+            if "code" in call:
+                pid, ended = self._start_python(**call)
+            else:
+                pid, ended = self._start_copy(**call) if "archive" in call else self._start(printing, **call), None
+            self._signal_all(signal.SIGCONT)
+            status = self._watch(pid, ended, printed, output, timeout, max(used, self._disk_allowed))
             self._signal_all(signal.SIGSTOP)  # Nothing runs between calls, when nobody watches.
+            if ended is not None and status == _NOT_FOUND:
+                self._forget_interpreter()
             if self._disk_used() > max(used, self._disk_allowed):
                 raise LimitError("disk")
         except LimitError as error:
             status, problem = None, str(error)
             self._end_all()
-        self._read_into(output)
+        output.add(_read(printed))
+        if printed != self._printed:
+            os.close(printed)
+            os.close(printing)
         return {"text": str(output), "status": status, "problem": problem, "restarted": has_lost_variables}
 
-    def _watch(self, pid: int, ended: int | None, output: ClippedOutput, disk: float) -> int:
-        started = last = time.monotonic()
+    def _watch(
+        self, pid: int, ended: int | None, printed: int, output: ClippedOutput, timeout: float, disk: float
+    ) -> int:
+        started = last = next_walk = time.monotonic()
         queued, delays = 0.0, self._measure()[1]
         while True:
-            watched = [0, self._printed, self._child_ended, *([] if ended is None else [ended])]
+            watched = {0, printed, self._printed, self._child_ended, *([] if ended is None else [ended])}
             ready = select.select(watched, [], [], WATCH_SECONDS)[0]
             if 0 in ready:
                 sys.exit()
-            self._read_into(output)
+            output.add(_read(printed))
+            if printed != self._printed:  # A server would block on a full pipe.
+                _read(self._printed)
             if self._child_ended in ready:
                 os.read(self._child_ended, 4096)
                 self._reap()
-            if ended is not None and ended in ready and (status := os.read(ended, 4096)):
+            if ended is not None and (status := _read(ended)):
                 return status[0]
             if ended is not None and (ended in ready or pid in self._statuses):
                 raise LimitError("interpreter")
@@ -127,34 +159,95 @@ class InitProcess:
             if (now := time.monotonic()) - last >= WATCH_SECONDS:
                 memory, later = self._measure()
                 queued += max((delay - delays.get(each, 0) for each, delay in later.items()), default=0)
-                last, delays, timeout = now, later, self._limits["timeout"]
+                last, delays = now, later
                 if now - started - queued > timeout or now - started > PATIENCE * timeout:
                     raise LimitError("timeout")
                 if memory > self._limits["memory"]:
                     raise LimitError("memory")
-                if self._disk_used() > disk:
-                    raise LimitError("disk")
+                if now >= next_walk:
+                    before = time.process_time()
+                    if self._disk_used() > disk:
+                        raise LimitError("disk")
+                    next_walk = now + _REST_PER_WALK * (time.process_time() - before)
 
-    def _read_into(self, output: ClippedOutput) -> None:
-        with contextlib.suppress(BlockingIOError):
-            output.add(os.read(self._printed, _PIPE_BYTES))
+    def _output_pipe(self) -> tuple[int, int]:
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        if self._owner is not None:  # Otherwise the children could not open `/dev/stdout`.
+            os.fchown(writing, *self._owner)
+        return reading, writing
 
-    def _start_bash(self, command: str) -> int:
-        return self._fork(lambda: _run_bash(command))
+    def _start(
+        self,
+        printing: int,
+        env: dict[str, str],
+        cwd: str,
+        argv: list[str],
+        input: str | None = None,
+        private: dict[str, str] | None = None,
+    ) -> int:
+        """`private` names folders that only this child sees, by path."""
+        private = {path: os.path.join(self._scratch, name) for path, name in (private or {}).items()}
+        if self._root is not None:
+            self._root.pin(private)
+            self._disk_used(list(private.values()))  # This gives them to the child.
 
-    def _start_python(self, code: str) -> tuple[int, int]:
+        def run() -> None:
+            self._redirect(printing, input)
+            self._confine(private, cwd)
+            os._exit(_execute(argv, env))
+
+        return self._fork(run)
+
+    def _start_copy(self, archive: str, packing: str | None, cwd: str, env: object) -> int:
+        """Unpack `archive` into the image, or pack a path into it. The child follows links as the model would."""
+
+        def run() -> None:
+            import tarfile
+
+            self._redirect(self._printing, None)
+            with open(os.path.join(self._scratch, archive), "r+b") as file:
+                # Once inside, any import or look-up of a user's name would load a file of the model's.
+                sys.meta_path.clear()
+                vars(tarfile).update(pwd=None, grp=None)
+                self._confine({}, cwd)
+                if packing is not None and not os.path.exists(packing):
+                    os._exit(_NOT_FOUND)
+                with tarfile.TarFile(fileobj=file, mode="r" if packing is None else "w") as entries:
+                    if packing is None:
+                        entries.extraction_filter = lambda entry, _: entry
+                        entries.extractall("/", numeric_owner=True)
+                    else:
+                        entries.add(os.path.realpath(packing), os.path.basename(packing))
+            os._exit(0)
+
+        return self._fork(run)
+
+    def _start_python(self, code: str, argv: list[str], env: dict[str, str], cwd: str) -> tuple[int, int]:
+        def run(code_from: int, status_to: int) -> None:
+            self._redirect(self._printing, None)
+            self._confine({}, cwd)
+            # Python turns this limit into a MemoryError. Other runtimes reserve far more than they ever use.
+            _limit(resource.RLIMIT_DATA, self._limits["memory"])
+            os.set_inheritable(code_from, True)
+            os.set_inheritable(status_to, True)
+            _execute([*argv, str(code_from), str(status_to)], env)
+            os.write(status_to, bytes([_NOT_FOUND]))
+
         if self._interpreter is None:
             (their_code, our_code), (our_status, their_status) = os.pipe(), os.pipe()
-            pid = self._fork(lambda: _interpret(their_code, their_status), their_code, their_status)
+            pid = self._fork(partial(run, their_code, their_status))
             os.close(their_code)
             os.close(their_status)
+            os.set_blocking(our_status, False)
             self._interpreter = pid, open(our_code, "w"), our_status  # noqa: SIM115
         pid, file, status = self._interpreter
+        self._signal_all(signal.SIGCONT)  # It must read while we write.
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(code), file=file, flush=True)
         return pid, status
 
-    def _fork(self, run: Callable[[], object], *kept: int) -> int:
+    def _fork(self, run: Callable[[], object]) -> int:
         if pid := os.fork():
             with contextlib.suppress(OSError):  # The child does the same, and either may come first.
                 os.setpgid(pid, pid)
@@ -162,39 +255,47 @@ class InitProcess:
             self._statuses.pop(pid, None)
             return pid
         try:
-            self._confine(kept)
+            signal.set_wakeup_fd(-1)
+            # Python ignores the last two, and a program would inherit that.
+            for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            os.setpgid(0, 0)
             run()
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
+        except BaseException as error:
+            print(f"The call cannot run: {error}", file=sys.stderr, flush=True)
+        os._exit(_CANNOT_RUN)
 
-    def _confine(self, kept: tuple[int, ...]) -> None:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.setpgid(0, 0)
+    def _redirect(self, printing: int, input: str | None) -> None:
+        os.dup2(printing, 1)
+        os.dup2(printing, 2)
+        if input is None:
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            return
+        import tempfile
+
+        with tempfile.TemporaryFile(dir=self._scratch) as file:
+            file.write(input.encode(errors="replace"))
+            file.seek(0)
+            os.fchmod(file.fileno(), 0o444)  # for `/dev/stdin`
+            os.dup2(file.fileno(), 0)
+
+    def _confine(self, private: dict[str, str], cwd: str) -> None:
         os.nice(10)
-        for source, stream in ((os.open(os.devnull, os.O_RDONLY), 0), (self._printing, 1), (self._printing, 2)):
-            os.dup2(source, stream)
-        for descriptor in set(range(3, _OPEN_FILES)) - set(kept):
-            os.closerange(descriptor, descriptor + 1)
-        if self._uid is not None:
-            os.setgid(self._uid)
-            os.setuid(self._uid)
-        _set_dumpable(True)
-        os.chdir(self._workspace)
-        limits = {
-            resource.RLIMIT_CORE: 0,
-            resource.RLIMIT_NOFILE: _OPEN_FILES,
-            resource.RLIMIT_DATA: self._limits["memory"],
-            resource.RLIMIT_FSIZE: 0 if self._is_full else self._limits["disk"],
-        }
+        if self._owner is not None:
+            with contextlib.suppress(PermissionError):
+                os.setgroups([])
+        if self._root is not None:
+            self._root.enter(private)
+        elif self._owner is not None:
+            os.setgid(self._owner[1])
+            os.setuid(self._owner[0])
+        os.makedirs(cwd, exist_ok=True)
+        os.chdir(cwd)
+        _limit(resource.RLIMIT_CORE, 0)
+        _limit(resource.RLIMIT_NOFILE, _OPEN_FILES)
+        _limit(resource.RLIMIT_FSIZE, 0 if self._is_full else self._limits["disk"])
         if self._is_isolated:  # Outside a sandbox, the system would count all of the user's processes.
-            limits[resource.RLIMIT_NPROC] = self._limits["processes"] + (self._uid is None)
-        for kind, limit in limits.items():
-            with contextlib.suppress(ValueError):  # The limit is lower already.
-                resource.setrlimit(kind, (limit, limit))
+            _limit(resource.RLIMIT_NPROC, self._limits["processes"] + (self._owner is None and self._root is None))
 
     def _signal_all(self, number: int) -> None:
         # The id -1 means every process that can be reached, and so it is used only where those are the sandbox's.
@@ -209,6 +310,9 @@ class InitProcess:
         self._reap(0)
         self._groups.clear()
         self._statuses.clear()
+        self._forget_interpreter()
+
+    def _forget_interpreter(self) -> None:
         if self._interpreter is not None:
             with contextlib.suppress(BrokenPipeError):
                 self._interpreter[1].close()
@@ -235,17 +339,18 @@ class InitProcess:
                     delays[pid] = int(file.read().split()[1]) / 1e9
         return memory, delays
 
-    def _disk_used(self) -> float:
+    def _disk_used(self, folders: list[str] | None = None) -> float:
         """This also gives the children the files that the world has added."""
-        used, pending = 0.0, [self._workspace]
+        used, pending = 0.0, list(self._folders if folders is None else folders)
         while pending:
             try:
                 facts = os.lstat(path := pending.pop())
                 used += max(facts.st_blocks * 512, _ENTRY_BYTES)
-                if self._uid not in (None, facts.st_uid):
-                    os.lchown(path, self._uid or 0, self._uid or 0)
+                if self._owner is not None and self._owner[0] != facts.st_uid:
+                    os.lchown(path, *self._owner)
                 if stat.S_ISDIR(facts.st_mode):
-                    if facts.st_mode & stat.S_IRWXU != stat.S_IRWXU:  # A closed folder would hide its size.
+                    # A closed folder would hide its size. With an image, we have the right to look into any.
+                    if self._root is None and facts.st_mode & stat.S_IRWXU != stat.S_IRWXU:
                         os.chmod(path, facts.st_mode | stat.S_IRWXU)
                     pending += [os.path.join(path, name) for name in os.listdir(path)]
             except (FileNotFoundError, NotADirectoryError):
@@ -255,60 +360,40 @@ class InitProcess:
         return used
 
 
-def _run_bash(command: str) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that.
-        signal.signal(number, signal.SIG_DFL)
+def _read(pipe: int) -> bytes:
     try:
-        os.execvp("bash", ["bash", "--norc", "-c", command])
-    except (OSError, ValueError) as error:
-        print(f"bash cannot take this command: {error}", flush=True)
-        os._exit(126)
+        return os.read(pipe, _PIPE_BYTES)
+    except BlockingIOError:
+        return b""
 
 
-def _interpret(code_from: int, status_to: int) -> None:
-    """Run each piece of code as a notebook runs a cell."""
-    pid, module = os.getpid(), type(sys)("__main__")
-    sys.modules["supervisor"], sys.modules["__main__"] = sys.modules["__main__"], module
-    sys.path.insert(0, "")
-    sys.stdin = open(os.devnull)  # noqa: SIM115
-    with open(code_from) as requests:
-        for number, line in enumerate(requests, 1):
-            status = _run_cell(json.loads(line), f"<call {number}>", vars(module))
-            if os.getpid() != pid:  # The code has forked.
-                os._exit(status)
-            os.write(status_to, bytes([status]))
+def _limit(kind: int, limit: int) -> None:
+    with contextlib.suppress(ValueError):  # The limit is lower already.
+        resource.setrlimit(kind, (limit, limit))
 
 
-def _run_cell(code: str, name: str, variables: dict[str, Any]) -> int:
-    linecache.cache[name] = len(code), None, code.splitlines(keepends=True), name
-    try:
-        body = ast.parse(code, name).body
-        last = [body.pop()] if body and isinstance(body[-1], ast.Expr) else []
-        exec(compile(ast.Module(body, []), name, "exec"), variables)
-        exec(compile(ast.Interactive(last), name, "single"), variables)
-    except SystemExit as exit_:
-        if not isinstance(exit_.code, int | None):
-            print(exit_.code, file=sys.stderr)
-        return int(bool(exit_.code))
-    except BaseException as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename != name:
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        return 1
-    return 0
+def _execute(argv: list[str], env: dict[str, str]) -> int:
+    """This returns only if the program cannot start. `os.execvpe` would import a module from the model's files."""
+    folders = [""] if "/" in argv[0] else env.get("PATH", "").split(":")
+    for path in (os.path.join(folder, argv[0]) for folder in folders):
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            try:
+                os.execve(path, argv, env)
+            except (OSError, ValueError) as error:
+                print(f"{argv[0]} cannot take this command: {error}", flush=True)
+                return _CANNOT_RUN
+    print(f"{argv[0]}: command not found", flush=True)
+    return _NOT_FOUND
 
 
-def _set_dumpable(is_dumpable: bool) -> None:
-    """Other processes of the same user can trace a dumpable process, and open its descriptors."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, int(is_dumpable), 0, 0, 0)
-
-
-if __name__ == "__main__":
-    _set_dumpable(False)
+def main(**settings: "Any") -> None:
+    os.closerange(3, 1 << 16)  # bubblewrap leaves one of its own open.
     # The first process gets from its children only the signals that it handles.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if os.getpid() != 1:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    InitProcess(**json.loads(sys.argv[1])).serve()
+    try:
+        first = InitProcess(**settings)
+    except OSError as error:
+        sys.exit(str(error))
+    first.serve()

@@ -1,0 +1,166 @@
+"""An image as the root of a sandbox's children. This runs in the sandbox's first process, which stays outside it.
+
+We mount the overlay ourselves, so any version of bubblewrap will do, and the image needs no Python.
+"""
+
+import contextlib
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Iterable
+
+BASE = "/run/sandbox"
+IMAGE, LAYERS, ROOT, SHOWN = (f"{BASE}/{name}" for name in ("image", "layers", "root", "shown"))
+"""The image's files, the changes to them, where both appear as one, and the host's folders that go in there."""
+
+_libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_BIND_TREE, _MS_NO_PROGRAMS = 0x5000, 0xE
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_CAPBSET_DROP = 4, 22, 24
+_ROOTS_POWERS = {0, 1, 3, 4, 5, 6, 7}
+"""CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID and SETUID. Without SYS_CHROOT, nobody leaves the image."""
+_PRIVATE_MARK = 35
+"""WAKE_ALARM does nothing here. But a process can neither see nor trace one that has a capability which it lacks."""
+_CALLS_THAT_CHANGE_USERS = {
+    # The architecture's number for seccomp, then chown, setuid, setgid, setgroups and their variants.
+    "x86_64": (0xC000003E, (92, 93, 94, 260, 105, 106, 113, 114, 116, 117, 119)),
+    "aarch64": (0xC00000B7, (54, 55, 143, 144, 145, 146, 147, 149, 159)),
+}
+
+
+class ImageRoot:
+    def __init__(self, shown: list[str], uid: int, gid: int, size: int) -> None:
+        """The children's root is `uid` to us. `size` bounds the changes, if they must be kept in memory."""
+        try:
+            _mount_overlay(uid, gid)
+        except OSError:  # The temporary folder is itself an overlay, as in a container, or lies on NFS.
+            _mount("tmpfs", LAYERS, "tmpfs", options=f"size={size}")
+            _mount_overlay(uid, gid)
+        self._owner = uid, gid
+        self._pinned: set[str] = set()
+        _mount("proc", self._mount_point("/proc"), "proc", _MS_NO_PROGRAMS, "hidepid=ptraceable")
+        _mount("/dev", self._mount_point("/dev"), flags=_MS_BIND_TREE)
+        for path in shown:
+            _mount(SHOWN + path, self._mount_point(path, os.path.isdir(SHOWN + path)), flags=_MS_BIND_TREE)
+        with contextlib.suppress(OSError):  # Root may listen on port 80.
+            _write(f"{ROOT}/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
+        self._users = _new_user_namespace(uid, gid)
+
+    def pin(self, paths: Iterable[str]) -> None:
+        """Make each path a folder that cannot be moved or removed. Either would undo a private mount on it."""
+        for path in paths:
+            for step in (each for each in _steps(path) if each not in self._pinned):
+                folder = os.open(self._mount_point(step), os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY)
+                _mount(f"/proc/self/fd/{folder}", f"/proc/self/fd/{folder}", flags=_MS_BIND_TREE)
+                if not os.path.samestat(os.fstat(folder), os.lstat(ROOT + step)):
+                    raise OSError(f"{step} was moved")
+                os.close(folder)
+                self._pinned.add(step)
+
+    def enter(self, private: dict[str, str]) -> None:
+        """Make this child root inside the image. `private` gives the folder that it alone sees at each path."""
+        if private:
+            _call("unshare", _CLONE_NEWNS)
+            for path, folder in private.items():
+                _mount(folder, ROOT + path, flags=_MS_BIND_TREE)
+        _call("setns", self._users, _CLONE_NEWUSER)
+        os.setgid(0)
+        os.setuid(0)
+        os.chroot(ROOT)
+        os.chdir("/")
+        for capability in set(range(64)) - _ROOTS_POWERS - ({_PRIVATE_MARK} if private else set()):
+            try:
+                _prctl(_PR_CAPBSET_DROP, capability)
+            except OSError:
+                if capability <= _PRIVATE_MARK:  # An older kernel does not know the last ones.
+                    raise
+        _pretend_to_change_users()
+
+    def _mount_point(self, path: str, is_folder: bool = True) -> str:
+        """Whatever is in the way is replaced, since a link could lead out of the image."""
+        for step in _steps(path):
+            place, needs_folder = ROOT + step, is_folder or step != path
+            if os.path.islink(place) or os.path.isdir(place) != needs_folder or not os.path.exists(place):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(place)
+                os.mkdir(place) if needs_folder else os.mknod(place)
+                os.lchown(place, *self._owner)
+        return ROOT + path
+
+
+def hide_from_children() -> None:
+    """Other processes of the same user can trace a dumpable process, and open its descriptors."""
+    if _libc is not None:
+        _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def _steps(path: str) -> list[str]:
+    names = path.split("/")
+    return ["/".join(names[:end]) for end in range(2, len(names) + 1)]
+
+
+def _mount_overlay(uid: int, gid: int) -> None:
+    upper, work = f"{LAYERS}/upper", f"{LAYERS}/work-{os.urandom(4).hex()}"  # A volatile one serves only once.
+    os.makedirs(upper, exist_ok=True)
+    os.mkdir(work)
+    os.chown(upper, uid, gid)
+    # Without `volatile`, the end of every sandbox would wait until the whole disk is synced.
+    _mount("overlay", ROOT, "overlay", options=f"lowerdir={IMAGE},upperdir={upper},workdir={work},userxattr,volatile")
+
+
+def _new_user_namespace(uid: int, gid: int) -> int:
+    """It has one user, so the children's powers reach no file but their own. A descriptor keeps it alive."""
+    (is_made, say_made), (is_done, say_done) = os.pipe(), os.pipe()
+    if not (pid := os.fork()):
+        try:
+            _call("unshare", _CLONE_NEWUSER)
+            os.write(say_made, b".")
+            os.read(is_done, 1)
+        finally:
+            os._exit(0)
+    os.close(say_made)
+    try:
+        if not os.read(is_made, 1):
+            raise OSError("the system allows no further user namespace")
+        _write(f"/proc/{pid}/uid_map", f"0 {uid} 1")
+        _write(f"/proc/{pid}/gid_map", f"0 {gid} 1")
+        return os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+    finally:
+        os.write(say_done, b".")
+        os.waitpid(pid, 0)
+        for end in (is_made, is_done, say_done):
+            os.close(end)
+
+
+def _pretend_to_change_users() -> None:
+    """`dpkg`, `tar` and most servers stop if they cannot. So those calls succeed here, and do nothing."""
+    architecture, calls = _CALLS_THAT_CHANGE_USERS.get(os.uname().machine, (0, ()))
+    load, jump_if_equal, answer, allow, succeed = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000
+    steps = [(load, 0, 0, 4), (jump_if_equal, 0, len(calls) + 1, architecture), (load, 0, 0, 0)]
+    steps += [(jump_if_equal, len(calls) - at, 0, number) for at, number in enumerate(calls)]
+    steps += [(answer, 0, 0, allow), (answer, 0, 0, succeed)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    program = ctypes.create_string_buffer(struct.pack("HP", len(steps), ctypes.addressof(code)))
+    _prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(program))
+
+
+def _write(path: str, text: str) -> None:
+    with open(path, "w") as file:
+        file.write(text)
+
+
+def _mount(source: str, target: str, kind: str = "", flags: int = 0, options: str = "") -> None:
+    try:
+        _call("mount", os.fsencode(source), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode())
+    except OSError as error:
+        raise OSError(f"cannot mount {source} on {target}: {error.strerror}") from None
+
+
+def _prctl(option: int, first: int, second: int = 0) -> None:
+    _call("prctl", option, *map(ctypes.c_ulong, (first, second, 0, 0)))
+
+
+def _call(name: str, *arguments: object) -> None:
+    if getattr(_libc, name)(*arguments) < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
