@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from agentenv_trl.agent.chat_completions import Endpoint
+from agentenv_trl.agent.endpoint import Endpoint
 from agentenv_trl.core.errors import SetupError, ToolError, WorldError
 from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome

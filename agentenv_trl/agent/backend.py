@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 AGENT_MAX_TURNS = 32
 """Each request may start a segment that reads the whole history again, so this bounds the memory of a step."""
+AGENT_BUDGET = 32_768
+"""By default an agent may fill the model's context, up to this many tokens. A model that loops spends all of them."""
 
 
 class AgentOptions(BaseModel):

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
 from agentenv_trl.agent.backend import AgentBackend
-from agentenv_trl.agent.chat_completions import completion, dead_key
-from agentenv_trl.agent.history import History
+from agentenv_trl.agent.endpoint import Answer, dead_key
+from agentenv_trl.agent.history import Conversation, History, conversations_in
 from agentenv_trl.agent.running import AgentRunner, RunResult
-from agentenv_trl.chat.requests import UNSUPPORTED, ClientRequest, RequestError
+from agentenv_trl.chat.requests import NO_ROOM, UNSUPPORTED, ClientRequest, RequestError
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.deadline import Deadline, paused
 from agentenv_trl.core.errors import CrashError, DeadlineError, SetupError, WorldError
@@ -36,6 +36,8 @@ class AgentOutcome(Outcome):
     opening: int = field(default=0, repr=False)
     tools: list[dict[str, Any]] = field(default_factory=list, repr=False)
     """Those of the first request."""
+    refusal: str = field(default="", repr=False)
+    """Why the endpoint first refused a request, other than for want of tokens or turns."""
 
     @property
     def prompt(self) -> Messages:
@@ -45,11 +47,21 @@ class AgentOutcome(Outcome):
     def completion(self) -> Messages:
         return self.messages[self.opening :]
 
+    @property
+    def conversations(self) -> list[Conversation]:
+        return conversations_in(self.prompt, self.completion, self.tools)
+
+    @property
+    def openings(self) -> list[tuple[Messages, list[dict[str, Any]]]]:
+        """The first request with each system prompt and toolset. An agent's very first may only ask for a title."""
+        firsts = {repr((each.prompt[0], each.tools)): (each.prompt, each.tools) for each in self.conversations[::-1]}
+        return list(firsts.values()) or [(self.prompt, self.tools)]
+
 
 @dataclass(eq=False)
 class _Exchange:
     request: ClientRequest
-    response: "asyncio.Future[dict[str, Any] | RequestError]" = field(default_factory=asyncio.Future)
+    response: "asyncio.Future[Answer | RequestError]" = field(default_factory=asyncio.Future)
     clients: int = 0
     """How many tries are waiting for the response, or got it. None are left if all of them hung up."""
     replies_before: int = 0
@@ -68,6 +80,8 @@ class AgentEpisode(SelfDrivenEpisode):
         self._trouble: Ending | None = None
         """What was wrong with the last response. If the agent stops there, this is its ending."""
         self._unsupported: RequestError | None = None
+        self._first_refusal = self._last_refusal = ""
+        self._policy = Policy()
         self._result: Score | None = None
         self._replies_delivered = 0
         self._is_owed_a_reply = False
@@ -79,7 +93,7 @@ class AgentEpisode(SelfDrivenEpisode):
         await self.opened
         if self.over:
             return
-        self._make_safe = policy.defuse
+        self._policy, self._make_safe = policy, policy.defuse
         self.messages, self.calls = self._requests_read.transcript, self._requests_read.calls
         endpoint = await self._agent.server.open(self)
         running = asyncio.create_task(cast(AgentRunner, self._runner.world).run(self.task, endpoint))
@@ -120,9 +134,9 @@ class AgentEpisode(SelfDrivenEpisode):
             if self.turn == turn:
                 self._seconds["tools"] += time.perf_counter() - started
 
-    async def _respond(self, asked: ClientRequest, policy: Policy) -> dict[str, Any] | RequestError:
+    async def _respond(self, asked: ClientRequest, policy: Policy) -> Answer | RequestError:
         if self.turn == self._settings.max_turns:
-            message = f"The policy has given the most replies that an episode allows, max_turns={self.turn}."
+            message = f"{NO_ROOM}: it has given the most replies that an episode allows, max_turns={self.turn}."
             return RequestError(message, "max_turns_exceeded", ending=Ending.MAX_TURNS)
         try:
             reply = await policy.answer(request := self._requests_read.read(asked, self._make_safe))
@@ -131,15 +145,15 @@ class AgentEpisode(SelfDrivenEpisode):
         except WorldError as error:
             self._fail(error, "policy")
             return dead_key()
-        whole = completion(reply, self.turn)
-        self._requests_read.add(request, reply, sent := whole["choices"][0]["message"])
-        self.turn, self._reply = self.turn + 1, sent["content"] or ""
+        answer = Answer.of(reply, self.turn)
+        self._requests_read.add(request, reply, answer.message)
+        self.turn, self._reply = self.turn + 1, answer.text
         self._trouble, self._unsupported = reply.ending, None
         self.earned_before.append(0.0)
         self._restart_reply_timer()
-        return whole
+        return answer
 
-    async def complete(self, request: ClientRequest, is_retry: bool) -> dict[str, Any]:
+    async def complete(self, request: ClientRequest, is_retry: bool) -> Answer:
         """A retry gets the reply that its first try missed. An agent that simply asks again gets a new one."""
         if self.over:
             raise dead_key()
@@ -166,8 +180,13 @@ class AgentEpisode(SelfDrivenEpisode):
             raise response
         return response
 
+    def count_tokens(self, request: ClientRequest) -> int:
+        return self._policy.count_tokens(self._requests_read.peek(request, self._make_safe))
+
     def refused(self, error: RequestError) -> None:
-        self._trouble = error.ending
+        self._trouble, self._last_refusal = error.ending, str(error)
+        if error.ending is None:
+            self._first_refusal = self._first_refusal or str(error)
         self._unsupported = error if error.code == UNSUPPORTED or error.status == 404 else None
         if self._unsupported is not None:
             self.supervisor.log.failure("refused_requests", Fault(error.code, str(error)), self.task)
@@ -177,10 +196,11 @@ class AgentEpisode(SelfDrivenEpisode):
         has_raised = not isinstance(result, Score) and result.phase == "agent"
         if self._is_owed_a_reply and may_have_timed_out:
             self._fail(WorldError(_HUNG_UP, "client_timeout"), "agent")
-        elif has_raised and self._unsupported is not None:
+        elif (has_raised or not self.turn) and self._unsupported is not None:
             self._fail(SetupError(f"The agent stopped on a request that was refused. {self._unsupported}"), "agent")
         elif not (self.turn or has_raised):
-            self._fail(WorldError(_NO_REQUEST, "no_reply"), "agent")
+            why = f"The policy never replied. {self._last_refusal}" if self._last_refusal else _NO_REQUEST
+            self._fail(WorldError(why, "no_reply"), "agent")
         elif isinstance(result, Score):
             self._result = result
             self._end(self._trouble or Ending.FINISHED)
@@ -205,7 +225,8 @@ class AgentEpisode(SelfDrivenEpisode):
         parts = {each.name: getattr(outcome, each.name) for each in fields(outcome)}
         if outcome.crash is not None and self._trouble is not None:
             parts["ending"] = self._trouble
-        return AgentOutcome(**parts, messages=list(history.transcript), opening=history.opening, tools=history.tools)
+        parts |= {"messages": list(history.transcript), "opening": history.opening, "tools": history.tools}
+        return AgentOutcome(**parts, refusal=self._first_refusal)
 
 
 class AgentSuite(Suite):

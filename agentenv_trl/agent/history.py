@@ -13,9 +13,8 @@ from functools import lru_cache
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from agentenv_trl.chat.requests import ChatRequest, ClientMessage, ClientRequest, Gist, Reply, RequestError
+from agentenv_trl.chat.requests import ChatRequest, ClientMessage, ClientRequest, Gist, Reply
 from agentenv_trl.chat.schemas import as_parameters, shown_schema
-from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import Messages, assistant_message, defuse
 from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.core.world import Call
@@ -76,29 +75,31 @@ class History:
         self._unanswered_calls: dict[str, dict[str, Any]] = {}
 
     def read(self, request: ClientRequest, make_safe: Callable[[str], str]) -> ChatRequest:
-        tools = [] if request.tool_choice == "none" else request.tools or []
-        if is_too_deep([tools]) or any(message.is_too_deep for message in request.messages):
-            raise RequestError("A tool or a call's arguments are nested too deeply.", "invalid_value", "messages")
-        gists = [message.gist for message in request.messages]
-        tools = [_shown_tool(json.dumps(tool["function"])) for tool in tools]
+        read = self.peek(request, make_safe)
+        self._open = [each for each in self._open if each.number != read.conversation]
+        return read
+
+    def peek(self, request: ClientRequest, make_safe: Callable[[str], str]) -> ChatRequest:
+        """As `read`, for a request that gets no reply. Its conversation stays open."""
+        given = request.shown_messages
+        gists = [message.gist for message in given]
+        tools = [_shown_tool(json.dumps(tool["function"])) for tool in request.offered_tools]
         earlier = next((each for each in reversed(self._open) if each.is_continued_by(gists, tools)), None)
-        if earlier is not None:
-            self._open.remove(earlier)
         kept = earlier.messages if earlier else []
-        names = {call.id: call.function.name for message in request.messages for call in message.tool_calls or ()}
-        new = [_for_template(message, names) for message in request.messages[len(kept) :]]
+        names = {call.id: call.function.name for message in given for call in message.tool_calls or ()}
+        new = [_for_template(message, names) for message in given[len(kept) :]]
         # An agent may put a tool's result into a message of any role, so all its text is treated as data.
         messages = kept + map_texts(lambda text: make_safe(defuse(text)), new)
         return ChatRequest(earlier.number if earlier else next(self._numbers), messages, tools, request)
 
     def add(self, request: ChatRequest, reply: Reply, sent: dict[str, Any]) -> None:
         """`sent` is the reply as the client gets it."""
-        for given, shown in zip(request.client.messages, request.messages, strict=True):
+        for given, shown in zip(request.client.shown_messages, request.messages, strict=True):
             if call := self._unanswered_calls.pop(given.tool_call_id or "", None):
                 self.calls.append(Call(call["name"], call["arguments"], shown["content"]))
         pairs = zip(sent.get("tool_calls", ()), reply.message.get("tool_calls", ()), strict=True)
         self._unanswered_calls |= {theirs["id"]: ours["function"] for theirs, ours in pairs}
-        gists = [message.gist for message in request.client.messages]
+        gists = [message.gist for message in request.client.shown_messages]
         shared = len(commonprefix([self._last, gists]))  # noqa: RUF071
         new, marks = request.messages[shared:], {}
         if self.transcript:

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from agentenv_trl.agent.chat_completions import Endpoint
+from agentenv_trl.agent.endpoint import Endpoint
 from agentenv_trl.core import runtime
 from agentenv_trl.core.executor import SerialExecutor
 from agentenv_trl.core.failures import Crash, FailureRule, Fault, exceptions_behind

@@ -1,29 +1,33 @@
 """What an agent asks of a policy, and the reply or the refusal that it gets."""
 
+import itertools
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, WrapValidator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, ValidationError, WrapValidator
 
 from agentenv_trl.chat.turns import is_too_deep
-from agentenv_trl.core.content import Messages, ToolCall
+from agentenv_trl.core.content import Messages, ToolCall, joined
+from agentenv_trl.core.images import Picture, picture_in, pictures_of, with_pictures
 from agentenv_trl.core.outcome import Ending
 
 MODEL = "policy"
 UNSUPPORTED = "unsupported_parameter"
 TOO_LONG = "context_length_exceeded"
 
+NO_ROOM = "This model's maximum context length is reached"
+"""LiteLLM knows by these words that a request cannot succeed. Agents that use it retry other refusals for minutes."""
+
 Gist = tuple[str, str, str]
+Fields = TypeVar("Fields", bound=BaseModel)
 
 # For each of these fields, the values that ask for nothing more than one plain reply.
 _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
     "n": (1,),
-    "tool_choice": ("auto", "none", "required"),
-    "response_format": ({"type": "text"},),
     "logprobs": (False,),
     "modalities": (["text"],),
     "continue_final_message": (False,),
@@ -38,22 +42,56 @@ class RequestError(Exception):
         self, message: str, code: str, param: str | None = None, status: int = 400, ending: Ending | None = None
     ) -> None:
         super().__init__(message)
-        self.code, self.status, self.ending = code, status, ending
-        self.body = {"error": {"message": message, "type": "invalid_request_error", "param": param, "code": code}}
+        self.code, self.param, self.status, self.ending = code, param, status, ending
 
 
 def out_of_tokens(status: int = 400) -> RequestError:
-    """Frameworks know this refusal by its code, or by the words "maximum context length"."""
-    message = "This request is over the maximum context length of the model, or the episode's `max_completion_length`."
+    """OpenAI's clients know this refusal by its code or by `NO_ROOM`, and Anthropic's by "prompt is too long"."""
+    message = f"The prompt is too long. {NO_ROOM}, or the episode's `max_completion_length` is spent."
     return RequestError(message, TOO_LONG, "messages", status, Ending.TOKEN_BUDGET)
 
 
-def _text(content: Any) -> Any:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise RequestError("This endpoint takes only text: no images, audio or files.", UNSUPPORTED, "messages")
-    return "\n".join(part["text"] for part in content)
+def unsupported(what: str, param: str) -> RequestError:
+    return RequestError(f"This endpoint cannot honour {what}. Have the agent leave it out.", UNSUPPORTED, param)
+
+
+def require_plain(fields: Mapping[str, Any], plain_values: Mapping[str, tuple[Any, ...]]) -> None:
+    for name, plain in plain_values.items():
+        if fields.get(name) not in (None, *plain):
+            raise unsupported(f"{name}={fields[name]!r:.80}", name)
+
+
+def validated(kind: type[Fields], fields: Any) -> Fields:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        param = ".".join(map(str, problem["loc"]))
+        raise RequestError(f"Invalid `{param}`: {problem['msg']}.", "invalid_value", param) from None
+
+
+def _content(content: Any) -> str:
+    """One text, which carries the images."""
+    if isinstance(content, list):
+        return joined(map(_part, content))
+    if not isinstance(content, str | None):
+        raise ValueError("it must be a text or a list of parts")
+    return content or ""
+
+
+def _part(part: Any) -> str | Picture:
+    match part:
+        case {"text": str(text)} | {"refusal": str(text)}:
+            return text
+        case {"type": "image_url"}:
+            if (picture := picture_in(part)) is None:
+                message = "This endpoint fetches nothing. Send the image itself, in base64."
+                raise RequestError(message, UNSUPPORTED, "messages")
+            return picture
+        case {"type": kind}:
+            message = f"This endpoint takes only text and images, and no part of the type {kind!r:.80}."
+            raise RequestError(message, UNSUPPORTED, "messages")
+    raise ValueError("each part needs a `type`")
 
 
 class _Function(BaseModel):
@@ -71,7 +109,7 @@ class ClientMessage(BaseModel):
     """Requests that hold the same message share one of these, so it is never changed."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_text)] = ""
+    content: Annotated[str, PlainValidator(_content)] = ""
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
@@ -90,12 +128,19 @@ class ClientMessage(BaseModel):
         content = self.content.strip() if self.role == "assistant" else self.content
         return self.role, content, json.dumps(self.calls, sort_keys=True)
 
+    @cached_property
+    def with_optional_images(self) -> "ClientMessage":
+        pictures = {label: each._replace(is_optional=True) for label, each in pictures_of(self.content).items()}
+        return self.model_copy(update={"content": with_pictures(str(self.content), pictures)})
+
 
 _messages: weakref.WeakValueDictionary[str, ClientMessage] = weakref.WeakValueDictionary()
 
 
 def _read_once(given: Any, validate: Callable[[Any], ClientMessage]) -> ClientMessage:
     """An agent sends its whole history each time. Each message is checked, and held in memory, only once."""
+    if isinstance(given, ClientMessage):
+        return given
     if (message := _messages.get(key := repr(given))) is None:
         message = _messages[key] = validate(given)
     return message
@@ -135,6 +180,7 @@ class ClientRequest(BaseModel):
     ]
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
+    response_format: Any = None
     parallel_tool_calls: bool | None = None
     stop: Annotated[list[str], BeforeValidator(_stop_strings)] = []
     max_tokens: Annotated[int, Field(ge=1)] | None = None
@@ -143,33 +189,65 @@ class ClientRequest(BaseModel):
     stream_options: dict[str, Any] | None = None
 
     @classmethod
-    def read(cls, body: bytes) -> "ClientRequest":
-        try:
-            # pydantic's own reader refuses a lone surrogate, which a model can spell in a call's arguments.
-            fields = json.loads(body)
-            request = cls.model_validate(fields)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            param = ".".join(map(str, problem["loc"]))
-            raise RequestError(f"Invalid `{param}`: {problem['msg']}.", "invalid_value", param) from None
-        except (ValueError, RecursionError):
-            raise RequestError("The body of the request is not valid JSON.", "invalid_json") from None
-        request._refuse_unsupported(fields)
+    def read(cls, fields: Any) -> Self:
+        """Read the fields of a chat completion's request, to which every other API is translated."""
+        request = validated(cls, fields)
+        if request.model != MODEL:
+            message = f"There is no model {request.model!r:.80} here. Give the client `endpoint.model`."
+            raise RequestError(message, "model_not_found", "model", 404)
+        require_plain(fields, _PLAIN_VALUES)
+        for tool in request.tools or ():
+            if not (isinstance(function := tool.get("function"), dict) and isinstance(function.get("name"), str)):
+                raise RequestError("This endpoint takes only tools of the type `function`.", UNSUPPORTED, "tools")
+            if not isinstance(function.get("parameters") or {}, dict):
+                raise RequestError("A tool's `parameters` must be a JSON Schema, as an object.", UNSUPPORTED, "tools")
+        is_deep = is_too_deep([request.tools, request.response_format])
+        if is_deep or any(message.is_too_deep for message in request.messages):
+            raise RequestError("A schema or a call's arguments are nested too deeply.", "invalid_value", "messages")
         return request
 
-    def _refuse_unsupported(self, fields: dict[str, Any]) -> None:
-        if self.model != MODEL:
-            message = f"There is no model {self.model!r:.80} here. Give the client `endpoint.model`."
-            raise RequestError(message, "model_not_found", "model", 404)
-        for name, plain in _PLAIN_VALUES.items():
-            if fields.get(name) not in (None, *plain):
-                message = f"This endpoint cannot honour {name}={fields[name]!r:.80}. Have the agent leave it out."
-                raise RequestError(message, UNSUPPORTED, name)
-        functions = [tool.get("function") for tool in self.tools or ()]
-        if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
-            raise RequestError("This endpoint takes only tools of the type `function`.", UNSUPPORTED, "tools")
-        if not all(isinstance(tool["function"].get("parameters") or {}, dict) for tool in self.tools or ()):
-            raise RequestError("A tool's `parameters` must be a JSON Schema, as an object.", UNSUPPORTED, "tools")
+    @cached_property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        """Nothing forces a call. A `tool_choice` decides only which tools the model is shown."""
+        match self.tool_choice:
+            case None | "auto" | "required":
+                return self.tools or []
+            case "none":
+                return []
+            case {"type": "function", "function": {"name": name}}:
+                if named := [tool for tool in self.tools or () if tool["function"]["name"] == name]:
+                    return named
+        raise unsupported(f"tool_choice={self.tool_choice!r:.80}", "tool_choice")
+
+    @cached_property
+    def reply_schema(self) -> dict[str, Any] | None:
+        """What `response_format` asks for. It is empty if any JSON object will do, and `None` if any text will."""
+        match self.response_format:
+            case None | {"type": "text"}:
+                return None
+            case {"type": "json_object"}:
+                return {}
+            case {"type": "json_schema", "json_schema": {"schema": dict(schema)} as named}:
+                return ({"description": named["description"]} if named.get("description") else {}) | schema
+        raise unsupported(f"response_format={self.response_format!r:.80}", "response_format")
+
+    @cached_property
+    def shown_messages(self) -> list[ClientMessage]:
+        """The messages, with what `response_format` asks for at the end of the system prompt.
+
+        The schema is not enforced, since the loss assumes that each token was sampled from the model's distribution.
+        An image that follows a reply may come of the model's own call, so it must not stop a model that cannot see.
+        """
+        shown, has_replied = list[ClientMessage](), False
+        for message in self.messages:
+            has_replied |= message.role == "assistant"
+            shown.append(message.with_optional_images if has_replied and pictures_of(message.content) else message)
+        if (schema := self.reply_schema) is not None:
+            fits = f" It must fit this JSON Schema:\n{json.dumps(schema, ensure_ascii=False)}" if schema else ""
+            note = ClientMessage(role="system", content=f"Give your final reply as JSON, with nothing else.{fits}")
+            opening = itertools.takewhile(lambda message: message.role in ("system", "developer"), shown)
+            shown.insert(len(list(opening)), note)
+        return shown
 
 
 @dataclass(frozen=True)

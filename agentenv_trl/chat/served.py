@@ -74,8 +74,8 @@ class ServedTurn:
             [_extras(call, ("type", "function", "index")) for call in parsed] or [{} for _ in calls],
             read_turn(said),
             cut and not calls,
-            int(usage.get("prompt_tokens") or len(json.dumps(request["messages"])) // _CHARS_PER_TOKEN),
-            int(usage.get("completion_tokens") or len(json.dumps(message)) // _CHARS_PER_TOKEN),
+            int(usage.get("prompt_tokens") or estimated_tokens(request["messages"])),
+            int(usage.get("completion_tokens") or estimated_tokens(message)),
         )
 
     @property
@@ -135,7 +135,7 @@ class ServedTurns:
         seen, ids = Counter[str](), dict[str, str]()
         for each in given:
             if id(each) not in self._read:
-                safe = map_texts(defuse, each.model_dump(exclude_none=True))
+                safe = map_texts(defuse, each.model_dump(exclude_none=True) | {"content": each.content})
                 self._read[id(each)] = each, safe, _gist(each.content, each.calls)
             _, message, gist = self._read[id(each)]
             if each.role == "assistant" and seen[gist] < len(self._turns.get(gist, ())):
@@ -147,6 +147,10 @@ class ServedTurns:
                 message = message | {"tool_call_id": ids[each.tool_call_id]}
             messages.append(message)
         return messages
+
+
+def estimated_tokens(value: Any) -> int:
+    return len(json.dumps(value)) // _CHARS_PER_TOKEN
 
 
 def _gist(text: str, calls: list[ToolCall]) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from agentenv_trl.agent.backend import AGENT_MAX_TURNS, AgentBackend, NoWorld
-from agentenv_trl.agent.chat_completions import Endpoint
+from agentenv_trl.agent.endpoint import Endpoint
 from agentenv_trl.agent.episode import AgentSuite
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend

@@ -17,6 +17,7 @@ from typing import Any
 from jsonschema import Draft202012Validator
 
 from agentenv_trl.chat.requests import ChatRequest, Reply
+from agentenv_trl.chat.schemas import as_parameters
 from agentenv_trl.chat.tokens import Tools
 from agentenv_trl.core.content import Messages, ToolCall, as_text, assistant_message
 from agentenv_trl.core.episode import Action
@@ -181,7 +182,12 @@ class RandomPolicy(Policy):
         functions = (tool["function"] for tool in request.tools)
         self._tools = Toolset(Tool(each["name"], "", each.get("parameters") or {}, print) for each in functions)
         self._guesser = None
-        return Reply((await self._act_after(request.messages)).message or {})
+        message, schema = (await self._act_after(request.messages)).message or {}, request.client.reply_schema
+        if schema is None or "tool_calls" in message:
+            return Reply(message)
+        as_tool = Toolset([Tool("reply", "", as_parameters(schema), print)])
+        _, values = (await asyncio.to_thread(Guesser, as_tool, self._rng)).call()
+        return Reply(assistant_message(json.dumps(values)))
 
     async def _act_after(self, unread: Messages) -> Action:
         if self._guesser is None:  # Other episodes play on while this one waits for examples.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from agentenv_trl.chat.requests import ChatRequest, Reply
+from agentenv_trl.chat.served import estimated_tokens
 from agentenv_trl.chat.tokens import Segment, Tools
 from agentenv_trl.core.content import Messages, ToolCall, assistant_message
 from agentenv_trl.core.episode import Action, Episode
@@ -39,6 +40,10 @@ class Policy:
     async def answer(self, request: ChatRequest) -> Reply:
         """Reply to an agent, which runs the calls itself. A `RequestError` is passed on to it."""
         raise NotImplementedError
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        """How many tokens the request's prompt takes. A policy that has no tokenizer can only estimate that."""
+        return estimated_tokens([request.messages, request.tools])
 
     def defuse(self, text: str) -> str:
         """Break up any control tokens of this policy's own in a world's text."""

@@ -1,7 +1,8 @@
 """A language model as a policy: a renderer turns the messages into tokens, and a sampler continues them."""
 
+import contextlib
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,18 @@ from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.loop import MAX_SHORTENINGS, SPARE_ROOM, Policy
 from agentenv_trl.rollout.segments import SegmentBuilder
 from agentenv_trl.sampling.base import Sampler, SampleRequest
+
+
+@contextlib.contextmanager
+def _refusing_for_the_template() -> Iterator[None]:
+    try:
+        yield
+    except RefusedMessagesError as error:
+        raise RequestError(str(error), UNSUPPORTED, "messages") from None
+    except SetupError:
+        raise
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise RequestError(f"The chat template refuses these messages: {error}", "invalid_value") from None
 
 
 class ModelPolicy(Policy):
@@ -74,8 +87,12 @@ class ModelPolicy(Policy):
         if request.tools and self._renderer.why_no_calls:
             raise SetupError(self._renderer.why_no_calls)
         tokens = self._context_for(request)
+        images = tokens.segments[-1].images
+        if images and not self._sampler.takes_images:  # The trainer plays the whole batch again with another.
+            self.needs_other_sampler = True
+            return Reply(assistant_message(), Ending.STOPPED, is_cut=True)
         prompt, turns = tokens.ids, self._renderer.turns.for_request(request.one_call, request.client.stop)
-        turn = await self._sample_turn(turns, prompt, min(tokens.room, request.max_tokens or tokens.room), [])
+        turn = await self._sample_turn(turns, prompt, min(tokens.room, request.max_tokens or tokens.room), images)
         had_image_token = self._cut_at_image_token(turn)
         reply = self._as_reply(turns, turn, prompt, request)
         # The agent's own `max_tokens` or an image token ended this turn, so TRL must not count it as out of tokens.
@@ -86,6 +103,14 @@ class ModelPolicy(Policy):
         self._conversations[request.conversation], self._agents_budget = tokens, tokens.budget
         self.call_turns += "tool_calls" in reply.message
         return reply
+
+    def count_tokens(self, request: ChatRequest) -> int:
+        renderer = self._renderer
+        try:
+            with _refusing_for_the_template():
+                return len(renderer.encode(renderer.served_text(renderer.shown(request.messages), request.tools)))
+        except SetupError as error:
+            raise RequestError(str(error), UNSUPPORTED, "messages") from None
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
         self._sampler.close(self._rollout)
@@ -137,17 +162,11 @@ class ModelPolicy(Policy):
         earlier = self._conversations.get(request.conversation)
         tokens = earlier or SegmentBuilder(self._renderer, context_length=self._renderer.context_length)
         tokens.budget = self._agents_budget
-        try:
+        with _refusing_for_the_template():
             if earlier is None:
                 fits = tokens.start_from(request.messages, request.tools, is_free=not self._conversations)
             else:
                 fits = tokens.add_context(request.messages, request.tools)
-        except RefusedMessagesError as error:
-            raise RequestError(str(error), UNSUPPORTED, "messages") from None
-        except SetupError:
-            raise
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise RequestError(f"The chat template refuses these messages: {error}", "invalid_value") from None
         if fits and tokens.room > 0:
             return tokens
         if fits:

@@ -53,9 +53,11 @@ class SegmentBuilder:
     def start_from(self, messages: Messages, tools: Tools, is_free: bool) -> bool:
         """Begin with a history that an agent wrote. Unless it `is_free`, its last message is taken to be new."""
         self.messages_read = len(messages)
-        return self._start_segment(
-            self._renderer.served_text(self._shown(messages), tools), None if is_free else messages[-1]
-        )
+        shown = self._shown(messages)
+        fits = self._start_segment(self._renderer.served_text(shown, tools), None if is_free else messages[-1])
+        if fits:
+            self.segments[-1].images = images_in(shown)
+        return fits
 
     def shorten_old_results(self, messages: Messages, tools: Tools, chars: int, least_gain: float) -> bool:
         """Go on in a new segment with shorter results, whose tokens return to the budget. Returns whether it fits."""

@@ -1,8 +1,9 @@
 """A model behind an OpenAI-compatible server, as a policy that is held to the rules of training."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from agentenv_trl.chat.client import Client, ContextFullError
@@ -67,7 +68,8 @@ class ServedPolicy(Policy):
         spare = SPARE_ROOM * first_room
         if self.old_result_chars is None or room >= spare or self._shortenings == MAX_SHORTENINGS:
             return False
-        before, after = self._sent, with_old_results_shortened(self._sent, self.old_result_chars)
+        before = self._as_taken(self._sent)
+        after = with_old_results_shortened(before, self.old_result_chars)
         gain = (self._prompt_tokens + self._spent) * (1 - _length(after) / _length(before))
         # An image takes many tokens and few characters, so dropping one always counts as enough.
         if after == before or (room > 0 and gain < spare and len(images_in(after)) == len(images_in(before))):
@@ -80,8 +82,9 @@ class ServedPolicy(Policy):
         self._last_room = 0
         if self._spent >= (budget := self._sampling.max_completion_length):
             return Action(ending=Ending.TOKEN_BUDGET)
+        ask = partial(self._ask, tools, budget - self._spent)
         try:
-            answer = self._last = await self._ask_with_images_if_taken(tools, budget - self._spent)
+            answer = self._last = await self._with_images_if_taken(ask, self._sent)
         except ContextFullError as error:
             if is_first:
                 raise SetupError(f"The prompt of {self._task_id!r} does not fit the server: {error}") from None
@@ -100,13 +103,16 @@ class ServedPolicy(Policy):
         if (room := self._sampling.max_completion_length - self._spent) <= 0:
             raise out_of_tokens()
         asked, self._seed = request.client, self._seed + 1
-        messages = self._turns.restored(asked.messages)
-        body = self._request(messages, most := min(room, request.max_tokens or room))
-        body |= {"tools": request.tools, "parallel_tool_calls": not request.one_call} if request.tools else {}
+        messages, most = self._turns.restored(asked.shown_messages), min(room, request.max_tokens or room)
+        fields: dict[str, Any] = {"stop": asked.stop} if asked.stop else {}
+        fields |= {"tools": request.tools, "parallel_tool_calls": not request.one_call} if request.tools else {}
+
+        async def ask(sent: Messages) -> ServedTurn:
+            body = self._request(self._for_endpoint(sent), most) | fields
+            return await self._complete(body, request.one_call, bool(request.tools))
+
         try:
-            answer = await self._complete(
-                body | ({"stop": asked.stop} if asked.stop else {}), request.one_call, bool(request.tools)
-            )
+            answer = await self._with_images_if_taken(ask, messages)
         except ContextFullError:
             raise out_of_tokens() from None
         if request.conversation in self._lengths:
@@ -124,19 +130,25 @@ class ServedPolicy(Policy):
         return Reply(answer.message, ending, answer.prompt_tokens, answer.completion_tokens, answer.cut)
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:
-        return without_optional_images(messages) if self._refused_images else messages, ()
+        return self._as_taken(messages), ()
 
-    async def _ask_with_images_if_taken(self, tools: Tools, room: int) -> ServedTurn:
+    def _as_taken(self, messages: Messages) -> Messages:
+        return without_optional_images(messages) if self._refused_images else messages
+
+    async def _with_images_if_taken(
+        self, ask: Callable[[Messages], Awaitable[ServedTurn]], messages: Messages
+    ) -> ServedTurn:
+        sent = self._as_taken(messages)
         try:
-            return await self._ask(tools, room)
+            return await ask(sent)
         except (SetupError, WorldError) as error:  # Some servers refuse an image with the status 500.
-            if not images_in(self._sent):
+            if not images_in(sent):
                 raise
-            self._sent, self._refused_images = without_optional_images(self._sent), True
-            if images_in(self._sent):
+            sent, self._refused_images = without_optional_images(sent), True
+            if images_in(sent):
                 error.args = (f"{error}\nThe request held images, which need a vision model.",)
                 raise
-        return await self._ask(tools, room)
+        return await ask(sent)
 
     def _request(self, messages: Messages, room: int) -> dict[str, Any]:
         sampling, seed, messages = self._sampling, self._seed + len(self._sent), portable_messages(messages)
@@ -147,17 +159,17 @@ class ServedPolicy(Policy):
             request["chat_template_kwargs"] = dict(sampling.chat_template_kwargs)
         return request
 
-    def _for_endpoint(self) -> Messages:
+    def _for_endpoint(self, messages: Messages) -> Messages:
         """Writing an image as a PNG is slow, so only the new messages are converted."""
         known, converted = self._converted
-        if self._sent[: len(known)] != known:
+        if messages[: len(known)] != known:
             known, converted = [], []
-        new = self._sent[len(known) :]
+        new = messages[len(known) :]
         self._converted = known + new, converted + (for_endpoint(new) if new else [])
         return self._converted[1]
 
-    async def _ask(self, tools: Tools, room: int) -> ServedTurn:
-        request, one_call = self._request(self._for_endpoint(), room), self._sampling.stop_at_tool_call
+    async def _ask(self, tools: Tools, room: int, messages: Messages) -> ServedTurn:
+        request, one_call = self._request(self._for_endpoint(messages), room), self._sampling.stop_at_tool_call
         if tools:
             request |= {"tools": tools, "parallel_tool_calls": not one_call}
         if tools and one_call:

@@ -30,10 +30,17 @@ ADD = {
 }
 CALL = '<tool_call>\n{"name":"add",  "arguments":{"b":3,"a" : 2}}\n</tool_call>'
 THOUGHT = "<think>\nI should add.\n</think>\n\n"
+THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
 
 
 def client_of(endpoint, **options):
     return OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key, **{"max_retries": 0} | options)
+
+
+def anthropic_of(endpoint):
+    from anthropic import Anthropic
+
+    return Anthropic(base_url=endpoint.anthropic_base_url, api_key=endpoint.api_key, max_retries=0)
 
 
 def ask(endpoint, messages=QUESTION, **fields):
@@ -76,7 +83,8 @@ class Spellers(ScriptedSamplers):
 
     def open(self, trainer):
         self.logs.append(defaultdict(list))
-        return contextlib.nullcontext(Speller(trainer.processing_class, self.turns, self.logs[-1], self.on_request))
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        return contextlib.nullcontext(Speller(tokenizer, self.turns, self.logs[-1], self.on_request))
 
 
 @dataclass
@@ -122,3 +130,24 @@ def train_env(env, turns, on_request=lambda request: None, **config):
 def train_agent(run, turns, options=None, **config):
     """By default one step of one group of two. `turns` is a list, or a function of the rollout's number."""
     return train_env(AgentEnv.agent(run, TASKS, **options or {}), turns, **config)
+
+
+def seen(function, turns, **config):
+    """What `function(endpoint)` gave in a rollout, and the run."""
+    results, errors = [], []
+
+    def run(task, endpoint):
+        try:
+            results.append(function(endpoint))
+        except BaseException as error:  # It would otherwise only be scored as a loss.
+            errors.append(error)
+            raise
+        return 0
+
+    try:
+        trained = train_agent(run, turns, ON_THREADS, **config)
+    finally:
+        if errors:
+            raise errors[0]
+    assert len(results) == 2, trained.env.counts
+    return results[0], trained

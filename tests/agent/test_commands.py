@@ -1,10 +1,12 @@
 """`check`, `eval`, `train`, traces and the report, for an agent."""
 
+import contextlib
 import itertools
 import json
 import subprocess
 import sys
 
+import openai
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, check, evaluate, good_episodes, read_traces, report
@@ -23,12 +25,19 @@ _PLAIN_CRASH = "crashes", "warning", "All runs with plain replies crashed (1), t
 _CALL_CRASH = "crashes", "warning", "All runs with calls crashed (1), the first with ZeroDivisionError"
 
 
+def _catches_a_refusal(task, endpoint):
+    with contextlib.suppress(openai.BadRequestError):
+        ask(endpoint, n=2)
+    return bool(ask(endpoint))
+
+
 @pytest.mark.parametrize(
     ("run", "name", "status", "words"),
     [
         (lambda task, endpoint: 1, "episodes", "failed", "endpoint.base_url"),
         (lambda task, endpoint: task.missing, "episodes", "failed", "AttributeError"),
         (lambda task, endpoint: ask(endpoint, n=2), "episodes", "failed", "n=2"),
+        (_catches_a_refusal, "requests", "failed", "n=2"),
         (lambda task, endpoint: ask(endpoint) and None, "episodes", "failed", "every path"),
         (lambda task, endpoint: ask(endpoint).missing, "crashes", "warning", "All runs crashed"),
         (lambda task, endpoint: bool(ask(endpoint, tools=[ADD]).choices[0].message.tool_calls[0]), *_PLAIN_CRASH),

@@ -12,17 +12,19 @@ import pytest
 
 from agentenv_trl import SetupError
 from agentenv_trl.agent.episode import AgentEpisode
-from tests.agent.support import ADD, CALL, ON_THREADS, QUESTION, THOUGHT, ask, client_of, said, train_agent
-
-THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
-
-
-def seen(function, turns, **config):
-    """What `function(endpoint)` gave in a rollout, and the run."""
-    results = []
-    trained = train_agent(lambda task, endpoint: results.append(function(endpoint)) or 0, turns, ON_THREADS, **config)
-    assert len(results) == 2, trained.env.counts
-    return results[0], trained
+from tests.agent.support import (
+    ADD,
+    CALL,
+    ON_THREADS,
+    QUESTION,
+    THINKING,
+    THOUGHT,
+    ask,
+    client_of,
+    said,
+    seen,
+    train_agent,
+)
 
 
 def test_a_turn_may_hold_reasoning_words_and_several_calls():
@@ -108,12 +110,12 @@ def test_a_call_that_was_cut_short_is_not_made():
     assert (response.choices[0].message.tool_calls, response.choices[0].finish_reason) == (None, "length")
 
 
-IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}]
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "https://example.invalid/a.png"}}]}]
 UNSUPPORTED = [
     ({"n": 2}, "n"),
     ({"logprobs": True}, "logprobs"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
-    ({"tools": [ADD], "tool_choice": {"type": "function", "function": {"name": "add"}}}, "tool_choice"),
+    ({"response_format": {"type": "grammar"}}, "response_format"),
+    ({"tools": [ADD], "tool_choice": {"type": "function", "function": {"name": "sub"}}}, "tool_choice"),
     ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "tools"),
     ({"messages": IMAGE}, "messages"),
     ({"model": "gpt-4o"}, "model"),
@@ -140,7 +142,7 @@ def test_a_request_that_cannot_be_honoured_gets_openais_form_of_error():
     ("request_it", "words"),
     [
         (lambda e: ask(e, n=2), "cannot honour n=2"),
-        (lambda e: client_of(e).responses.create(model=e.model, input="?"), "OpenAIChatCompletionsModel"),
+        (lambda e: client_of(e).embeddings.create(model=e.model, input="?"), "no POST /v1/embeddings"),
     ],
 )
 def test_an_agent_that_dies_of_an_unsupported_request_stops_training_and_is_no_loss(request_it, words):
@@ -150,15 +152,15 @@ def test_an_agent_that_dies_of_an_unsupported_request_stops_training_and_is_no_l
 
 def test_odd_bodies_are_refused_or_read():
     deep = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "[" * 500 + "]" * 500}}]}
-    bodies = [b"{", b"[]", b"[" * 100_000, b" " * (9 << 20)]
-    for messages in ([deep], [{"role": "user", "content": "\ud800"}]):
+    bodies = [b"{", b"[]", b"[" * 100_000, b" " * (33 << 20)]
+    for messages in ([deep], *([{"role": "user", "content": text}] for text in (" " * (9 << 20), "\ud800"))):
         bodies.append(json.dumps({"model": "policy", "messages": messages}).encode())
 
     def statuses(endpoint):
         url, headers = f"{endpoint.base_url}/chat/completions", {"Authorization": f"Bearer {endpoint.api_key}"}
         return [httpx.post(url, content=body, headers=headers).status_code for body in bodies]
 
-    assert seen(statuses, ["5"])[0] == [400, 400, 400, 413, 400, 200]
+    assert seen(statuses, ["5"])[0] == [400, 400, 400, 413, 400, 413, 200]
 
 
 def test_each_rollout_has_its_own_key_which_dies_with_it():

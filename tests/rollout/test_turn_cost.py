@@ -79,7 +79,7 @@ def test_a_long_thought_is_not_decoded_again_at_each_place_where_it_might_stop(l
 def test_an_agents_requests_share_the_messages_that_they_repeat():
     history = [{"role": "user", "content": "Go."}, {"role": "assistant", "content": "Go."}]
     first, second = (
-        ClientRequest.read(json.dumps({"model": "policy", "messages": each}).encode())
+        ClientRequest.read({"model": "policy", "messages": each})
         for each in (history, [history[1], history[0] | {"content": "Go!"}])
     )
     assert second.messages[0] is first.messages[1] and second.messages[1].content == "Go!"

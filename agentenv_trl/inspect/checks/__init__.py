@@ -36,11 +36,12 @@ THOROUGH: dict[str, Check] = {
 }
 FOR_AGENTS: dict[str, Check] = {
     "episodes": agent.episodes,
+    "requests": agent.requests,
     "crashes": agent.crashes,
     "determinism": agent.determinism,
     "splits": tasks.splits,
 }
-NAMES = (*QUICK, *THOROUGH, "crashes", "noise", "images", "template", "budget")
+NAMES = (*QUICK, *THOROUGH, "requests", "crashes", "noise", "images", "template", "budget")
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,15 @@ def episodes(probe: AgentProbe) -> Verdict:
     return Verdict("failed" if lasting else "warning", cause, "Mend the agent, or what it needs.")
 
 
+def requests(probe: AgentProbe) -> Verdict:
+    """An agent that catches a refusal still earns a reward, but not for what it was built to do."""
+    for run in probe.runs:
+        if run.refusal:
+            cause = f"Task {run.task.id!r}: the endpoint refused a request. {run.refusal}"
+            return Verdict("failed", cause, "Change the agent's settings, so that it does not send this.")
+    return Verdict("passed", "The endpoint refused no request.")
+
+
 def crashes(probe: AgentProbe) -> Verdict:
     """Made-up replies may well crash a sound agent, so crashes alone only warn."""
     runs, crash_reward = probe.scored_runs, probe.suite.settings.crash_reward
@@ -82,7 +91,7 @@ def determinism(probe: AgentProbe) -> Verdict:
 def template(probe: AgentProbe, renderer: "Renderer") -> Verdict:
     run = probe.scored_runs[0]
     try:
-        prompt = renderer.prompt_ids(run.prompt, run.tools)
+        prompt = max((renderer.prompt_ids(*opening) for opening in run.openings), key=len)
     except Exception as error:  # A template is a program, and can raise anything.
         return Verdict("failed", f"The template refuses the first request: {error}", "Use another model or prompt.")
     if renderer.context_length is not None and len(prompt) >= renderer.context_length:
