@@ -41,38 +41,29 @@ class NoWorld(World):
     """An agent keeps its own state."""
 
 
-class AgentBackend(Backend):
-    def __init__(self, run: Agent, options: AgentOptions, settings: Settings, tasks: Iterable[Task]) -> None:
-        if not accepts(run, ["task", "endpoint"], {}):
-            raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.")
-        self.run, self.options, self.name = run, options, options.name
-        self._settings, self._tasks = settings, {task.id: task for task in tasks}
-        self._limit = checked_runner_kwargs(ProcessOptions, options.runner_kwargs).workers
-        service = partial(AgentService, run, self._tasks, FailureRule(settings.faults, has_own_process=True))
-        self._pool = ProcessPool(service, self._limit) if options.runner == "processes" else None
+class EndpointBackend(Backend):
+    """What plays through the endpoint, be it a function or a program."""
+
+    def __init__(
+        self,
+        name: str,
+        run_timeout: float | None,
+        runner_kwargs: dict[str, Any] | None,
+        files_of_a_run: int | None = None,
+    ) -> None:
+        self.name, self._run_timeout, self._files_of_a_run = name, run_timeout, files_of_a_run
+        self._limit = checked_runner_kwargs(ProcessOptions, runner_kwargs).workers
         self._server: ChatServer | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.run, self.options, self._settings, list(self._tasks.values()))
-
-    def definition(self) -> dict[str, Any]:
-        return {"world": self.run}
 
     def tools(self, task: Task) -> tuple[Tool, ...]:
         return ()
 
-    def prepare(self, afresh: bool = False) -> None:
-        if self._pool is not None:
-            self._pool.prepare(afresh)
-
-    async def make(self) -> World:
-        if self._pool is not None:
-            return InWorker(self._pool, self._tasks)
-        return OnThread(self.run, self._settings.rule, self._places)
+    def run_timeout(self, task: Task) -> float | None:
+        return self._run_timeout
 
     @cached_property
-    def _places(self) -> Places:
-        return Places(self._limit)
+    def places(self) -> Places:
+        return Places(self._limit, self._files_of_a_run)
 
     @property
     def server(self) -> "ChatServer":
@@ -82,7 +73,36 @@ class AgentBackend(Backend):
         return self._server
 
     async def close(self) -> None:
-        if self._pool is not None:
-            await self._pool.close()
         if self._server is not None:
             await self._server.close()
+
+
+class AgentBackend(EndpointBackend):
+    def __init__(self, run: Agent, options: AgentOptions, settings: Settings, tasks: Iterable[Task]) -> None:
+        if not accepts(run, ["task", "endpoint"], {}):
+            raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.")
+        super().__init__(options.name, options.run_timeout, options.runner_kwargs)
+        self.run, self.options = run, options
+        self._settings, self._tasks = settings, {task.id: task for task in tasks}
+        service = partial(AgentService, run, self._tasks, FailureRule(settings.faults, has_own_process=True))
+        self._pool = ProcessPool(service, self._limit) if options.runner == "processes" else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.run, self.options, self._settings, list(self._tasks.values()))
+
+    def definition(self) -> dict[str, Any]:
+        return {"world": self.run}
+
+    def prepare(self, afresh: bool = False) -> None:
+        if self._pool is not None:
+            self._pool.prepare(afresh)
+
+    async def make(self) -> World:
+        if self._pool is not None:
+            return InWorker(self._pool, self._tasks)
+        return OnThread(self.run, self._settings.rule, self.places)
+
+    async def close(self) -> None:
+        if self._pool is not None:
+            await self._pool.close()
+        await super().close()

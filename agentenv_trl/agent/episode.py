@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
-from agentenv_trl.agent.backend import AgentBackend
+from agentenv_trl.agent.backend import EndpointBackend
 from agentenv_trl.agent.endpoint import Answer, dead_key
 from agentenv_trl.agent.history import Conversation, History, conversations_in
 from agentenv_trl.agent.running import AgentRunner, RunResult
@@ -72,7 +72,7 @@ class AgentEpisode(SelfDrivenEpisode):
     """The agent starts with `run`. As an episode's other methods would find no world, nothing else plays this one."""
 
     def __init__(self, *arguments: Any) -> None:
-        self._agent = cast(AgentBackend, arguments[0].backend)
+        self._agent = cast(EndpointBackend, arguments[0].backend)
         self._requests_read = History()
         self._exchanges: list[_Exchange] = []
         self._queue: deque[_Exchange] = deque()
@@ -98,7 +98,7 @@ class AgentEpisode(SelfDrivenEpisode):
         endpoint = await self._agent.server.open(self)
         running = asyncio.create_task(cast(AgentRunner, self._runner.world).run(self.task, endpoint))
         try:
-            with Deadline(self._agent.options.run_timeout) as limit:
+            with Deadline(self._agent.run_timeout(self.task)) as limit:
                 await self._answer_requests(policy, running, limit)
         finally:
             self._agent.server.revoke(endpoint)

@@ -14,6 +14,8 @@ from agentenv_trl.core.signatures import accepts, is_reserved, marked_tools
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import END_TURN, Tool
 from agentenv_trl.core.world import Context, World, overrides
+from agentenv_trl.kit.sandbox import SandboxWorld
+from agentenv_trl.kit.sandbox.images import build_images
 from agentenv_trl.kit.workspace import Workspace
 from agentenv_trl.workers.signals import SignalAwareExecutor
 
@@ -28,6 +30,8 @@ class ClassBackend(Backend):
         self.hears_replies = overrides(world, "on_reply")
         self._tools = _checked_tools(world)
         self._check_world()
+        if issubclass(world, SandboxWorld) and (image := self.world_kwargs.get("image")) is not None:
+            build_images({self.name: image})  # No episode should wait for a build.
         methods = [getattr(world, name) for name in ("reset", "observe", "score", "close") if overrides(world, name)]
         methods += [tool.function for tool in self._tools]
         self._blocks = not all(map(inspect.iscoroutinefunction, methods))
@@ -48,16 +52,16 @@ class ClassBackend(Backend):
         return SignalAwareExecutor(pinned=self._blocks)
 
     def preparation(self, world: World, context: Context) -> Callable[[], object] | None:
-        context.workspace = TemporaryFolder(make_workspace)
+        stage = staging(world, context)
         wait = world.wait_for_slot if isinstance(world, FleetWorld) and context.can_wait else None
+        if stage is None or wait is None:
+            return stage or wait
 
         def prepare() -> object:
-            workspace = Workspace(context.workspace.path)
-            workspace.restore(world.baseline)
-            workspace.stage(context.task.files)
-            return None if wait is None else wait()  # The executor awaits this on the loop.
+            stage()
+            return wait()  # The executor awaits this on the loop.
 
-        return prepare if world.baseline is not None or context.task.files else wait
+        return prepare
 
     def observes(self, task: Task) -> bool:
         return overrides(self.world, "observe")
@@ -76,6 +80,18 @@ class ClassBackend(Backend):
             function = inspect.getattr_static(self.world, method)
             if inspect.isfunction(function) and not accepts(function, ["self", *arguments], {}):
                 raise SetupError(f"Define {self.name}.{method} as `{method}({', '.join(['self', *arguments])})`.")
+
+
+def staging(world: World, context: Context) -> Callable[[], None] | None:
+    """Give the episode its workspace. This returns the work of filling it, if there is any."""
+    context.workspace = TemporaryFolder(make_workspace)
+
+    def stage() -> None:
+        workspace = Workspace(context.workspace.path)
+        workspace.restore(world.baseline)
+        workspace.stage(context.task.files)
+
+    return stage if world.baseline is not None or context.task.files else None
 
 
 def _checked_tools(world: type[World]) -> tuple[Tool, ...]:

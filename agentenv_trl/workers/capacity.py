@@ -15,8 +15,8 @@ _FILES_FOR_THE_TRAINER = 128
 class Places:
     """It is used on one event loop. Episodes get their places in the order that they came."""
 
-    def __init__(self, limit: int | None) -> None:
-        self._size = min(limit or sys.maxsize, _room_for_episodes())
+    def __init__(self, limit: int | None, files_of_each: int | None = None) -> None:
+        self._size = min(limit or sys.maxsize, _room_for_episodes(files_of_each or _FILES_OF_AN_EPISODE))
         self._fix = "Raise `workers` in `runner_kwargs`." if self._size == limit else "Raise `ulimit -n`."
         self._has_warned = self._size == limit
         self._free = asyncio.Semaphore(self._size)
@@ -36,11 +36,11 @@ class Places:
         self._free.release()
 
 
-def _room_for_episodes() -> int:
+def _room_for_episodes(files_of_each: int) -> int:
     if sys.platform == "win32":
         return sys.maxsize
     import resource
 
     if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) == resource.RLIM_INFINITY:
         return sys.maxsize
-    return max(1, (limit - int(psutil.Process().num_fds()) - _FILES_FOR_THE_TRAINER) // _FILES_OF_AN_EPISODE)
+    return max(1, (limit - int(psutil.Process().num_fds()) - _FILES_FOR_THE_TRAINER) // files_of_each)

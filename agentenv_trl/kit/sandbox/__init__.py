@@ -53,7 +53,7 @@ class Output(str):
 
     status: int | None
     cut_off: str
-    """Why: `timeout`, `memory`, `disk`, `interpreter` or `sandbox`. It is empty if the call came to its own end."""
+    """Why: `timeout`, `memory`, `disk`, `interrupted`, `interpreter` or `sandbox`. Otherwise it is empty."""
     files: dict[str, bytes]
     """What `verify` found among its results."""
 
@@ -190,6 +190,11 @@ class Sandbox:
         with way as inside:
             yield inside
 
+    def interrupt(self) -> None:
+        """Cut off a call that is running on another thread."""
+        if (process := self._process) is not None:
+            process.interrupt()
+
     def end_processes(self) -> None:
         """End all that runs in the background. The files stay."""
         with self._one_at_a_time:
@@ -321,6 +326,7 @@ class Sandbox:
     def _wording(self, problem: str, seconds: float) -> str:
         return {
             "timeout": f"The call took more than {seconds:g} s.",
+            "interrupted": "The call was interrupted.",
             "memory": f"The call used more than {self.limits.memory / _MB:g} MB of memory.",
             "disk": f"The call wrote more than the {self.limits.disk / _MB:g} MB that are allowed. Delete some files.",
             "interpreter": "The call ended its interpreter.",
@@ -352,17 +358,22 @@ def _inside(path: str) -> str:
 class SandboxWorld(World):
     """A world with the tools `python` and `bash`. Its keywords are those of `Sandbox`. Add a `score`."""
 
+    lent_files: Mapping[str, str] = {}
+    """Those of the program that plays this world, if one does. Its sandbox is shown them."""
+
     def __init__(self, **sandbox_options: Any) -> None:
         self.sandbox_options = sandbox_options
         self._sandbox: Sandbox | None = None
 
     @property
     def sandbox(self) -> Sandbox:
-        self._sandbox = self._sandbox or Sandbox(self.workspace, **self.sandbox_options)
-        return self._sandbox
+        if (sandbox := self._sandbox) is None:
+            sandbox = self.sandbox = Sandbox(self.workspace, **self.sandbox_options)
+        return sandbox
 
     @sandbox.setter
     def sandbox(self, sandbox: Sandbox) -> None:
+        sandbox.show(self.lent_files)
         self._sandbox = sandbox
 
     def reset(self, task: Any) -> None:

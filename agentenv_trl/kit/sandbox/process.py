@@ -91,6 +91,10 @@ class SandboxProcess:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._write(b"\n")
+
     def kill(self) -> None:
         _kill(self._process, self._pid)
 

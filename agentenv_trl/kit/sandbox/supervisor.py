@@ -85,7 +85,7 @@ class InitProcess:
     def serve(self) -> None:
         answerers: dict[str, Callable[..., object]] = {"call": self._call, "listen": self._listen, "end": self._end_all}
         try:
-            for line in sys.stdin.buffer:
+            for line in filter(bytes.strip, sys.stdin.buffer):
                 request = json.loads(line)
                 print(json.dumps(answerers[request.pop("kind")](**request) or {}), flush=True)
         finally:
@@ -142,9 +142,9 @@ class InitProcess:
         while True:
             watched = {0, printed, self._printed, self._child_ended, *([] if ended is None else [ended])}
             ready = select.select(watched, [], [], WATCH_SECONDS)[0]
-            if 0 in ready:
-                sys.exit()
             output.add(_read(printed))
+            if 0 in ready:  # During a call, the trainer either interrupts it with an empty line, or has ended.
+                raise LimitError("interrupted") if os.read(0, 1) else SystemExit
             if printed != self._printed:  # A server would block on a full pipe.
                 _read(self._printed)
             if self._child_ended in ready:

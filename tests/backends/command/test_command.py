@@ -1,0 +1,143 @@
+"""Programs as agents. A served model that the test scripts is the policy."""
+
+import pickle
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from agentenv_trl import AgentEnv, Score, SetupError, Task, evaluate
+from agentenv_trl.backends.command import CommandBackend, CommandOptions
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.kit.sandbox import SandboxWorld
+from tests.support.chat_server import chat_server
+from tests.support.images import base_image  # noqa: F401
+
+PROMPT = "-n $(touch /tmp/no) 'é' {api_key}\nsecond line"
+TASKS = [Task(id="t", prompt=PROMPT)]
+AGENT = """
+import json, os, subprocess, sys, urllib.request
+prompt = sys.argv[1] if sys.argv[1:] else sys.stdin.read()
+messages = [{"role": "user", "content": prompt}]
+while True:
+    body = json.dumps({"model": os.environ["OPENAI_MODEL"], "messages": messages}).encode()
+    key = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+    request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, key)
+    command = json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
+    if command.startswith("exit"):
+        print("last words")
+        sys.exit(int(command.split()[1]))
+    print("running", command, flush=True)
+    seen = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+    messages += [{"role": "assistant", "content": command}, {"role": "user", "content": seen}]
+"""
+INLINE = ["python", "-c", AGENT]
+
+
+def has_answer(task, sandbox, reply):
+    return Score(sandbox.bash("cat answer") == "42", reason=f"It said {reply}.")
+
+
+def play(env, *commands):
+    """The outcome, and the messages of the last request."""
+
+    def answer(request):
+        return commands[min(len(request["messages"]) // 2, len(commands) - 1)]
+
+    with env, chat_server(answer) as server:
+        (outcome,) = evaluate(env, **server.options, rollouts=1, progress=False).outcomes
+    return outcome, [each["content"] for each in server.requests[-1]["messages"]] if server.requests else []
+
+
+def command(argv=INLINE, tasks=TASKS, **options):
+    return AgentEnv.command(argv, tasks, **{"score": has_answer, "max_fault_rate": None} | options)
+
+
+@pytest.mark.parametrize("argv", [INLINE, [*INLINE, "{prompt}"]])
+def test_the_prompt_arrives_whole_and_the_work_is_scored_whatever_the_status(argv):
+    before = psutil.Process().children(recursive=True)
+    outcome, said = play(command(argv, env={"MINE": "{model}"}), "echo 42 > answer; ls /tmp/no; echo $MINE", "exit 3")
+    assert (outcome.reward, outcome.ending, said[0]) == (1, "finished", PROMPT)
+    assert said[2].endswith("No such file or directory\npolicy\n")
+    assert (
+        outcome.reason.startswith("It said exit 3.\n\npython exited with status 3.") and "last words" in outcome.reason
+    )
+    assert psutil.Process().children(recursive=True) == before
+
+
+def test_the_endpoint_is_all_that_it_reaches(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "hunter2")
+    with chat_server() as other:
+        _, said = play(command(), f"bash -c ': > /dev/tcp/127.0.0.1/{other.server_port}'; env", "exit 0")
+    assert "Connection refused" in said[2] and "hunter2" not in said[2]
+    variables = dict(line.partition("=")[::2] for line in said[2].splitlines())
+    assert variables["ANTHROPIC_BASE_URL"] + "/v1" == variables["OPENAI_BASE_URL"]
+
+
+def test_running_out_of_turns_is_scored():
+    outcome, _ = play(command(max_turns=2), "echo 42 > answer")
+    assert (outcome.reward, outcome.ending, outcome.crash) == (1, "max_turns", None)
+
+
+def test_a_program_that_fails_before_its_first_request_is_a_fault_with_its_output():
+    outcome, _ = play(command(["sh", "-c", "echo bad flag; exit 2"]))
+    assert (outcome.reward, outcome.fault.cause, "bad flag" in outcome.fault.message) == (None, "agent_error", True)
+
+
+@pytest.mark.parametrize(
+    ("move", "cause"),
+    [("echo 42 > answer; tail /dev/zero", "memory"), ("echo 42 > answer; sleep 999", "DeadlineError")],
+)
+def test_passing_a_limit_is_a_crash_with_the_output_so_far(move, cause, monkeypatch):
+    outcome, _ = play(command(sandbox={"memory": 100 << 20}, run_timeout=5 if "sleep" in move else 600), move)
+    assert (outcome.reward, outcome.crash.cause, f"running {move}" in outcome.reason) == (0, cause, True)
+
+
+class Answer(SandboxWorld):
+    def score(self, reply):
+        return has_answer(self.task, self.sandbox, reply)
+
+
+def test_at_a_tasks_own_time_limit_the_work_is_scored_as_it_stands():
+    backend = CommandBackend(INLINE, Answer, CommandOptions(), Settings(), TASKS, lambda task: 5)
+    outcome, _ = play(AgentEnv._of(backend, TASKS, Settings()), "echo 42 > answer; sleep 999")
+    assert (outcome.reward, outcome.crash, "was cut off" in outcome.reason) == (1, None, True)
+
+
+def test_a_program_from_this_machine_runs_in_an_image_without_python_or_libc(base_image, tmp_path):  # noqa: F811
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    (next((tmp_path / "venv/lib").glob("*/site-packages")) / "my_agent.py").write_text(f"import ssl\n{AGENT}")
+    (program := tmp_path / "venv/bin/my-agent").write_text(f"#!{tmp_path}/venv/bin/python\nimport my_agent\n")
+    program.chmod(0o755)
+    (tmp_path / "input").write_text("42")
+    tasks = [Task(id="t", prompt="Go.", files=[{"src": tmp_path / "input"}])]
+    env = command([program], tasks, sandbox={"image": base_image})
+    outcome, said = play(
+        env, "cp input answer; id -u; command -v python python3; env | grep -c 'PYTHON\\|LD_'", "exit 0"
+    )
+    assert (outcome.reward, said[2:]) == (1, ["0\n0\n"])
+
+
+def test_it_survives_pickling():
+    assert play(pickle.loads(pickle.dumps(command())), "echo 42 > answer", "exit 0")[0].reward == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"argv": "mini -t {prompt}"}, "as a list"),
+        ({"argv": []}, "a list of texts"),
+        ({"argv": ["no-such-program"]}, "no program 'no-such-program'"),
+        ({"argv": "codex"}, "npm install -g @openai/codex"),
+        ({"score": lambda task: 1}, r"score\(task, sandbox, reply\)"),
+        ({"sandbox": {"memroy": 1}}, "Did you mean 'memory'"),
+        ({"tasks": [Task(id="t", prompt="Go.", turns=["More."])]}, "later turns"),
+    ],
+)
+def test_bad_settings_are_refused(arguments, message, monkeypatch):
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if name == "codex" else which(name))
+    with pytest.raises(SetupError, match=message):
+        play(command(**arguments))
