@@ -4,12 +4,18 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
+from dataclasses import asdict
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
 
 from agentenv_trl import AgentEnv, Score, SetupError, Task, evaluate
 from agentenv_trl.backends.command import CommandBackend, CommandOptions
+from agentenv_trl.core.deadline import Deadline
+from agentenv_trl.runs.trace_reader import read_traces
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.kit.sandbox import SandboxWorld
 from tests.support.chat_server import chat_server
@@ -33,6 +39,7 @@ while True:
     seen = subprocess.run(command, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
     messages += [{"role": "assistant", "content": command}, {"role": "user", "content": seen}]
 """
+SLEEP = "sleep 999"
 INLINE = ["python", "-c", AGENT]
 
 
@@ -41,13 +48,23 @@ def has_answer(task, sandbox, reply):
 
 
 def play(env, *commands):
-    """The outcome, and the messages of the last request."""
+    """The trace with its texts, and the messages of the last request. At `SLEEP`, the program's time is up."""
+    deadlines = []
+
+    def deadline(seconds):
+        deadlines.append(Deadline(seconds))
+        return deadlines[-1]
 
     def answer(request):
-        return commands[min(len(request["messages"]) // 2, len(commands) - 1)]
+        if (move := commands[min(len(request["messages"]) // 2, len(commands) - 1)]) == SLEEP:
+            deadlines[-1].add(-deadlines[-1].seconds)
+        return move
 
-    with env, chat_server(answer) as server:
-        (outcome,) = evaluate(env, **server.options, rollouts=1, progress=False).outcomes
+    with env, chat_server(answer) as server, tempfile.TemporaryDirectory() as folder:
+        with mock.patch("agentenv_trl.agent.episode.Deadline", deadline):
+            evaluate(env, **server.options, rollouts=1, progress=False, output=folder)
+        (trace,) = read_traces(folder)
+        outcome = SimpleNamespace(**asdict(trace), **asdict(trace.transcript()))
     return outcome, [each["content"] for each in server.requests[-1]["messages"]] if server.requests else []
 
 
@@ -83,16 +100,13 @@ def test_running_out_of_turns_is_scored():
 
 def test_a_program_that_fails_before_its_first_request_is_a_fault_with_its_output():
     outcome, _ = play(command(["sh", "-c", "echo bad flag; exit 2"]))
-    assert (outcome.reward, outcome.fault.cause, "bad flag" in outcome.fault.message) == (None, "agent_error", True)
+    assert (outcome.reward, outcome.fault, "bad flag" in outcome.fault_message) == (None, "agent_error", True)
 
 
-@pytest.mark.parametrize(
-    ("move", "cause"),
-    [("echo 42 > answer; tail /dev/zero", "memory"), ("echo 42 > answer; sleep 999", "DeadlineError")],
-)
-def test_passing_a_limit_is_a_crash_with_the_output_so_far(move, cause, monkeypatch):
-    outcome, _ = play(command(sandbox={"memory": 100 << 20}, run_timeout=5 if "sleep" in move else 600), move)
-    assert (outcome.reward, outcome.crash.cause, f"running {move}" in outcome.reason) == (0, cause, True)
+@pytest.mark.parametrize(("move", "cause"), [("tail /dev/zero", "memory"), (SLEEP, "DeadlineError")])
+def test_passing_a_limit_is_a_crash_with_the_output_so_far(move, cause):
+    outcome, _ = play(command(sandbox={"memory": 100 << 20}, run_timeout=48), "echo 42 > answer", move)
+    assert (outcome.reward, outcome.crash, "running echo 42" in outcome.reason) == (0, cause, True)
 
 
 class Answer(SandboxWorld):
@@ -101,8 +115,8 @@ class Answer(SandboxWorld):
 
 
 def test_at_a_tasks_own_time_limit_the_work_is_scored_as_it_stands():
-    backend = CommandBackend(INLINE, Answer, CommandOptions(), Settings(), TASKS, lambda task: 5)
-    outcome, _ = play(AgentEnv._of(backend, TASKS, Settings()), "echo 42 > answer; sleep 999")
+    backend = CommandBackend(INLINE, Answer, CommandOptions(), Settings(), TASKS, lambda task: 48)
+    outcome, _ = play(AgentEnv._of(backend, TASKS, Settings()), "echo 42 > answer", SLEEP)
     assert (outcome.reward, outcome.crash, "was cut off" in outcome.reason) == (1, None, True)
 
 
