@@ -11,7 +11,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from agentenv_trl import Sandbox, SetupError
+from agentenv_trl import AgentEnv, Sandbox, SandboxWorld, SetupError, Task
+from agentenv_trl.core.errors import CrashError
 from agentenv_trl.kit.sandbox.images import build_images
 from tests.support.images import BASE, base_image  # noqa: F401
 
@@ -22,6 +23,21 @@ ENV GREETING="a=b c"
 WORKDIR /app
 COPY data.txt .
 RUN mkdir -p old/deep && echo built > old/deep/file && chmod 444 data.txt
+"""
+STAND_IN_ENGINE = """
+import os, sys
+verb, *words = sys.argv[1:]
+if verb != "run":
+    sys.exit(print("name=rootless"))
+at, flags = words.index("localhost/agentenv-empty"), ["--proc", "/proc", "--dev", "/dev"]
+for flag, value in zip(words[:at], words[1:at]):
+    if flag == "--volume" and ":" in value:
+        host, inside, mode = value.split(":")
+        flags += ["--bind" if mode == "rw" else "--ro-bind", host, inside]
+    elif flag in ("--volume", "--tmpfs"):
+        flags += ["--tmpfs", value]
+flags += ["--unshare-user", "--uid", "0", "--gid", "0"] if os.getuid() else []
+os.execv(BWRAP, [BWRAP, "--unshare-pid", "--unshare-net", "--as-pid-1", "--cap-add", "ALL", *flags, *words[at + 1 :]])
 """
 WAIT_FOR_SERVER = "until wget -qO- localhost/data.txt 2>/dev/null; do :; done"
 
@@ -238,6 +254,50 @@ def test_an_unpacked_root_needs_no_builder_and_no_bash(base_image, tmp_path, mon
 def test_bad_settings_are_refused(options, message, tmp_path):
     with pytest.raises(SetupError, match=message):
         Sandbox(tmp_path, **options)
+
+
+def kill_first_process(before):
+    (bubblewrap,) = set(psutil.Process().children()) - before
+    bubblewrap.children()[0].kill()
+    os.waitid(os.P_PID, bubblewrap.pid, os.WEXITED | os.WNOWAIT)
+
+
+def test_files_outlast_a_restart_and_a_ruined_image_is_the_models_doing(box):
+    before = set(psutil.Process().children())
+    box.bash("echo kept > kept")
+    kill_first_process(before)
+    assert box.bash("cat kept; rm /bin/bash").endswith("\nkept")
+    kill_first_process(before)
+    with pytest.raises(CrashError, match="cannot start again"):
+        box.bash("true")
+
+
+def test_a_worlds_image_is_built_before_its_first_episode(tmp_path):
+    class Shell(SandboxWorld):
+        def score(self, reply):
+            return 0
+
+    slow = context(tmp_path / "slow", f"FROM {BASE}\nRUN sleep 999\n")
+    with pytest.raises(SetupError, match=r"more than 0\.1 s"):
+        build_images({"slow": slow}, timeout=0.1)
+    broken = context(tmp_path / "broken", f"FROM {BASE}\nCOPY missing .\n")
+    with pytest.raises(SetupError, match=r"for Shell: .* COPY missing"):
+        AgentEnv.local(Shell, [Task(id="t", prompt="Go.")], world_kwargs={"image": broken})
+
+
+def test_without_bubblewrap_a_container_engine_takes_its_place(image, tests, server, tmp_path, monkeypatch):
+    """A real engine cannot start inside most test machines, so this one is a stand-in."""
+    (tmp_path / "docker").write_text(f"#!{sys.executable}\nBWRAP = {shutil.which('bwrap')!r}\n{STAND_IN_ENGINE}")
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("agentenv_trl.kit.sandbox.process._ways_for_images", ["bubblewrap"])
+    with Sandbox(image=image) as box:
+        assert box.bash("id -u; stat -c %u data.txt; echo more >> data.txt") == "0\n0"
+        output = box.verify(f"sh /tests/test.sh; wget -qO- 127.0.0.1:{server}", network=["127.0.0.1"], **tests)
+    assert (output.files, output[:6]) == ({"reward.txt": b"0\n"}, "GET / ")
+    (tmp_path / "docker").unlink()
+    with pytest.raises(SetupError, match=r"(?s)apt-get install bubblewrap.*Docker or Podman"):
+        Sandbox(image=image).start()
 
 
 def test_nothing_outlives_a_killed_trainer(base_image, tmp_path):  # noqa: F811

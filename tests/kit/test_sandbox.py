@@ -75,7 +75,7 @@ def test_it_sees_neither_the_users_files_nor_their_environment(tmp_path, workspa
 
 def test_this_package_is_hidden_where_it_is_installed(workspace, monkeypatch):
     installed = Path(pytest.__file__).parent
-    monkeypatch.setattr("agentenv_trl.kit.sandbox.isolation.__file__", str(installed / "kit/sandbox/isolation.py"))
+    monkeypatch.setattr("agentenv_trl.kit.sandbox.layout.__file__", str(installed / "kit/sandbox/layout.py"))
     with Sandbox(workspace) as sandbox:
         assert (sandbox.bash(f"ls {installed}"), sandbox.python("import numpy").status) == ("", 0)
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, ToolError, WorldError
 from agentenv_trl.core.folder import before_removal, delete_tree
 from agentenv_trl.core.janitor import make_workspace
 from agentenv_trl.core.signatures import tool
@@ -104,7 +104,7 @@ class Sandbox:
         self._process: SandboxProcess | None = None
         self._scratch: Path | None = None
         self._while_running, self._proxy = contextlib.ExitStack(), dict[str, str]()
-        self._is_closed = self._was_killed = False
+        self._is_closed = self._was_killed = self._has_run = False
         self.show(read_only or {})
         if folder is not None:
             before_removal(folder, self.close)
@@ -250,7 +250,12 @@ class Sandbox:
             layout = Layout(self._own_folder(), self._shown, self.image.root if self.image else None)
             check = ":" if self.image else f"ls . {shlex.quote(os.path.abspath(os.__file__))} >/dev/null && test -w ~"
             trial = {"argv": self._argv(check), "env": self.env, "cwd": self.workdir}
-            self._process = start_process(layout, self.isolated, dict(self.limits), trial)
+            try:
+                self._process = start_process(layout, self.isolated, dict(self.limits), trial)
+            except SetupError as error:
+                if self._has_run:  # The code may have deleted its own shell, which must not stop a training run.
+                    raise CrashError(f"the sandbox cannot start again. {error}", "sandbox_broken") from None
+                raise
             self._proxy = self._while_running.enter_context(self._proxying(self._process, self._hosts))
         if self._process is None or self._is_closed:
             raise WorldError("the sandbox is closed", "sandbox_closed")
@@ -305,7 +310,7 @@ class Sandbox:
     ) -> Output:
         seconds = self.limits.timeout if timeout is None else timeout
         with self._one_at_a_time, contextlib.ExitStack() as stack:
-            process = self._running()
+            process, self._has_run = self._running(), True
             proxy = self._proxy if network is None else stack.enter_context(self._proxying(process, _hosts(network)))
             variables, folder = self.env | proxy | _variables(env), posixpath.join(self.workdir, cwd or "")
             if (answer := process.ask("call", timeout=seconds, env=variables, cwd=folder, **call)) is None:

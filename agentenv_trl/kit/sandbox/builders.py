@@ -5,21 +5,32 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 _STEP = re.compile(r"^(?:\[\d+/\d+\] )?STEP \d+.*|^Step \d+/\d+ : .*|^ > \[.*(?=:$)", re.MULTILINE)
 """How Podman and Buildah, Docker's old builder, and BuildKit name a step."""
-_BUILD_LIMIT = 16384
-"""How many open files, and how many processes, a build may have."""
+_MOST_FILES_OR_PROCESSES = 16384
 
 
 class BuildError(Exception):
     pass
+
+
+def limits_we_can_grant() -> list[str]:
+    """Podman asks for higher limits than a container or a cluster allows, and stops if it cannot have them."""
+    import resource
+
+    flags = []
+    for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
+        limit = min(each for each in (_MOST_FILES_OR_PROCESSES, resource.getrlimit(kind)[1]) if each > 0)
+        flags += ["--ulimit", f"{name}={limit}:{limit}"]
+    return flags
 
 
 class Builder:
@@ -39,15 +50,11 @@ class Builder:
 
     def build(self, folder: Path) -> str:
         """The id of the image that the folder's Dockerfile describes."""
-        import resource
-
         flags = ["--force-rm"]
         if self._program != "docker":
-            # Their defaults need a container runtime and higher limits, and a container or a cluster grants neither.
+            # Their default isolation needs a container runtime, which cannot start inside another container.
             flags += ["--layers", "--isolation", os.environ.get("BUILDAH_ISOLATION", "chroot"), "--format", "docker"]
-            for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
-                limit = min(each for each in (_BUILD_LIMIT, resource.getrlimit(kind)[1]) if each > 0)
-                flags += ["--ulimit", f"{name}={limit}:{limit}"]
+            flags += limits_we_can_grant()
         if self._program == "buildah":
             flags.append("--pull=missing")
         with tempfile.TemporaryDirectory() as scratch:
@@ -80,14 +87,12 @@ class Builder:
 
     def _run(self, *arguments: str) -> str:
         pipe, command = subprocess.PIPE, [self._program, *arguments]
-        options: Any = {"stdin": subprocess.DEVNULL, "text": True, "errors": "replace", "start_new_session": True}
+        options: Any = {"stdin": subprocess.DEVNULL, "text": True, "errors": "replace"}
         with subprocess.Popen(command, stdout=pipe, stderr=pipe, **options) as process:
             try:
                 printed, errors = process.communicate(timeout=self._timeout)
-            except BaseException as error:
-                os.killpg(process.pid, signal.SIGKILL)
-                if not isinstance(error, subprocess.TimeoutExpired):
-                    raise
+            except subprocess.TimeoutExpired as error:
+                _kill_with_children(process.pid)
                 printed = (error.stdout or b"").decode(errors="replace")
                 errors = f"It took more than {error.timeout:g} s."
         if process.returncode:
@@ -96,3 +101,10 @@ class Builder:
             end = (printed.rpartition(steps[-1])[2] if steps else printed)[-1000:] + errors[-1500:]
             raise BuildError(f"`{self._program} {arguments[0]}` failed{where}:\n{end.strip()}")
         return str(printed)
+
+
+def _kill_with_children(pid: int) -> None:
+    """A builder shares our process group, so that Ctrl-C reaches it."""
+    for each in [builder := psutil.Process(pid), *builder.children(recursive=True)]:
+        with contextlib.suppress(psutil.Error):
+            each.kill()

@@ -12,7 +12,8 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.kit.sandbox import root
-from agentenv_trl.kit.sandbox.layout import NOBODY, Layout, Mount, is_root, system_paths
+from agentenv_trl.kit.sandbox.builders import limits_we_can_grant
+from agentenv_trl.kit.sandbox.layout import NOBODY, Layout, Mount, is_root, private_folders, system_paths
 
 _EMPTY = "localhost/agentenv-empty"
 _EMPTY_ARCHIVE = bytes(10240)
@@ -32,7 +33,10 @@ def owner(engine: str) -> tuple[int, int]:
 def start_in_container(engine: str, command: list[str], layout: Layout, **options: Any) -> "subprocess.Popen[bytes]":
     _import_empty_image(engine)
     flags = ["--rm", "--interactive", "--pull", "never", "--network", "none", "--hostname", "sandbox"]
-    flags += ["--log-driver", "none", "--cap-add", "ALL", "--volume", root.LAYERS, "--tmpfs", root.ROOT]
+    flags += ["--log-driver", "none", "--volume", root.LAYERS, "--tmpfs", root.ROOT]
+    flags += [flag for name in ("SYS_ADMIN", "SYS_PTRACE", "NET_ADMIN", "MKNOD") for flag in ("--cap-add", name)]
+    flags += limits_we_can_grant()
+    flags += [flag for place in private_folders(layout.mounts()) for flag in ("--tmpfs", place)]
     for option in ("apparmor=unconfined", "seccomp=unconfined", "label=disable", "no-new-privileges"):
         flags += ["--security-opt", option]
     for host, inside, is_writable in [*(Mount(path, path) for path in system_paths()), *layout.mounts()]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.kit.sandbox import root
-from agentenv_trl.kit.sandbox.layout import HOSTS, NOBODY, Layout, Mount, is_root, python, system_paths
+from agentenv_trl.kit.sandbox.layout import HOSTS, NOBODY, Layout, Mount, is_root, private_folders, python, system_paths
 
 CHILD_UID = 1
 """Under root, the model's code runs as this user, who is `nobody` outside the sandbox."""
@@ -93,16 +93,11 @@ def _settings(scratch: Path) -> list[Mount]:
 
 
 def _hiding(mounts: list[Mount]) -> list[str]:
-    """This package holds its worlds' answers. It may lie among what is shown, and so may the user's own folders."""
-    flags, private = [], {Path(__file__).resolve().parents[2], Path.home().resolve(), Path.cwd()}
-    for host, inside, _ in (each for each in mounts if not each.is_writable and each.inside != root.IMAGE):
-        real = Path(host).resolve()
-        for hidden in (each for each in private if real in each.parents):
-            place = str(inside / hidden.relative_to(real))
-            flags += ["--tmpfs", place, "--remount-ro", place]
-        # People export their tokens in the scripts that activate a virtual environment.
-        if real.name == "bin" and (real.parent / "pyvenv.cfg").exists():
-            scripts = [each for each in real.glob("*[Aa]ctivate*") if each.is_file() and not each.is_symlink()]
+    flags = [flag for place in private_folders(mounts) for flag in ("--tmpfs", place, "--remount-ro", place)]
+    # People export their tokens in the scripts that activate a virtual environment.
+    for host, inside, _ in mounts:
+        if (folder := Path(host)).name == "bin" and (folder.parent / "pyvenv.cfg").exists():
+            scripts = [each for each in folder.glob("*[Aa]ctivate*") if each.is_file() and not each.is_symlink()]
             flags += [flag for each in scripts for flag in ("--ro-bind", os.devnull, f"{inside}/{each.name}")]
     return flags
 

@@ -59,3 +59,10 @@ def parts_of(*prefixes: str) -> list[str]:
 def system_paths() -> list[str]:
     """The system's programs and this Python."""
     return [*parts_of("/", "/usr", "/usr/local", sys.base_prefix, sys.prefix), *filter(os.path.exists, _OTHER_PATHS)]
+
+
+def private_folders(mounts: list[Mount]) -> list[str]:
+    """This package holds its worlds' answers. It may lie among what is shown, and so may the user's own folders."""
+    private = {Path(__file__).resolve().parents[2], Path.home().resolve(), Path.cwd()}
+    shown = [(Path(host).resolve(), inside) for host, inside, is_writable in mounts if not is_writable]
+    return [str(inside / each.relative_to(real)) for real, inside in shown for each in private if real in each.parents]

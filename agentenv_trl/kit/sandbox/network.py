@@ -11,7 +11,6 @@ import fnmatch
 import ipaddress
 import secrets
 import socket
-import urllib.request
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -149,6 +148,8 @@ async def _connect(host: str, port: int, may_be_private: bool) -> Streams:
 
 def _own_proxy(url: SplitResult) -> SplitResult | None:
     """The proxy through which this machine itself reaches the address."""
+    import urllib.request
+
     address = urllib.request.getproxies().get(url.scheme)
     if not address or urllib.request.proxy_bypass(url.hostname or ""):
         return None
