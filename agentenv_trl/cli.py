@@ -116,7 +116,7 @@ def _eval(words: list[str]) -> int:
         retry_unscored="On resuming, play another rollout for each unscored one.",
         allow_changes="Resume in spite of a change.",
         concurrency="Episodes at once, or a local model's batch size.",
-        max_completion_length=_BUDGET_HELP,
+        max_completion_length=f"{_BUDGET_HELP} By default 4096, or 32768 for an agent.",
         temperature="0 is greedy.",
         top_p="1 samples from all tokens.",
         repetition_penalty="1 is no penalty.",

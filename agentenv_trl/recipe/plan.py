@@ -1,5 +1,6 @@
 """A run's sizes, worked out from the model, the tasks and the card before any weights are downloaded."""
 
+import contextlib
 import copy
 import heapq
 import itertools
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from accelerate.utils import gather_object
 
+from agentenv_trl.agent.backend import AGENT_BUDGET, AGENT_MAX_TURNS
+from agentenv_trl.agent.episode import AgentOutcome
 from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env import AgentEnv
@@ -22,12 +25,16 @@ from agentenv_trl.recipe.memory import (
     footprint,
     teacher_footprint,
 )
-from agentenv_trl.recipe.options import Options
+from agentenv_trl.recipe.options import Options, hardware_defaults
+from agentenv_trl.rollout.segments import Replay
 from agentenv_trl.rollout.suite import Suite
 
 MEMORY_CHECK = "memory"
 _USABLE = 0.9  # The allocator wastes some memory, so the sizes that we choose leave a tenth of the card free.
 _ROLLOUTS_WITHOUT_VLLM = 32  # transformers' generation holds a padded cache for all of them at once.
+_BUDGET_STEP = 1024
+_FOR_LEARNING = 0.75  # A budget that we choose leaves a quarter of the free memory for errors of the estimate.
+_KEYS_SHARE = 1 / 16  # A token's keys and values take at most about this share of its memory in the backward pass.
 _USUAL_VIEW, _LONGEST_VIEW = 512, 16_000  # An opening view is unknown until its world opens, so it gets an allowance.
 
 
@@ -49,22 +56,57 @@ def games_learned(options: Options, config: Any) -> int:
     return int(options.warm_start_steps * options.warm_start_batch_size * config.world_size)
 
 
-def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, bool]:
-    """The tokens of the longest prompt, among the 64 with the most text, and whether a world adds an opening view."""
+class Segments(NamedTuple):
+    """Those of one run of an agent, at most."""
+
+    most: int = 1
+    keep_history: bool = True
+    """Whether each starts with the request before it, so that only the model's last turn is spelled anew."""
+
+    def tokens(self, prompt: int, length: int, fast_learning: bool) -> int:
+        """What they amount to in the learning step, where one segment alone would have `length` tokens."""
+        play, later = length - prompt, self.most - 1
+        if not (fast_learning and later):  # TRL pads each to the longest.
+            return self.most * length
+        if self.keep_history:  # Each turn is there twice. What segments share is there once, but for its keys.
+            return length + play + int(later * length * _KEYS_SHARE)
+        return length + later * play // 2
+
+
+class Rollouts(NamedTuple):
+    """What an environment's rollouts hold beside their prompts and their play."""
+
+    observes: bool = False
+    """Whether a world adds an opening view."""
+    agents: tuple[Segments, ...] = ()
+
+
+def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, Rollouts]:
+    """The tokens of the longest prompt, among the 64 with the most text, and what else the rollouts hold."""
     tasks = [env.find(task_id) for task_id in env.tasks]
     prompts = ((task.messages, suite.toolset(task).schemas) for suite, task in tasks)
-    openings = [_first_request(suite) for suite in env.suites if suite.is_agent]
+    agents = [_measure_agent(suite, renderer) for suite in env.suites if suite.is_agent]
+    openings = (opening for its_openings, _ in agents for opening in its_openings)
     longest = heapq.nlargest(64, itertools.chain(prompts, openings), key=lambda prompt: len(ascii(prompt)))
     observes = any(suite.is_agent or suite.backend.observes(task) for suite, task in tasks)
-    return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), observes
+    segments = tuple(its_segments for _, its_segments in agents)
+    return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), Rollouts(observes, segments)
 
 
-def _first_request(suite: Suite) -> tuple[Messages, Any]:
-    """An agent's system prompt and tools show only when it runs."""
-    probe = AgentProbe(suite, quick=False)
+def _measure_agent(suite: Suite, renderer: Any) -> tuple[list[tuple[Messages, Any]], Segments]:
+    """Its prompts and segments show only when it runs. If more calls mean more segments, each turn may start one."""
+    probe = AgentProbe(suite, quick=True)
     with probe.quiet():
-        run = probe.run(probe.tasks(1)[0], calls=0)
-    return run.prompt, run.tools
+        with_calls, without = probe.runs
+
+    def segments(run: AgentOutcome) -> int:
+        replay = Replay(renderer, is_agents=True)
+        return max(1, sum(len(replay.add(*conversation)) for conversation in run.conversations))
+
+    usual = segments(without)
+    most = (suite.settings.max_turns or AGENT_MAX_TURNS) if segments(with_calls) > usual else usual
+    pairs = (pair for run in probe.runs for pair in itertools.pairwise(each.prompt for each in run.conversations))
+    return without.openings, Segments(most, all(later[: len(earlier)] == earlier for earlier, later in pairs))
 
 
 class Plan:
@@ -76,7 +118,7 @@ class Plan:
         config: Any,
         model: Any,
         prompt: int,
-        observes: bool,
+        rollouts: Rollouts,
         use_vllm: bool,
         teacher: TeacherUse | None = None,
     ) -> None:
@@ -94,13 +136,24 @@ class Plan:
         cause = f"{'the context of the model' if limit == context else '--vllm_max_model_length'} is {limit:,}"
         if prompt >= limit:
             raise SetupError(f"The longest prompt takes {prompt:,} tokens, and {cause}. Shorten it, or allow more.")
-        play = min(config.max_completion_length or limit, limit - prompt)
-        cut = f", since {cause}" if play != config.max_completion_length else ""
+        self._prompt, (observes, self._agents) = prompt, rollouts
+        has_card = torch.cuda.is_available() and not config.use_cpu
+        self._card = torch.cuda.get_device_properties(0).total_memory if has_card else None
+        if self._agents and self._has_usual_budget:
+            self.config.max_completion_length = self._agents_budget(model, limit - prompt)
+        budget = self.config.max_completion_length
+        play = min(budget or limit, limit - prompt)
+        cut = f", since {cause}" if play != budget else ""
         self.lines.append(f"An episode has up to {prompt:,} tokens of prompt and {play:,} of play{cut}.")
         self.length = length = min(prompt + observes * _USUAL_VIEW + play, limit)
         longest = min(length + prompt + observes * _LONGEST_VIEW, limit)
-        if torch.cuda.is_available() and not config.use_cpu:
-            longest = self._share_the_card(model, length, longest)
+        if (segments := max((each.most for each in self._agents), default=1)) > 1:
+            self.lines.append(
+                f"The agent may start {segments} segments, so a rollout counts as {self._learned(length):,} "
+                "tokens in the learning step."
+            )
+        if self._card:
+            longest = self._share_the_card(model, length, longest, self._card)
         elif not use_vllm:
             self._limit_rollouts(_ROLLOUTS_WITHOUT_VLLM if config.use_vllm else math.inf)
         if self._colocated:
@@ -112,6 +165,46 @@ class Plan:
         )
         if teacher is not None:
             self.lines += self._teachers_lines(teacher)
+
+    @property
+    def _has_usual_budget(self) -> bool:
+        """Whether neither the user nor a recipe chose it. The tiny model of the demonstration keeps its own."""
+        if "max_completion_length" not in self._free or self.options.from_scratch:
+            return False
+        usual = hardware_defaults(self.options.model_name_or_path, self.config.use_cpu)["max_completion_length"]
+        return bool(self.config.max_completion_length == usual)
+
+    def _agents_budget(self, model: Any, in_context: int) -> int:
+        """The rest of the context, as far as the card holds it. It never falls below a world's budget."""
+        config, budget = self.config, min(in_context, AGENT_BUDGET)
+        with contextlib.suppress(Exception):  # The plan's lines say so if a model cannot be estimated.
+            if self._card:
+                size = footprint(empty_policy(model, self.options, config), config)
+                if self._teacher and self._teacher.distilled:
+                    size = beside_teacher(size, teacher_footprint(self._teacher.distilled, config), config)
+                while budget > config.max_completion_length and not self._holds(size, budget, self._card):
+                    budget = (budget - 1) // _BUDGET_STEP * _BUDGET_STEP
+        return int(max(budget, config.max_completion_length))
+
+    def _holds(self, size: Footprint, play: int, card: int) -> bool:
+        """Whether rollouts with this much play can be both played and learned."""
+        config, length, room = self.config, self._prompt + _USUAL_VIEW + play, _USABLE * card - size.trainer
+        batch = 1 if self._batch_is_free else config.per_device_train_batch_size
+        learning = batch * self._learned(length) * size.learned_token / _FOR_LEARNING
+        if not config.use_vllm:  # A step plays at least one group at once.
+            return bool(max(learning, size.generation(config.num_generations, length) - size.trainer) <= room)
+        playing = self._colocated * (size.vllm + 2 * size.rollout(length))  # Its cache keeps room for two.
+        sleeps = config.vllm_enable_sleep_mode
+        if self._colocated and "vllm_gpu_memory_utilization" not in self._free:
+            share = config.vllm_gpu_memory_utilization * card
+            return bool(playing <= share and learning + share * (not sleeps) <= room)
+        may_sleep = sleeps or "vllm_enable_sleep_mode" in self._free
+        return bool((max(learning, playing) if may_sleep else learning + playing) <= room)
+
+    def _learned(self, length: int) -> int:
+        """A rollout's tokens in the learning step, with all its segments."""
+        fast = self.options.fast_learning
+        return max((each.tokens(self._prompt, length, fast) for each in self._agents), default=length)
 
     def _teachers_lines(self, teacher: TeacherUse) -> list[str]:
         games = min(self.options.teacher_games, games_learned(self.options, self.config))
@@ -154,9 +247,9 @@ class Plan:
         self.lines.append(f"The teacher's weights add {(both.trainer - size.trainer) / GIB:.1f} GiB to training.")
         return both
 
-    def _share_the_card(self, model: Any, length: int, longest: int) -> int:
+    def _share_the_card(self, model: Any, length: int, longest: int, card: int) -> int:
         """Training takes what it needs, and vLLM gets the rest. Return the longest sequence that its cache holds."""
-        config, card = self.config, torch.cuda.get_device_properties(0).total_memory
+        config = self.config
         try:
             size = footprint(empty_policy(model, self.options, config), config)
         except Exception as error:  # A model of an unusual build may train well all the same.
@@ -165,13 +258,16 @@ class Plan:
             return longest
         self._require(size.training(length), card, SetupError, "Use LoRA, or a smaller --model")
         size = self._count_teacher(size, length, card)
-        room, learned = _USABLE * card - size.trainer, length * size.learned_token
+        room, learned = _USABLE * card - size.trainer, self._learned(length) * size.learned_token
         least = self._make_room_for_vllm(size, length, card) if self._colocated else 0
         beside = 0 if config.vllm_enable_sleep_mode else least
         self._limit_batches((room - beside) / 2 / learned)  # The other half is for the cache.
         training = size.training(config.per_device_train_batch_size * length)
         fix = "Lower --per_device_train_batch_size or --max_completion_length"
         self._require(training + beside, card, SetupError, fix)
+        # Few rollouts have every segment that they may, so those get the memory that is there, and refuse no run.
+        with_segments = size.training(config.per_device_train_batch_size * self._learned(length))
+        training = max(training, min(with_segments, _USABLE * card - beside))
         self.lines.append(f"Training takes about {training / GIB:.1f} of {card / GIB:.1f} GiB.")
         if not config.use_vllm and not self.options.from_scratch:
             self._limit_rollouts(min(_ROLLOUTS_WITHOUT_VLLM, room / (size.generation(1, length) - size.trainer)))
@@ -199,7 +295,7 @@ class Plan:
             return with_one + (self._rollouts - 1) * size.state
 
         if "vllm_enable_sleep_mode" in self._free:
-            config.vllm_enable_sleep_mode = size.training(length) + with_all() > _USABLE * card
+            config.vllm_enable_sleep_mode = size.training(self._learned(length)) + with_all() > _USABLE * card
         trainer = size.trainer if config.vllm_enable_sleep_mode else size.training(length)
         fix = "Beside vLLM, use a smaller --model; or pass --vllm_mode server or --use_vllm false"
         self._require(trainer + with_one, card, NoRoomForVllmError, fix)

@@ -1,5 +1,6 @@
 """The steps of a training run. Each is skipped or resumed if the output folder already holds it."""
 
+import copy
 import math
 import os
 import sys
@@ -29,7 +30,7 @@ from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume,
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
 from agentenv_trl.recipe.evaluations import describe, evaluation_rows, even_batch_size, figures, held_out_split
 from agentenv_trl.recipe.options import SCRATCH, Options
-from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, games_learned, measure_prompts
+from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, Rollouts, games_learned, measure_prompts
 from agentenv_trl.recipe.policy import describe_policy, follow_moved_model, load_policy, save_policy, supervise
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.ranks import for_next_trainer, keep_process_group
@@ -138,7 +139,9 @@ class Run:
     def evaluate_base(self) -> None:
         """Play a few games with the model as it comes. This never starts vLLM, whose memory the warm start needs."""
         if self.options.base_games and self._needs_warm_start:
-            config = Plan(self.options, self.config, *self._measures, use_vllm=False).config
+            config = copy.copy(self.config)
+            config.max_completion_length = self._plan().config.max_completion_length  # That of the later evaluations.
+            config = Plan(self.options, config, *self._measures, use_vllm=False).config
             config.report_to, config.push_to_hub, config.beta = [], False, 0.0
             config = for_next_trainer(config)
             trainer = self._make_trainer(*self._policy(), config)
@@ -156,9 +159,10 @@ class Run:
             self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self._games)} games")
             model_config, tokenizer = self._described()
             context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-            vision, budget = Vision(tokenizer, model_config), self.config.max_completion_length
+            plan = self._plan()
+            vision, budget = Vision(tokenizer, model_config), plan.config.max_completion_length
             dataset = sft_dataset(self._games, tokenizer, self.config.chat_template_kwargs, vision, budget, context)
-            loss = supervise(self._policy, dataset, self._plan().options, self.config, self._warm_start)
+            loss = supervise(self._policy, dataset, plan.options, self.config, self._warm_start)
             self.summary["warm_start"] = {"games": len(dataset), "loss": loss}
             self._save_summary()
             free_memory()
@@ -270,7 +274,7 @@ class Run:
         return plan
 
     @cached_property
-    def _measures(self) -> tuple[Any, int, bool]:
+    def _measures(self) -> tuple[Any, int, Rollouts]:
         model_config, tokenizer = self._described()
         return model_config, *measure_prompts(self.env, Renderer.load(tokenizer, self.config.chat_template_kwargs))
 
@@ -320,7 +324,7 @@ class Run:
         traces = read_games(options.warm_start_traces) if options.warm_start_traces else []
         tasks = TrainingTasks(self.env, max(teachers, len(traces)), self.config.seed)
         if self._teacher and teachers:
-            traces = self._teacher.play(tasks, teachers, traces, plan.teachers_batch if plan else None)
+            traces = self._teacher.play(tasks, teachers, traces, plan)
             self._save_summary()
         return best_games(traces, tasks, self.say)[:used]
 

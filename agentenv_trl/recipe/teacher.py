@@ -25,7 +25,7 @@ from agentenv_trl.recipe.best_games import TrainingTasks, is_played_out
 from agentenv_trl.recipe.engine import free_memory
 from agentenv_trl.recipe.folder import with_siblings, without_secrets
 from agentenv_trl.recipe.options import Options
-from agentenv_trl.recipe.plan import TeacherUse
+from agentenv_trl.recipe.plan import Plan, TeacherUse
 from agentenv_trl.recipe.trainable import weights_dtype
 from agentenv_trl.rollout.health import TooManyFaultsError
 from agentenv_trl.rollout.served_policy import SamplingSettings
@@ -98,9 +98,9 @@ class Teacher:
         base = base_model(self.source)
         return base is not None and os.path.realpath(base) == os.path.realpath(base_model(student) or student)
 
-    def play(self, tasks: TrainingTasks, games: int, stored: Sequence[Trace], batch: int | None) -> list[Trace]:
+    def play(self, tasks: TrainingTasks, games: int, stored: Sequence[Trace], plan: Plan | None) -> list[Trace]:
         """Play what is missing of that many games, each rank its share. Return them all, and the `stored` ones."""
-        config, ranks = self._config, PartialState()
+        config, ranks = plan.config if plan else self._config, PartialState()
         budget, template = config.max_completion_length or _USUAL_BUDGET, config.chat_template_kwargs or {}
         sampling = SamplingSettings(budget, config.temperature, True, template, config.top_p, config.repetition_penalty)
         with self._explaining_errors():
@@ -121,7 +121,7 @@ class Teacher:
         for suite in tasks.env.suites if jobs else ():
             suite.prepare(afresh=True)  # Workers are forked before the teacher's weights load.
         mine = jobs[ranks.process_index :: ranks.num_processes]
-        at_once = _GAMES_AT_ONCE if self._is_served or not batch else batch
+        at_once = _GAMES_AT_ONCE if self._is_served or not plan else plan.teachers_batch
         shown = ranks.is_main_process and not config.disable_tqdm
         with self._explaining_errors():
             results = play_jobs(player, mine, at_once, (games - len(jobs)) // ranks.num_processes, shown, False)

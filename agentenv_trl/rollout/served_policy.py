@@ -1,12 +1,13 @@
 """A model behind an OpenAI-compatible server, as a policy that is held to the rules of training."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from agentenv_trl.chat.client import Client, ContextFullError
+from agentenv_trl.chat.client import Client, ContextFullError, RefusedError
 from agentenv_trl.chat.messages import (
     for_endpoint,
     images_in,
@@ -23,6 +24,8 @@ from agentenv_trl.core.episode import Action
 from agentenv_trl.core.errors import SetupError, WorldError
 from agentenv_trl.core.outcome import Ending
 from agentenv_trl.rollout.loop import MAX_SHORTENINGS, SPARE_ROOM, Policy
+
+_MAX_TOKENS = re.compile(r"(?i)max_?(?:completion|output)?_?tokens")
 
 
 @dataclass(frozen=True)
@@ -182,7 +185,10 @@ class ServedPolicy(Policy):
     async def _complete(self, request: dict[str, Any], one_call: bool, reads_calls: bool = True) -> ServedTurn:
         try:
             response = await self._client.complete(request)
-        except ContextFullError:  # vLLM counts `max_tokens` as taken. Without it, a turn gets what is left.
+        except (ContextFullError, RefusedError) as error:
+            # vLLM counts `max_tokens` as taken, and providers cap it. Without it, a turn gets all that they allow.
+            if isinstance(error, RefusedError) and not _MAX_TOKENS.search(str(error)):
+                raise
             response = await self._client.complete({k: v for k, v in request.items() if k != "max_tokens"})
         taken = {field: value for field, value in request.items() if self._client.takes(field)}
         return ServedTurn.of(response, taken, one_call, reads_calls)

@@ -81,9 +81,19 @@ def test_a_served_model_is_evaluated_on_an_agent():
     assert result.solved
     request = server.requests[-1]
     assert (request["model"], request["temperature"], request["tools"]) == ("mock", 0.5, [ADD])
+    assert server.requests[0]["max_tokens"] == 32_768
     _, turn, *results = request["messages"]
     assert [call["id"] for call in turn["tool_calls"]] == [each["tool_call_id"] for each in results]
     assert {call["type"] for call in turn["tool_calls"]} == {"function"}
+
+
+def test_an_agents_budget_may_be_more_than_a_provider_allows_one_reply():
+    def answer(request):
+        return refusal(400, "max_tokens is too large: 32768.") if request.get("max_tokens", 0) > 16_384 else "5"
+
+    with chat_server(answer) as server, AgentEnv.agent(with_openai, TASKS) as env:
+        (result,) = evaluate(env, **server.options, rollouts=1, progress=False).results
+    assert result.solved
 
 
 @pytest.mark.parametrize("response", [refusal(400, "maximum context length"), completion(CALL)])

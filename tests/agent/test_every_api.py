@@ -8,7 +8,13 @@ import pytest
 from pydantic import BaseModel
 
 from agentenv_trl import AgentEnv, SetupError, evaluate, read_traces
+from agentenv_trl.agent.anthropic_messages import AnthropicMessages
+from agentenv_trl.agent.endpoint import Answer
+from agentenv_trl.agent.history import History
+from agentenv_trl.agent.responses import Responses
 from agentenv_trl.chat.messages import LEFT_OUT, data_url
+from agentenv_trl.chat.requests import ClientRequest, Reply, RequestError
+from agentenv_trl.core.content import assistant_message
 from tests.agent.support import (
     ADD,
     CALL,
@@ -24,7 +30,7 @@ from tests.agent.support import (
     train_agent,
 )
 from tests.agent.test_anthropic_messages import TOOLS, create
-from tests.agent.test_responses import FLAT_ADD, respond
+from tests.agent.test_responses import FLAT_ADD, MATHS, PATCH, respond
 from tests.support.chat_server import chat_server, refusal
 from tests.support.vision import grey, llava
 
@@ -172,3 +178,66 @@ def test_a_program_that_only_exits_when_it_is_refused_stops_training():
 
     with pytest.raises(SetupError, match="web_search"):
         train_agent(run, ["5"])
+
+
+def _with_a_wrong_value(node):
+    """Copies of a request, each with one part replaced or left out."""
+    yield from (None, 1, "x", [], {}, [1], [{}], {"type": []})
+    if isinstance(node, dict):
+        for key, value in node.items():
+            yield {name: each for name, each in node.items() if name != key}
+            yield from (node | {key: other} for other in _with_a_wrong_value(value))
+    elif isinstance(node, list):
+        for at, value in enumerate(node):
+            yield from ([*node[:at], other, *node[at + 1 :]] for other in _with_a_wrong_value(value))
+
+
+_IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": SHOWN.partition(",")[2]}}
+_FORMAT = {"type": "json_schema", "description": "A sum.", "schema": {"type": "object"}}
+_FULL_REQUESTS = {
+    Responses: {
+        "instructions": "Hi.",
+        "previous_response_id": None,
+        "input": [
+            {"role": "user", "content": [{"type": "input_image", "image_url": SHOWN}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "So."}]},
+            {"type": "function_call", "call_id": "1", "name": "add", "namespace": "maths", "arguments": "{}"},
+            {"type": "custom_tool_call", "call_id": "2", "name": "patch", "input": "+x"},
+            {"type": "function_call_output", "call_id": "1", "output": "5"},
+        ],
+        "tools": [MATHS, PATCH],
+        "tool_choice": {"type": "custom", "name": "patch"},
+        "text": {"format": _FORMAT},
+    },
+    AnthropicMessages: {
+        "system": [{"type": "text", "text": "Hi."}],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "add", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [_IMAGE]}]},
+        ],
+        "tools": TOOLS,
+        "tool_choice": {"type": "tool", "name": "add"},
+        "thinking": {"type": "adaptive"},
+        "thread": {"type": "create", "previous_message_id": None},
+        "stop_sequences": ["x"],
+        "output_config": {"format": _FORMAT},
+    },
+}
+
+
+@pytest.mark.parametrize("kind", _FULL_REQUESTS)
+def test_a_request_with_any_part_wrong_is_answered_or_refused(kind):
+    """Any other exception would stop training, or reach the client as a status 500 that it retries."""
+    answer = Answer.of(Reply(assistant_message("So.", [("patch", 1), ("maths__add", {})]) | {"thinking": "Hm."}), 0)
+
+    def is_answered(fields):
+        try:
+            request = ClientRequest.read((api := kind()).read(fields))
+            History().read(request, str)
+        except RequestError:
+            return False
+        return all(api.events(api.write(answer, request, fields), request))
+
+    whole = _FULL_REQUESTS[kind] | {"model": "policy"}
+    assert is_answered(whole) and set(map(is_answered, _with_a_wrong_value(whole))) == {True, False}

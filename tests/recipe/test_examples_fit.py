@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from agentenv_trl.recipe import Options, configure, parse_command_line
 from agentenv_trl.recipe.memory import GIB, footprint
-from agentenv_trl.recipe.plan import Plan
+from agentenv_trl.recipe.plan import Plan, Rollouts
 from tests.support.recipes import ROOT
 from tests.support.shapes import shape_of
 
@@ -40,7 +40,7 @@ def on_an_l4(card, tmp_path, monkeypatch):
 
 
 def assert_planned_with_vllm(options, config):
-    planned = Plan(options, config, shape_of(options.model_name_or_path), PROMPT, observes=False, use_vllm=True)
+    planned = Plan(options, config, shape_of(options.model_name_or_path), PROMPT, Rollouts(), use_vllm=True)
     assert any(line.startswith("Training takes") for line in planned.lines)
     assert options.use_peft and planned.config.use_vllm and planned.config.bf16
 

@@ -10,6 +10,8 @@ import transformers
 from agentenv_trl import AgentEnv, SetupError, Task, World, tool
 from agentenv_trl.recipe import Run, configure
 from agentenv_trl.recipe.memory import GIB, empty_policy, footprint
+from tests.agent.support import ADD, ON_THREADS, ask
+from tests.agent.test_frameworks import with_openai
 from tests.support.shapes import shape_of
 from tests.support.training import tiny_tokenizer
 
@@ -49,13 +51,14 @@ class Viewer(Reader):
 def plan(tmp_path):
     """Takes a run as far as it goes without weights, and returns its plan."""
 
-    def plan(model_config, prompt="Read.", world=Reader, template="qwen3", **settings):
+    def plan(model_config, prompt="Read.", world=Reader, template="qwen3", agent=None, **settings):
         model_config.save_pretrained(tmp_path / "model")
         tokenizer = tiny_tokenizer()
         tokenizer.chat_template = tokenizer.chat_template if template == "qwen3" else template
         tokenizer.save_pretrained(tmp_path / "model")
         settings |= {"model_name_or_path": str(tmp_path / "model"), "output_dir": str(tmp_path / "run")}
-        with AgentEnv.local(world, [Task(id="short", prompt="Go."), Task(id="long", prompt=prompt)]) as env:
+        tasks = [Task(id="short", prompt="Go."), Task(id="long", prompt=prompt)]
+        with AgentEnv.agent(agent, tasks, **ON_THREADS) if agent else AgentEnv.local(world, tasks) as env:
             run = Run(env, *configure("test", **settings))
             with mock.patch("agentenv_trl.recipe.run.load_policy", side_effect=WeightsWantedError):
                 with contextlib.suppress(WeightsWantedError):
@@ -253,3 +256,80 @@ def test_a_local_teacher_is_counted_alone_and_beside_the_student(card, plan, tmp
     card(*T4)
     with pytest.raises(SetupError, match=r"The teacher \S+8B does not fit"):
         taught_by("8B", teacher_weight=0)
+
+
+def rewriting(task, endpoint):
+    """Like smolagents, it writes each call into its history as text of its own."""
+    history = task.messages
+    while calls := ask(endpoint, history, tools=[ADD]).choices[0].message.tool_calls:
+        history += [{"role": "assistant", "content": calls[0].function.arguments}, {"role": "user", "content": "5"}]
+    return 0
+
+
+def forgetting(task, endpoint):
+    """It shows the model only the last call."""
+    history = task.messages
+    while calls := ask(endpoint, history, tools=[ADD]).choices[0].message.tool_calls:
+        history = [{"role": "user", "content": f"{task.prompt} You last tried {calls[0].function.arguments}."}]
+    return 0
+
+
+def titling(task, endpoint):
+    """Like opencode, it first asks for a title, and only then sends its long prompt."""
+    ask(endpoint, [{"role": "system", "content": "Give a title."}, *task.messages])
+    ask(endpoint, [{"role": "system", "content": "9" * 3000}, *task.messages])
+    return 0
+
+
+@pytest.mark.parametrize("context", [8192, 2**18])
+def test_an_agents_budget_is_the_rest_of_the_context_up_to_a_limit(card, plan, context):
+    card(*A100)
+    planned = plan(qwen("0.6B", max_position_embeddings=context), agent=with_openai)
+    budget = planned.config.max_completion_length
+    assert budget == 32_768 if context > 32_768 else context - 1000 < budget < context
+    assert (
+        f"{budget:,} of play." in planned.lines[0] and planned.config.vllm_max_model_length >= planned.length > budget
+    )
+    assert not any("segments" in line for line in planned.lines)
+
+
+def test_an_agents_budget_follows_the_context_on_a_cpu_too(plan):
+    assert plan(qwen("0.6B"), agent=with_openai, use_cpu=True).config.max_completion_length == 32_768
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"vllm_gpu_memory_utilization": 0.4}, {"vllm_enable_sleep_mode": False}, {"per_device_train_batch_size": 4}],
+)
+def test_an_agents_budget_makes_room_for_the_users_settings(card, plan, given):
+    card(*L4)
+    assert 2048 <= plan(qwen("1.7B"), agent=with_openai, **given).config.max_completion_length < 20_000
+
+
+def test_an_agent_keeps_a_budget_that_was_given(card, plan):
+    card(*A100)
+    assert plan(qwen("0.6B"), agent=with_openai, max_completion_length=768).config.max_completion_length == 768
+
+
+@pytest.mark.parametrize(
+    ("agent", "use_vllm", "segments", "copies_of_the_play", "least"),
+    [
+        (with_openai, True, 1, 1, 16_384),
+        (with_openai, False, 1, 1, 4096),
+        (titling, True, 2, 1.5, 8192),
+        (rewriting, True, 32, 2, 4096),
+        (forgetting, True, 32, 16, 768),
+    ],
+)
+def test_the_card_holds_an_agents_budget_with_all_its_segments(
+    card, plan, agent, use_vllm, segments, copies_of_the_play, least
+):
+    card(*L4)
+    planned = plan(qwen("1.7B"), agent=agent, use_vllm=use_vllm)
+    config, size = planned.config, count(qwen("1.7B"), planned)
+    budget = config.max_completion_length
+    assert any(f"may start {segments} segments" in line for line in planned.lines) == (segments > 1)
+    assert least <= budget <= 32_768 and (planned.length - budget > 3000) == (agent is titling)
+    beside = use_vllm * (not config.vllm_enable_sleep_mode) * config.vllm_gpu_memory_utilization * L4[0] * GIB
+    assert size.training(config.per_device_train_batch_size * budget * copies_of_the_play) + beside < L4[0] * GIB
+    assert use_vllm or size.generation(rollouts(config), planned.length) < L4[0] * GIB

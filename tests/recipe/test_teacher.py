@@ -239,6 +239,21 @@ def test_an_agent_is_taught_with_all_its_conversations(tmp_path, monkeypatch):
     assert contents == [["Say 2.", "2", "Say 80.", "80"], ["Say 8.", "8"]]
 
 
+def test_the_teacher_and_the_warm_start_get_an_agents_planned_budget(tiny, tmp_path, monkeypatch):
+    def stop_at_the_rows(games, tokenizer, template, vision, budget, context):
+        raise InterruptedError(budget)
+
+    monkeypatch.setattr(run_module, "sft_dataset", stop_at_the_rows)
+    env = AgentEnv.agent(with_helper, [Task(id="2", prompt="Say 2.")])
+    with chat_server(provider) as server, env:
+        settings = {"model_name_or_path": str(tiny), "teacher": url_of(server), "teacher_games": 1, "use_cpu": True}
+        with Run(env, *configure("test", output_dir=str(tmp_path), **settings)) as run:
+            with pytest.raises(InterruptedError) as stopped:
+                run.warm_start()
+            budget = run._plan().config.max_completion_length
+    assert stopped.value.args == (budget,) and games_in(server)[0]["max_tokens"] == budget > 768
+
+
 def test_a_local_teacher_with_other_tokens_plays_and_is_freed_before_the_student_loads(tiny, tmp_path, monkeypatch):
     with chat_server(lambda request: "7" if "messages" in request else provider(request)) as server:
         sevens = [{"question": f"Question {number}?", "answer": 7} for number in range(4)]

@@ -6,10 +6,11 @@ import math
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from agentenv_trl.agent.backend import AGENT_BUDGET
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.task import Task
 from agentenv_trl.data.files import HELD_OUT_SPLITS
@@ -31,6 +32,7 @@ from agentenv_trl.runs.trace_writer import TraceWriter, new_id
 __all__ = ["Evaluation", "evaluate"]
 
 _MAX_ROLLOUTS = 10_000_000
+_USUAL_BUDGET = 4096
 
 TasksById = dict[str, tuple[Suite, Task]]
 
@@ -48,7 +50,7 @@ def evaluate(
     retry_unscored: bool = False,
     allow_changes: bool = False,
     concurrency: int = 16,
-    max_completion_length: int = 4096,
+    max_completion_length: int | None = None,
     temperature: float = 1.0,
     top_p: float = 1.0,
     repetition_penalty: float = 1.0,
@@ -69,17 +71,19 @@ def evaluate(
         retry_unscored: On resuming, play another rollout for each unscored one.
         allow_changes: Resume although the world, the model or a setting has changed. The figures then say so.
         concurrency: Episodes at once. For a local model, this is the largest batch.
+        max_completion_length: Tokens for a whole episode. By default 4,096, or 32,768 if an agent plays.
     """
-    counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": max_completion_length}
+    budget = _USUAL_BUDGET if max_completion_length is None else max_completion_length
+    counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": budget}
     template = dict(chat_template_kwargs or {})
-    sampling = SamplingSettings(
-        max_completion_length, temperature, stop_at_tool_call, template, top_p, repetition_penalty
-    )
+    sampling = SamplingSettings(budget, temperature, stop_at_tool_call, template, top_p, repetition_penalty)
     _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
     path = None if output is None else Path(output).absolute()
     writer = None if path is None else TraceWriter(path / summaries.TRACES)
     with opened(source) as env:
+        if max_completion_length is None and any(suite.is_agent for suite in env.suites):
+            sampling = replace(sampling, max_completion_length=AGENT_BUDGET)
         split, by_id = _tasks(env, split, writer)
         chosen = dict(itertools.islice(by_id.items(), limit))
         if policy == "expert":

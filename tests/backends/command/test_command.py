@@ -15,9 +15,9 @@ import pytest
 from agentenv_trl import AgentEnv, Score, SetupError, Task, evaluate
 from agentenv_trl.backends.command import CommandBackend, CommandOptions
 from agentenv_trl.core.deadline import Deadline
-from agentenv_trl.runs.trace_reader import read_traces
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.kit.sandbox import SandboxWorld
+from agentenv_trl.runs.trace_reader import read_traces
 from tests.support.chat_server import chat_server
 from tests.support.images import base_image  # noqa: F401
 
