@@ -1,14 +1,16 @@
 """A conversation in tokens. Sampled tokens are kept as they are, and the chat template gives those between them."""
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.chat.messages import images_in, text_of, with_old_results_shortened
-from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.chat.tokens import Segment, Tokens, Tools
 from agentenv_trl.core.content import Messages, as_text
 from agentenv_trl.core.signatures import map_texts
 from agentenv_trl.rollout.loop import MAX_SHORTENINGS, SPARE_ROOM
+
+if TYPE_CHECKING:  # It loads TRL, which commands that only read an agent's history do without.
+    from agentenv_trl.chat.renderer import Renderer
 
 CUT = "is_cut"
 """Marks a reply in an agent's transcript that a limit on its tokens cut short."""
@@ -17,7 +19,7 @@ CUT = "is_cut"
 class SegmentBuilder:
     """`budget` covers the turns, results and user messages after the prompt. History that is read again is free."""
 
-    def __init__(self, renderer: Renderer, budget: float = math.inf, context_length: int | None = None) -> None:
+    def __init__(self, renderer: "Renderer", budget: float = math.inf, context_length: int | None = None) -> None:
         self.segments: list[Segment] = []
         self.messages_read = 0
         self._renderer, self.budget = renderer, budget
@@ -119,7 +121,7 @@ class Replay:
 
     def __init__(
         self,
-        renderer: Renderer,
+        renderer: "Renderer",
         budget: float = math.inf,
         context_length: int | None = None,
         old_result_chars: int | None = None,
@@ -174,6 +176,6 @@ class Replay:
         return min(tokens.budget, (self._context_length or math.inf) - tokens.segments[-1].length)
 
 
-def segments_of(renderer: Renderer, prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
+def segments_of(renderer: "Renderer", prompt: Messages, completion: Messages, tools: Tools) -> list[Segment]:
     """The tokens of one conversation, with no limit on their number."""
     return Replay(renderer).add(prompt, completion, tools)
