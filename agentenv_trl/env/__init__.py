@@ -202,6 +202,40 @@ class AgentEnv:
         return cls._of(backend, bundle.tasks, settings, bundle.stream)
 
     @classmethod
+    def verifiers(
+        cls,
+        taskset: str,
+        config: Mapping[str, Any] | None = None,
+        *,
+        eval_config: Mapping[str, Any] | None = None,
+        harness: str | Mapping[str, Any] | None = None,
+        runtime: str | Mapping[str, Any] | None = None,
+        env_config: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """An installed taskset of the package `verifiers`, which plays and scores it. The options are `agent`'s.
+
+        Args:
+            config: The taskset's settings.
+            eval_config: Those that differ for the held-out tasks, such as `{"split": "test"}`.
+            harness: The program that plays, as verifiers names it, or its whole table.
+            runtime: Where that runs. Without one, it runs on this machine, and may not run the model's code.
+            env_config: The rest of verifiers' `[env]` table.
+        """
+        from agentenv_trl.backends.verifiers import Taskset, VerifiersBackend
+
+        if not (isinstance(taskset, str) and taskset):
+            raise SetupError(f"Give the id of an installed taskset, such as 'gsm8k', not {taskset!r:.60}.")
+        for name, table in (("config", config), ("eval_config", eval_config), ("env_config", env_config)):
+            if not isinstance(table, Mapping | None):
+                raise SetupError(f"`{name}` takes a dict, or on a command line a JSON object, not {table!r:.60}.")
+        options = {"max_turns": AGENT_MAX_TURNS, "name": taskset.replace("/", "-")} | options
+        settings, checked = take_settings(options), checked_agent_options(options)
+        run = Taskset({**(env_config or {}), "taskset": {**(config or {}), "id": taskset}}, harness, runtime)
+        bundle = load_bundle(NoWorld, run.tasks(eval_config))
+        return cls._of(VerifiersBackend(run, checked, settings, bundle.tasks), bundle.tasks, settings, bundle.stream)
+
+    @classmethod
     def a2e(cls, url: str, tasks: TaskInput | None, **options: Any) -> Self:
         """Worlds on an A2E host, which has no tasks of its own."""
         from agentenv_trl.backends import a2e
@@ -246,12 +280,17 @@ class AgentEnv:
     @classmethod
     def mix(
         cls,
-        envs: Mapping[str, "AgentEnv"],
+        envs: Mapping[str, "AgentEnv"] | Sequence["AgentEnv"],
         weights: Mapping[str, float] | Sequence[float] | None = None,
         *,
         trace_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Several worlds in one run. `weights` are their shares of `dataset`. Closing the mix closes them all."""
+        """Several worlds in one run. `weights` are their shares of `dataset`. Closing the mix closes them all.
+
+        A dict gives each world its name. In a list, each keeps its own.
+        """
+        if not isinstance(envs, Mapping):
+            envs = _by_name(envs)
         if not envs:
             raise SetupError("A mix needs at least one environment: AgentEnv.mix({'name': env}).")
         writer = None if trace_dir is None else TraceWriter(Path(trace_dir))
@@ -351,6 +390,15 @@ class AgentEnv:
 
     def __repr__(self) -> str:
         return f"<AgentEnv {', '.join(suite.name for suite in self.suites)}: {len(self.tasks)} tasks>"
+
+
+def _by_name(envs: object) -> dict[str, AgentEnv]:
+    if not (isinstance(envs, Sequence) and all(isinstance(env, AgentEnv) for env in envs)):
+        raise SetupError(f"AgentEnv.mix takes a list of AgentEnvs, or a dict of them by name, not {envs!r:.80}.")
+    names = [env.suites[0].name for env in envs]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise SetupError(f"Two worlds are named {twice[0]!r}. Name them yourself: AgentEnv.mix({{'a': a, 'b': b}}).")
+    return dict(zip(names, envs, strict=True))
 
 
 def _suite(backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Any = None) -> Suite:

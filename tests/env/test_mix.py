@@ -39,3 +39,24 @@ def test_weights_are_shares_of_the_rows_and_no_task_is_lost(weights):
 def test_bad_weights(weights):
     with pytest.raises(SetupError, match=r"[wW]eight"), mix(weights) as env:
         _ = env.dataset
+
+
+def test_the_worlds_of_a_list_keep_their_own_names():
+    questions = AgentEnv.from_dataset([{"question": "1 + 1?", "answer": "2"}], reward="exact", name="Sums")
+    with AgentEnv.mix([AgentEnv.local(Counter, counter_tasks(3)), questions], weights=[1, 3]) as env:
+        worlds = collections.Counter(task_id.partition("/")[0] for task_id in env.dataset["task_id"])
+        assert worlds["Sums"] == 3 * worlds["Counter"] > 0
+        episode = env.episode("Counter/to-4")
+        episode.call("add", amount=4)
+        assert episode.result().reward == 1
+
+
+def test_a_list_that_cannot_be_mixed_says_what_to_pass():
+    with AgentEnv.local(Counter, counter_tasks(3)) as env:
+        with pytest.raises(SetupError, match="Two worlds are named 'Counter'"):
+            AgentEnv.mix([env, env])
+        for wrong in (env, ["wordle"], "wordle"):
+            with pytest.raises(SetupError, match="takes a list of AgentEnvs"):
+                AgentEnv.mix(wrong)
+        with pytest.raises(SetupError, match="at least one"):
+            AgentEnv.mix([])
