@@ -15,7 +15,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentenv_trl.agent.backend import AgentBackend
-from agentenv_trl.agent.chat_completions import Endpoint
+from agentenv_trl.agent.endpoint import Endpoint
 from agentenv_trl.core.errors import CrashError, SetupError
 from agentenv_trl.core.runtime import LoopThread
 from agentenv_trl.core.score import Score

@@ -63,6 +63,10 @@ class Backend:
         """Whether replies go to the world's `on_reply`. The model is then also offered the tool `end_turn`."""
         return bool(task.turns)
 
+    def has_solution(self, task: Task) -> bool:
+        """Whether the task brings its own solution and its own tests, so that no other task vouches for it."""
+        return False
+
     def has_own_end(self, task: Task) -> bool:
         """Whether the game ends by its own rules, so that a model which stops earlier has walked away."""
         return False

@@ -9,9 +9,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from agentenv_trl.agent.backend import AGENT_MAX_TURNS, AgentBackend, NoWorld
+from agentenv_trl.agent.backend import AGENT_MAX_TURNS, AgentBackend, AgentOptions, NoWorld
 from agentenv_trl.agent.endpoint import Endpoint
 from agentenv_trl.agent.episode import AgentSuite
+from agentenv_trl.backends.command import CommandBackend, CommandOptions, CommandSuite, ProgramSource
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.mcp.config import Servers
@@ -27,7 +28,7 @@ from agentenv_trl.data.tasks import load_tasks
 from agentenv_trl.env.catalog import Catalog, as_dataset, is_streaming
 from agentenv_trl.env.options import (
     Runner,
-    checked_agent_options,
+    checked_options,
     checked_settings,
     checked_weights,
     made,
@@ -36,6 +37,7 @@ from agentenv_trl.env.options import (
 )
 from agentenv_trl.env.sources import open_source
 from agentenv_trl.kit import graders
+from agentenv_trl.kit.sandbox import Sandbox
 from agentenv_trl.kit.user import SimulatedUser
 from agentenv_trl.rollout.by_hand import Play
 from agentenv_trl.rollout.suite import Suite
@@ -197,9 +199,48 @@ class AgentEnv:
             max_turns: The most requests that one run gets an answer to.
         """
         settings = take_settings(options := {"max_turns": AGENT_MAX_TURNS} | options)
-        checked, bundle = checked_agent_options(options), load_bundle(NoWorld, [] if tasks is None else tasks)
+        checked, bundle = checked_options(AgentOptions, options), load_bundle(NoWorld, [] if tasks is None else tasks)
         backend = AgentBackend(run, checked, settings, bundle.tasks)
         return cls._of(backend, bundle.tasks, settings, bundle.stream)
+
+    @classmethod
+    def command(
+        cls,
+        argv: ProgramSource,
+        tasks: TaskInput,
+        *,
+        score: Callable[[Task, Sandbox, str], Any],
+        sandbox: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Self:
+        """Any program as the agent, in a sandbox. `score(task, sandbox, reply)` judges what it has left there.
+
+        Args:
+            argv: A list, in which `{prompt}` is filled in; or `"mini-swe-agent"`, `"codex"` or `"opencode"`.
+            sandbox: The keywords of `Sandbox`, such as `image`.
+            env: Further variables for the program.
+            run_timeout: The seconds that one run may take, less its waits for the policy.
+        """
+        settings = take_settings(options := {"max_turns": AGENT_MAX_TURNS} | options)
+        checked, bundle = checked_options(CommandOptions, options), load_bundle(NoWorld, [] if tasks is None else tasks)
+        backend = CommandBackend.scored_by(score, argv, sandbox, checked, settings, bundle.tasks)
+        return cls._of(backend, bundle.tasks, settings, bundle.stream)
+
+    @classmethod
+    def harbor(cls, folder: str | os.PathLike[str], agent: ProgramSource | None = None, **options: Any) -> Self:
+        """Tasks in Harbor's format: one task's folder, or a folder of them. This builds their images.
+
+        Args:
+            agent: A program that plays them, with the options of `command`. Without one, the model gets `bash`.
+            exclude: Patterns for the ids of tasks to leave out. An id is a task's path from `folder`.
+            skip_unsupported: Leave out the tasks that need what we do not run, such as Docker Compose.
+            network: Give the model's commands the network that their task allows.
+            pass_env: The names of your environment variables that a task may ask for.
+            reward: One of the names in `reward.json`, or a dict of their weights.
+        """
+        from agentenv_trl.env.harbor import open_harbor
+
+        return cls._of(*open_harbor(folder, agent, options))
 
     @classmethod
     def verifiers(
@@ -230,7 +271,7 @@ class AgentEnv:
             if not isinstance(table, Mapping | None):
                 raise SetupError(f"`{name}` takes a dict, or on a command line a JSON object, not {table!r:.60}.")
         options = {"max_turns": AGENT_MAX_TURNS, "name": taskset.replace("/", "-")} | options
-        settings, checked = take_settings(options), checked_agent_options(options)
+        settings, checked = take_settings(options), checked_options(AgentOptions, options)
         run = Taskset({**(env_config or {}), "taskset": {**(config or {}), "id": taskset}}, harness, runtime)
         bundle = load_bundle(NoWorld, run.tasks(eval_config))
         return cls._of(VerifiersBackend(run, checked, settings, bundle.tasks), bundle.tasks, settings, bundle.stream)
@@ -403,4 +444,6 @@ def _by_name(envs: object) -> dict[str, AgentEnv]:
 
 def _suite(backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Any = None) -> Suite:
     writer = None if settings.trace_dir is None else TraceWriter(settings.trace_dir)
-    return (AgentSuite if isinstance(backend, AgentBackend) else Suite)(backend, tasks, settings, stream, writer)
+    kinds = ((CommandBackend, CommandSuite), (AgentBackend, AgentSuite), (Backend, Suite))
+    kind = next(suite for served, suite in kinds if isinstance(backend, served))
+    return kind(backend, tasks, settings, stream, writer)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
-from agentenv_trl.agent.backend import AgentOptions
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.kit.judge import Judge
-from agentenv_trl.utils.keywords import checked_keywords
+from agentenv_trl.utils.keywords import Model, checked_keywords
 from agentenv_trl.workers.proxy import ProxyBackend
 
 T = TypeVar("T")
@@ -32,8 +31,9 @@ def checked_settings(keywords: dict[str, Any]) -> Settings:
     return checked_keywords(Settings, keywords, unknown=_UNKNOWN, wrong=_WRONG)
 
 
-def checked_agent_options(keywords: dict[str, Any]) -> AgentOptions:
-    return checked_keywords(AgentOptions, keywords, unknown=_UNKNOWN, wrong=_WRONG, also_known=Settings.model_fields)
+def checked_options(kind: type[Model], keywords: dict[str, Any]) -> Model:
+    """The keywords that are left once `take_settings` has taken its own."""
+    return checked_keywords(kind, keywords, unknown=_UNKNOWN, wrong=_WRONG, also_known=Settings.model_fields)
 
 
 def take_settings(options: dict[str, Any]) -> Settings:

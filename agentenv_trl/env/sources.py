@@ -102,6 +102,7 @@ KINDS = (
     SourceKind("gymnasium:ID", "a Gymnasium environment", _by("gymnasium")),
     SourceKind("textarena:GAME", "a TextArena game", _by("textarena", brings_tasks=True)),
     SourceKind("reasoning-gym:NAME", "a dataset of reasoning-gym", _by("reasoning_gym", brings_tasks=True)),
+    SourceKind("harbor:FOLDER", "tasks in Harbor's format", _by("harbor", brings_tasks=True)),
     SourceKind("verifiers:NAME", "an installed taskset of verifiers", _by("verifiers", brings_tasks=True)),
     SourceKind("FILE.jsonl", "a table, also as JSON, CSV, TSV, YAML or Parquet", _open_table, names_table),
     SourceKind(

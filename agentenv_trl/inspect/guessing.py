@@ -29,7 +29,8 @@ from agentenv_trl.rollout.loop import Policy, calling
 
 _WORD = re.compile(r"\[[^\[\]\n]{1,24}\]|\w{1,24}")  # Text games show their moves in brackets.
 _SLOT = re.compile(rf'"{WORD_SLOT}\d+"')
-_PLAIN_WORDS = ("up", "down", "left", "yes", "no", "1", "apple", "house", "stone", "crane", "light", "garden")
+# To a shell, `yes` in lower case is a command that never ends.
+_PLAIN_WORDS = ("up", "down", "left", "Yes", "no", "1", "apple", "house", "stone", "crane", "light", "garden")
 _MAX_WORDS = 2000
 _TRIES_FOR_A_WORD = 20
 _EDGES: list[Any] = [

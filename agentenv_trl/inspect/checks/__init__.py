@@ -41,7 +41,7 @@ FOR_AGENTS: dict[str, Check] = {
     "determinism": agent.determinism,
     "splits": tasks.splits,
 }
-NAMES = (*QUICK, *THOROUGH, "requests", "crashes", "noise", "images", "template", "budget")
+NAMES = (*QUICK, *THOROUGH, "solutions", "requests", "crashes", "noise", "images", "template", "budget")
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,8 @@ def _checks_for(probe: Probe, renderer: Any, budget: int | None) -> Iterator[tup
             yield "template", partial(agent.template, renderer=renderer)
         return
     yield from (QUICK if probe.quick else QUICK | THOROUGH).items()
+    if not probe.quick and any(map(probe.suite.backend.has_solution, probe.suite.tasks.values())):
+        yield "solutions", rewards.solutions
     if model_checks.shown_images(probe):
         yield "images", partial(model_checks.images, renderer=renderer)
     if renderer is not None:

@@ -11,6 +11,7 @@ from agentenv_trl.core.outcome import Outcome
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.tools import Tool
 from agentenv_trl.inspect.checks.probe import NONSENSE, CannotJudgeError, Probe, Verdict, moves, spell, telling
+from agentenv_trl.runs.identity import listed
 
 _MAX_EDGES_OF_A_TOOL = 80
 
@@ -116,6 +117,31 @@ def expert(probe: Probe) -> Verdict:
         fix = "If these games are wins, say so with `Score(reward, solved=True)`: a bare reward counts from 1."
         return Verdict("warning", cause, fix)
     return Verdict("passed", f"The expert solved {solved} of {len(games)} tasks.")
+
+
+def solutions(probe: Probe) -> Verdict:
+    """Each of these tasks is a program of its own, so a sample would say little about the others."""
+    tasks, wrong, gaps = list(probe.suite.tasks.values()), list[str](), []
+    for task in tasks:
+        if (idle := probe.idle(task)).failure or idle.solved:
+            wrong.append(f"{task.id}: doing nothing {_result_of(idle)}")
+        elif probe.suite.backend.has_solution(task):
+            gaps.append((game := probe.expert(task), idle))
+            if game.failure or not game.solved:
+                wrong.append(f"{task.id}: its solution {_result_of(game)}")
+    if wrong:
+        cause = listed([f"{len(wrong)} of {len(tasks)} tasks are unsound.", *wrong], "\n    ", most=21)
+        fix = "Mend them, or leave them out with `exclude`. A solution that downloads something needs network=True."
+        return Verdict("failed", cause, fix)
+    means = (_mean(list(games)) for games in zip(*gaps, strict=True))
+    seen = "The solutions of all {} tasks earn {:g}, and doing nothing earns {:g}.".format(len(gaps), *means)
+    return Verdict("passed", seen + f" {len(tasks) - len(gaps)} more have no solution." * (len(gaps) < len(tasks)))
+
+
+def _result_of(game: Outcome) -> str:
+    if game.failure:
+        return f"gave {game.failure!s:.300}"
+    return f"earned {game.reward:g}." + f" The tests ended with {game.reason[-200:]!r}" * bool(game.reason)
 
 
 def signal(probe: Probe) -> Verdict:

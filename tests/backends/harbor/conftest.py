@@ -1,0 +1,1 @@
+from tests.support.images import base_image  # noqa: F401
