@@ -14,6 +14,7 @@ pytest_plugins = ["tests.support.real_vllm"]
 
 def pytest_addoption(parser):
     parser.addoption("--real-vllm", action="store_true", help="also run the tests under real vLLM (make test-vllm)")
+    parser.addoption("--programs", action="store_true", help="also train released agents (make test-programs)")
     parser.addoption("--colab", action="store_true", help="also install over Colab's packages (make test-colab)")
     parser.addoption("--browsers", action="store_true", help="fail if Chromium or Firefox is missing (.ci/run)")
     parser.addoption("--gpu", action="store_true", help="fail if the GPU test finds no GPU (make test-gpu)")

@@ -168,7 +168,7 @@ def test_output_keeps_its_start_and_its_end(sandbox):
         "import ctypes; ctypes.string_at(0)",
         "open('/proc/1/fd/1', 'w').write('{}\\n')",
         "os.chmod('/workspace', 0)",
-        "open('json.py', 'w').write('exit()'); os._exit(0)",
+        "open('ast.py', 'w').write('exit()'); os._exit(0)",
         "for _ in range(3000): os.mkdir('d'); os.chdir('d')",
         "while True:\n    try: os.fork()\n    except OSError: pass",
     ],

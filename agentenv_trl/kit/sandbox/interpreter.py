@@ -1,11 +1,10 @@
-"""Runs a sandbox's Python cells. It is passed as source, and an image's own Python may be as old as 3.7."""
+"""Runs a sandbox's Python cells. It is passed as source, and an image's own Python may be old and minimal."""
 
 import sys
 
-sys.path[:] = filter(None, sys.path)  # The model may have left a `json.py` in the current folder.
+sys.path[:] = filter(None, sys.path)  # The model may have left an `ast.py` in the current folder.
 
 import ast  # noqa: E402
-import json  # noqa: E402
 import linecache  # noqa: E402
 import os  # noqa: E402
 import traceback  # noqa: E402
@@ -21,7 +20,7 @@ def _interpret(code_from: int, status_to: int) -> None:
     del sys.argv[1:]
     with open(code_from) as requests:
         for number, line in enumerate(requests, 1):
-            status = _run_cell(json.loads(line), f"<call {number}>", vars(module))
+            status = _run_cell(ast.literal_eval(line), f"<call {number}>", vars(module))
             if os.getpid() != pid:  # The code has forked.
                 os._exit(status)
             os.write(status_to, bytes([status]))

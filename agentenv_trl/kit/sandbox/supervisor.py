@@ -244,7 +244,7 @@ class InitProcess:
         pid, file, status = self._interpreter
         self._signal_all(signal.SIGCONT)  # It must read while we write.
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(code), file=file, flush=True)
+            print(ascii(code), file=file, flush=True)
         return pid, status
 
     def _fork(self, run: Callable[[], object]) -> int:
