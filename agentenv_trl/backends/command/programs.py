@@ -22,6 +22,7 @@ _USUAL_VARIABLES = {
 }
 _A_DAY = 86_400
 """The policy answers a whole batch at once, so no client may give up on it."""
+_OPENCODE_WAITS = {"timeout": False, "headerTimeout": False, "chunkTimeout": _A_DAY * 1000}
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ PROGRAMS = {
                     "provider": {
                         "agentenv": {
                             "npm": "@ai-sdk/openai-compatible",
-                            "options": {"baseURL": "{base_url}", "apiKey": "{api_key}", "timeout": False},
+                            "options": {"baseURL": "{base_url}", "apiKey": "{api_key}", **_OPENCODE_WAITS},
                             "models": {"{model}": {"tool_call": True}},
                         }
                     },
