@@ -129,7 +129,8 @@ def test_all_that_is_written_counts(box, folder):
 
 
 def test_memory_is_limited(box):
-    assert box.bash("tail /dev/zero").cut_off == "memory"
+    output = box.bash("tail /dev/zero")
+    assert (output.cut_off, output.endswith("of memory. All its processes were ended.]")) == ("memory", True)
 
 
 def test_files_go_in_and_out(image, tmp_path):
@@ -266,7 +267,7 @@ def test_files_outlast_a_restart_and_a_ruined_image_is_the_models_doing(box):
     before = set(psutil.Process().children())
     box.bash("echo kept > kept")
     kill_first_process(before)
-    assert box.bash("cat kept; rm /bin/bash").endswith("\nkept")
+    assert box.bash("cat kept; rm /bin/bash") == "kept"
     kill_first_process(before)
     with pytest.raises(CrashError, match="cannot start again"):
         box.bash("true")

@@ -32,6 +32,7 @@ Network = bool | Sequence[str]
 _MB = 2**20
 _COPY_SECONDS = 600
 _NOT_FOUND = 127
+_ENDED = "All its processes were ended."
 _LOST = "All its processes were ended, and Python's variables are lost."
 _RESTARTED = "[Python was started anew before this call, and its variables are lost.]"
 _INTERPRETER = Path(__file__).with_name("interpreter.py").read_text(encoding="utf-8")
@@ -104,13 +105,14 @@ class Sandbox:
         self._process: SandboxProcess | None = None
         self._scratch: Path | None = None
         self._while_running, self._proxy = contextlib.ExitStack(), dict[str, str]()
-        self._is_closed = self._was_killed = self._has_run = False
+        self._is_closed = self._was_killed = self._has_run = self._has_used_python = False
         self.show(read_only or {})
         if folder is not None:
             before_removal(folder, self.close)
 
     def python(self, code: str) -> Output:
         """Run code as a notebook's cell: variables last between calls, and a last expression is printed."""
+        self._has_used_python = True
         argv = [python(), "-s"] if self.image is None else ["python3"]
         return self._call(code=code, argv=[*argv, "-u", "-c", _INTERPRETER])
 
@@ -319,11 +321,11 @@ class Sandbox:
             was_killed, self._was_killed = self._was_killed, False
         status, problem = answer["status"], answer["problem"]
         note = (
-            f"[{self._wording(problem, seconds)} {_LOST}]"
+            f"[{self._wording(problem, seconds)} {_LOST if self._has_used_python else _ENDED}]"
             if problem
             else f"[exit status {status}]" * bool(status and "code" not in call)
         )
-        restart = _RESTARTED if was_killed or answer.get("restarted") else ""
+        restart = _RESTARTED if self._has_used_python and (was_killed or answer.get("restarted")) else ""
         output = Output("\n".join(filter(None, (restart, answer["text"].removesuffix("\n"), note))))
         output.status, output.cut_off, output.files = status, problem, {}
         return output

@@ -23,7 +23,12 @@ def _only_on_request(request):
 
 @pytest.fixture(scope="module")
 def folder(base_image, tmp_path_factory):  # noqa: F811
-    return write_our_tasks(tmp_path_factory.mktemp("tasks"), variants=1)
+    """Two steps play two tasks, so we build no more."""
+    every, two = write_our_tasks(tmp_path_factory.mktemp("all"), variants=4), tmp_path_factory.mktemp("two")
+    tasks = sorted((every / "train").iterdir())
+    for task in (tasks[0], tasks[-1]):
+        task.rename(two / task.name)
+    return two
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +47,8 @@ def test_it_plays_our_tasks_and_trains_for_two_steps(program, folder, tokenizer)
 
     def script(view):
         """One rollout of each group runs the task's solution, and the other does nothing."""
+        if view.text.endswith("</tool_call>"):  # An agent's turn may have further calls.
+            return ""
         if view.turn:
             return SUBMIT if program == "mini-swe-agent" else "Done."
         (task,) = (each for each in env.tasks.values() if each.prompt.strip() in view.text)
@@ -49,7 +56,7 @@ def test_it_plays_our_tasks_and_trains_for_two_steps(program, folder, tokenizer)
         return call(tool, **{argument: "true" if view.row % 2 else solution})
 
     with AgentEnv.harbor(folder, agent=program) as env:
-        run = train(env, script, path="eager", tokenizer=tokenizer, rollouts=2, steps=2)
+        run = train(env, script, path="eager", tokenizer=tokenizer, rollouts=2, steps=2, max_completion_length=2048)
     assert run.rewards == [1, 0, 1, 0]
     assert dict(env.counts) == {"episodes": 4}
     assert all(entry["grad_norm"] > 0 for entry in run.trainer.state.log_history[:2])
