@@ -95,9 +95,9 @@ def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, Rollouts]:
 
 def _measure_agent(suite: Suite, renderer: Any) -> tuple[list[tuple[Messages, Any]], Segments]:
     """Its prompts and segments show only when it runs. If more calls mean more segments, each turn may start one."""
-    probe = AgentProbe(suite, quick=True)
+    probe = AgentProbe(suite, quick=False)
     with probe.quiet():
-        with_calls, without = probe.runs
+        with_calls, without = runs = probe.both_runs(probe.tasks(1)[0])
 
     def segments(run: AgentOutcome) -> int:
         replay = Replay(renderer, is_agents=True)
@@ -105,7 +105,7 @@ def _measure_agent(suite: Suite, renderer: Any) -> tuple[list[tuple[Messages, An
 
     usual = segments(without)
     most = (suite.settings.max_turns or AGENT_MAX_TURNS) if segments(with_calls) > usual else usual
-    pairs = (pair for run in probe.runs for pair in itertools.pairwise(each.prompt for each in run.conversations))
+    pairs = (pair for run in runs for pair in itertools.pairwise(each.prompt for each in run.conversations))
     return without.openings, Segments(most, all(later[: len(earlier)] == earlier for earlier, later in pairs))
 
 

@@ -306,6 +306,11 @@ def test_an_agents_budget_makes_room_for_the_users_settings(card, plan, given):
     assert 2048 <= plan(qwen("1.7B"), agent=with_openai, **given).config.max_completion_length < 20_000
 
 
+def test_an_agent_is_measured_however_long_it_takes(plan, monkeypatch):
+    monkeypatch.setattr("agentenv_trl.inspect.checks.probe.QUICK_SECONDS", 0)
+    assert "may start 2 segments" in plan(qwen("0.6B"), agent=titling, use_cpu=True).lines[1]
+
+
 def test_an_agent_keeps_a_budget_that_was_given(card, plan):
     card(*A100)
     assert plan(qwen("0.6B"), agent=with_openai, max_completion_length=768).config.max_completion_length == 768

@@ -25,11 +25,15 @@ class AgentProbe(Probe):
             playing = runtime.submit(play(episode, RandomPolicy(episode.tools, random.Random(task.id), calls)))
             return cast(AgentOutcome, self.wait(playing).outcome)
 
+    def both_runs(self, task: Task) -> tuple[AgentOutcome, AgentOutcome]:
+        """One with calls, and one without."""
+        return self.run(task, _CALLS), self.run(task, 0)
+
     @cached_property
     def runs(self) -> list[AgentOutcome]:
         """Every other run gets plain replies alone."""
         tasks = self.tasks(1 if self.quick else 4)
-        return [self.run(task, calls) for task in tasks for calls in (_CALLS, 0)]
+        return [run for task in tasks for run in self.both_runs(task)]
 
     @cached_property
     def scored_runs(self) -> list[AgentOutcome]:
