@@ -16,7 +16,8 @@ from pathlib import Path
 from agentenv_trl import AgentEnv
 from agentenv_trl.recipe import Options, Run, parse_command_line
 
-SIZES = {"warm_start_games": 256, "warm_start_steps": 40, "eval_games": 80, "base_games": 20}
+# A task has one solution, so more games than tasks would teach nothing more.
+SIZES = {"warm_start_games": 180, "eval_games": 80, "base_games": 20}
 
 
 @dataclass

@@ -60,6 +60,13 @@ def test_a_separate_verifier_gets_neither_the_models_programs_nor_its_links(tmp_
     assert (outcome.reward, outcome.failure) == (0, None)
 
 
+@pytest.mark.parametrize("damage", ["for i in $(seq 9); do truncate -s 3M $i; done", "cd /; rm -r app; echo > app"])
+def test_artifacts_that_cannot_be_moved_are_a_loss_and_never_unscored(tmp_path, damage):
+    with AgentEnv.harbor(write_task(tmp_path, SEPARATE.replace("[verifier]", "storage_mb = 4\n[verifier]"))) as env:
+        outcome = play(env, damage)
+    assert (outcome.reward, outcome.fault) == (0, None)
+
+
 def test_tests_reach_a_server_that_the_model_left_running(tmp_path):
     test = TEST.replace("cat /app/out", "wget -Y off -qO- http://127.0.0.1:8000/word")
     with AgentEnv.harbor(write_task(tmp_path, files={"tests/test.sh": test})) as env:
