@@ -75,6 +75,8 @@ def _collate_with_images(collate: Any, vision: Vision, rows: list[dict[str, Any]
 
 def supervise(load: Callable[[], tuple[Any, Any]], dataset: Any, options: Options, config: Any, save_to: Path) -> float:
     """Train the model and tokenizer that `load` gives on `dataset`, save to `save_to`, and return the last loss."""
+    from agentenv_trl.trl.supervised import WarmStartTrainer  # This imports vLLM, so it comes late.
+
     with tempfile.TemporaryDirectory() as unused:
         shared = ("seed", "use_cpu", "bf16", "fp16", CHECKPOINTING, "pad_to_multiple_of", "disable_tqdm")
         arguments = SFTConfig(
@@ -89,10 +91,12 @@ def supervise(load: Callable[[], tuple[Any, Any]], dataset: Any, options: Option
             **{name: getattr(config, name) for name in shared},
             **sharding_of(config),
         )
-        arguments.remove_unused_columns = IMAGES not in dataset.column_names
+        has_images = IMAGES in dataset.column_names
+        arguments.remove_unused_columns = not has_images
+        kind = WarmStartTrainer if options.fast_learning and not has_images else SFTTrainer
         model, tokenizer = load()  # ZeRO-3 shards it by the settings that were made last.
-        trainer = SFTTrainer(model, placed(arguments), train_dataset=dataset, processing_class=tokenizer)
-        if IMAGES in dataset.column_names:
+        trainer = kind(model, placed(arguments), train_dataset=dataset, processing_class=tokenizer)
+        if has_images:
             trainer.data_collator = partial(
                 _collate_with_images, trainer.data_collator, Vision(tokenizer, model.config)
             )

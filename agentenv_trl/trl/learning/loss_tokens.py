@@ -13,7 +13,7 @@ import torch
 
 from agentenv_trl.chat.models import evaluation_mode
 from agentenv_trl.modeling.mixing import TokenMixers
-from agentenv_trl.trl.adapter import TokenScores, TRLScorer, score_targets
+from agentenv_trl.trl.adapter import TokenScores, score_targets
 from agentenv_trl.trl.distributed import is_sharded, on_any_rank
 from agentenv_trl.trl.learning.prefix_tree import PrefixTree
 from agentenv_trl.trl.learning.regrouping import why_batches_matter
@@ -135,7 +135,7 @@ class LossTokenScorer:
         ones = torch.ones(1, 3, dtype=torch.long, device=self._accelerator.device)
         return self.score(model, ones, ones, 1, loss_mask=ones[:, :1])[0].sum() * 0
 
-    def why_wrong(self, model: Any, trl_scorer: TRLScorer) -> str | None:
+    def why_wrong(self, model: Any, trl_scorer: Callable[..., TokenScores]) -> str | None:
         """Score a few rows beside TRL's own way, and say what went wrong."""
 
         def ours(input_ids: Any, attention_mask: Any, mask: Any) -> Any:
@@ -209,7 +209,7 @@ def _selecting(sources: torch.Tensor, occurrences: torch.Tensor | None = None) -
 
 
 def choose_scorer(
-    trainer: Any, trl_scorer: TRLScorer, override: str | None, say: Callable[[str], None]
+    trainer: Any, trl_scorer: Callable[..., TokenScores], override: str | None, say: Callable[[str], None]
 ) -> LossTokenScorer | None:
     """The fastest scorer that gives TRL's gradient. Every rank must call this, and gets the same answer.
 
