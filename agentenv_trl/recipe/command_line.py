@@ -23,6 +23,8 @@ _EPILOG = """
 Every flag of TRL's GRPOConfig works too, such as --max_steps (or --max-steps);
 --help-all lists all flags. --config FILE takes any of these settings as YAML."""
 _ONLY_IN_LONG_HELP = ("lora_r", "warm_start_learning_rate", "vllm_fallback", "sampler", "fast_learning")
+# TRL's parser wants a value after a switch whose default is None, such as --bf16.
+_SWITCHES = {f"--{each.name}" for each in dataclasses.fields(GRPOConfig) if each.type == bool | None}
 
 
 class _RecipeParser(FlagParser, TrlParser):  # type: ignore[misc]
@@ -32,6 +34,8 @@ class _RecipeParser(FlagParser, TrlParser):  # type: ignore[misc]
         # These flags take one value each time, so that SOURCE may follow them.
         if names[0] in ("--option", "--tasks", "--report_to"):
             keywords |= {"action": "append", "nargs": None}
+        if names[0] in _SWITCHES:
+            keywords |= {"nargs": "?", "const": True}
         return super().add_argument(*names, **keywords)
 
 

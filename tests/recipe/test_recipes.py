@@ -146,6 +146,12 @@ def test_an_unknown_setting_gets_the_nearest_name(tmp_path, capsys):
     assert "Did you mean 'max_steps'" in capsys.readouterr().err
 
 
+def test_a_switch_needs_no_value(tmp_path):
+    flags = ["--bf16", "--use_cpu", "--output_dir", str(tmp_path), "--fast_learning", "false"]
+    options, config = parse_command_line("x", Options, argv=flags)
+    assert (config.bf16, options.fast_learning) == (True, False)
+
+
 @pytest.mark.parametrize(("major", "gigabytes", "precision", "batch"), [(7, 15, "fp16", 4), (9, 80, "bf16", 16)])
 def test_defaults_for_a_t4_and_a_larger_gpu(monkeypatch, major, gigabytes, precision, batch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
