@@ -13,6 +13,8 @@ from tests.support.training import make_trainer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOLDER = Path(__file__).parents[1] / "outputs/benchmarks/smollm2"
 TURNS, ROLLOUTS, GROUP = 6, 16, 8
+HAS_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+"""Whether this CPU has instructions for bf16. Without them, bf16 is slower than float32."""
 
 
 class Aimless(Wordle):

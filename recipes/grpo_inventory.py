@@ -13,15 +13,15 @@ from agentenv_trl.recipe import Options, Run, parse_command_line
 SIZES = {
     "base_games": 128,
     "warm_start_steps": 40,
-    "warm_start_batch_size": 2,
+    "warm_start_batch_size": 4,
     "eval_games": 256,
     "per_device_eval_batch_size": 64,
     "num_generations": 8,
     "per_device_train_batch_size": 32,
     "gradient_accumulation_steps": 1,
-    "max_completion_length": 160,
+    "max_completion_length": 192,
     "learning_rate": 2e-4,
-    "max_steps": 50,
+    "max_steps": 20,
     "logging_steps": 5,
 }
 

@@ -24,7 +24,7 @@ class Inventory(World):
     needs_reply = True
 
     def __init__(self, expert_lapses: float = 0.0) -> None:
-        """`expert_lapses` is how often the expert ignores the question, which leaves GRPO something to learn."""
+        """`expert_lapses` is how often the expert gives any field, which leaves GRPO something to learn."""
         self.expert_lapses = expert_lapses
 
     @classmethod
@@ -64,12 +64,13 @@ class Inventory(World):
     async def score(self, reply: str) -> Score:
         is_right = re.findall(r"\d+", reply) == [str(self.records[self.machines[self.hops]][self.field])]
         looked_up = [call.arguments.get("machine") for call in self.calls if not call.mistake]
-        return Score(float(is_right), metrics={"found_the_record": self.machines[self.hops] in looked_up})
+        metrics = {"found_the_record": self.machines[self.hops] in looked_up}
+        return Score(float(is_right), metrics=metrics | ({"solved_with_two_look_ups": is_right} if self.hops else {}))
 
     def expert(self, rng: random.Random) -> Generator[Move, str, None]:
-        field, hops = self.field, self.hops
-        if rng.random() < self.expert_lapses:
-            field, hops = rng.choice(FIELDS), rng.randrange(min(len(_QUESTIONS), len(self.machines)))
-        for machine in self.machines[: hops + 1]:
+        # It never errs in the number of look-ups. A model that chose that at random would soon make only one, since
+        # such games are easier to win. No rollout could then win a question that needs two, so none would teach it.
+        field = rng.choice(FIELDS) if rng.random() < self.expert_lapses else self.field
+        for machine in self.machines[: self.hops + 1]:
             yield "look_up", {"machine": machine}
-        yield f"{field} {self.records[self.machines[hops]][field]}"
+        yield f"{field} {self.records[self.machines[self.hops]][field]}"

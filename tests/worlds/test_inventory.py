@@ -15,7 +15,8 @@ def test_only_the_right_number_alone_earns(reply, reward):
         turn = episode.next_turn()
         assert turn.call("look_up", machine="ant").endswith("backup bee")
         turn.end(reply.format(**dict(part.split() for part in turn.call("look_up", machine="bee").split(", "))))
-        assert (episode.result().reward, episode.result().metrics) == (reward, {"found_the_record": 1})
+        metrics = {"found_the_record": 1, "solved_with_two_look_ups": reward}
+        assert (episode.result().reward, episode.result().metrics) == (reward, metrics)
 
 
 def test_the_splits_share_no_machine():
