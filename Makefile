@@ -6,7 +6,7 @@ PIP = -m pip install --disable-pip-version-check
 NEW_VENV = $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed: make PYTHON=python3.11")' \
 	&& $(PYTHON) -m venv
 
-.PHONY: train test test-slow test-sharded test-all lint benchmarks test-mcp2 test-vllm test-gpu test-colab
+.PHONY: train test test-slow test-sharded test-all lint benchmarks test-mcp2 test-programs test-verifiers test-vllm test-gpu test-colab
 
 train: $(TRAIN_VENV)/installed
 	$(TRAIN_VENV)/bin/accelerate launch recipes/grpo_wordle.py $(ARGS)
@@ -30,6 +30,16 @@ test-all: test test-slow test-sharded
 test-mcp2: $(VENV)/installed-dev
 	$(VENV)/bin/python $(PIP) --quiet --upgrade --target .venv-mcp2 mcp==2.4.1
 	PYTHONPATH=.venv-mcp2 $(VENV)/bin/python -m pytest tests/backends/mcp/test_protocol.py $(ARGS)
+
+test-programs: $(VENV)/installed-dev .venv-programs/installed
+	PATH="$$PATH:$(CURDIR)/.venv-programs/mini/bin:$(CURDIR)/.venv-programs/node_modules/.bin" \
+		$(VENV)/bin/python -m pytest tests/backends/command/test_released.py --programs $(ARGS)
+
+# verifiers needs a newer `mcp` and an older `openai` than the other tests.
+test-verifiers: $(VENV)/installed-dev
+	$(VENV)/bin/python $(PIP) --quiet --upgrade --target .venv-verifiers verifiers==0.4.1.dev86 uv
+	PATH="$(CURDIR)/.venv-verifiers/bin:$$PATH" PYTHONPATH=$(CURDIR)/.venv-verifiers \
+		$(VENV)/bin/python -m pytest tests/backends/test_verifiers.py $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff check .
@@ -85,6 +95,14 @@ $(VENV)/installed-dev: $(VENV)/installed
 	$(NEW_VENV) .venv-mcp-servers
 	.venv-mcp-servers/bin/python $(PIP) mcp==1.30.0 mcp-server-git==2026.10.10 mcp-server-sqlite==2025.4.25
 	! command -v npm >/dev/null || npm install --prefix .venv-mcp-servers @modelcontextprotocol/server-filesystem@2026.8.31
+	touch $@
+
+# The link is all that opencode's install script would make, so none of their code has to run outside the sandbox.
+.venv-programs/installed:
+	$(NEW_VENV) .venv-programs/mini
+	.venv-programs/mini/bin/python $(PIP) mini-swe-agent==2.4.6
+	npm install --prefix .venv-programs --no-audit --no-fund --ignore-scripts @openai/codex@0.177.4 opencode-ai@1.19.5
+	ln -f .venv-programs/node_modules/opencode-linux-x64/bin/opencode .venv-programs/node_modules/opencode-ai/bin/opencode.exe
 	touch $@
 
 # vLLM chooses its own torch, and cannot share an environment with the `serve` extra.
