@@ -26,7 +26,7 @@ from benchmarks.learning_step import apart
 from benchmarks.smollm import FOLDER, HAS_BF16, MODEL
 
 ROOT = Path(__file__).parents[1]
-INVENTORY_FLAGS = "--teacher_games 256 --warm_start_steps 60 --max_steps 5"
+INVENTORY_FLAGS = "--teacher_games 256 --warm_start_steps 80 --max_steps 10 --base_games 0"
 TABLE_FLAGS = (
     "-o tools=benchmarks/directory.py:search -o reward=exact --teacher_games 96 --warm_start_batch_size 4 "
     "--warm_start_steps 24 --base_games 100 --eval_games 100 --per_device_eval_batch_size 50 --max_completion_length 96"
@@ -63,7 +63,7 @@ def solve_rate(evaluation):
 
 def inventory(folder):
     command = ["recipes/grpo_inventory.py", *INVENTORY_FLAGS.split()]
-    seconds, summary = train(command, teacher_for(Inventory, 80), folder)
+    seconds, summary = train(command, teacher_for(Inventory, 170), folder)
     overall, harder = (summary["after"][name] for name in ("solve_rate", "world/solved_with_two_look_ups"))
     return [
         report("inventory: the whole command", f"{seconds:.0f} s", "<= 3600 s", seconds <= 3600),
@@ -88,7 +88,8 @@ def main(*names):
     print(f"{torch.get_num_threads()} threads, {'bf16' if HAS_BF16 else 'float32'}", flush=True)
     parts = [part for part in (inventory, table) if not names or part.__name__ in names]
     with tempfile.TemporaryDirectory() as scratch:
-        return all([met for part in parts for met in part(Path(scratch, part.__name__))])
+        met = [all(part(Path(scratch, part.__name__))) for part in parts]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -24,12 +24,8 @@ def one_step(kind, family, games, folder, **settings):
     config = SFTConfig(folder, max_steps=1, max_length=None, use_cpu=True, bf16=False, save_strategy="no", **settings)
     trainer = kind(tiny(family, len(tokenizer)), config, train_dataset=games, processing_class=tokenizer)
     trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: tokens.append(ids[0].numel()))
-    gradients = gradients_of(trainer).steps
-    return (
-        trainer.state.log_history[-1]["train_loss"],
-        torch.cat([each.flatten() for each in gradients[0].values()]),
-        tokens[-1],
-    )
+    gradient = torch.cat([each.flatten() for each in gradients_of(trainer).steps[0].values()])
+    return trainer.state.log_history[-1]["train_loss"], gradient, tokens[-1]
 
 
 @pytest.mark.parametrize(
