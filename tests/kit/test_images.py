@@ -154,6 +154,20 @@ def test_a_download_keeps_only_plain_files_and_links_among_them(box, tmp_path):
     assert (tmp_path / "app/data.txt").stat().st_mode & 0o7777 == 0o755
 
 
+def test_a_downloaded_link_cannot_lead_to_a_neighbour_of_the_copy(box, tmp_path):
+    box.bash("ln -s ../tests/word a; ln -s ../../tests old/b; ln -s . here; ln -s here/../tests c; ln -s ../here old/d")
+    box.download("/app", tmp_path)
+    assert sorted(each.name for each in tmp_path.rglob("*") if each.is_symlink()) == ["d", "here"]
+
+
+@pytest.mark.parametrize("copy", ["ln a $n", "truncate -s 3M $n"])
+def test_a_download_writes_no_more_than_the_disk_limit(box, tmp_path, copy):
+    assert box.bash(f"truncate -s 3M a; for n in 1 2 3 4; do {copy}; done").status == 0
+    with pytest.raises(CrashError, match="larger than the sandbox's `disk` of 8 MB"):
+        box.download("/app", tmp_path)
+    assert sum(each.stat().st_size for each in tmp_path.rglob("*")) <= 8 * MB
+
+
 @pytest.mark.parametrize(
     "forgery",
     [

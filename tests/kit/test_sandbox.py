@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -112,6 +113,13 @@ def test_a_call_is_cut_off(workspace, code, isolated):
         output = sandbox.python(code)
         assert (output.status, "took more than 0.5 s" in output) == (None, True)
         assert "took more than" in sandbox.bash("trap '' TERM; sleep 999")
+
+
+def test_a_call_is_charged_its_time_but_not_its_waits_for_a_core(sandbox):
+    assert sandbox.run("sleep 999", timeout=0.2).seconds > 0.2
+    core, started = min(os.sched_getaffinity(0)), time.monotonic()
+    output = sandbox.bash(f"for n in 1 2 3 4; do taskset -c {core} timeout 1 yes > /dev/null & done; wait")
+    assert 1 / 5 <= output.seconds < time.monotonic() - started - 0.2
 
 
 def test_memory_is_limited_for_one_process_and_for_all(sandbox):

@@ -23,7 +23,7 @@ from agentenv_trl.kit.sandbox.images import ImageSource, image_of
 from agentenv_trl.kit.sandbox.layout import WORKSPACE, Layout, Mount, python
 from agentenv_trl.kit.sandbox.network import forwarding, proxying
 from agentenv_trl.kit.sandbox.process import SandboxProcess, start_process
-from agentenv_trl.kit.sandbox.transfer import extract, pack
+from agentenv_trl.kit.sandbox.transfer import extract, pack, too_large
 from agentenv_trl.kit.workspace import StrPath, Workspace
 from agentenv_trl.utils.keywords import checked_keywords
 
@@ -31,7 +31,7 @@ Network = bool | Sequence[str]
 
 _MB = 2**20
 _COPY_SECONDS = 600
-_NOT_FOUND = 127
+_NOT_FOUND, _FILE_TOO_LARGE = 127, 153
 _ENDED = "All its processes were ended."
 _LOST = "All its processes were ended, and Python's variables are lost."
 _RESTARTED = "[Python was started anew before this call, and its variables are lost.]"
@@ -55,6 +55,8 @@ class Output(str):
     status: int | None
     cut_off: str
     """Why: `timeout`, `memory`, `disk`, `interrupted`, `interpreter` or `sandbox`. Otherwise it is empty."""
+    seconds: float
+    """The time that counted towards `timeout`, which leaves out waits for a core."""
     files: dict[str, bytes]
     """What `verify` found among its results."""
 
@@ -166,12 +168,14 @@ class Sandbox:
                 raise OSError(f"Cannot copy {source} to {path} in the sandbox. {output}")
 
     def download(self, path: str, folder: StrPath) -> bool:
-        """Copy a file or a folder of the image into `folder`, if it exists. Links that lead elsewhere are left out."""
+        """Copy a file or a folder of the image into `folder`, if it exists. Links that lead out of it are left out."""
         with self._staging() as staged, open(staged / "archive", "w+b") as archive:
-            if (output := self._copy(staged, _inside(path))).status not in (0, _NOT_FOUND):
+            if (output := self._copy(staged, _inside(path))).status == _FILE_TOO_LARGE:
+                raise too_large(self.limits.disk)
+            if output.status not in (0, _NOT_FOUND):
                 raise OSError(f"Cannot copy {path} out of the sandbox. {output}")
             if output.status == 0:
-                extract(archive, Path(folder))
+                extract(archive, Path(folder), self.limits.disk)
             return output.status == 0
 
     def show(self, paths: Mapping[str, StrPath]) -> None:
@@ -317,7 +321,7 @@ class Sandbox:
             variables, folder = self.env | proxy | _variables(env), posixpath.join(self.workdir, cwd or "")
             if (answer := process.ask("call", timeout=seconds, env=variables, cwd=folder, **call)) is None:
                 self._stop()
-                answer = {"text": "", "status": None, "problem": "sandbox"}
+                answer = {"text": "", "status": None, "problem": "sandbox", "seconds": seconds}
             was_killed, self._was_killed = self._was_killed, False
         status, problem = answer["status"], answer["problem"]
         note = (
@@ -327,7 +331,7 @@ class Sandbox:
         )
         restart = _RESTARTED if self._has_used_python and (was_killed or answer.get("restarted")) else ""
         output = Output("\n".join(filter(None, (restart, answer["text"].removesuffix("\n"), note))))
-        output.status, output.cut_off, output.files = status, problem, {}
+        output.status, output.cut_off, output.seconds, output.files = status, problem, answer["seconds"], {}
         return output
 
     def _wording(self, problem: str, seconds: float) -> str:

@@ -81,6 +81,8 @@ class InitProcess:
         signal.set_wakeup_fd(waking, warn_on_full_buffer=False)
         self._disk_allowed = self._disk_used() + limits["disk"]
         self._is_full = False
+        self._seconds = 0.0
+        """What the latest call has been charged."""
 
     def serve(self) -> None:
         answerers: dict[str, Callable[..., object]] = {"call": self._call, "listen": self._listen, "end": self._end_all}
@@ -101,7 +103,7 @@ class InitProcess:
 
     def _call(self, timeout: float, **call: "Any") -> dict[str, object]:
         output, status, problem = ClippedOutput(self._limits["max_output"]), None, ""
-        used = self._disk_used()
+        used, self._seconds = self._disk_used(), 0.0
         self._reap()
         # A sandbox that is over its limit takes no more data, but a call can still delete some.
         was_full, self._is_full = self._is_full, used >= self._disk_allowed
@@ -132,7 +134,8 @@ class InitProcess:
         if printed != self._printed:
             os.close(printed)
             os.close(printing)
-        return {"text": str(output), "status": status, "problem": problem, "restarted": has_lost_variables}
+        answer = {"text": str(output), "status": status, "problem": problem, "seconds": self._seconds}
+        return answer | {"restarted": has_lost_variables}
 
     def _watch(
         self, pid: int, ended: int | None, printed: int, output: ClippedOutput, timeout: float, disk: float
@@ -143,6 +146,11 @@ class InitProcess:
             watched = {0, printed, self._printed, self._child_ended, *([] if ended is None else [ended])}
             ready = select.select(watched, [], [], WATCH_SECONDS)[0]
             output.add(_read(printed))
+            if is_measured := (now := time.monotonic()) - last >= WATCH_SECONDS:
+                memory, later = self._measure()
+                queued += max((delay - delays.get(each, 0) for each, delay in later.items()), default=0)
+                last, delays = now, later
+            self._seconds = max(now - started - queued, (now - started) / PATIENCE)
             if 0 in ready:  # During a call, the trainer either interrupts it with an empty line, or has ended.
                 raise LimitError("interrupted") if os.read(0, 1) else SystemExit
             if printed != self._printed:  # A server would block on a full pipe.
@@ -156,11 +164,8 @@ class InitProcess:
                 raise LimitError("interpreter")
             if pid in self._statuses:
                 return self._statuses.pop(pid)
-            if (now := time.monotonic()) - last >= WATCH_SECONDS:
-                memory, later = self._measure()
-                queued += max((delay - delays.get(each, 0) for each, delay in later.items()), default=0)
-                last, delays = now, later
-                if now - started - queued > timeout or now - started > PATIENCE * timeout:
+            if is_measured:
+                if self._seconds > timeout:
                     raise LimitError("timeout")
                 if memory > self._limits["memory"]:
                     raise LimitError("memory")
