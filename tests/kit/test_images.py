@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
@@ -208,11 +209,29 @@ def test_only_the_call_that_is_given_a_network_has_one(box, tests, server):
     assert "private host" in box.run(fetch, network=True)
 
 
+def test_private_hosts_can_be_named_apart_from_the_network(image, server):
+    fetch = f"wget -qO- http://127.0.0.1:{server}/a"
+    with Sandbox(image=image, network=["127.0.0.1"], private_hosts=()) as box:
+        assert ["private host" in box.run(fetch, network=each) for each in (None, ["127.0.0.1"])] == [True, True]
+    with Sandbox(image=image, network=True, private_hosts=["127.0.0.1"]) as box:
+        assert box.bash(fetch).startswith("GET /a ")
+
+
 def test_the_network_goes_through_this_machines_own_proxy(image, server, monkeypatch):
+    look_up = socket.getaddrinfo
+
+    def knows_one_name(host, *rest):
+        if host == "packages.example":
+            raise socket.gaierror
+        return look_up("127.0.0.1", *rest)
+
+    monkeypatch.setattr(socket, "getaddrinfo", knows_one_name)
     monkeypatch.setenv("http_proxy", f"http://me:secret@127.0.0.1:{server}")
     with Sandbox(image=image, network=True) as box:
         output = box.bash("wget -qO- http://packages.example/a")
         assert "secret" not in box.bash("env")
+        assert "private host" in box.bash("wget -qO- http://db.example/a")
+        assert box.run("wget -qO- http://db.example/a", network=["db.example"]).startswith("GET http://db.example/a")
     assert (output.splitlines()[0], "bWU6c2VjcmV0" in output) == ("GET http://packages.example/a HTTP/1.1", True)
 
 
@@ -245,10 +264,34 @@ def test_either_builder_builds_and_names_a_failed_step(builder, tmp_path, monkey
         assert (named.bash("pwd"), good.bash("echo $GREETING; cat data.txt")) == ("/", "a=b c\ndata")
 
 
+@pytest.mark.parametrize("builder", ["podman", "buildah"])
+@pytest.mark.parametrize(("own_list", "host"), [("", "docker.io"), ('["localhost"]', "localhost")])
+def test_a_short_name_is_docker_hubs_unless_the_user_has_a_list(builder, own_list, host, tmp_path, monkeypatch):
+    """The tests' settings block both registries, so nothing is asked of either."""
+    blocking = Path(os.environ["CONTAINERS_REGISTRIES_CONF"]).read_text()
+    (tmp_path / "own.conf").write_text(f"unqualified-search-registries = {own_list}\n" * bool(own_list) + blocking)
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "own.conf"))
+    monkeypatch.setattr(shutil, "which", lambda name: name == builder)
+    for source in ("someone/tool:1", context(tmp_path / "task", "FROM someone/tool:1\n")):
+        with pytest.raises(SetupError, match=rf"registry {host} is blocked"):
+            build_images({"task": source})
+
+
+def test_docker_is_asked_where_podman_cannot_build_or_lacks_the_image(tmp_path, monkeypatch):
+    scripts = {"podman": f"echo $1 >> {tmp_path}/asked; exit 1", "docker": f'exec {shutil.which("podman")} "$@"'}
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    built = build_images({"named": BASE, "built": context(tmp_path / "task", f"FROM {BASE}\nENV BY=docker\n")})
+    assert (built["built"].env["BY"], (built["named"].root / "bin/bash").exists()) == ("docker", True)
+    assert sorted((tmp_path / "asked").read_text().split()) == ["build", "image"]
+
+
 def test_an_unpacked_root_needs_no_builder_and_no_bash(base_image, tmp_path, monkeypatch):  # noqa: F811
     root = shutil.copytree(base_image, tmp_path / "root", symlinks=True, ignore=lambda *_: ["bash"])
     (workspace := tmp_path / "workspace").mkdir()
-    monkeypatch.setattr("agentenv_trl.kit.sandbox.images.Builder", None)
+    monkeypatch.setattr("agentenv_trl.kit.sandbox.builders.Builder", None)
     with Sandbox(workspace, image=root) as box:
         assert box.bash("echo $0; pwd; touch /new") == "/bin/sh\n/workspace"
     assert not (root / "new").exists()
@@ -271,20 +314,17 @@ def test_bad_settings_are_refused(options, message, tmp_path):
         Sandbox(tmp_path, **options)
 
 
-def kill_first_process(before):
+def test_once_its_first_process_has_died_every_call_is_a_crash(box, tmp_path):
+    before = set(psutil.Process().children())
+    box.start()
+    with pytest.raises(SetupError, match="since it has started"):
+        box.show({"/late": tmp_path})
     (bubblewrap,) = set(psutil.Process().children()) - before
     bubblewrap.children()[0].kill()
     os.waitid(os.P_PID, bubblewrap.pid, os.WEXITED | os.WNOWAIT)
-
-
-def test_files_outlast_a_restart_and_a_ruined_image_is_the_models_doing(box):
-    before = set(psutil.Process().children())
-    box.bash("echo kept > kept")
-    kill_first_process(before)
-    assert box.bash("cat kept; rm /bin/bash") == "kept"
-    kill_first_process(before)
-    with pytest.raises(CrashError, match="cannot start again"):
-        box.bash("true")
+    for use in (lambda: box.bash("true"), lambda: box.download("/app", tmp_path)):
+        with pytest.raises(CrashError, match="first process has ended"):
+            use()
 
 
 def test_a_worlds_image_is_built_before_its_first_episode(tmp_path):
@@ -305,13 +345,14 @@ def test_without_bubblewrap_a_container_engine_takes_its_place(image, tests, ser
     (tmp_path / "docker").write_text(f"#!{sys.executable}\nBWRAP = {shutil.which('bwrap')!r}\n{STAND_IN_ENGINE}")
     (tmp_path / "docker").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("agentenv_trl.kit.sandbox.process._ways_for_images", ["bubblewrap"])
     with Sandbox(image=image) as box:
         assert box.bash("id -u; stat -c %u data.txt; echo more >> data.txt") == "0\n0"
         output = box.verify(f"sh /tests/test.sh; wget -qO- 127.0.0.1:{server}", network=["127.0.0.1"], **tests)
     assert (output.files, output[:6]) == ({"reward.txt": b"0\n"}, "GET / ")
     (tmp_path / "docker").unlink()
-    with pytest.raises(SetupError, match=r"(?s)apt-get install bubblewrap.*Docker or Podman"):
+    with pytest.raises(
+        SetupError, match=r"(?s)apt-get install bubblewrap.*Docker or Podman.*overlays and user namespaces"
+    ):
         Sandbox(image=image).start()
 
 

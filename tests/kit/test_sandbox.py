@@ -115,6 +115,39 @@ def test_a_call_is_cut_off(workspace, code, isolated):
         assert "took more than" in sandbox.bash("trap '' TERM; sleep 999")
 
 
+@pytest.mark.parametrize("isolated", [True, False])
+def test_a_timeout_ends_only_its_own_call(workspace, isolated):
+    with Sandbox(workspace, timeout=60, isolated=isolated) as sandbox:
+        before = descendants()
+        sandbox.python("x = 1")
+        server = sandbox.bash("sleep 777 & echo $!")
+        output = sandbox.run(f"{'setsid' * isolated} sleep 888 & sleep 888; :", timeout=0.2)
+        assert output == "[The call took more than 0.2 s.]"
+        assert sandbox.python("x") == "1"
+        assert sandbox.python("import os; os._exit(0)").endswith("interpreter. Python's variables are lost.]")
+        assert sandbox.bash(f"kill -0 {server}").status == 0
+        assert not any(each.cmdline() == ["sleep", "888"] for each in descendants() - before)
+
+
+def test_what_runs_in_the_background_prints_into_no_later_call_and_is_not_held_up(sandbox):
+    sandbox.bash("mkfifo go done; for n in 1 2; do read < go; seq 100000; echo > done; done &")
+    assert sandbox.bash("echo > go; read < done; echo 115") == "115"
+    assert sandbox.python("import os; os.system('echo > go; read x < done')") == "0"
+
+
+def test_a_finished_calls_pipe_is_closed(workspace):
+    with Sandbox(workspace, isolated=False) as sandbox:
+        assert len({sandbox.bash("grep FDSize /proc/$PPID/status") for _ in range(70)}) == 1
+
+
+def test_a_variable_is_blamed_on_nothing_else(workspace):
+    with Sandbox(workspace, env={"HOME": "/home/me"}) as sandbox:
+        assert sandbox.bash("echo ~") == "/home/me"
+    with pytest.raises(SetupError, match="bash: command not found\nCheck its `env`") as refusal:
+        Sandbox(workspace, env={"PATH": "/nowhere"}).start()
+    assert "bubblewrap" not in str(refusal.value)
+
+
 def test_a_call_is_charged_its_time_but_not_its_waits_for_a_core(sandbox):
     assert sandbox.run("sleep 999", timeout=0.2).seconds > 0.2
     core, started = min(os.sched_getaffinity(0)), time.monotonic()
@@ -188,12 +221,13 @@ def test_the_sandbox_works_on_whatever_the_code_did(workspace, code):
         assert sandbox.python("print('fine')").status == 0
 
 
-def test_processes_that_were_left_running_starve_one_later_call_at_most(workspace):
+def test_the_code_can_end_processes_that_starve_its_calls(workspace):
     with Sandbox(workspace, timeout=1, processes=10) as sandbox:
         sandbox.python(
             "import subprocess\nstarted = []\nwhile True: started.append(subprocess.Popen(['sleep', '999']))"
         )
         assert sandbox.bash("ls; echo fine").status != 0
+        assert sandbox.bash("kill -9 -1; until set /proc/[0-9]*; [ $# = 2 ]; do :; done").status == 0
         assert sandbox.bash("ls; echo fine").status == 0
 
 

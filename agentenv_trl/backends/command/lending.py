@@ -90,16 +90,24 @@ def _python(path: Path, files: dict[str, str]) -> str:
 def _loader(program: Path, files: dict[str, str]) -> list[str]:
     """A static program needs none."""
     listed = subprocess.run(["ldd", str(program)], capture_output=True, text=True, check=False).stdout
-    libraries = [Path(each) for each in re.findall(r"(/.*) \(0x\w+\)$", listed, re.MULTILINE)]
-    libraries = [Path(str(each).rpartition(" => ")[2]).resolve() for each in libraries]
-    loader = next((each for each in libraries if each.name.startswith("ld-")), None)
+    named = [Path(each.rpartition(" => ")[2]) for each in re.findall(r"(/.*) \(0x\w+\)$", listed, re.MULTILINE)]
+    libraries = [(each.name, each.resolve()) for each in named]
+    loader = next((real for _, real in libraries if real.name.startswith("ld-")), None)
     if loader is None:
         return []
-    # Whole folders are shown, since a program such as Python loads further libraries as it runs.
-    folders = [_show(folder, files) for folder in dict.fromkeys(each.parent for each in libraries)]
-    return [f"{_HOST}{loader}", "--library-path", ":".join(folders)]
+    system = [os.path.realpath(each) for each in parts_of("/", "/usr", "/usr/local")]
+    _show(loader, files)
+    folders: list[str] = []
+    for name, real in libraries:
+        # A program such as Python loads more of the system's libraries as it runs. Any other folder may be a project.
+        if any(map(real.is_relative_to, system)):
+            _show(real.parent, files)
+            folders.append(f"{_HOST}{real.parent}")
+        else:
+            files[f"{_HOST}{real.with_name(name)}"] = str(real)
+            folders.insert(0, f"{_HOST}{real.parent}")  # The system may have another library of that name.
+    return [f"{_HOST}{loader}", "--library-path", ":".join(dict.fromkeys(folders))]
 
 
-def _show(path: Path, files: dict[str, str]) -> str:
-    files[inside := f"{_HOST}{path}"] = str(path)
-    return inside
+def _show(path: Path, files: dict[str, str]) -> None:
+    files[f"{_HOST}{path}"] = str(path)

@@ -32,8 +32,7 @@ Network = bool | Sequence[str]
 _MB = 2**20
 _COPY_SECONDS = 600
 _NOT_FOUND, _FILE_TOO_LARGE = 127, 153
-_ENDED = "All its processes were ended."
-_LOST = "All its processes were ended, and Python's variables are lost."
+_ENDS_ALL = ("memory", "disk", "sandbox")
 _RESTARTED = "[Python was started anew before this call, and its variables are lost.]"
 _INTERPRETER = Path(__file__).with_name("interpreter.py").read_text(encoding="utf-8")
 _IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -70,6 +69,7 @@ class Sandbox:
         env: Variables for every call.
         workdir: Where calls begin, instead of the image's `WORKDIR` or the workspace.
         network: `True` allows HTTP and HTTPS to public hosts. A list names the hosts, with `*` for any part.
+        private_hosts: The only hosts that may have a private address. By default, those that `network` names whole.
         read_only: Files and folders of this machine, by the path at which the code sees each.
         isolated: `False` runs the code with your own rights, files and network.
         limits: `timeout` in seconds; `memory`, `disk` and `max_output` in bytes; and `processes`.
@@ -83,6 +83,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         workdir: str | None = None,
         network: Network = False,
+        private_hosts: Sequence[str] | None = None,
         read_only: Mapping[str, StrPath] | None = None,
         isolated: bool = True,
         **limits: Any,
@@ -98,16 +99,17 @@ class Sandbox:
         if not isolated and (image is not None or read_only):
             raise SetupError("With `isolated=False` a Sandbox has no files of its own. Leave out one or the other.")
         self.workspace, self.isolated, self._hosts = folder, isolated, _hosts(network)
+        self._private_hosts = None if private_hosts is None else _hosts(private_hosts)
         self.image = None if image is None else image_of(image)
         self._shown = self._workspace_mounts()
-        home = (WORKSPACE if isolated else str(folder)) if self._shown else "/"
+        home = self._home = (WORKSPACE if isolated else str(folder)) if self._shown else "/"
         self.workdir = workdir or (self.image and self.image.workdir) or home
         self.env = self._usual_variables(home) | _variables(env)
         self._one_at_a_time = threading.RLock()
         self._process: SandboxProcess | None = None
         self._scratch: Path | None = None
         self._while_running, self._proxy = contextlib.ExitStack(), dict[str, str]()
-        self._is_closed = self._was_killed = self._has_run = self._has_used_python = False
+        self._is_closed = self._was_killed = self._has_started = self._has_used_python = False
         self.show(read_only or {})
         if folder is not None:
             before_removal(folder, self.close)
@@ -179,14 +181,12 @@ class Sandbox:
             return output.status == 0
 
     def show(self, paths: Mapping[str, StrPath]) -> None:
-        """Add to `read_only`. If the sandbox has started, its processes are ended."""
+        """Add to `read_only`, before the sandbox starts."""
         for inside, host in paths.items():
-            if not os.path.exists(host):
-                raise SetupError(f"A Sandbox cannot show {host}, which does not exist.")
+            if self._has_started or not os.path.exists(host):
+                why = "since it has started" if self._has_started else "which does not exist"
+                raise SetupError(f"A Sandbox cannot show {host}, {why}.")
             self._shown.append(Mount(os.path.abspath(host), _inside(inside)))
-        if paths:
-            with self._one_at_a_time:
-                self._stop()
 
     @contextlib.contextmanager
     def forward(self, port: int) -> Iterator[int]:
@@ -253,15 +253,19 @@ class Sandbox:
             self._was_killed = True
             self._stop()
         if self._process is None and not self._is_closed:
+            if self._has_started and self.image is not None:  # Its changes and its services may be gone.
+                raise CrashError("the sandbox's first process has ended", "sandbox_broken")
             layout = Layout(self._own_folder(), self._shown, self.image.root if self.image else None)
-            check = ":" if self.image else f"ls . {shlex.quote(os.path.abspath(os.__file__))} >/dev/null && test -w ~"
+            library, home = shlex.quote(os.path.abspath(os.__file__)), shlex.quote(self._home)
+            check = ":" if self.image else f"ls . {library} >/dev/null && test -w {home}"
             trial = {"argv": self._argv(check), "env": self.env, "cwd": self.workdir}
             try:
                 self._process = start_process(layout, self.isolated, dict(self.limits), trial)
             except SetupError as error:
-                if self._has_run:  # The code may have deleted its own shell, which must not stop a training run.
+                if self._has_started:  # The code may have ruined its workspace, which must not stop a training run.
                     raise CrashError(f"the sandbox cannot start again. {error}", "sandbox_broken") from None
                 raise
+            self._has_started = True
             self._proxy = self._while_running.enter_context(self._proxying(self._process, self._hosts))
         if self._process is None or self._is_closed:
             raise WorldError("the sandbox is closed", "sandbox_closed")
@@ -280,7 +284,7 @@ class Sandbox:
         if self._process is not None:
             self._process.end()
         self._process = None
-        # An image's changes are kept. Without one, the code could have left links where the next start mounts.
+        # The code could have left links where the next start mounts. An image has no next start.
         if self._scratch is not None and (self._is_closed or self.image is None):
             self._remove_scratch()
             self._scratch = None
@@ -288,7 +292,9 @@ class Sandbox:
     def _proxying(
         self, process: SandboxProcess, hosts: Sequence[str]
     ) -> contextlib.AbstractContextManager[dict[str, str]]:
-        return proxying(process.listen(), hosts) if hosts and self.isolated else contextlib.nullcontext({})
+        if not (hosts and self.isolated):
+            return contextlib.nullcontext({})
+        return proxying(process.listen(), hosts, hosts if self._private_hosts is None else self._private_hosts)
 
     @contextlib.contextmanager
     def _staging(self) -> Iterator[Path]:
@@ -316,7 +322,7 @@ class Sandbox:
     ) -> Output:
         seconds = self.limits.timeout if timeout is None else timeout
         with self._one_at_a_time, contextlib.ExitStack() as stack:
-            process, self._has_run = self._running(), True
+            process = self._running()
             proxy = self._proxy if network is None else stack.enter_context(self._proxying(process, _hosts(network)))
             variables, folder = self.env | proxy | _variables(env), posixpath.join(self.workdir, cwd or "")
             if (answer := process.ask("call", timeout=seconds, env=variables, cwd=folder, **call)) is None:
@@ -324,11 +330,11 @@ class Sandbox:
                 answer = {"text": "", "status": None, "problem": "sandbox", "seconds": seconds}
             was_killed, self._was_killed = self._was_killed, False
         status, problem = answer["status"], answer["problem"]
-        note = (
-            f"[{self._wording(problem, seconds)} {_LOST if self._has_used_python else _ENDED}]"
-            if problem
-            else f"[exit status {status}]" * bool(status and "code" not in call)
-        )
+        note = f"[exit status {status}]" * bool(status and "code" not in call)
+        if problem:
+            ended = " All its processes were ended." * (problem in _ENDS_ALL)
+            lost = " Python's variables are lost." * ("code" in call or (bool(ended) and self._has_used_python))
+            note = f"[{self._wording(problem, seconds)}{ended}{lost}]"
         restart = _RESTARTED if self._has_used_python and (was_killed or answer.get("restarted")) else ""
         output = Output("\n".join(filter(None, (restart, answer["text"].removesuffix("\n"), note))))
         output.status, output.cut_off, output.seconds, output.files = status, problem, answer["seconds"], {}

@@ -7,7 +7,8 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
+import tomllib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import psutil
 _STEP = re.compile(r"^(?:\[\d+/\d+\] )?STEP \d+.*|^Step \d+/\d+ : .*|^ > \[.*(?=:$)", re.MULTILINE)
 """How Podman and Buildah, Docker's old builder, and BuildKit name a step."""
 _MOST_FILES_OR_PROCESSES = 16384
+_REGISTRIES, _SEARCH = "CONTAINERS_REGISTRIES_CONF", "unqualified-search-registries"
 
 
 class BuildError(Exception):
@@ -34,19 +36,16 @@ def limits_we_can_grant() -> list[str]:
 
 
 class Builder:
-    def __init__(self, timeout: float | None) -> None:
-        found = [name for name in ("podman", "buildah", "docker") if shutil.which(name)]
-        if not found:
-            raise BuildError("there is nothing to build it with. Install Podman (`apt-get install podman`).")
-        self._program, self._timeout = found[0], timeout
+    def __init__(self, program: str, timeout: float | None) -> None:
+        self._program, self._timeout = program, timeout
 
     def find(self, name: str) -> str:
-        """The id of a named image, which is pulled if this machine lacks it."""
-        try:
-            return self._inspect(name)[0]
-        except BuildError:
-            self._run("pull", name)
-            return self._inspect(name)[0]
+        """The id of a named image in this builder's store."""
+        return self._inspect(name)[0]
+
+    def pull(self, name: str) -> str:
+        self._run("pull", name)
+        return self.find(name)
 
     def build(self, folder: Path) -> str:
         """The id of the image that the folder's Dockerfile describes."""
@@ -88,7 +87,10 @@ class Builder:
     def _run(self, *arguments: str) -> str:
         pipe, command = subprocess.PIPE, [self._program, *arguments]
         options: Any = {"stdin": subprocess.DEVNULL, "text": True, "errors": "replace"}
-        with subprocess.Popen(command, stdout=pipe, stderr=pipe, **options) as process:
+        with (
+            _searching_docker_hub() as env,
+            subprocess.Popen(command, stdout=pipe, stderr=pipe, env=env, **options) as process,
+        ):
             try:
                 printed, errors = process.communicate(timeout=self._timeout)
             except subprocess.TimeoutExpired as error:
@@ -101,6 +103,49 @@ class Builder:
             end = (printed.rpartition(steps[-1])[2] if steps else printed)[-1000:] + errors[-1500:]
             raise BuildError(f"`{self._program} {arguments[0]}` failed{where}:\n{end.strip()}")
         return str(printed)
+
+
+def find_image(name: str, timeout: float | None) -> tuple[Builder, str]:
+    """The builder that has a named image, and its id. It is pulled only if none has it."""
+    try:
+        return _with_any_builder(lambda builder: builder.find(name), timeout)
+    except BuildError:
+        return _with_any_builder(lambda builder: builder.pull(name), timeout)
+
+
+def build_image(folder: Path, timeout: float | None) -> tuple[Builder, str]:
+    return _with_any_builder(lambda builder: builder.build(folder), timeout)
+
+
+def _with_any_builder(work: Callable[[Builder], str], timeout: float | None) -> tuple[Builder, str]:
+    problems = []
+    # Podman builds with Buildah's code and store, so one of the two is enough.
+    for program in filter(shutil.which, ("podman" if shutil.which("podman") else "buildah", "docker")):
+        try:
+            return (builder := Builder(program, timeout)), work(builder)
+        except BuildError as error:
+            problems.append(str(error))
+    raise BuildError(
+        "\n".join(problems) or "there is nothing to build it with. Install Podman (`apt-get install podman`)."
+    )
+
+
+@contextlib.contextmanager
+def _searching_docker_hub() -> Iterator[dict[str, str]]:
+    """Variables with which Podman and Buildah take `golang:1.22` as Docker does, unless the user has a search list."""
+    usual = Path.home() / ".config/containers/registries.conf", "/etc/containers/registries.conf"
+    path = os.environ.get(_REGISTRIES) or next(filter(os.path.exists, usual), os.devnull)
+    try:
+        # The table `registries` is the older way to give the list.
+        has_list = bool({_SEARCH, "registries"} & tomllib.loads(text := Path(path).read_text("utf-8")).keys())
+    except (OSError, ValueError):  # The builder will say what is wrong with it.
+        has_list = True
+    if has_list:
+        yield dict(os.environ)
+        return
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as ours:
+        print(f'{_SEARCH} = ["docker.io"]\n{text}', file=ours, flush=True)
+        yield os.environ | {_REGISTRIES: ours.name}
 
 
 def _kill_with_children(pid: int) -> None:

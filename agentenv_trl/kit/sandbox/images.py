@@ -17,7 +17,7 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.folder import delete_tree
-from agentenv_trl.kit.sandbox.builders import Builder, BuildError
+from agentenv_trl.kit.sandbox.builders import BuildError, build_image, find_image
 from agentenv_trl.kit.sandbox.unpacking import unpack
 
 _FORMAT = "images-v1"
@@ -84,19 +84,19 @@ def _build(source: ImageSource, announce: Callable[[], None], timeout: float | N
         has_dockerfile = (folder / "Dockerfile").is_file()
         if not (has_dockerfile or os.path.lexists(folder / "bin/sh")):
             raise BuildError(f"{folder} has neither a Dockerfile nor bin/sh. {_KINDS}")
-        key, name = _digest(folder), None
+        key, found = _digest(folder), None
     elif isinstance(source, str) and _NAME.fullmatch(source) and not folder.exists():
-        key = name = Builder(timeout).find(source)
+        _, key = found = find_image(source, timeout)
     else:
         raise BuildError(f"there is no folder {os.fspath(source)!r}. {_KINDS}")
 
     def make(place: Path) -> dict[str, Any]:
         announce()
-        if name is None and not has_dockerfile:
+        if found is None and not has_dockerfile:
             _unpack_output(["tar", "--create", "--file", "-", "--directory", str(folder), "."], place)
             return {}
-        builder = Builder(timeout)
-        with builder.exporting(built := name or builder.build(folder)) as command:
+        builder, built = found or build_image(folder, timeout)
+        with builder.exporting(built) as command:
             _unpack_output(command, place)
         return builder.config(built)
 

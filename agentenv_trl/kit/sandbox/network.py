@@ -22,6 +22,8 @@ Connect = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[Strea
 
 _MAX_CONNECTIONS = 64
 """Each costs this process two descriptors. Further ones wait."""
+_LOOKUP_SECONDS = 2
+_PRIVATE = "403 The sandbox was not given this private host by name"
 _loop = LoopThread("agentenv-sandbox-network")
 
 
@@ -37,12 +39,12 @@ def forwarding(listener: socket.socket, port: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def proxying(listener: socket.socket, hosts: Sequence[str]) -> Iterator[dict[str, str]]:
+def proxying(listener: socket.socket, hosts: Sequence[str], private_hosts: Sequence[str]) -> Iterator[dict[str, str]]:
     """This gives the variables that lead a program to the proxy. Without their password, it is of no use."""
     login = f"sandbox:{secrets.token_hex(16)}"
     address = f"http://{login}@127.0.0.1:{listener.getsockname()[1]}"
     variables = {"http_proxy": address, "https_proxy": address, "no_proxy": "localhost,127.0.0.1,::1,sandbox"}
-    with _serving(listener, partial(_connect_by_proxy, login, hosts)):
+    with _serving(listener, partial(_connect_by_proxy, login, hosts, private_hosts)):
         yield variables | {name.upper(): value for name, value in variables.items()}
 
 
@@ -98,7 +100,11 @@ async def _pass_on(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -
 
 
 async def _connect_by_proxy(
-    login: str, hosts: Sequence[str], reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    login: str,
+    hosts: Sequence[str],
+    private_hosts: Sequence[str],
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
 ) -> Streams:
     first, *headers = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split("\r\n")[:-2]
     if not any(each.endswith(_basic(login)) for each in headers):
@@ -111,10 +117,10 @@ async def _connect_by_proxy(
         host, port = url.hostname or "", url.port or 80
         if not any(fnmatch.fnmatchcase(host, each.lower()) for each in hosts):
             raise _RefusedError("403 The sandbox's `network` does not list this host")
-        is_named = host in map(str.lower, hosts)
+        is_named = host in map(str.lower, private_hosts)
         if outer := _own_proxy(url):
-            if not is_named and ("." not in host or not host.rpartition(".")[2].isalpha()):
-                raise _RefusedError("403 The sandbox's `network` must list this address")
+            if not is_named and await _seems_private(host):
+                raise _RefusedError(_PRIVATE)
             far = await asyncio.open_connection(outer.hostname, outer.port or 80)
             if outer.username:
                 outer_login = unquote(f"{outer.username}:{outer.password or ''}")
@@ -136,7 +142,7 @@ async def _connect_by_proxy(
 
 async def _connect(host: str, port: int, may_be_private: bool) -> Streams:
     """This machine, its neighbours and a cloud's credentials are out of reach, unless the user named the host."""
-    error: Exception = _RefusedError("403 The sandbox's `network` must list a private host by name")
+    error: Exception = _RefusedError(_PRIVATE)
     for *_, address in await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM):
         if may_be_private or ipaddress.ip_address(address[0]).is_global:
             try:
@@ -144,6 +150,17 @@ async def _connect(host: str, port: int, may_be_private: bool) -> Streams:
             except OSError as failure:
                 error = failure
     raise error
+
+
+async def _seems_private(host: str) -> bool:
+    """Behind a proxy, this machine may know no public names. So a dotted name that it cannot look up is let through."""
+    if "." not in host or not host.rpartition(".")[2].isalpha():
+        return True
+    try:
+        found = await asyncio.wait_for(asyncio.get_running_loop().getaddrinfo(host, None), _LOOKUP_SECONDS)
+    except OSError:
+        return False
+    return not all(ipaddress.ip_address(address[0]).is_global for *_, address in found)
 
 
 def _own_proxy(url: SplitResult) -> SplitResult | None:

@@ -7,6 +7,7 @@ import marshal
 import math
 import os
 import selectors
+import shlex
 import signal
 import socket
 import subprocess
@@ -25,7 +26,10 @@ _GRACE_SECONDS = 5
 _START_SECONDS = 120
 _BUBBLEWRAP = "bubblewrap"
 _PLAIN_FIX = "On a machine that is itself disposable, `isolated=False` runs the model's code with your own rights."
-_IMAGE_FIX = "An image also needs Linux 5.11 or later. Where bubblewrap is not allowed, install Docker or Podman."
+_IMAGE_FIX = (
+    "An image also needs Linux 5.11 or later. Docker or Podman can take bubblewrap's place, but only if it can start "
+    "containers here, and the kernel has overlays and user namespaces."
+)
 _BOOTSTRAP = """\
 import marshal, sys
 modules, settings = marshal.load(sys.stdin.buffer)
@@ -34,13 +38,11 @@ for name, code in modules:
     exec(code, vars(module))
 module.main(**settings)
 """
-_ways_for_images = [_BUBBLEWRAP]
-"""The way that worked last is tried first."""
 
 
 class SandboxProcess:
-    def __init__(self, way: str | None, layout: Layout, limits: dict[str, Any], trial: dict[str, Any]) -> None:
-        """`way` is bubblewrap, a container engine, or `None` for no isolation. The call `trial` must succeed."""
+    def __init__(self, way: str | None, layout: Layout, limits: dict[str, Any]) -> None:
+        """`way` is bubblewrap, a container engine, or `None` for no isolation."""
         self._scratch = layout.scratch
         command = [python() if layout.image is None else os.path.realpath(python()), "-I", "-S", "-c", _BOOTSTRAP]
         pipe = subprocess.PIPE
@@ -56,14 +58,14 @@ class SandboxProcess:
         self.end = weakref.finalize(self, _end, self._process, self._pid)
         with contextlib.suppress(OSError):
             self._write(marshal.dumps((_modules(), settings)))
-        # A sandbox that is broken from the start must not pass for the model's failure.
-        answer = self.ask("call", **trial, timeout=_START_SECONDS / _PATIENCE)
-        if answer is None or answer["status"] != 0:
-            self.kill()
-            stderr: Any = self._process.stderr
-            problem = stderr.read().decode(errors="replace") if answer is None else answer["text"] or answer["problem"]
-            self.end()
-            raise SetupError(problem.strip()[-500:])
+
+    def last_words(self) -> str:
+        """End it, and return what it printed as errors."""
+        self.kill()
+        stderr: Any = self._process.stderr
+        printed: bytes = stderr.read()
+        self.end()
+        return printed.decode(errors="replace").strip()[-500:]
 
     def ask(self, kind: str, **request: Any) -> Any:
         """The answer, or `None` if none comes."""
@@ -112,19 +114,23 @@ class SandboxProcess:
 
 
 def start_process(layout: Layout, isolated: bool, limits: dict[str, Any], trial: dict[str, Any]) -> SandboxProcess:
-    ways: list[str | None] = [_BUBBLEWRAP if isolated else None]
-    if layout.image is not None:
-        ways = list(dict.fromkeys([*_ways_for_images, _BUBBLEWRAP, *container.engines()]))
+    """The call `trial` must succeed, or a sandbox that was broken from the start would pass for the model's failure."""
+    engines = [] if layout.image is None else container.engines()
     problems = []
-    for way in ways:
+    for way in [_BUBBLEWRAP if isolated else None, *engines]:
         try:
-            process = SandboxProcess(way, layout, limits, trial)
+            process = SandboxProcess(way, layout, limits)
+            if (answer := process.ask("call", **trial, timeout=_START_SECONDS / _PATIENCE)) is None:
+                raise SetupError(process.last_words())
         except (SetupError, FileNotFoundError) as error:
             problems.append(f"With {way or 'no isolation'}: {error}")
-        else:
-            if layout.image is not None and way is not None:
-                _ways_for_images[:] = [way]
+            continue
+        if answer["status"] == 0:
             return process
+        process.end()
+        why = answer["text"].strip()[-500:] or answer["problem"] or f"exit status {answer['status']}"
+        fix = "Check its `env`, `workdir` and `image`, and that its user may read Python and write to the workspace."
+        raise SetupError(f"A Sandbox has started, but cannot run `{shlex.join(trial['argv'])}`: {why}\n{fix}")
     fix = f"{FIX} {_PLAIN_FIX if layout.image is None else _IMAGE_FIX}"
     raise SetupError("\n".join(["A Sandbox cannot start here.", *problems, fix]))
 

@@ -70,7 +70,9 @@ class InitProcess:
         self._is_isolated = os.getpid() == 1
         self._root = None if image is None else ImageRoot(image["shown"], *owner or (0, 0), size=2 * limits["disk"])
         hide_from_children()
-        self._printed, self._printing = self._output_pipe()
+        self._pipes: set[int] = set()
+        """The output pipes to which a process may still write."""
+        self._python_pipe = self._output_pipe()
         self._groups: set[int] = set()
         self._statuses: dict[int, int] = {}
         self._interpreter: tuple[int, TextIO, int] | None = None
@@ -113,26 +115,26 @@ class InitProcess:
         elif interpreter is not None and interpreter[0] in self._statuses:
             self._forget_interpreter()
         has_lost_variables = self._interpreter is not interpreter
-        # Whoever can write to a pipe can also read it, so a private call has its own.
-        printed, printing = self._output_pipe() if call.get("private") else (self._printed, self._printing)
+        # A command has its own pipe, or it would get what earlier ones still print in the background.
+        printed, printing = self._python_pipe if "code" in call else self._output_pipe()
         try:
             if "code" in call:
-                pid, ended = self._start_python(**call)
+                pid, ended = self._start_python(printing, **call)
             else:
-                pid, ended = self._start_copy(**call) if "archive" in call else self._start(printing, **call), None
+                pid, ended = (self._start_copy if "archive" in call else self._start)(printing, **call), None
             self._signal_all(signal.SIGCONT)
             status = self._watch(pid, ended, printed, output, timeout, max(used, self._disk_allowed))
             self._signal_all(signal.SIGSTOP)  # Nothing runs between calls, when nobody watches.
             if ended is not None and status == _NOT_FOUND:
                 self._forget_interpreter()
-            if self._disk_used() > max(used, self._disk_allowed):
-                raise LimitError("disk")
         except LimitError as error:
-            status, problem = None, str(error)
+            problem = str(error)
+            self._end_all() if problem in ("memory", "disk") else self._end_call(pid)
+        if problem != "disk" and self._disk_used() > max(used, self._disk_allowed):
+            status, problem = None, "disk"
             self._end_all()
         output.add(_read(printed))
-        if printed != self._printed:
-            os.close(printed)
+        if "code" not in call:
             os.close(printing)
         answer = {"text": str(output), "status": status, "problem": problem, "seconds": self._seconds}
         return answer | {"restarted": has_lost_variables}
@@ -143,7 +145,7 @@ class InitProcess:
         started = last = next_walk = time.monotonic()
         queued, delays = 0.0, self._measure()[1]
         while True:
-            watched = {0, printed, self._printed, self._child_ended, *([] if ended is None else [ended])}
+            watched = {0, *self._pipes, self._child_ended, *([] if ended is None else [ended])}
             ready = select.select(watched, [], [], WATCH_SECONDS)[0]
             output.add(_read(printed))
             if is_measured := (now := time.monotonic()) - last >= WATCH_SECONDS:
@@ -153,8 +155,10 @@ class InitProcess:
             self._seconds = max(now - started - queued, (now - started) / PATIENCE)
             if 0 in ready:  # During a call, the trainer either interrupts it with an empty line, or has ended.
                 raise LimitError("interrupted") if os.read(0, 1) else SystemExit
-            if printed != self._printed:  # A server would block on a full pipe.
-                _read(self._printed)
+            for earlier in self._pipes.intersection(ready) - {printed}:  # A server would block on a full pipe.
+                if not _read(earlier):
+                    self._pipes.remove(earlier)
+                    os.close(earlier)
             if self._child_ended in ready:
                 os.read(self._child_ended, 4096)
                 self._reap()
@@ -178,6 +182,7 @@ class InitProcess:
     def _output_pipe(self) -> tuple[int, int]:
         reading, writing = os.pipe()
         os.set_blocking(reading, False)
+        self._pipes.add(reading)
         if self._owner is not None:  # Otherwise the children could not open `/dev/stdout`.
             os.fchown(writing, *self._owner)
         return reading, writing
@@ -204,13 +209,13 @@ class InitProcess:
 
         return self._fork(run)
 
-    def _start_copy(self, archive: str, packing: str | None, cwd: str, env: object) -> int:
+    def _start_copy(self, printing: int, archive: str, packing: str | None, cwd: str, env: object) -> int:
         """Unpack `archive` into the image, or pack a path into it. The child follows links as the model would."""
 
         def run() -> None:
             import tarfile
 
-            self._redirect(self._printing, None)
+            self._redirect(printing, None)
             with open(os.path.join(self._scratch, archive), "r+b") as file:
                 # Once inside, any import or look-up of a user's name would load a file of the model's.
                 sys.meta_path.clear()
@@ -228,9 +233,11 @@ class InitProcess:
 
         return self._fork(run)
 
-    def _start_python(self, code: str, argv: list[str], env: dict[str, str], cwd: str) -> tuple[int, int]:
+    def _start_python(
+        self, printing: int, code: str, argv: list[str], env: dict[str, str], cwd: str
+    ) -> tuple[int, int]:
         def run(code_from: int, status_to: int) -> None:
-            self._redirect(self._printing, None)
+            self._redirect(printing, None)
             self._confine({}, cwd)
             # Python turns this limit into a MemoryError. Other runtimes reserve far more than they ever use.
             _limit(resource.RLIMIT_DATA, self._limits["memory"])
@@ -310,6 +317,18 @@ class InitProcess:
             except (ProcessLookupError, PermissionError):
                 self._groups.discard(target)  # Another program may get this id.
 
+    def _end_call(self, pid: int) -> None:
+        """End a process and its descendants. A server whose shell has exited is no longer among those."""
+        self._signal_all(signal.SIGSTOP)
+        family, children = [pid], _children() if self._is_isolated else {}
+        for member in family:  # Parents come first, so each is our own child by its turn.
+            family += children.pop(member, [])
+            with contextlib.suppress(OSError):
+                os.kill(member if self._is_isolated else -member, signal.SIGKILL)
+                os.waitpid(member, 0)
+        if self._interpreter is not None and self._interpreter[0] == pid:
+            self._forget_interpreter()
+
     def _end_all(self) -> None:
         self._signal_all(signal.SIGKILL)
         self._reap(0)
@@ -363,6 +382,15 @@ class InitProcess:
             except OSError:  # What lies too deep to be measured counts as too much.
                 used += self._limits["disk"]
         return used
+
+
+def _children() -> dict[int, list[int]]:
+    """The ids of all processes, by their parent's."""
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb") as file:
+            children.setdefault(int(file.read().rpartition(b")")[2].split()[1]), []).append(int(name))
+    return children
 
 
 def _read(pipe: int) -> bytes:

@@ -1,6 +1,7 @@
 """Programs as agents. A served model that the test scripts is the policy."""
 
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -14,9 +15,10 @@ import pytest
 
 from agentenv_trl import AgentEnv, Score, SetupError, Task, evaluate
 from agentenv_trl.backends.command import CommandBackend, CommandOptions
+from agentenv_trl.backends.command.lending import lend
 from agentenv_trl.core.deadline import Deadline
 from agentenv_trl.core.settings import Settings
-from agentenv_trl.kit.sandbox import SandboxWorld
+from agentenv_trl.kit.sandbox import Sandbox, SandboxWorld
 from agentenv_trl.runs.trace_reader import read_traces
 from tests.support.chat_server import chat_server
 from tests.support.images import base_image  # noqa: F401
@@ -109,15 +111,31 @@ def test_passing_a_limit_is_a_crash_with_the_output_so_far(move, cause):
     assert (outcome.reward, outcome.crash, "running echo 42" in outcome.reason) == (0, cause, True)
 
 
-class Answer(SandboxWorld):
+class Serving(SandboxWorld):
     def score(self, reply):
-        return has_answer(self.task, self.sandbox, reply)
+        running = self.sandbox.bash("cat /proc/[0-9]*/comm").split()
+        return self.sandbox.bash("cat answer") == "42" and running.count("tail") == 2 and "sleep" not in running
 
 
-def test_at_a_tasks_own_time_limit_the_work_is_scored_as_it_stands():
-    backend = CommandBackend(INLINE, Answer, CommandOptions(), Settings(), TASKS, lambda task: 48)
-    outcome, _ = play(AgentEnv._of(backend, TASKS, Settings()), "echo 42 > answer", SLEEP)
+def test_at_a_tasks_own_time_limit_the_work_and_its_servers_are_scored_as_they_stand():
+    backend = CommandBackend(INLINE, Serving, CommandOptions(), Settings(), TASKS, lambda task: 48)
+    server = "tail -f /dev/null > /dev/null 2>&1 &"
+    outcome, _ = play(AgentEnv._of(backend, TASKS, Settings()), f"echo 42 > answer; {server} setsid {server}", SLEEP)
     assert (outcome.reward, outcome.crash, "was cut off" in outcome.reason) == (1, None, True)
+
+
+def test_a_library_is_lent_without_the_project_that_it_lies_in(base_image, tmp_path, monkeypatch):  # noqa: F811
+    program = shutil.copy(shutil.which("bash"), tmp_path / "agent")
+    name, library = re.search(r"(libc\S+) => (\S+)", subprocess.check_output(["ldd", program], text=True)).groups()
+    (tmp_path / name).symlink_to(shutil.copy(library, tmp_path / "versioned.so"))
+    (tmp_path / ".env").write_text("hunter2")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    lent = lend(program)
+    with Sandbox(image=base_image, read_only=lent.files) as sandbox:
+        output = sandbox.run(
+            [*lent.argv, "-c", f"ls -A /.host{tmp_path}; grep -c -m1 {tmp_path}/{name} /proc/$$/maps; :"]
+        )
+    assert output.split() == ["agent", name, "1"]
 
 
 def test_a_program_from_this_machine_runs_in_an_image_without_python_or_libc(base_image, tmp_path):  # noqa: F811
