@@ -133,7 +133,7 @@ def _with_any_builder(work: Callable[[Builder], str], timeout: float | None) -> 
 @contextlib.contextmanager
 def _searching_docker_hub() -> Iterator[dict[str, str]]:
     """Variables with which Podman and Buildah take `golang:1.22` as Docker does, unless the user has a search list."""
-    usual = Path.home() / ".config/containers/registries.conf", "/etc/containers/registries.conf"
+    usual = os.path.expanduser("~/.config/containers/registries.conf"), "/etc/containers/registries.conf"
     path = os.environ.get(_REGISTRIES) or next(filter(os.path.exists, usual), os.devnull)
     try:
         # The table `registries` is the older way to give the list.
