@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PlainValidator, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import Messages, ToolCall, joined
@@ -18,6 +27,7 @@ from agentenv_trl.core.outcome import Ending
 MODEL = "policy"
 UNSUPPORTED = "unsupported_parameter"
 TOO_LONG = "context_length_exceeded"
+FILE_LEFT_OUT = "[file left out]"
 
 NO_ROOM = "This model's maximum context length is reached"
 """LiteLLM knows by these words that a request cannot succeed. Agents that use it retry other refusals for minutes."""
@@ -73,25 +83,29 @@ def validated(kind: type[Fields], fields: Any) -> Fields:
 def _content(content: Any) -> str:
     """One text, which carries the images."""
     if isinstance(content, list):
-        return joined(map(_part, content))
+        return joined(FILE_LEFT_OUT if part is None else part for part in map(_part, content))
     if not isinstance(content, str | None):
         raise ValueError("it must be a text or a list of parts")
     return content or ""
 
 
-def _part(part: Any) -> str | Picture:
+def _part(part: Any) -> str | Picture | None:
+    """It is `None` if no model can be shown it."""
     match part:
         case {"text": str(text)} | {"refusal": str(text)}:
             return text
-        case {"type": "image_url"}:
-            if (picture := picture_in(part)) is None:
-                message = "This endpoint fetches nothing. Send the image itself, in base64."
-                raise RequestError(message, UNSUPPORTED, "messages")
-            return picture
         case {"type": kind}:
-            message = f"This endpoint takes only text and images, and no part of the type {kind!r:.80}."
-            raise RequestError(message, UNSUPPORTED, "messages")
+            return picture_in(part) if kind == "image_url" else None
     raise ValueError("each part needs a `type`")
+
+
+def _why_incomplete(content: Any) -> str | None:
+    for part in content if isinstance(content, list) else ():
+        if _part(part) is None:
+            if part["type"] == "image_url":
+                return "This endpoint fetches nothing. Send the image itself, in base64."
+            return f"This endpoint takes only text and images, and no part of the type {part['type']!r:.80}."
+    return None
 
 
 class _Function(BaseModel):
@@ -113,6 +127,20 @@ class ClientMessage(BaseModel):
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    why_incomplete: Annotated[str | None, PlainValidator(_why_incomplete)] = Field(
+        default=None, validation_alias="content", exclude=True
+    )
+    """Why a part of its content is left out, if one is."""
+
+    @model_validator(mode="after")
+    def _require_a_whole_turn(self) -> Self:
+        if self.role == "assistant":
+            self.require_complete()
+        return self
+
+    def require_complete(self) -> None:
+        if self.why_incomplete:
+            raise RequestError(self.why_incomplete, UNSUPPORTED, "messages")
 
     @cached_property
     def calls(self) -> list[ToolCall]:
@@ -196,6 +224,9 @@ class ClientRequest(BaseModel):
             message = f"There is no model {request.model!r:.80} here. Give the client `endpoint.model`."
             raise RequestError(message, "model_not_found", "model", 404)
         require_plain(fields, _PLAIN_VALUES)
+        # A file that follows a reply may come of the model's own call, which must not stop the run.
+        for given in itertools.takewhile(lambda each: each.role != "assistant", request.messages):
+            given.require_complete()
         for tool in request.tools or ():
             if not (isinstance(function := tool.get("function"), dict) and isinstance(function.get("name"), str)):
                 raise RequestError("This endpoint takes only tools of the type `function`.", UNSUPPORTED, "tools")

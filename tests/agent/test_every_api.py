@@ -137,6 +137,45 @@ def test_a_model_that_cannot_see_does_without_an_image_that_it_asked_for_but_not
         train_agent(chat_with_images, [CALL, "5"])
 
 
+PDF = "data:application/pdf;base64,AAAA"
+
+
+def chat_with_a_file(endpoint):
+    message = ask(endpoint, tools=[ADD]).choices[0].message
+    file = {"type": "file", "file": {"file_data": PDF}}
+    result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": [file]}
+    return said(ask(endpoint, [*QUESTION, message, result], tools=[ADD]))["content"]
+
+
+def responses_with_a_file(endpoint):
+    (call,) = respond(endpoint, QUESTION, tools=[FLAT_ADD]).output
+    file = {"type": "input_file", "file_data": PDF}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": [file]}
+    return respond(endpoint, [*QUESTION, call, result], tools=[FLAT_ADD]).output_text
+
+
+def messages_with_a_file(endpoint):
+    (call,) = create(endpoint, QUESTION, tools=TOOLS).content
+    file = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": [file]}
+    history = [*QUESTION, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+    return create(endpoint, history, tools=TOOLS).content[0].text
+
+
+@pytest.mark.parametrize("agent", [chat_with_a_file, responses_with_a_file, messages_with_a_file])
+def test_a_file_that_the_models_own_call_returns_is_left_out(agent):
+    answer, trained = seen(agent, [CALL, "5"])
+    (text,) = trained.texts()
+    assert answer == "5" and "<tool_response>\n[file left out]\n</tool_response>" in text
+
+
+@pytest.mark.parametrize("role", ["user", "assistant"])
+def test_a_file_is_refused_in_the_task_and_in_a_turn_of_the_models(role):
+    messages = [*QUESTION, {"role": role, "content": [{"type": "file", "file": {"file_data": PDF}}]}]
+    with pytest.raises(RequestError, match="no part of the type 'file'"):
+        ClientRequest.read({"model": "policy", "messages": messages})
+
+
 @pytest.mark.parametrize(("run", "can_see"), [(messages_with_images, True), (only_a_returned_image, False)])
 def test_a_served_model_is_sent_the_images_that_it_takes(run, can_see):
     def answer(request):
