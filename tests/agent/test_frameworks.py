@@ -221,7 +221,14 @@ AGENTS = [
 ]
 
 
-@pytest.mark.parametrize(("run", "turns", "segments"), AGENTS, ids=[each[0].__name__ for each in AGENTS])
+def case(run, *rest, slow):
+    return pytest.param(run, *rest, id=run.__name__, marks=[pytest.mark.slow] if run in slow else [])
+
+
+SLOW_TO_TRAIN = (with_anthropic, with_anthropics_runner_streamed, with_pydantic_ai, with_pydantic_ai_anthropic)
+
+
+@pytest.mark.parametrize(("run", "turns", "segments"), [case(*each, slow=SLOW_TO_TRAIN) for each in AGENTS])
 def test_an_unchanged_agent_trains_on_exactly_the_sampled_tokens(run, turns, segments):
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
     trained = train_agent(run, lambda rollout: turns("56"[rollout]), steps=2, **thinking)
@@ -233,7 +240,7 @@ def test_an_unchanged_agent_trains_on_exactly_the_sampled_tokens(run, turns, seg
     assert trained.run.trainer.processing_class.encode(trained.run.decode(ids)) != ids
 
 
-@pytest.mark.parametrize("run", [each[0] for each in AGENTS], ids=lambda run: run.__name__)
+@pytest.mark.parametrize("run", [case(each[0], slow=[with_pydantic_ai_anthropic]) for each in AGENTS])
 def test_an_unchanged_agent_passes_its_checks(run):
     with AgentEnv.agent(run, TASKS) as env:
         findings = check(env)
