@@ -25,10 +25,11 @@ from agentenv_trl.runs.summaries import EVALUATION, as_stored, identity_in, read
 from agentenv_trl.runs.trace_writer import new_id
 from agentenv_trl.runs.user_code import CREDENTIAL
 
+BUDGET = "max_completion_length"
 # A run that differs from the folder's in any of these is another run. It may grow longer, or log more often.
 _PLAYING = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs"),
-    *("max_completion_length", "max_tool_calling_iterations", "chat_template_kwargs"),
+    *(BUDGET, "max_tool_calling_iterations", "chat_template_kwargs"),
 )
 _HOW_IT_RUNS = re.compile(
     r"vllm_(?!importance).*|use_vllm|log_.*|.*transformers_.*|.*_eval|num_completions_to_print|ds3_.*|cache_.*"
@@ -53,9 +54,18 @@ _FIGURES = ("base", "before", "after")
 Say = Callable[[str], None]
 
 
-def _defining_settings(options: Any, config: Any) -> dict[str, Any]:
+def chooses_budget(options: Any, config: Any, env: AgentEnv | None) -> bool:
+    """Whether the run chooses its budget: nobody gave one, and only agents play. An unknown `env` may be an agent."""
+    is_default = (BUDGET, config.max_completion_length) in options.defaults_used.items()
+    return is_default and (env is None or all(suite.is_agent for suite in env.suites))
+
+
+def _defining_settings(options: Any, config: Any, env: AgentEnv | None = None) -> dict[str, Any]:
+    """A budget that the run chooses is left out, so it matches the one that the folder holds."""
     settings = {name: value for name, value in dataclasses.asdict(options).items() if name not in _NOT_DEFINING}
     settings |= {name: getattr(config, name) for name in (*_PLAYING, *_LEARNING)}
+    if chooses_budget(options, config, env):
+        del settings[BUDGET]
     settings = {name: value for name, value in settings.items() if not CREDENTIAL.fullmatch(name)}
     return {name: without_secrets(value) for name, value in json.loads(json.dumps(settings, default=str)).items()}
 
@@ -82,7 +92,7 @@ def identify(env: AgentEnv, expert_env: AgentEnv, options: Any, config: Any) -> 
             worlds[suite.name]["the dataset"] = f"{rows:,} rows of {suite.settings.split}"
         weights = weights_digest(options.model_name_or_path)
         teachers = weights_digest(options.teacher) if options.teacher and os.path.isdir(options.teacher) else None
-        identity = Identity(_defining_settings(options, config), weights, worlds, taught, teachers)
+        identity = Identity(_defining_settings(options, config, env), weights, worlds, taught, teachers)
     return cast(Identity, broadcast_object_list([identity])[0])
 
 
@@ -159,10 +169,10 @@ def open_summary(options: Any, config: Any, identity: Identity, checkpoint: str 
     if not (summary and (checkpoint or (folder / "warm_start").exists())):
         return {"run_id": run_id, **as_stored(identity)}
     summary["run_id"], earlier = run_id, identity_in(summary)
-    _keep_settings_of_the_weights(earlier, identity, options, say)
+    budget = {name: value for name, value in earlier.settings.items() if name == BUDGET}
     now = dataclasses.replace(
         identity,
-        settings=_defining_settings(options, config),
+        settings=budget | identity.settings | _keep_settings_of_the_weights(earlier, identity, options, say),
         warm_start=identity.warm_start or earlier.warm_start,
     )
     compared = now.settings if checkpoint or "before" in summary else {}
@@ -189,7 +199,9 @@ def open_summary(options: Any, config: Any, identity: Identity, checkpoint: str 
     return summary | as_stored(now)
 
 
-def _keep_settings_of_the_weights(earlier: Identity, now: Identity, options: Any, say: Say) -> None:
-    for name in filter(_MADE_THE_WEIGHTS.fullmatch, earlier.other_settings(now)):
-        say(f"{name} stays {earlier.settings[name]!r}, since the run goes on from weights that were made with it.")
-        setattr(options, name, earlier.settings[name])
+def _keep_settings_of_the_weights(earlier: Identity, now: Identity, options: Any, say: Say) -> dict[str, Any]:
+    kept = {name: earlier.settings[name] for name in earlier.other_settings(now) if _MADE_THE_WEIGHTS.fullmatch(name)}
+    for name, value in kept.items():
+        say(f"{name} stays {value!r}, since the run goes on from weights that were made with it.")
+        setattr(options, name, value)
+    return kept

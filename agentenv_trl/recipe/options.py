@@ -12,7 +12,7 @@ from trl import GRPOConfig
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.recipe.cards import allow_several_cards
-from agentenv_trl.recipe.folder import claim_folder
+from agentenv_trl.recipe.folder import BUDGET, claim_folder
 from agentenv_trl.recipe.hardware import has_gpu, overflows_fp16
 from agentenv_trl.utils.keywords import keywords_from_pairs
 
@@ -167,6 +167,8 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     fixed = {*given}
     if fixed & {"generation_batch_size", "steps_per_generation"}:
         fixed |= {"per_device_train_batch_size", "gradient_accumulation_steps"}
+    if model == SCRATCH or BUDGET in pretrained:  # The plan leaves the demonstration's budget alone, and a recipe's.
+        fixed.add(BUDGET)
     options.defaults_used = {key: value for key, value in defaults.items() if key not in fixed}
     claim_folder(options, config)
     return options, config

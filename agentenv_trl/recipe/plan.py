@@ -1,6 +1,5 @@
 """A run's sizes, worked out from the model, the tasks and the card before any weights are downloaded."""
 
-import contextlib
 import copy
 import heapq
 import itertools
@@ -25,7 +24,7 @@ from agentenv_trl.recipe.memory import (
     footprint,
     teacher_footprint,
 )
-from agentenv_trl.recipe.options import Options, hardware_defaults
+from agentenv_trl.recipe.options import Options
 from agentenv_trl.rollout.segments import Replay
 from agentenv_trl.rollout.suite import Suite
 
@@ -33,6 +32,7 @@ MEMORY_CHECK = "memory"
 _USABLE = 0.9  # The allocator wastes some memory, so the sizes that we choose leave a tenth of the card free.
 _ROLLOUTS_WITHOUT_VLLM = 32  # transformers' generation holds a padded cache for all of them at once.
 _BUDGET_STEP = 1024
+_CPU_BUDGET = 4096  # No card limits it there, and a model that loops would take hours over a whole context.
 _FOR_LEARNING = 0.75  # A budget that we choose leaves a quarter of the free memory for errors of the estimate.
 _KEYS_SHARE = 1 / 16  # A token's keys and values take at most about this share of its memory in the backward pass.
 _USUAL_VIEW, _LONGEST_VIEW = 512, 16_000  # An opening view is unknown until its world opens, so it gets an allowance.
@@ -79,6 +79,8 @@ class Rollouts(NamedTuple):
     observes: bool = False
     """Whether a world adds an opening view."""
     agents: tuple[Segments, ...] = ()
+    has_worlds: bool = True
+    """Whether anything but agents is played."""
 
 
 def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, Rollouts]:
@@ -90,7 +92,8 @@ def measure_prompts(env: AgentEnv, renderer: Any) -> tuple[int, Rollouts]:
     longest = heapq.nlargest(64, itertools.chain(prompts, openings), key=lambda prompt: len(ascii(prompt)))
     observes = any(suite.is_agent or suite.backend.observes(task) for suite, task in tasks)
     segments = tuple(its_segments for _, its_segments in agents)
-    return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), Rollouts(observes, segments)
+    rollouts = Rollouts(observes, segments, len(agents) < len(env.suites))
+    return max(len(renderer.prompt_ids(*prompt)) for prompt in longest), rollouts
 
 
 def _measure_agent(suite: Suite, renderer: Any) -> tuple[list[tuple[Messages, Any]], Segments]:
@@ -121,6 +124,7 @@ class Plan:
         rollouts: Rollouts,
         use_vllm: bool,
         teacher: TeacherUse | None = None,
+        chooses_budget: bool = False,
     ) -> None:
         self._teacher, self.teachers_batch = teacher, _ROLLOUTS_WITHOUT_VLLM
         self.options, self.config, self.lines = copy.copy(options), copy.copy(config), list[str]()
@@ -136,15 +140,17 @@ class Plan:
         cause = f"{'the context of the model' if limit == context else '--vllm_max_model_length'} is {limit:,}"
         if prompt >= limit:
             raise SetupError(f"The longest prompt takes {prompt:,} tokens, and {cause}. Shorten it, or allow more.")
-        self._prompt, (observes, self._agents) = prompt, rollouts
+        self._prompt, self._agents, observes = prompt, rollouts.agents, rollouts.observes
         has_card = torch.cuda.is_available() and not config.use_cpu
         self._card = torch.cuda.get_device_properties(0).total_memory if has_card else None
-        if self._agents and self._has_usual_budget:
+        if chooses_budget:
             self.config.max_completion_length = self._agents_budget(model, limit - prompt)
         budget = self.config.max_completion_length
         play = min(budget or limit, limit - prompt)
         cut = f", since {cause}" if play != budget else ""
         self.lines.append(f"An episode has up to {prompt:,} tokens of prompt and {play:,} of play{cut}.")
+        if self._agents and rollouts.has_worlds and "max_completion_length" in self._free:
+            self.lines.append("A mix has one budget, that of its worlds. Raise --max_completion_length for its agent.")
         self.length = length = min(prompt + observes * _USUAL_VIEW + play, limit)
         longest = min(length + prompt + observes * _LONGEST_VIEW, limit)
         if (segments := max((each.most for each in self._agents), default=1)) > 1:
@@ -166,25 +172,22 @@ class Plan:
         if teacher is not None:
             self.lines += self._teachers_lines(teacher)
 
-    @property
-    def _has_usual_budget(self) -> bool:
-        """Whether neither the user nor a recipe chose it. The tiny model of the demonstration keeps its own."""
-        if "max_completion_length" not in self._free or self.options.from_scratch:
-            return False
-        usual = hardware_defaults(self.options.model_name_or_path, self.config.use_cpu)["max_completion_length"]
-        return bool(self.config.max_completion_length == usual)
-
     def _agents_budget(self, model: Any, in_context: int) -> int:
-        """The rest of the context, as far as the card holds it. It never falls below a world's budget."""
-        config, budget = self.config, min(in_context, AGENT_BUDGET)
-        with contextlib.suppress(Exception):  # The plan's lines say so if a model cannot be estimated.
-            if self._card:
-                size = footprint(empty_policy(model, self.options, config), config)
-                if self._teacher and self._teacher.distilled:
-                    size = beside_teacher(size, teacher_footprint(self._teacher.distilled, config), config)
-                while budget > config.max_completion_length and not self._holds(size, budget, self._card):
-                    budget = (budget - 1) // _BUDGET_STEP * _BUDGET_STEP
-        return int(max(budget, config.max_completion_length))
+        """The rest of the context, as far as the card is known to hold it. It never falls below a world's budget."""
+        config, usual = self.config, int(self.config.max_completion_length)
+        if not self._card:
+            return max(usual, min(in_context, _CPU_BUDGET))
+        try:
+            size = footprint(empty_policy(model, self.options, config), config)
+            if self._teacher and self._teacher.distilled:
+                size = beside_teacher(size, teacher_footprint(self._teacher.distilled, config), config)
+        except Exception:  # A later line of the plan says which model cannot be estimated.
+            self.lines.append("Without an estimate of memory, the budget stays small. Raise --max_completion_length.")
+            return usual
+        budget = min(in_context, AGENT_BUDGET)
+        while budget > usual and not self._holds(size, budget, self._card):
+            budget = (budget - 1) // _BUDGET_STEP * _BUDGET_STEP
+        return max(budget, usual)
 
     def _holds(self, size: Footprint, play: int, card: int) -> bool:
         """Whether rollouts with this much play can be both played and learned."""

@@ -70,6 +70,7 @@ class Run:
         self._warm_start = self.folder / "warm_start"
         self.summary = folder.open_summary(options, config, identity, self._checkpoint, self.say)
         self.summary["plan"] = None
+        self._stores_budget = folder.BUDGET not in identity.settings  # A budget that was given is stored already.
         self._teacher = Teacher(options, config, identity, self.summary, self.say) if options.teacher else None
         self._ranks.wait_for_everyone()
         if self._ranks.is_main_process:
@@ -263,15 +264,27 @@ class Run:
         use, may_play = None, not self._warm_start.exists()
         if self._teacher:
             use = self._teacher.use(self.env, lambda: self._described()[1], may_play, not self._has_all_steps)
+        config, settings = copy.copy(self.config), self.summary["settings"]
+        chooses = folder.chooses_budget(self.options, config, self.env)
+        if chooses and self._has_played and folder.BUDGET in settings:
+            config.max_completion_length, chooses = settings[folder.BUDGET], False
         try:
-            plan = Plan(self.options, self.config, *self._measures, self._uses_vllm, use)
+            plan = Plan(self.options, config, *self._measures, self._uses_vllm, use, chooses)
         except NoRoomForVllmError as error:
             self._fall_back(str(error))
             return self._plan()
+        if self._stores_budget and settings.get(folder.BUDGET) != plan.config.max_completion_length:
+            settings[folder.BUDGET] = plan.config.max_completion_length
+            self._save_summary()
         if plan.lines != self.summary.get("plan"):
             self.summary["plan"] = plan.lines
             self.say("\n  ".join([f"Plan for {self.options.model_name_or_path}:", *plan.lines]))
         return plan
+
+    @property
+    def _has_played(self) -> bool:
+        """Whether the run has figures or weights. From then on its budget stays, whatever the card or the sampler."""
+        return bool(self._checkpoint or self._warm_start.exists() or {"base", "before"} & self.summary.keys())
 
     @cached_property
     def _measures(self) -> tuple[Any, int, Rollouts]:

@@ -87,6 +87,26 @@ def test_a_served_model_is_evaluated_on_an_agent():
     assert {call["type"] for call in turn["tool_calls"]} == {"function"}
 
 
+def test_a_resumed_evaluation_keeps_its_budget(tmp_path):
+    with chat_server(lambda request: "5") as server, AgentEnv.agent(with_openai, TASKS) as env:
+        options = {**server.options, "output": tmp_path, "progress": False}
+        evaluate(env, rollouts=1, max_completion_length=4096, **options)
+        assert not evaluate(env, rollouts=2, **options).mixed
+        stored = json.loads((tmp_path / "eval.json").read_text())
+        stored["made_from"]["release"] = None
+        (tmp_path / "eval.json").write_text(json.dumps(stored))
+        (change,) = evaluate(env, rollouts=3, allow_changes=True, **options).mixed
+    assert "another release" in change and [request["max_tokens"] for request in server.requests] == [4096] * 3
+
+
+def test_an_agent_in_a_mix_raises_no_worlds_budget():
+    table = AgentEnv.from_dataset([{"question": "What is 1 + 4?", "answer": 5}], reward="numeric")
+    parts = {"agent": AgentEnv.agent(with_openai, TASKS), "table": table}
+    with chat_server(lambda request: "5") as server, AgentEnv.mix(parts) as env:
+        evaluate(env, **server.options, rollouts=1, progress=False)
+    assert [request["max_tokens"] for request in server.requests] == [4096] * 2
+
+
 def test_an_agents_budget_may_be_more_than_a_provider_allows_one_reply():
     def answer(request):
         return refusal(400, "max_tokens is too large: 32768.") if request.get("max_tokens", 0) > 16_384 else "5"

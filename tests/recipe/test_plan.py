@@ -1,16 +1,20 @@
 """A run's sizes come from the model, the tasks and the card. No folder here holds any weights."""
 
 import contextlib
+import json
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 import transformers
+from safetensors.torch import save_file
 
 from agentenv_trl import AgentEnv, SetupError, Task, World, tool
-from agentenv_trl.recipe import Run, configure
+from agentenv_trl.recipe import Options, Run, configure, parse_command_line
 from agentenv_trl.recipe.memory import GIB, empty_policy, footprint
-from tests.agent.support import ADD, ON_THREADS, ask
+from agentenv_trl.runs.summaries import read_summary
+from tests.agent.support import ADD, ON_THREADS, TASKS, ask
 from tests.agent.test_frameworks import with_openai
 from tests.support.shapes import shape_of
 from tests.support.training import tiny_tokenizer
@@ -236,6 +240,7 @@ def test_a_template_that_cannot_be_trained_is_refused_before_the_weights(plan):
         plan(qwen("0.6B"), template=template)
 
 
+@pytest.mark.slow
 def test_a_local_teacher_is_counted_alone_and_beside_the_student(card, plan, tmp_path):
     def taught_by(size, **settings):
         qwen(size).save_pretrained(tmp_path / size)
@@ -293,8 +298,105 @@ def test_an_agents_budget_is_the_rest_of_the_context_up_to_a_limit(card, plan, c
     assert not any("segments" in line for line in planned.lines)
 
 
-def test_an_agents_budget_follows_the_context_on_a_cpu_too(plan):
-    assert plan(qwen("0.6B"), agent=with_openai, use_cpu=True).config.max_completion_length == 32_768
+def test_an_agents_budget_is_small_on_a_cpu(plan):
+    assert plan(qwen("0.6B"), agent=with_openai, use_cpu=True).config.max_completion_length == 4096
+
+
+def test_without_an_estimate_an_agent_gets_the_usual_budget(card, plan, monkeypatch):
+    card(*T4)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_config", mock.Mock(side_effect=ValueError("unknown")))
+    planned = plan(qwen("1.7B"), agent=with_openai)
+    assert planned.config.max_completion_length == 768 and "the budget stays small" in planned.lines[0]
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Opens a run in one and the same folder, by default on an agent."""
+    qwen("1.7B").save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+
+    def start(*flags, env=None, recipes_defaults=None):
+        argv = ["--model", str(tmp_path / "model"), "--output_dir", str(tmp_path / "run"), *flags]
+        settings = parse_command_line("test", Options, pretrained=recipes_defaults, argv=argv)
+        return Run(env or agent, *settings)
+
+    with AgentEnv.agent(with_openai, TASKS, **ON_THREADS) as agent:
+        yield start
+
+
+def budget_of(run):
+    """That of its plan, which must also be the stored one."""
+    budget = run._plan().config.max_completion_length
+    assert read_summary(run.folder)["settings"]["max_completion_length"] == budget
+    return budget
+
+
+def interrupt(run):
+    """Leave the folder as 25 steps would."""
+    run.summary |= {"before": {"reward": 0.1}}
+    run._save_summary()
+    (checkpoint := run.folder / "checkpoint-25").mkdir()
+    (checkpoint / "trainer_state.json").write_text('{"global_step": 25}')
+    save_file({"weight": torch.zeros(1)}, checkpoint / "model.safetensors")
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_the_budget_that_it_chose(card, start, capsys):
+    card(*L4)
+    run = start()
+    assert budget_of(run) == 32_768
+    run._fall_back("it is broken")  # Nothing has been played yet, so the budget may still make room for transformers.
+    budget = budget_of(run)
+    assert 4096 <= budget < 16_384
+    interrupt(run)
+    for flags in [(), ("--max_completion_length", str(budget))]:
+        run = start(*flags)
+        assert budget_of(run) == budget
+        assert run._checkpoint and "before" in run.summary and "earlier" not in run.summary
+    with pytest.raises(SystemExit):
+        start("--max_completion_length", "768")
+    assert f"max_completion_length was {budget}, now 768" in capsys.readouterr().err
+    run = start("--max_completion_length", "768", "--allow_changes", "true")
+    assert "before" not in run.summary and budget_of(run) == budget_of(start()) == 768
+
+
+def test_a_fallback_after_the_first_figures_keeps_the_budget(card, start):
+    card(*L4)
+    run = start()
+    assert budget_of(run) == 32_768
+    run.summary["base"] = {"reward": 0.1}
+    run._fall_back("it is broken")
+    assert budget_of(run) == 32_768
+
+
+def test_a_released_run_keeps_its_budget(card, start):
+    card(*A100)
+    interrupt(run := start("--max_completion_length", "768"))
+    summary = read_summary(run.folder)
+    summary["made_from"]["release"] = None
+    (run.folder / "summary.json").write_text(json.dumps(summary))
+    assert budget_of(start()) == 768
+
+
+def test_a_worlds_run_is_another_one_without_the_budget_that_was_given(card, start):
+    card(*A100)
+    with AgentEnv.local(Reader, TASKS) as env:
+        interrupt(start("--max_completion_length", "2000", env=env))
+        with pytest.raises(SetupError, match="max_completion_length was 2000, now 768"):
+            start(env=env)
+
+
+def test_an_agent_keeps_a_recipes_budget(card, start):
+    card(*A100)
+    assert budget_of(start(recipes_defaults={"max_completion_length": 768})) == 768
+
+
+def test_an_agent_in_a_mix_raises_no_worlds_budget(card, start, capsys):
+    card(*A100)
+    parts = {"agent": AgentEnv.agent(with_openai, TASKS, **ON_THREADS), "reader": AgentEnv.local(Reader, TASKS)}
+    with AgentEnv.mix(parts) as env:
+        assert budget_of(start(env=env)) == 768
+    assert "Raise --max_completion_length for its agent" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,8 @@ def evaluate(
         retry_unscored: On resuming, play another rollout for each unscored one.
         allow_changes: Resume although the world, the model or a setting has changed. The figures then say so.
         concurrency: Episodes at once. For a local model, this is the largest batch.
-        max_completion_length: Tokens for a whole episode. By default 4,096, or 32,768 if an agent plays.
+        max_completion_length: Tokens for a whole episode. By default 4,096, or 32,768 if only agents play. A resumed
+            evaluation keeps the budget that it had.
     """
     budget = _USUAL_BUDGET if max_completion_length is None else max_completion_length
     counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": budget}
@@ -82,8 +83,9 @@ def evaluate(
     path = None if output is None else Path(output).absolute()
     writer = None if path is None else TraceWriter(path / summaries.TRACES)
     with opened(source) as env:
-        if max_completion_length is None and any(suite.is_agent for suite in env.suites):
-            sampling = replace(sampling, max_completion_length=AGENT_BUDGET)
+        stored, earlier = _played_in(path) if path else ({}, [])
+        if max_completion_length is None:
+            sampling = replace(sampling, max_completion_length=_default_budget(env, stored))
         split, by_id = _tasks(env, split, writer)
         chosen = dict(itertools.islice(by_id.items(), limit))
         if policy == "expert":
@@ -92,11 +94,11 @@ def evaluate(
         for suite in env.suites:
             suite.prepare(afresh=True)
         player = choose_player(policy, model, tokenizer, base_url, api_key, sampling)
-        earlier, mixed = list[Trace](), list[str]()
+        mixed = list[str]()
         if path and writer:
             settings = {"policy": player.name, "split": split, "seed": seed} | ({} if policy else asdict(sampling))
             identity = _identity(settings, None if policy or base_url else weights_digest(model), by_id)
-            writer.run, earlier, mixed = _resume(path, identity, allow_changes)
+            writer.run, mixed = _claim(path, stored, identity, allow_changes)
         results = [_as_result(trace) for trace in earlier if trace.task_id in chosen]
         resumed = len(results)
         have = Counter(result.task_id for result in results if result.fault is None or not retry_unscored)
@@ -155,13 +157,23 @@ def _identity(settings: dict[str, Any], weights: str | None, by_id: TasksById) -
     return Identity(json.loads(json.dumps(settings, default=repr)), weights, worlds)
 
 
-def _resume(folder: Path, identity: Identity, allow_changes: bool) -> tuple[str, list[Trace], list[str]]:
-    """Claim the folder. Return the evaluation's id, what it has played already, and every change that was allowed."""
+def _played_in(folder: Path) -> tuple[dict[str, Any], list[Trace]]:
+    """The evaluation that the folder holds, and its traces. One that has played nothing does not count."""
     traces = read_traces(folder / summaries.TRACES) if trace_files(folder / summaries.TRACES) else []
-    run_id, mixed = new_id(), []
     if traces or (folder / summaries.SUMMARY).exists():  # A training run has a summary too, which must stay.
         stored = summaries.read_evaluation(folder, "Choose another `output`.")
-    if traces:
+    return stored if traces else {}, traces
+
+
+def _default_budget(env: AgentEnv, stored: dict[str, Any]) -> int:
+    usual = AGENT_BUDGET if all(suite.is_agent for suite in env.suites) else _USUAL_BUDGET
+    return int(stored.get("settings", {}).get("max_completion_length", usual))
+
+
+def _claim(folder: Path, stored: dict[str, Any], identity: Identity, allow_changes: bool) -> tuple[str, list[str]]:
+    """Return the evaluation's id, and every change that was allowed."""
+    run_id, mixed = new_id(), []
+    if stored:
         earlier = summaries.identity_in(stored)
         changed = earlier.changes(identity)
         if earlier.release != identity.release:
@@ -177,7 +189,7 @@ def _resume(folder: Path, identity: Identity, allow_changes: bool) -> tuple[str,
         summaries.write_evaluation(folder, {"run_id": run_id, **summaries.as_stored(identity), "mixed": mixed})
     except OSError as error:
         raise SetupError(f"Cannot write to {folder}: {error}. Choose another `output`.") from error
-    return run_id, traces, mixed
+    return run_id, mixed
 
 
 def _as_result(trace: Trace) -> Result:
