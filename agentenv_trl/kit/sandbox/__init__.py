@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
@@ -58,6 +58,15 @@ class Output(str):
     """The time that counted towards `timeout`, which leaves out waits for a core."""
     files: dict[str, bytes]
     """What `verify` found among its results."""
+
+
+class Snapshot(NamedTuple):
+    """Top folders of which `verify` gets a copy of its own: the image's files, with only these of the changes."""
+
+    folders: Sequence[str]
+    changes: Sequence[str]
+    live: Sequence[str] = ()
+    """Folders within them that it shares with the other processes all the same."""
 
 
 class Sandbox:
@@ -147,6 +156,7 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         network: Network | None = None,
+        snapshot: Snapshot | None = None,
     ) -> Output:
         """Run hidden tests in the image. Other processes go on, but can neither see nor trace this one.
 
@@ -158,9 +168,17 @@ class Sandbox:
                 shutil.copytree(source, private[_inside(path)], symlinks=True)
             (collected := private[_inside(results)]).mkdir(exist_ok=True)
             names = {path: f"{staged.name}/{folder.name}" for path, folder in sorted(private.items())}
-            output = self._call(timeout, env, cwd, network, argv=self._argv(command), private=names)
+            view = {"private": names, "snapshot": snapshot and snapshot._asdict()}
+            output = self._call(timeout, env, cwd, network, argv=self._argv(command), **view)
             output.files = {each.path: each.content or b"" for each in Workspace(collected).collect(content=True)}
             return output
+
+    def changes(self, folders: Sequence[str]) -> list[str]:
+        """The paths that differ from the image's, in these top folders and among the files beside them."""
+        with self._staging():
+            if (paths := self._running().ask("changes", folders=folders, timeout=_COPY_SECONDS)) is None:
+                raise CrashError("the sandbox's files cannot be listed", "sandbox_broken")
+            return list(paths)
 
     def upload(self, source: StrPath, path: str) -> None:
         """Copy a file or a folder to `path` in the image."""

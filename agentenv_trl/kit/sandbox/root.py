@@ -10,9 +10,17 @@ import struct
 import sys
 from collections.abc import Iterable
 
+from agentenv_trl.kit.sandbox.layers import link_changes
+
+TYPE_CHECKING = False  # Importing `typing` would add to the start of every sandbox.
+if TYPE_CHECKING:
+    from typing import Any
+
 BASE = "/run/sandbox"
 IMAGE, LAYERS, ROOT, SHOWN = (f"{BASE}/{name}" for name in ("image", "layers", "root", "shown"))
 """The image's files, the changes to them, where both appear as one, and the host's folders that go in there."""
+
+UPPER = f"{LAYERS}/upper"
 
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
@@ -37,12 +45,11 @@ class ImageRoot:
         except OSError:  # The temporary folder is itself an overlay, as in a container, or lies on NFS.
             _mount("tmpfs", LAYERS, "tmpfs", options=f"size={size}")
             _mount_overlay(uid, gid)
-        self._owner = uid, gid
+        self._owner, self._shown = (uid, gid), shown
         self._pinned: set[str] = set()
         _mount("proc", self._mount_point("/proc"), "proc", _MS_NO_PROGRAMS, "hidepid=ptraceable")
         _mount("/dev", self._mount_point("/dev"), flags=_MS_BIND_TREE)
-        for path in shown:
-            _mount(SHOWN + path, self._mount_point(path, os.path.isdir(SHOWN + path)), flags=_MS_BIND_TREE)
+        self._show(ROOT)
         with contextlib.suppress(OSError):  # Root may listen on port 80.
             _write(f"{ROOT}/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")
         self._users = _new_user_namespace(uid, gid)
@@ -58,16 +65,18 @@ class ImageRoot:
                 os.close(folder)
                 self._pinned.add(step)
 
-    def enter(self, private: dict[str, str]) -> None:
+    def enter(self, private: dict[str, str], snapshot: "dict[str, Any] | None" = None) -> None:
         """Make this child root inside the image. `private` gives the folder that it alone sees at each path."""
+        root = ROOT
         if private:
             _call("unshare", _CLONE_NEWNS)
+            root = ROOT if snapshot is None else self._mount_snapshot(**snapshot)
             for path, folder in private.items():
-                _mount(folder, ROOT + path, flags=_MS_BIND_TREE)
+                _mount(folder, root + path, flags=_MS_BIND_TREE)
         _call("setns", self._users, _CLONE_NEWUSER)
         os.setgid(0)
         os.setuid(0)
-        os.chroot(ROOT)
+        os.chroot(root)
         os.chdir("/")
         for capability in set(range(64)) - _ROOTS_POWERS - ({_PRIVATE_MARK} if private else set()):
             try:
@@ -77,16 +86,34 @@ class ImageRoot:
                     raise
         _pretend_to_change_users()
 
-    def _mount_point(self, path: str, is_folder: bool = True) -> str:
+    def _mount_snapshot(self, home: str, folders: list[str], changes: list[str], live: list[str]) -> str:
+        """A second root, made in `home`. No other process can change it, but for the folders that it shares."""
+        kept, root = f"{home}/kept", f"{home}/root"
+        os.makedirs(kept)
+        os.mkdir(root)
+        link_changes(UPPER, IMAGE, folders, set(changes), kept, self._owner)
+        _mount_overlay(*self._owner, home, f"{kept}:{IMAGE}", root)
+        for path in [*(f"/{name}" for name in os.listdir(ROOT) if f"/{name}" not in folders), *live]:
+            if (folder := _open_folder(path)) is not None:
+                _mount(f"/proc/self/fd/{folder}", self._mount_point(path, root=root), flags=_MS_BIND_TREE)
+                os.close(folder)
+        self._show(root, within=folders)
+        return root
+
+    def _show(self, root: str, within: list[str] | None = None) -> None:
+        for path in (each for each in self._shown if within is None or _steps(each)[0] in within):
+            _mount(SHOWN + path, self._mount_point(path, os.path.isdir(SHOWN + path), root), flags=_MS_BIND_TREE)
+
+    def _mount_point(self, path: str, is_folder: bool = True, root: str = ROOT) -> str:
         """Whatever is in the way is replaced, since a link could lead out of the image."""
         for step in _steps(path):
-            place, needs_folder = ROOT + step, is_folder or step != path
+            place, needs_folder = root + step, is_folder or step != path
             if os.path.islink(place) or os.path.isdir(place) != needs_folder or not os.path.exists(place):
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(place)
                 os.mkdir(place) if needs_folder else os.mknod(place)
                 os.lchown(place, *self._owner)
-        return ROOT + path
+        return root + path
 
 
 def hide_from_children() -> None:
@@ -100,13 +127,27 @@ def _steps(path: str) -> list[str]:
     return ["/".join(names[:end]) for end in range(2, len(names) + 1)]
 
 
-def _mount_overlay(uid: int, gid: int) -> None:
-    upper, work = f"{LAYERS}/upper", f"{LAYERS}/work-{os.urandom(4).hex()}"  # A volatile one serves only once.
+def _open_folder(path: str) -> int | None:
+    """The folder in the children's root, unless it is none or lies behind a link, which could lead out of the image."""
+    folder = os.open(ROOT, os.O_PATH)
+    for name in path.split("/")[1:]:
+        parent = folder
+        try:
+            folder = os.open(name, os.O_PATH | os.O_NOFOLLOW | os.O_DIRECTORY, dir_fd=parent)
+        except OSError:
+            return None
+        finally:
+            os.close(parent)
+    return folder
+
+
+def _mount_overlay(uid: int, gid: int, home: str = LAYERS, lower: str = IMAGE, root: str = ROOT) -> None:
+    upper, work = f"{home}/upper", f"{home}/work-{os.urandom(4).hex()}"  # A volatile one serves only once.
     os.makedirs(upper, exist_ok=True)
     os.mkdir(work)
     os.chown(upper, uid, gid)
     # Without `volatile`, the end of every sandbox would wait until the whole disk is synced.
-    _mount("overlay", ROOT, "overlay", options=f"lowerdir={IMAGE},upperdir={upper},workdir={work},userxattr,volatile")
+    _mount("overlay", root, "overlay", options=f"lowerdir={lower},upperdir={upper},workdir={work},userxattr,volatile")
 
 
 def _new_user_namespace(uid: int, gid: int) -> int:

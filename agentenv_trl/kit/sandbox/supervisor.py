@@ -1,6 +1,6 @@
 """The first process in a sandbox. It runs each request in a child, and holds the children to the limits.
 
-It is sent to a bare Python together with `root.py`, so it imports nothing else from this package. Requests and answers
+It is sent to a bare Python with `root.py` and `layers.py`, and imports no other module of ours. Requests and answers
 are lines of JSON on its standard input and output. When its input closes, however the trainer ended, it ends and takes
 all children along.
 """
@@ -17,7 +17,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from agentenv_trl.kit.sandbox.root import ImageRoot, hide_from_children
+from agentenv_trl.kit.sandbox.layers import changes
+from agentenv_trl.kit.sandbox.root import IMAGE, LAYERS, UPPER, ImageRoot, hide_from_children
 
 TYPE_CHECKING = False  # Importing `typing` would add to the start of every sandbox.
 if TYPE_CHECKING:
@@ -88,6 +89,7 @@ class InitProcess:
 
     def serve(self) -> None:
         answerers: dict[str, Callable[..., object]] = {"call": self._call, "listen": self._listen, "end": self._end_all}
+        answerers["changes"] = lambda folders, timeout: changes(UPPER, IMAGE, folders)
         try:
             for line in filter(bytes.strip, sys.stdin.buffer):
                 request = json.loads(line)
@@ -195,16 +197,20 @@ class InitProcess:
         argv: list[str],
         input: str | None = None,
         private: dict[str, str] | None = None,
+        snapshot: "dict[str, Any] | None" = None,
     ) -> int:
         """`private` names folders that only this child sees, by path."""
         private = {path: os.path.join(self._scratch, name) for path, name in (private or {}).items()}
         if self._root is not None:
             self._root.pin(private)
             self._disk_used(list(private.values()))  # This gives them to the child.
+        if snapshot is not None:
+            snapshot["home"] = f"{LAYERS}/{os.urandom(4).hex()}"
+            self._folders.append(f"{snapshot['home']}/upper")
 
         def run() -> None:
             self._redirect(printing, input)
-            self._confine(private, cwd)
+            self._confine(private, cwd, snapshot)
             os._exit(_execute(argv, env))
 
         return self._fork(run)
@@ -291,13 +297,13 @@ class InitProcess:
             os.fchmod(file.fileno(), 0o444)  # for `/dev/stdin`
             os.dup2(file.fileno(), 0)
 
-    def _confine(self, private: dict[str, str], cwd: str) -> None:
+    def _confine(self, private: dict[str, str], cwd: str, snapshot: "dict[str, Any] | None" = None) -> None:
         os.nice(10)
         if self._owner is not None:
             with contextlib.suppress(PermissionError):
                 os.setgroups([])
         if self._root is not None:
-            self._root.enter(private)
+            self._root.enter(private, snapshot)
         elif self._owner is not None:
             os.setgid(self._owner[1])
             os.setuid(self._owner[0])
