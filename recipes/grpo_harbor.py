@@ -2,9 +2,12 @@
 
     accelerate launch recipes/grpo_harbor.py [--model NAME] [--teacher NAME] [any flag of GRPOConfig]
 
-It needs bubblewrap, and Podman, Buildah or Docker to build ten small images once. harbor_tasks.py writes the tasks, and
-the evaluations use variants that no training task has. The warm start learns from the tasks' solutions, or else from
-the teacher. With `-o agent=mini-swe-agent`, that program plays instead of the tool `bash`.
+It needs bubblewrap, and Podman, Buildah or Docker to build ten small images once. harbor_tasks.py writes the tasks.
+The warm start learns from their solutions, or else from the teacher. With `-o agent=mini-swe-agent`, that program plays
+instead of the tool `bash`.
+
+The held-out tasks come from the same ten families as the training tasks, with the same wording, commands and images.
+Only the file that they name is new. So a gain shows that the model applies these ten commands, and no wider skill.
 """
 
 import subprocess
@@ -16,8 +19,7 @@ from pathlib import Path
 from agentenv_trl import AgentEnv
 from agentenv_trl.recipe import Options, Run, parse_command_line
 
-# A task has one solution, so more games than tasks would teach nothing more.
-SIZES = {"warm_start_games": 180, "eval_games": 80, "base_games": 20}
+SIZES = {"eval_games": 80, "base_games": 20}
 
 
 @dataclass
@@ -33,8 +35,11 @@ def main() -> None:
         script = [sys.executable, str(Path(__file__).with_name("harbor_tasks.py")), folder]
         base = ["--base", options.base_image] if options.base_image else []
         subprocess.run([*script, "--variants", str(options.variants), *base], check=True)
-        with AgentEnv.harbor(folder, **settings) as env, Run(env, options, config) as run:
-            run.all_steps()
+        with AgentEnv.harbor(folder, **settings) as env:
+            # A task has one solution, so more games than tasks would teach nothing more.
+            options.warm_start_games = min(options.warm_start_games, len(env.dataset))
+            with Run(env, options, config) as run:
+                run.all_steps()
 
 
 if __name__ == "__main__":

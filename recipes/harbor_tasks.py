@@ -2,7 +2,9 @@
 
     python recipes/harbor_tasks.py FOLDER [--variants 8] [--base IMAGE]
 
-There are ten families. The variants of one differ in their files and share an image, and every fourth is held out.
+There are ten families, and every fourth variant of each is held out. A family's variants share their wording, the form
+of their solution and their image, which holds the files of them all. They differ in the file that they name, and in
+its content. So a gain on the held-out tasks shows ten commands learned and applied to new files, and no wider skill.
 The verdict runs in a fresh sandbox and only reads what the model left in /app, so none of the model's code runs in it.
 """
 
@@ -46,7 +48,7 @@ cd /app && reward=1 || reward=0
 for file in $(cd /tests/expected && find . -type f); do
     [ -f "$file" ] && [ "$(cat "$file")" = "$(cat "/tests/expected/$file")" ] || {{ echo "$file is wrong"; reward=0; }}
 done
-{condition} || {{ echo "This does not hold: {condition}"; reward=0; }}
+{condition} || {{ echo 'This does not hold: {condition}'; reward=0; }}
 echo $reward > /logs/verifier/reward.txt
 """
 
@@ -122,11 +124,11 @@ def unlock(name: str, rng: random.Random) -> Problem:
 
 def permission(name: str, rng: random.Random) -> Problem:
     return Problem(
-        f"./{name}.sh fails with `Permission denied`. Repair it.",
+        f"./{name}.sh fails with `Permission denied`. Repair it, and change no other file.",
         f"chmod +x {name}.sh",
         {f"{name}.sh": ["#!/bin/sh", f"echo {name} {rng.randrange(100)}"]},
         {},
-        f"ls -l {name}.sh | grep -q '^-..x'",
+        f'[ "$(find . -type f -perm -100)" = ./{name}.sh ]',
     )
 
 

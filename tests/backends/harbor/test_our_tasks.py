@@ -32,6 +32,8 @@ def test_each_solution_earns_1_and_nothing_earns_0(env):
         ("restore", "cp backup/* ."),
         ("rename", "for f in *.yml; do cp $f ${f%.yml}.yaml; done"),
         ("count", "seq 20 > count.out"),
+        ("count", "ln -s ../tests/expected/count.out count.out"),
+        ("permission", "chmod +x *"),
     ],
 )
 def test_a_shortcut_that_ignores_the_instruction_earns_0(env, family, shortcut):
@@ -40,8 +42,8 @@ def test_a_shortcut_that_ignores_the_instruction_earns_0(env, family, shortcut):
 
 
 def test_the_recipe_trains_and_evaluates_on_held_out_tasks(tmp_path):
-    run_recipe("grpo_harbor", output_dir=tmp_path, base_image=BASE, variants=4, warm_start_games=8)
+    run_recipe("grpo_harbor", output_dir=tmp_path, base_image=BASE, variants=4, warm_start_steps=10)
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert (summary["steps"], summary["after"]["unscored_rate"], summary["warm_start"]["games"]) == (2, 0, 8)
+    assert (summary["steps"], summary["after"]["unscored_rate"], summary["warm_start"]["games"]) == (2, 0, 30)
     played = {(trace.phase, trace.task_id.partition("/")[0]) for trace in read_traces(tmp_path)}
     assert played == {("train", "train"), ("eval", "eval")}
