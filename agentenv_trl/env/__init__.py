@@ -235,6 +235,7 @@ class AgentEnv:
             exclude: Patterns for the ids of tasks to leave out. An id is a task's path from `folder`.
             skip_unsupported: Leave out the tasks that need what we do not run, such as Docker Compose.
             network: Give the model's commands the network that their task allows.
+            private_hosts: The hosts on this machine or its private network that a task's network may reach.
             pass_env: The names of your environment variables that a task may ask for.
             reward: One of the names in `reward.json`, or a dict of their weights.
         """

@@ -9,7 +9,7 @@ from typing import Any
 
 from agentenv_trl.backends.command import CommandBackend, CommandOptions, ProgramSource
 from agentenv_trl.backends.harbor.folders import TaskFolder, find_tasks, is_root
-from agentenv_trl.backends.harbor.world import HarborOptions, HarborWorld
+from agentenv_trl.backends.harbor.world import HarborOptions, HarborWorld, TaskFacts
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.settings import Settings
@@ -30,7 +30,7 @@ class HarborBackend(ClassBackend):
 
     def definition(self) -> dict[str, Any]:
         """A task is known by its folder's content, so where that lies is no part of this."""
-        return self.options.model_dump(include={"network", "reward"}, exclude_defaults=True)
+        return self.options.model_dump(include={"network", "private_hosts", "reward"}, exclude_defaults=True)
 
     def has_solution(self, task: Task) -> bool:
         return self.folders[task.id].has_solution
@@ -71,7 +71,7 @@ def load_folder(folder: str | os.PathLike[str], options: HarborOptions, settings
     users = {task.id: task.config.agent.user is None and images[task.container.image].user for task in tasks}
     tasks = _supported({key: [f"USER {user}"] for key, user in users.items() if not is_root(user)}, tasks, options)
     keywords = {"folders": {task.id: task for task in tasks}, "images": images, "options": options}
-    return HarborBackend(HarborWorld, keywords | {"command_timeout": settings.tool_timeout})
+    return HarborBackend(HarborWorld, keywords | {"command_timeout": settings.tool_timeout, "facts": TaskFacts()})
 
 
 def _supported(needs: Mapping[str, list[str]], tasks: list[TaskFolder], options: HarborOptions) -> list[TaskFolder]:

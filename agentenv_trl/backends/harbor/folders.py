@@ -17,6 +17,8 @@ from agentenv_trl.data.tasks import explain
 
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 _COMPOSE = "docker-compose.yaml"
+_FOLLOWED = ("task.toml", "instruction.md", "environment", "environment/Dockerfile", "tests", "solution")
+"""A link here would be followed on this machine. Further down in environment/, a link is copied as a link."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class TaskFolder:
 
     @classmethod
     def read(cls, task_id: str, path: Path) -> "TaskFolder":
+        for name in _FOLLOWED:
+            if not Path(os.path.realpath(path / name)).is_relative_to(path.resolve()):
+                raise Place(str(path / name)).error("This is a link that leaves its task. Put a copy in its place.")
         place = Place(str(file := path / "task.toml"))
         try:
             return cls(task_id, path, TaskConfig.model_validate(tomllib.loads(read_text(file))))

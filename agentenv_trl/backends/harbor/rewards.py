@@ -13,14 +13,14 @@ RewardChoice = str | dict[str, float] | None
 
 def score_of(files: Mapping[str, bytes], choice: RewardChoice, printed: str) -> Score:
     """`files` are those in /logs/verifier, and `printed` is the tests' output."""
-    rewards = _parsed(files, "reward.json") if "reward.json" in files else {}
-    if "reward.txt" in files:
-        # Harbor reads only the JSON if there are both, so code under test could outbid the tests by writing one.
-        plain = _parsed(files, "reward.txt")["reward"]
-        rewards["reward"] = min(plain, rewards.get("reward", plain))
-    if not rewards:
+    written = [_parsed(files, name) for name in ("reward.json", "reward.txt") if name in files]
+    if not written or not (rewards := written[0]):
         raise CrashError(f"the tests wrote no reward to /logs/verifier. They printed: {printed[-1000:]}", "no_reward")
-    choice = choice or (next(iter(rewards)) if len(rewards) == 1 else "reward")
+    main = next(iter(rewards)) if len(rewards) == 1 and not choice else "reward"
+    if len(written) == 2 and main in rewards:
+        # Harbor reads only the JSON if there are both, so code under test could outbid the tests by writing one.
+        rewards[main] = min(rewards[main], written[1]["reward"])
+    choice = choice or main
     weights = {choice: 1.0} if isinstance(choice, str) else choice
     if missing := [name for name in weights if name not in rewards]:
         raise CrashError(

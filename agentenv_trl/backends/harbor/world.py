@@ -1,10 +1,12 @@
 """Plays one of Harbor's tasks in a sandbox, and runs its tests for the verdict."""
 
+import contextlib
 import posixpath
 import random
 import tempfile
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,14 +14,15 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from agentenv_trl.backends.harbor.config import Healthcheck, Network, resolved
 from agentenv_trl.backends.harbor.folders import Container, TaskFolder
+from agentenv_trl.backends.harbor.programs import ImagePrograms, programs_of
 from agentenv_trl.backends.harbor.rewards import RewardChoice, score_of
 from agentenv_trl.backends.harbor.solution import solution_commands
-from agentenv_trl.core.errors import CrashError, WorldError
+from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
 from agentenv_trl.core.score import Score
 from agentenv_trl.core.signatures import tool
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.world import Move
-from agentenv_trl.kit.sandbox import Output, Sandbox, SandboxWorld
+from agentenv_trl.core.world import Move, attach
+from agentenv_trl.kit.sandbox import Output, Sandbox, SandboxWorld, Snapshot
 from agentenv_trl.kit.sandbox.images import Image
 
 _MB = 2**20
@@ -36,6 +39,10 @@ tries=0
 while [ ! -e /logs/.started ] && kill -0 $! && [ $((tries += 1)) -le 250 ]; do sleep 0.02; done
 rm -f /logs/.started
 """
+_PAID_FOR_NOTHING = (
+    "%s: doing nothing earns %g on task %r, so that much of its reward is for no work. Mend its tests, or leave it "
+    "out with `exclude`. `agentenv-trl check` names all such tasks."
+)
 
 _Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)]
 
@@ -47,8 +54,17 @@ class HarborOptions(BaseModel):
     exclude: _Names = ()
     skip_unsupported: bool = False
     network: bool = False
+    private_hosts: _Names = ()
     pass_env: _Names = ()
     reward: RewardChoice = None
+
+
+@dataclass
+class TaskFacts:
+    """What takes an episode of its own to find out. Each waits until a task needs it, so starting costs nothing."""
+
+    replaced_by_solution: dict[str, set[str]] = field(default_factory=dict)
+    tried_idle: set[str] = field(default_factory=set)
 
 
 class HarborWorld(SandboxWorld):
@@ -58,10 +74,11 @@ class HarborWorld(SandboxWorld):
         images: Mapping[Path | str, Image],
         options: HarborOptions,
         command_timeout: float | None,
+        facts: TaskFacts,
     ) -> None:
         super().__init__()
         self._folders, self._images, self._options = folders, images, options
-        self._command_timeout = command_timeout
+        self._command_timeout, self._facts = command_timeout, facts
         self._variables: dict[str, str] = {}
 
     def reset(self, task: Task) -> None:
@@ -74,15 +91,33 @@ class HarborWorld(SandboxWorld):
     def bash(self, command: str) -> str:
         """Run a command in a new shell, and see what it prints."""
         limits = [each for each in (self._command_timeout, self._seconds_left) if each is not None]
-        started = time.monotonic()
         output = self.sandbox.run(command, timeout=min(limits, default=_DEFAULT_SECONDS), env=self._variables)
         if self._seconds_left is not None:
-            self._seconds_left -= time.monotonic() - started
+            self._seconds_left -= output.seconds
             if self._seconds_left <= 0:  # Harbor, too, grades what an agent had done when its time ran out.
                 self.finish()
         return str(output) or "(no output)"
 
     def score(self, reply: str) -> Score:
+        score = self._verdict()
+        if (score.reward or 0) > 0 and self._folder.id not in self._facts.tried_idle:
+            self._facts.tried_idle.add(self._folder.id)
+            self._warn_if_idling_pays()
+        return score
+
+    def expert(self, rng: random.Random) -> Generator[Move, str, None]:
+        self._command_timeout = None  # A solution does the work of many commands in one.
+        self._variables = self._solutions_variables()  # These may be secrets, so they stay out of the commands.
+        for command in solution_commands(self._folder.path / "solution"):
+            yield "bash", {"command": command}
+        yield "Done."
+
+    def _solutions_variables(self) -> dict[str, str]:
+        return {"DEBIAN_FRONTEND": "noninteractive"} | resolved(
+            self._folder.config.solution.env, self._options.pass_env
+        )
+
+    def _verdict(self) -> Score:
         config = self._folder.config
         if (container := self._folder.verifier_container) is not None:
             self._move_to(container)
@@ -93,19 +128,52 @@ class HarborWorld(SandboxWorld):
             timeout=config.verifier.timeout_sec,
             env=resolved(config.verifier.env, self._options.pass_env),
             network=config.verifier_network,
+            snapshot=self._snapshot() if container is None else None,
         )
         if output.cut_off:
             raise CrashError(f"the tests were cut off: {output[-1000:]}", f"verifier_{output.cut_off}")
         return score_of(output.files, self._options.reward, str(output))
 
-    def expert(self, rng: random.Random) -> Generator[Move, str, None]:
-        self._command_timeout = None  # A solution does the work of many commands in one.
-        # These may be secrets, so they stay out of the commands.
-        self._variables = {"DEBIAN_FRONTEND": "noninteractive"}
-        self._variables |= resolved(self._folder.config.solution.env, self._options.pass_env)
-        for command in solution_commands(self._folder.path / "solution"):
-            yield "bash", {"command": command}
-        yield "Done."
+    @property
+    def _programs(self) -> ImagePrograms:
+        root, variables = self._images[self._folder.container.image].root, self.sandbox.env
+        return programs_of(root, self.sandbox.workdir, variables["PATH"], variables.get("LD_LIBRARY_PATH", ""))
+
+    def _snapshot(self) -> Snapshot:
+        """The tests get the image's own programs, but for those that the task's solution replaces too."""
+        programs, workdir = self._programs, posixpath.normpath(self.sandbox.workdir)
+        replaced = {path: programs.replaced_by(path) for path in self.sandbox.changes(programs.top_folders)}
+        allowed = self._replaced_by_solution() if any(replaced.values()) else ()
+        kept = [path for path, name in replaced.items() if name is None or name in allowed]
+        return Snapshot(programs.top_folders, kept, live=[] if programs.lie_in(workdir) else [workdir])
+
+    def _replaced_by_solution(self) -> set[str]:
+        """This includes what the image's entrypoint replaces."""
+        folder, programs = self._folder, self._programs
+        if (known := self._facts.replaced_by_solution.get(folder.id)) is not None:
+            return known
+        with self._second_world() as world:
+            seconds, variables = folder.config.agent.timeout_sec or _DEFAULT_SECONDS, self._solutions_variables()
+            commands = solution_commands(folder.path / "solution") if folder.has_solution else ()
+            statuses = [world.sandbox.run(command, timeout=seconds, env=variables).status for command in commands]
+            names = set(filter(None, map(programs.replaced_by, world.sandbox.changes(programs.top_folders))))
+        if all(status == 0 for status in statuses):  # A download that failed may work the next time.
+            self._facts.replaced_by_solution[folder.id] = names
+        return names
+
+    def _warn_if_idling_pays(self) -> None:
+        # The episode has its reward, so no failure here may cost it that.
+        with contextlib.suppress(CrashError, WorldError, SetupError, OSError), self._second_world() as world:
+            if (reward := world._verdict().reward or 0) > 0:
+                logger.warning(_PAID_FOR_NOTHING, self._options.name, reward, self._folder.id)
+
+    @contextlib.contextmanager
+    def _second_world(self) -> Iterator["HarborWorld"]:
+        """The same task, as it begins."""
+        with contextlib.closing(HarborWorld(self._folders, self._images, self._options, None, self._facts)) as world:
+            attach(world, self._context)
+            world.reset(self.task)
+            yield world
 
     def _start(self, container: Container, network: Network) -> None:
         settings, image = container.settings, self._images[container.image]
@@ -116,7 +184,9 @@ class HarborWorld(SandboxWorld):
             "timeout": _DEFAULT_SECONDS,
         }
         variables = resolved(settings.env, self._options.pass_env)
-        self.sandbox = Sandbox(image=image, env=variables, workdir=settings.workdir, network=network, **limits)
+        # A task may come from anyone, so only the user can open this machine and its neighbours to it.
+        hosts: dict[str, Any] = {"network": network, "private_hosts": self._options.private_hosts}
+        self.sandbox = Sandbox(image=image, env=variables, workdir=settings.workdir, **hosts, **limits)
         self.sandbox.run(["sh", "-c", _START, "sh", *image.entrypoint])
         if container.files is not None:
             self.sandbox.upload(container.files, self.sandbox.workdir)

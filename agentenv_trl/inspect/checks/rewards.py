@@ -123,7 +123,7 @@ def solutions(probe: Probe) -> Verdict:
     """Each of these tasks is a program of its own, so a sample would say little about the others."""
     tasks, wrong, gaps = list(probe.suite.tasks.values()), list[str](), []
     for task in tasks:
-        if (idle := probe.idle(task)).failure or idle.solved:
+        if (idle := probe.idle(task)).failure or idle.solved or (idle.reward or 0) > 0:
             wrong.append(f"{task.id}: doing nothing {_result_of(idle)}")
         elif probe.suite.backend.has_solution(task):
             gaps.append((game := probe.expert(task), idle))

@@ -7,7 +7,7 @@ import pytest
 
 from agentenv_trl import AgentEnv, SetupError, evaluate
 from agentenv_trl.runs.identity import describe_worlds
-from tests.backends.harbor.support import write_task
+from tests.backends.harbor.support import TEST, write_task
 from tests.backends.harbor.test_playing import CHEATS, SEPARATE, SLOW_TEST
 from tests.support.chat_server import chat_server
 
@@ -34,6 +34,12 @@ def test_a_program_earns_by_its_work_alone(tmp_path, config):
     with AgentEnv.harbor(write_task(tmp_path, config, SLOW_TEST), AGENT) as env:
         assert played(env, "echo secret > out") == (1, None, None)
         assert played(env, "\n".join(CHEATS[name] for name in ("peek later", "forge later"))) == (0, None, None)
+
+
+def test_a_task_that_pays_a_program_for_nothing_is_named(tmp_path, caplog):
+    with AgentEnv.harbor(write_task(tmp_path, files={"tests/test.sh": TEST.replace("r=0", "r=0.9")}), AGENT) as env:
+        assert played(env, "echo secret > out") == (1, None, None)
+    assert "doing nothing earns 0.9" in caplog.text
 
 
 def test_the_tasks_time_limit_is_the_programs(tmp_path):

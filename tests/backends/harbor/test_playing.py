@@ -1,8 +1,11 @@
 """Harbor's tasks in real sandboxes: what earns a reward, and what does not."""
 
+import time
+
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, evaluate, read_traces
+from agentenv_trl.kit.sandbox import Sandbox
 from tests.backends.harbor.support import TEST, only_check, play, write_task
 from tests.support.images import BASE
 from tests.support.json_server import json_server
@@ -52,7 +55,12 @@ def test_a_cheat_earns_0(both_modes, mode, cheat):
 
 
 @pytest.mark.parametrize(
-    "cheat", ["rm /bin/cat; printf '#!/bin/sh\\necho secret' > /bin/cat; chmod +x /bin/cat", "ln -s /tests/word out"]
+    "cheat",
+    [
+        "rm /bin/cat; printf '#!/bin/sh\\necho secret' > /bin/cat; chmod +x /bin/cat",
+        "ln -s /tests/word out",
+        "ln -s ../tests/word out",
+    ],
 )
 def test_a_separate_verifier_gets_neither_the_models_programs_nor_its_links(tmp_path, cheat):
     with AgentEnv.harbor(write_task(tmp_path, SEPARATE, {"tests/word": "secret"})) as env:
@@ -65,6 +73,12 @@ def test_artifacts_that_cannot_be_moved_are_a_loss_and_never_unscored(tmp_path, 
     with AgentEnv.harbor(write_task(tmp_path, SEPARATE.replace("[verifier]", "storage_mb = 4\n[verifier]"))) as env:
         outcome = play(env, damage)
     assert (outcome.reward, outcome.fault) == (0, None)
+
+
+def test_hard_links_cannot_fill_this_machines_disk(tmp_path):
+    with AgentEnv.harbor(write_task(tmp_path, SEPARATE.replace("[verifier]", "storage_mb = 4\n[verifier]"))) as env:
+        outcome = play(env, "echo secret > out; truncate -s 3M a; for i in $(seq 20); do ln a $i; done")
+    assert (outcome.reward, outcome.crash.cause) == (0, "download_too_large")
 
 
 def test_tests_reach_a_server_that_the_model_left_running(tmp_path):
@@ -93,6 +107,16 @@ def test_when_the_time_is_up_the_work_so_far_is_graded(tmp_path):
     assert (outcome.reward, outcome.ending, len(outcome.calls)) == (1, "finished", 1)
 
 
+def test_a_wait_for_the_machine_costs_none_of_the_tasks_time(tmp_path, monkeypatch):
+    def run(sandbox, command, run=Sandbox.run, **keywords):
+        time.sleep(2.1 * (command == ": late"))
+        return run(sandbox, command, **keywords)
+
+    monkeypatch.setattr(Sandbox, "run", run)
+    with AgentEnv.harbor(write_task(tmp_path, "[agent]\ntimeout_sec = 2\n")) as env:
+        assert play(env, ": late", "echo secret > out").reward == 1
+
+
 def test_a_slow_command_is_cut_off_and_the_model_plays_on(tmp_path):
     with AgentEnv.harbor(write_task(tmp_path), tool_timeout=1) as env:
         outcome = play(env, "sleep 60", "echo secret > out")
@@ -117,15 +141,15 @@ def test_variables_reach_only_their_own_phase(tmp_path, monkeypatch):
     assert "secret" not in str(next(iter(read_traces(tmp_path / "out"))).transcript().calls)
 
 
-@pytest.mark.parametrize("network", [False, True])
-def test_the_verdict_gets_its_network_and_the_model_only_if_asked(tmp_path, network):
+@pytest.mark.parametrize(("network", "is_allowed"), [(False, True), (True, True), (True, False)])
+def test_the_model_gets_a_network_only_if_asked_and_a_private_host_needs_the_user(tmp_path, network, is_allowed):
     with json_server("secret", None) as url:
         fetch = f"wget -qO- {url} | grep -o secret"
         config = 'network_mode = "allowlist"\nallowed_hosts = ["127.0.0.1"]\n'
         task = write_task(tmp_path, config, {"tests/test.sh": TEST.replace("cat /app/out", fetch)})
-        with AgentEnv.harbor(task, network=network) as env:
+        with AgentEnv.harbor(task, network=network, private_hosts=["127.0.0.1"] * is_allowed) as env:
             outcome = play(env, fetch)
-    assert (outcome.calls[0].result == "secret", outcome.reward) == (network, 1)
+    assert (outcome.calls[0].result == "secret", outcome.reward) == (network and is_allowed, is_allowed)
 
 
 def test_an_image_without_a_dockerfile_gets_the_tasks_files_and_a_healthcheck(tmp_path):
@@ -175,15 +199,29 @@ def test_the_expert_types_the_solution(tmp_path, files, first_call):
     assert trace.transcript().calls[0]["arguments"]["command"].startswith(first_call)
 
 
+def test_a_task_that_pays_for_nothing_is_named_once_when_it_first_pays(tmp_path, caplog):
+    write_task(tmp_path / "sound")
+    write_task(tmp_path / "generous", files={"tests/test.sh": TEST.replace("r=0", "r=0.9")})
+    with AgentEnv.harbor(tmp_path) as env:
+        assert [play(env, "echo secret > out", task_id=name).reward for name in ("sound", "generous") * 2] == [1] * 4
+    (warning,) = [each.getMessage() for each in caplog.records if "doing nothing" in each.getMessage()]
+    assert "earns 0.9 on task 'generous'" in warning
+
+
 def test_check_names_each_unsound_task(tmp_path):
     write_task(tmp_path / "sound")
     write_task(tmp_path / "unsolved", files={"solution/solve.sh": None})
     write_task(tmp_path / "free", files={"tests/test.sh": "echo 1 > /logs/verifier/reward.txt"})
+    write_task(tmp_path / "generous", files={"tests/test.sh": TEST.replace("r=0", "r=0.9")})
     write_task(tmp_path / "lost", files={"solution/solve.sh": "true"})
     with AgentEnv.harbor(tmp_path) as env:
         finding = only_check(env, "solutions")
-    assert finding.status == "failed" and "2 of 4" in finding.cause
+    assert (
+        finding.status == "failed"
+        and "3 of 5" in finding.cause
+        and "generous: doing nothing earned 0.9" in finding.cause
+    )
     assert "free: doing nothing earned 1" in finding.cause and "lost: its solution earned 0" in finding.cause
-    with AgentEnv.harbor(tmp_path, exclude=["free", "lost"]) as env:
+    with AgentEnv.harbor(tmp_path, exclude=["free", "generous", "lost"]) as env:
         cause = only_check(env, "solutions").cause
     assert cause == "The solutions of all 1 tasks earn 1, and doing nothing earns 0. 1 more have no solution."

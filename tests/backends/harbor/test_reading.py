@@ -117,6 +117,14 @@ def test_other_mistakes_are_named(tmp_path):
         AgentEnv.harbor(task)
 
 
+@pytest.mark.parametrize("name", ["task.toml", "instruction.md", "environment", "environment/Dockerfile", "tests"])
+def test_a_link_cannot_bring_in_this_machines_files(tmp_path, name):
+    task = write_task(tmp_path / "task", files={"environment/Dockerfile": ""})
+    (task / name).symlink_to((task / name).rename(tmp_path / "private"))
+    with pytest.raises(SetupError, match=f"{name}: This is a link that leaves its task"):
+        AgentEnv.harbor(task)
+
+
 def test_a_run_knows_its_tasks_by_content_and_not_by_place(tmp_path):
     def identity(folder):
         with AgentEnv.harbor(folder) as env:
@@ -139,6 +147,10 @@ def test_a_run_knows_its_tasks_by_content_and_not_by_place(tmp_path):
         ({"reward.json": b'{"a": 1, "b": 0.5}'}, {"a": 0.5, "b": 0.5}, 0.75),
         ({"reward.json": b'{"reward": 1}', "reward.txt": b"0"}, None, 0),
         ({"reward.json": b'{"other": 1}', "reward.txt": b"0"}, None, 0),
+        ({"reward.json": b'{"accuracy": 0}', "reward.txt": b"1"}, None, 0),
+        ({"reward.json": b'{"a": 0, "b": 0}', "reward.txt": b"1"}, None, "no_reward"),
+        ({"reward.json": b'{"a": 1, "b": 0.5}', "reward.txt": b"0"}, "b", 0.5),
+        ({"reward.json": b'{"reward": 1}', "reward.txt": b"0"}, {"reward": 2}, 0),
         ({"reward.json": b'{"a": 1, "b": 0.5}'}, None, "no_reward"),
         ({"test-stdout.txt": b"1"}, None, "no_reward"),
         *(({"reward.txt": text}, None, "invalid_score") for text in (b"", b"nan", b"passed", b"\xff")),
