@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.agent.endpoint import Endpoint
-from agentenv_trl.core.errors import SetupError, ToolError, WorldError
+from agentenv_trl.core.errors import SetupError, TeacherError, ToolError, WorldError
 from agentenv_trl.core.failures import Crash, Fault
 from agentenv_trl.core.outcome import Ending, Outcome
 from agentenv_trl.core.score import Score
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from agentenv_trl.inspect.training_data import filter_by_pass_rate, good_episodes, sft_from_traces
     from agentenv_trl.runs.trace_reader import read_traces
     from agentenv_trl.serve import serving
-    from agentenv_trl.trl.distillation.teacher import TeacherError
     from agentenv_trl.trl.trainer import AgentGRPOTrainer
     from agentenv_trl.trl.warm_start import expert_dataset
 
@@ -57,7 +56,6 @@ _LAZY = {
     "FleetWorld": "backends.fleet",
     "Simulator": "backends.fleet",
     "AgentGRPOTrainer": "trl.trainer",
-    "TeacherError": "trl.distillation.teacher",
     "ensure_tool_template": "chat.templates",
     "expert_dataset": "trl.warm_start",
 }

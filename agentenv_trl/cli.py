@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 import agentenv_trl
-from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.errors import SetupError, TeacherError, logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.env.sources import SOURCE_HELP
 from agentenv_trl.inspect.terminal import printable
@@ -51,10 +51,7 @@ def _train(words: list[str]) -> int:
     if reduced := options.from_scratch and options.source == "wordle" and not options.tasks:
         keywords |= {"tasks": reduced_tasks(), "world_kwargs": {"expert_lapses": 0.5}}
     with AgentEnv.open(options.source, **options.env_keywords(**keywords)) as env, Run(env, options, config) as run:
-        try:
-            run.all_steps(skip_checks=["splits"] if reduced else [])
-        except agentenv_trl.TeacherError as error:  # This name loads torch, which `_explain` must do without.
-            raise SetupError(str(error)) from error
+        run.all_steps(skip_checks=["splits"] if reduced else [])
     return 0
 
 
@@ -245,6 +242,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _explain(error: Exception) -> str:
     notes = getattr(error, "__notes__", [])
-    if isinstance(error, SetupError | TooManyFaultsError | OSError):
+    if isinstance(error, SetupError | TeacherError | TooManyFaultsError | OSError):
         return "\n".join([str(error).partition("\nTraceback (most recent call last)")[0], *notes])
     return "\n".join([f"{type(error).__name__}: {error}", *notes, "Set AGENTENV_TRACEBACK=1 to see where."])

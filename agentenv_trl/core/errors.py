@@ -34,5 +34,9 @@ class CrashError(Exception):
         return type(self), (str(self), self.cause)
 
 
+class TeacherError(RuntimeError):
+    """The teacher stopped answering. The run has saved its last whole step."""
+
+
 class DeadlineError(TimeoutError):
     """A world's method or an agent did not return in time."""

@@ -18,7 +18,7 @@ from trl import GRPOTrainer
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.chat.templates import acceptable_to_trl
 from agentenv_trl.core.content import Messages
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.errors import SetupError, TeacherError
 from agentenv_trl.core.ranking import Standing
 from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch
 from agentenv_trl.rollout.model_policy import ModelPolicy
@@ -31,7 +31,6 @@ from agentenv_trl.trl.advantages import Round, TurnRewards, by_turn, rank_reward
 from agentenv_trl.trl.advice import Advisor, RolloutFacts
 from agentenv_trl.trl.distillation.local import TEACHER_ADAPTER
 from agentenv_trl.trl.distillation.loss import Distiller
-from agentenv_trl.trl.distillation.teacher import TeacherError
 from agentenv_trl.trl.distributed import on_any_rank, own_rows
 from agentenv_trl.trl.generation import SamplerFactory, TRLSampler, configure_stops
 from agentenv_trl.trl.learning.layout import Layout, RowImages, Scorers, as_row, max_segments

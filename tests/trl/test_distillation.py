@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from agentenv_trl import SetupError
 from agentenv_trl.chat import client
+from agentenv_trl.core.errors import TeacherError
 from agentenv_trl.recipe.options import CHECKPOINTING
 from agentenv_trl.trl.distillation import served
-from agentenv_trl.trl.distillation.teacher import TeacherError
 from agentenv_trl.trl.learning.layout import as_row
 from tests.support.distillation import distil_both, flat, teacher_model, teacher_server
 from tests.support.models import tiny, tiny_qwen3_5

@@ -8,10 +8,10 @@ import torch
 
 from agentenv_trl.chat.client import Client, ContextFullError
 from agentenv_trl.core import runtime
-from agentenv_trl.core.errors import SetupError, WorldError
+from agentenv_trl.core.errors import SetupError, TeacherError, WorldError
 from agentenv_trl.rollout.loop import together
 from agentenv_trl.trl.adapter import OutputLayer
-from agentenv_trl.trl.distillation.teacher import Divergence, TeacherError
+from agentenv_trl.trl.distillation.teacher import Divergence
 from agentenv_trl.trl.distributed import on_any_rank
 from agentenv_trl.trl.learning.loss_tokens import Targets
 from agentenv_trl.utils.trl_helpers import pad

@@ -9,10 +9,6 @@ Divergence = Callable[[Any], Any]
 """Given the student's hidden state for each target, it gives the sum of the reverse KL over the real targets."""
 
 
-class TeacherError(RuntimeError):
-    """The teacher stopped answering. The run has saved its last whole step."""
-
-
 class Teacher(Protocol):
     def share_prefixes(self, say: Callable[[str], None]) -> None:
         """Have it read each shared prefix once, or say why it cannot. Every rank must call this."""
