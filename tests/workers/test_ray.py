@@ -33,10 +33,15 @@ class Point(BaseModel):
     x: int
 
 
+class SlowToUnpickle:
+    def __reduce__(self):
+        return time.sleep, (3,)
+
+
 class Lab(World):
     """Everything that a world has, and every way that it can go wrong."""
 
-    def __init__(self, closed=None):
+    def __init__(self, closed=None, ballast=None):
         self.closed = closed
         self.db = sqlite3.connect(":memory:")  # works on one thread alone
 
@@ -242,7 +247,8 @@ def test_time_behind_another_episode_is_not_a_missed_deadline(shared, line):
 
 def test_a_dead_actor_costs_only_its_own_rollouts_and_is_replaced(shared, tmp_path):
     # Starting an actor takes longer than this reset may.
-    with on_ray(actors=2, world_kwargs={"closed": tmp_path}, reset_timeout=0.5, reset_retries=0) as env:
+    slow_to_start = {"closed": tmp_path, "ballast": SlowToUnpickle()}
+    with on_ray(actors=2, world_kwargs=slow_to_start, reset_timeout=3, reset_retries=0) as env:
         episodes = [env.episode("a") for _ in range(6)]
         places = [whereabouts(episode) for episode in episodes]
         doomed = [process == places[0][0] for process, _ in places]
