@@ -31,7 +31,7 @@ class WarmStartTrainer(SFTTrainer):  # type: ignore[misc]
         logprobs, *_ = self._scorer.score(model, *rows, loss_mask.size(1), loss_mask=loss_mask)
         # The count is then of all ranks' tokens, and the ranks' gradients are averaged.
         ranks = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
-        return -logprobs.sum() * ranks / num_items_in_batch
+        return -logprobs.sum() * ranks / max(num_items_in_batch, 1)
 
 
 def _score_every_token(model: Any, input_ids: Any, attention_mask: Any, width: int) -> TokenScores:

@@ -222,11 +222,11 @@ def test_the_sandbox_works_on_whatever_the_code_did(workspace, code):
 
 
 def test_the_code_can_end_processes_that_starve_its_calls(workspace):
-    with Sandbox(workspace, timeout=1, processes=10) as sandbox:
+    with Sandbox(workspace, timeout=60, processes=10) as sandbox:
         sandbox.python(
             "import subprocess\nstarted = []\nwhile True: started.append(subprocess.Popen(['sleep', '999']))"
         )
-        assert sandbox.bash("ls; echo fine").status != 0
+        assert sandbox.run("ls; echo fine", timeout=0.5).status != 0
         assert sandbox.bash("kill -9 -1; until set /proc/[0-9]*; [ $# = 2 ]; do :; done").status == 0
         assert sandbox.bash("ls; echo fine").status == 0
 

@@ -24,7 +24,8 @@ class ImagePrograms:
         self._known_as: dict[str, set[str]] = {}
         """The names by which each file is found. A model may edit the file where the solution edits the link."""
         searched = [posixpath.join(workdir, each) for each in f"{path}:{_USUAL_PATH}".split(":")]
-        libraries = [posixpath.join(workdir, each) for each in library_path.split(":") if each]
+        # In both lists, an empty entry means the working directory.
+        libraries = [posixpath.join(workdir, each) for each in library_path.split(":") if library_path]
         for folder in dict.fromkeys(posixpath.normpath(f"{each}/../lib") for each in searched):
             by_machine = [name for name in self._listed(self._steps(folder)[-1]) if "-linux-" in name]
             libraries += [folder, f"{folder}64", *(f"{folder}/{name}" for name in by_machine)]

@@ -97,3 +97,10 @@ def test_what_counts_as_a_program_in_a_debian_image(tmp_path):
     }
     assert {path: programs.replaced_by(path) for path in expected} == expected
     assert programs.top_folders == ["/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr"]
+
+
+@pytest.mark.parametrize(("library_path", "replaced"), [("/opt/lib:", "libc.so.6"), ("/opt/lib", None), ("", None)])
+def test_an_empty_entry_of_the_library_path_is_the_working_directory(library_path, replaced, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libc.so.6").touch()
+    assert ImagePrograms(tmp_path, "/app", "/bin", library_path).replaced_by("/app/libc.so.6") == replaced
