@@ -2,9 +2,9 @@
 
     OMP_NUM_THREADS=2 accelerate launch recipes/grpo_inventory.py [--model NAME] [any flag of GRPOConfig]
 
-The warm start teaches the format of a call, from an expert that mostly ignores the question. GRPO teaches which
-number to give. At these sizes it does not learn the questions that take a second look-up. The evaluations ask
-about machines that no training task has.
+The warm start teaches the look-ups, from an expert that often gives the wrong number. GRPO teaches which number to
+give. The evaluations ask about machines that no training task has. Expect a solve rate of about 0.17 before GRPO, and
+0.34 after it. On a CPU that has instructions for it, add --bf16.
 """
 
 from agentenv_trl import AgentEnv

@@ -3,7 +3,8 @@
     accelerate launch recipes/grpo_wordle.py [--model NAME] [--config FILE] [any flag of GRPOConfig]
 
 With a GPU: the full game, Qwen3-1.7B, LoRA and colocated vLLM (`--vllm_mode server` uses a vLLM server).
-Without one: a demonstration, in which a tiny policy learns a reduced game from scratch.
+Without one: a demonstration, in which a tiny policy learns a reduced game from scratch. Expect its solve rate to
+go from about 0.57 to 0.91.
 """
 
 from dataclasses import dataclass, field
