@@ -10,6 +10,7 @@ from agentenv_trl.core.errors import SetupError
 TRACES_VERSION = RUN_VERSION = EVALUATION_VERSION = 2
 
 STEPS_VERSION = 2
+AS_TRAINED_VERSION = GAMES_VERSION = 1
 _WITHOUT_A_TEACHER = {"teacher": None, "warm_start_traces": None, "world_weight": 1.0}
 
 Stored = dict[str, Any]
@@ -48,6 +49,18 @@ def evaluation(stored: Stored, path: Path) -> Stored:
     for parts in made_from["worlds"].values():
         parts["the set of tasks"] = f"#{stored['tasks']}"
     return {"settings": settings, "made_from": made_from, "mixed": stored.get("mixed", [])}
+
+
+def as_trained(stored: Stored, path: Path) -> Stored:
+    """A model's `as_trained.json`, which has had one form so far."""
+    _is_current(stored, AS_TRAINED_VERSION, path)
+    return stored
+
+
+def games(stored: Stored, path: Path) -> Stored:
+    """The results of one of a run's evaluations, which have had one form so far."""
+    _is_current(stored, GAMES_VERSION, path)
+    return stored
 
 
 def _made_from(old: Stored) -> Stored:

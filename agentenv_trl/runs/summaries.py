@@ -14,7 +14,16 @@ from agentenv_trl.runs.trace_reader import read_traces, trace_files
 SUMMARY, EVALUATION, TRACES = "summary.json", "eval.json", "traces"
 FIGURES_VERSION = 1
 """The version of an evaluation's own `summary.json`, and of a comparison's JSON."""
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError)
+UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError)
+
+
+def holds_a_run(folder: Path) -> bool:
+    """An evaluation has a `summary.json` too, and so may a model that another program wrote."""
+    try:
+        stored = json.loads((folder / SUMMARY).read_bytes())
+        return "version" in stored and "model_name_or_path" in stored["settings"]
+    except UNREADABLE:
+        return False
 
 
 def read_summary(folder: Path) -> Stored:
@@ -30,7 +39,7 @@ def read_summary(folder: Path) -> Stored:
         return migrations.run_summary(json.loads(path.read_bytes()), path, traced_worlds)
     except SetupError:
         raise
-    except _UNREADABLE:
+    except UNREADABLE:
         raise SetupError(f"{path} is not the summary of a run. Choose another --output_dir.") from None
 
 
@@ -43,7 +52,7 @@ def read_evaluation(folder: Path, fix: str) -> Stored:
         return migrations.evaluation(json.loads((folder / EVALUATION).read_bytes()), folder / EVALUATION)
     except SetupError:
         raise
-    except _UNREADABLE:
+    except UNREADABLE:
         raise SetupError(f"{folder} is not an evaluation's folder: it has no readable {EVALUATION}. {fix}") from None
 
 

@@ -64,6 +64,15 @@ class Trace:
     task_digest: str = field(default="", repr=False)
     """It tells its task from any other with that id. It is empty in a folder that an earlier release began."""
 
+    @property
+    def step_number(self) -> int | None:
+        """The step as the console and the checkpoints count it, which is the number to show.
+
+        `step` counts the updates that the model had had. So training step 7 has a `step` of 6, and the evaluation that
+        follows it has 7.
+        """
+        return None if self.step is None else self.step + (self.phase == "train")
+
     def transcript(self) -> Transcript:
         with self.path.open("rb") as file:
             file.seek(self.offset)
