@@ -8,6 +8,7 @@ import importlib.metadata
 import json
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -231,6 +232,8 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(_run(sys.argv[1:] if arguments is None else arguments))
+    except KeyboardInterrupt:  # A run has already said what it saved.
+        sys.exit(128 + signal.SIGINT)
     except Exception as error:
         if os.environ.get("AGENTENV_TRACEBACK"):
             raise
