@@ -23,12 +23,12 @@ from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks import check
 from agentenv_trl.inspect.checks.model import NEEDS_VISION
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
-from agentenv_trl.inspect.reports import report
 from agentenv_trl.recipe import folder
 from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
 from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, load_without_training, step_of
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
 from agentenv_trl.recipe.evaluations import describe, evaluation_rows, even_batch_size, figures, held_out_split
+from agentenv_trl.recipe.live_report import LiveReport
 from agentenv_trl.recipe.options import SCRATCH, Options
 from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, Rollouts, games_learned, measure_prompts
 from agentenv_trl.recipe.policy import describe_policy, follow_moved_model, load_policy, save_policy, supervise
@@ -57,6 +57,7 @@ class Run:
         folder.claim_folder(options, config, identity)
         self.folder = Path(config.output_dir)
         folder.move_traces(env, options, self.folder)
+        self._report = LiveReport(env, self.folder, writes=self._ranks.is_main_process)
         os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
         if "trackio" in config.report_to:  # Trackio reads this when it is imported, which TRL's trainer does.
             os.environ.setdefault("TRACKIO_DIR", str(self.folder.resolve() / "trackio"))
@@ -111,9 +112,14 @@ class Run:
             trainer.accelerator.free_memory()  # DeepSpeed's engine would otherwise keep the model.
         del trainer
         free_memory()
+        self._report.close()
 
     def say(self, text: str) -> None:
         self._ranks.print(text, flush=True)
+
+    def _watch(self) -> None:
+        if path := self._report.start():
+            self.say(f"Watch the run: {path}")
 
     def all_steps(self, skip_checks: Collection[str] = ()) -> None:
         self.check(skip_checks)
@@ -154,6 +160,7 @@ class Run:
 
     def warm_start(self) -> None:
         """Supervised training on good games, so that the model wins often enough for GRPO to see it."""
+        self._watch()
         if self._warm_start.exists():
             self.say(f"Warm start: using {self._warm_start}")
         elif self._needs_warm_start:
@@ -183,6 +190,7 @@ class Run:
 
     def train(self) -> None:
         """GRPO, from the last checkpoint if there is one. The model is saved in the output folder."""
+        self._watch()
         self._checkpoint = checkpoint_to_resume(self.config)
         if not folder.is_finished(self.summary, self.config, self._checkpoint):
             self.summary.pop("after", None)  # It is of other weights than those that will be saved.
@@ -226,12 +234,10 @@ class Run:
         if "trackio" in self.config.report_to:
             self.say(f"Curves: TRACKIO_DIR={sys.modules['trackio'].TRACKIO_DIR} trackio show")
         self.say(f"Model, summary.json and reward.png: {self.folder}")
-        traces = [suite.recorder.folder.resolve() for suite in self.env.suites if suite.recorder]
-        if not traces:
+        if self._report.folder is None:
             self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
-            return None
-        path = report(self.folder if traces[0].is_relative_to(self.folder.resolve()) else traces[0])
-        self.say(f"Report: {path}")
+        if path := self._report.finish():
+            self.say(f"Report: {path}")
         return path
 
     @cached_property
@@ -385,6 +391,7 @@ class Run:
         self.summary["eval_split"] = ", ".join(dict.fromkeys(split or "train" for split in splits.values()))
 
     def _evaluate(self, trainer: Any, name: str, games: int) -> None:
+        self._watch()
         open_trackers(trainer)
         set_seed(self.config.seed + self._ranks.process_index)
         trainer.args.per_device_eval_batch_size = even_batch_size(trainer.args, games)
