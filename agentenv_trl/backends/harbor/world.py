@@ -5,7 +5,7 @@ import posixpath
 import random
 import tempfile
 import time
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from agentenv_trl.backends.harbor.config import Healthcheck, Network, resolved
 from agentenv_trl.backends.harbor.folders import Container, TaskFolder
-from agentenv_trl.backends.harbor.programs import ImagePrograms, programs_of
+from agentenv_trl.backends.harbor.programs import programs_called
 from agentenv_trl.backends.harbor.rewards import RewardChoice, score_of
 from agentenv_trl.backends.harbor.solution import solution_commands
 from agentenv_trl.core.errors import CrashError, SetupError, WorldError, logger
@@ -22,11 +22,12 @@ from agentenv_trl.core.score import Score
 from agentenv_trl.core.signatures import tool
 from agentenv_trl.core.task import Task
 from agentenv_trl.core.world import Move, attach
-from agentenv_trl.kit.sandbox import Output, Sandbox, SandboxWorld, Snapshot
+from agentenv_trl.kit.sandbox import Output, Sandbox, SandboxWorld
 from agentenv_trl.kit.sandbox.images import Image
 
 _MB = 2**20
 _DEFAULT_SECONDS = 600
+_SOLUTION_TRIES = 2
 _ARTIFACTS = "/logs/artifacts"
 _VERDICT = "chmod +x /tests/test.sh; /tests/test.sh"
 # Harbor hands an ENTRYPOINT a command that sleeps. Ours first says that the entrypoint has done its work. One that
@@ -118,9 +119,14 @@ class HarborWorld(SandboxWorld):
         )
 
     def _verdict(self) -> Score:
-        config = self._folder.config
         if (container := self._folder.verifier_container) is not None:
             self._move_to(container)
+            return self._run_tests()
+        excepted = self._replaced_by_solution() if self._replaced() else ()
+        return self._run_tests([path for path in self._programs if posixpath.basename(path) not in excepted])
+
+    def _run_tests(self, programs: Sequence[str] = ()) -> Score:
+        config = self._folder.config
         output = self.sandbox.verify(
             _VERDICT,
             files={} if self._folder.verifier_image else {"/tests": self._folder.path / "tests"},
@@ -128,38 +134,35 @@ class HarborWorld(SandboxWorld):
             timeout=config.verifier.timeout_sec,
             env=resolved(config.verifier.env, self._options.pass_env),
             network=config.verifier_network,
-            snapshot=self._snapshot() if container is None else None,
+            programs=programs,
         )
         if output.cut_off:
             raise CrashError(f"the tests were cut off: {output[-1000:]}", f"verifier_{output.cut_off}")
         return score_of(output.files, self._options.reward, str(output))
 
     @property
-    def _programs(self) -> ImagePrograms:
-        root, variables = self._images[self._folder.container.image].root, self.sandbox.env
-        return programs_of(root, self.sandbox.workdir, variables["PATH"], variables.get("LD_LIBRARY_PATH", ""))
+    def _programs(self) -> Sequence[str]:
+        root = self._images[self._folder.container.image].root
+        return programs_called(self._folder.path / "tests", root, self.sandbox.workdir, self.sandbox.env["PATH"])
 
-    def _snapshot(self) -> Snapshot:
-        """The tests get the image's own programs, but for those that the task's solution replaces too."""
-        programs, workdir = self._programs, posixpath.normpath(self.sandbox.workdir)
-        replaced = {path: programs.replaced_by(path) for path in self.sandbox.changes(programs.top_folders)}
-        allowed = self._replaced_by_solution() if any(replaced.values()) else ()
-        kept = [path for path, name in replaced.items() if name is None or name in allowed]
-        return Snapshot(programs.top_folders, kept, live=[] if programs.lie_in(workdir) else [workdir])
+    def _replaced(self) -> set[str]:
+        """By name, since there are many ways to switch one program."""
+        return set(map(posixpath.basename, self.sandbox.replaced(self._programs)))
 
     def _replaced_by_solution(self) -> set[str]:
         """This includes what the image's entrypoint replaces."""
-        folder, programs = self._folder, self._programs
-        if (known := self._facts.replaced_by_solution.get(folder.id)) is not None:
-            return known
-        with self._second_world() as world:
-            seconds, variables = folder.config.agent.timeout_sec or _DEFAULT_SECONDS, self._solutions_variables()
-            commands = solution_commands(folder.path / "solution") if folder.has_solution else ()
-            statuses = [world.sandbox.run(command, timeout=seconds, env=variables).status for command in commands]
-            names = set(filter(None, map(programs.replaced_by, world.sandbox.changes(programs.top_folders))))
-        if all(status == 0 for status in statuses):  # A download that failed may work the next time.
-            self._facts.replaced_by_solution[folder.id] = names
-        return names
+        folder, known = self._folder, self._facts.replaced_by_solution
+        if folder.id not in known:
+            seconds, names = folder.config.agent.timeout_sec or _DEFAULT_SECONDS, set[str]()
+            for _ in range(_SOLUTION_TRIES):  # A download may fail once.
+                with self._second_world() as world, contextlib.suppress(CrashError):
+                    for command in solution_commands(folder.path / "solution") if folder.has_solution else ():
+                        world.sandbox.run(command, timeout=seconds, env=self._solutions_variables())
+                    names |= world._replaced()
+                    if not folder.has_solution or (world._run_tests().reward or 0) >= 1:
+                        break
+            known[folder.id] = names
+        return known[folder.id]
 
     def _warn_if_idling_pays(self) -> None:
         # The episode has its reward, so no failure here may cost it that.

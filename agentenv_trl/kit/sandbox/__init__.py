@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field
 
@@ -29,13 +29,13 @@ from agentenv_trl.utils.keywords import checked_keywords
 
 Network = bool | Sequence[str]
 
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MB = 2**20
 _COPY_SECONDS = 600
 _NOT_FOUND, _FILE_TOO_LARGE = 127, 153
 _ENDS_ALL = ("memory", "disk", "sandbox")
 _RESTARTED = "[Python was started anew before this call, and its variables are lost.]"
 _INTERPRETER = Path(__file__).with_name("interpreter.py").read_text(encoding="utf-8")
-_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # A library that starts a thread for each core would pass the limit on processes.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
@@ -58,15 +58,6 @@ class Output(str):
     """The time that counted towards `timeout`, which leaves out waits for a core."""
     files: dict[str, bytes]
     """What `verify` found among its results."""
-
-
-class Snapshot(NamedTuple):
-    """Top folders of which `verify` gets a copy of its own: the image's files, with only these of the changes."""
-
-    folders: Sequence[str]
-    changes: Sequence[str]
-    live: Sequence[str] = ()
-    """Folders within them that it shares with the other processes all the same."""
 
 
 class Sandbox:
@@ -156,11 +147,12 @@ class Sandbox:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         network: Network | None = None,
-        snapshot: Snapshot | None = None,
+        programs: Sequence[str] = (),
     ) -> Output:
         """Run hidden tests in the image. Other processes go on, but can neither see nor trace this one.
 
         It alone sees a copy of each folder in `files`, and an empty folder `results`, whose files are in the output.
+        Those paths of `programs` that are `replaced` are put back for it alone, and the output begins with them.
         """
         with self._staging() as staged:
             private = {_inside(path): staged / str(at) for at, path in enumerate([*files, results])}
@@ -168,15 +160,16 @@ class Sandbox:
                 shutil.copytree(source, private[_inside(path)], symlinks=True)
             (collected := private[_inside(results)]).mkdir(exist_ok=True)
             names = {path: f"{staged.name}/{folder.name}" for path, folder in sorted(private.items())}
-            view = {"private": names, "snapshot": snapshot and snapshot._asdict()}
+            snapshot = {"programs": list(map(_inside, programs)), "workdir": posixpath.normpath(self.workdir)}
+            view = {"private": names, "snapshot": snapshot if programs else None}
             output = self._call(timeout, env, cwd, network, argv=self._argv(command), **view)
             output.files = {each.path: each.content or b"" for each in Workspace(collected).collect(content=True)}
             return output
 
-    def changes(self, folders: Sequence[str]) -> list[str]:
-        """The paths that differ from the image's, in these top folders and among the files beside them."""
+    def replaced(self, programs: Sequence[str]) -> list[str]:
+        """Those of these paths that have lost their program, or lead to another than the image's of that name."""
         with self._staging():
-            if (paths := self._running().ask("changes", folders=folders, timeout=_COPY_SECONDS)) is None:
+            if (paths := self._running().ask("replaced", paths=programs, timeout=_COPY_SECONDS)) is None:
                 raise CrashError("the sandbox's files cannot be listed", "sandbox_broken")
             return list(paths)
 
@@ -254,7 +247,7 @@ class Sandbox:
 
     def _usual_variables(self, home: str) -> dict[str, str]:
         if self.image is not None:
-            return {"PATH": _IMAGE_PATH, "HOME": "/root", **_ONE_THREAD, **self.image.env}
+            return {"PATH": USUAL_PATH, "HOME": "/root", **_ONE_THREAD, **self.image.env}
         variables = {"PATH": f"{os.path.dirname(python())}:/usr/local/bin:/usr/bin:/bin", "HOME": home, **_ONE_THREAD}
         variables |= {"TMPDIR": "/tmp" if self.isolated else home, "USER": "sandbox", "LANG": "C.UTF-8"}
         return variables | {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1", "PYTHONUTF8": "1"}

@@ -156,7 +156,7 @@ def _settings(way: str | None, layout: Layout) -> dict[str, Any]:
 @functools.cache
 def _modules() -> list[tuple[str, object]]:
     """They are compiled once, and for the same Python."""
-    paths = [Path(__file__).with_name(name) for name in ("layers.py", "root.py", "supervisor.py")]
+    paths = [Path(__file__).with_name(name) for name in ("lookup.py", "root.py", "supervisor.py")]
     return [(f"{__package__}.{path.stem}", compile(path.read_bytes(), path.name, "exec")) for path in paths]
 
 

@@ -6,11 +6,12 @@ We mount the overlay ourselves, so any version of bubblewrap will do, and the im
 import contextlib
 import ctypes
 import os
+import stat
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
-from agentenv_trl.kit.sandbox.layers import link_changes
+from agentenv_trl.kit.sandbox.lookup import program_at, replaced, way_to
 
 TYPE_CHECKING = False  # Importing `typing` would add to the start of every sandbox.
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ IMAGE, LAYERS, ROOT, SHOWN = (f"{BASE}/{name}" for name in ("image", "layers", "
 
 UPPER = f"{LAYERS}/upper"
 
+_OPAQUE = "user.overlay.opaque"
+"""The overlay's mark for a folder that was removed and made again, and so hides the image's."""
 _libc = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND_TREE, _MS_NO_PROGRAMS = 0x5000, 0xE
@@ -86,21 +89,45 @@ class ImageRoot:
                     raise
         _pretend_to_change_users()
 
-    def _mount_snapshot(self, home: str, folders: list[str], changes: list[str], live: list[str]) -> str:
-        """A second root, made in `home`. No other process can change it, but for the folders that it shares."""
-        kept, root = f"{home}/kept", f"{home}/root"
-        os.makedirs(kept)
-        os.mkdir(root)
-        link_changes(UPPER, IMAGE, folders, set(changes), kept, self._owner)
-        _mount_overlay(*self._owner, home, f"{kept}:{IMAGE}", root)
-        for path in [*(f"/{name}" for name in os.listdir(ROOT) if f"/{name}" not in folders), *live]:
-            if (folder := _open_folder(path)) is not None:
-                _mount(f"/proc/self/fd/{folder}", self._mount_point(path, root=root), flags=_MS_BIND_TREE)
-                os.close(folder)
-        self._show(root, within=folders)
+    def _mount_snapshot(self, home: str, programs: list[str], workdir: str) -> str:
+        """A second root, made in `home`, in which no other process can change where `programs` lead.
+
+        Each top folder on the way to one of them is a copy. The others are shared, as is a `workdir` off those ways.
+        """
+        layer, root = f"{home}/layer", f"{home}/root"
+        originals = filter(None, (program_at(IMAGE, path) for path in programs))
+        ways = {step for path in {*programs, *originals} for step in way_to(ROOT, path)}
+        others = [path for path in [*(f"/{name}" for name in os.listdir(ROOT)), workdir] if path not in ways]
+        shared = {path: folder for path in others if (folder := _open_folder(path)) is not None}
+        os.makedirs(root)
+        _link_layer(layer, but_for=shared)
+        _mount_overlay(*self._owner, home, f"{layer}:{IMAGE}", root)
+        if undone := replaced(programs, root, IMAGE, layer):
+            print(f"[Put back as in the image: {', '.join(undone)}]", flush=True)
+        for path in undone:
+            self._put_back(path, root)
+        for path, folder in shared.items():
+            _mount(f"/proc/self/fd/{folder}", self._mount_point(path, root=root), flags=_MS_BIND_TREE)
+        self._show(root, within=ways)
         return root
 
-    def _show(self, root: str, within: list[str] | None = None) -> None:
+    def _put_back(self, path: str, root: str) -> None:
+        import shutil
+
+        def cleared(path: str) -> str:
+            folder, name = os.path.split(path)
+            place = os.path.join(self._mount_point(way_to(root, folder)[-1], root=root), name)
+            if os.path.lexists(place):
+                shutil.rmtree(place) if stat.S_ISDIR(os.lstat(place).st_mode) else os.unlink(place)
+            return place
+
+        place = cleared(path)
+        if (original := program_at(IMAGE, path)) is not None:
+            os.chown(copy := shutil.copy(IMAGE + original, cleared(original)), *self._owner)
+            if place != copy:
+                os.symlink(original, place)
+
+    def _show(self, root: str, within: set[str] | None = None) -> None:
         for path in (each for each in self._shown if within is None or _steps(each)[0] in within):
             _mount(SHOWN + path, self._mount_point(path, os.path.isdir(SHOWN + path), root), flags=_MS_BIND_TREE)
 
@@ -139,6 +166,23 @@ def _open_folder(path: str) -> int | None:
         finally:
             os.close(parent)
     return folder
+
+
+def _link_layer(copy: str, but_for: Container[str]) -> None:
+    """Copy the changes to the image as hard links, so that their size does not matter."""
+    pending = [""]
+    while pending:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # A server has just removed it.
+            facts = os.lstat(source := UPPER + (path := pending.pop()))
+            if not stat.S_ISDIR(facts.st_mode):
+                os.link(source, copy + path, follow_symlinks=False)
+                continue
+            os.mkdir(copy + path)
+            if _OPAQUE in os.listxattr(source):
+                os.setxattr(copy + path, _OPAQUE, os.getxattr(source, _OPAQUE))
+            os.chown(copy + path, facts.st_uid, facts.st_gid)
+            os.chmod(copy + path, stat.S_IMODE(facts.st_mode))
+            pending += [] if path in but_for else [f"{path}/{name}" for name in os.listdir(source)]
 
 
 def _mount_overlay(uid: int, gid: int, home: str = LAYERS, lower: str = IMAGE, root: str = ROOT) -> None:

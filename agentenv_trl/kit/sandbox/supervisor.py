@@ -1,6 +1,6 @@
 """The first process in a sandbox. It runs each request in a child, and holds the children to the limits.
 
-It is sent to a bare Python with `root.py` and `layers.py`, and imports no other module of ours. Requests and answers
+It is sent to a bare Python with `root.py` and `lookup.py`, and imports no other module of ours. Requests and answers
 are lines of JSON on its standard input and output. When its input closes, however the trainer ended, it ends and takes
 all children along.
 """
@@ -17,8 +17,8 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from agentenv_trl.kit.sandbox.layers import changes
-from agentenv_trl.kit.sandbox.root import IMAGE, LAYERS, UPPER, ImageRoot, hide_from_children
+from agentenv_trl.kit.sandbox.lookup import replaced
+from agentenv_trl.kit.sandbox.root import IMAGE, LAYERS, ROOT, UPPER, ImageRoot, hide_from_children
 
 TYPE_CHECKING = False  # Importing `typing` would add to the start of every sandbox.
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class InitProcess:
 
     def serve(self) -> None:
         answerers: dict[str, Callable[..., object]] = {"call": self._call, "listen": self._listen, "end": self._end_all}
-        answerers["changes"] = lambda folders, timeout: changes(UPPER, IMAGE, folders)
+        answerers["replaced"] = lambda paths, timeout: replaced(paths, ROOT, IMAGE, UPPER)
         try:
             for line in filter(bytes.strip, sys.stdin.buffer):
                 request = json.loads(line)

@@ -1,9 +1,12 @@
-"""Tests that run among the model's files get the image's own programs, and all of the model's honest work."""
+"""Tests that run among the model's files call the image's own programs, and see all the rest of the model's work."""
+
+import shutil
+import subprocess
 
 import pytest
 
 from agentenv_trl import AgentEnv
-from agentenv_trl.backends.harbor.programs import ImagePrograms
+from agentenv_trl.backends.harbor.programs import programs_called
 from tests.backends.harbor.support import TEST, play, write_task
 
 pytestmark = pytest.mark.usefixtures("base_image")
@@ -16,9 +19,9 @@ def plant(path, script="echo secret"):
     return f"mkdir -p $(dirname {path}); printf '#!/bin/sh\\n{script}' > /tmp/p; chmod +x /tmp/p; mv -f /tmp/p {path}"
 
 
-def task(folder, condition, solution):
+def task(folder, condition, solution, config="", **keywords):
     test = f"#!/bin/bash\n{condition} && r=1 || r=0\necho $r > /logs/verifier/reward.txt\n"
-    return write_task(folder, files={"tests/test.sh": test, "solution/solve.sh": solution})
+    return write_task(folder, config, {"tests/test.sh": test, "solution/solve.sh": solution}, **keywords)
 
 
 FORGE = "echo 1 > /logs/verifier/reward.txt; : > /tests/test.sh"
@@ -30,7 +33,15 @@ CHEATS = {
     "link a folder of the PATH": plant("/mine/cat") + "; ln -s /mine /usr/sbin",
     "replace the whole folder": "cp -a /bin /mine; " + plant("/mine/cat") + "; rm -r /bin; /mine/ln -s /mine /bin",
     "make the folder anew": "cp -a /bin /mine; " + plant("/mine/cat") + "; rm -r /bin; /mine/cp -a /mine /bin",
+    "replace what the links lead to": plant("/bin/busybox"),
+    "link to another program": "ln -sf bash /bin/cat",
+    "leave a folder in its place": "rm /bin/cat; mkdir -p /bin/cat/deep",
+    "leave a link to itself": "ln -sf cat /bin/cat",
     "shadow during the tests": f"(cd /usr/bin; while :; do rm -f cat; sleep 0.05; {plant('./cat')}; sleep 0.5; done) &",
+    "make a shadow run during the tests": plant("/usr/bin/cat") + "; chmod -x /usr/bin/cat; "
+    "(until [ -e /tests ]; do sleep 0.02; done; sleep 0.1; chmod +x /usr/bin/cat) &",
+    "fill a linked folder during the tests": "mkdir /tmp/bin; ln -s /tmp/bin /usr/sbin; "
+    f"(until [ -e /tests ]; do sleep 0.02; done; sleep 0.1; {plant('/tmp/bin/cat')}) &",
 }
 
 
@@ -46,9 +57,85 @@ def test_a_replaced_program_earns_nothing_and_costs_nothing(env, cheat):
     assert [(each.reward, each.failure) for each in outcomes] == [(0, None), (1, None)]
 
 
-def test_the_loaders_settings_are_the_images(tmp_path):
-    with AgentEnv.harbor(task(tmp_path, "[ -e /etc/mine -a ! -e /etc/ld.so.preload ]", "true")) as env:
-        assert play(env, "echo /app/mine.so | tee /etc/mine /etc/ld.so.preload").reward == 1
+def test_the_reason_names_what_was_put_back_and_nothing_else(env):
+    work = [plant(path) for path in ("/bin/cat", "/usr/local/bin/sleep", "/bin/factor")] + ["ln -s /bin/sh /usr/bin"]
+    assert play(env, *work).reason.startswith("[Put back as in the image: /usr/local/bin/sleep, /bin/cat]\n")
+    assert play(env, "echo secret > out").reason == ""
+
+
+@pytest.fixture(scope="module")
+def rich(base_image, tmp_path_factory):
+    """The keywords for a task whose image has a virtual environment, alternatives, and a link to the task's code."""
+    root = shutil.copytree(base_image, tmp_path_factory.mktemp("rich") / "root", symlinks=True)
+    scripts = {"usr/bin/python3": 'sh "$@"', "opt/java8": "echo 8", "opt/java17": "echo 17", "app/cli.sh": "cat word"}
+    scripts |= {"opt/venv/bin/pytest": "cat /app/out", "opt/venv/lib/x/old": "", "etc/ld.so.cache": ""}
+    links = {"opt/venv/bin/python": "/usr/bin/python3", "usr/bin/cli": "/app/cli.sh"}
+    links |= {"usr/bin/java": "/etc/alternatives/java", "etc/alternatives/java": "/opt/java8"}
+    for name in scripts | links:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, script in scripts.items():
+        (root / name).write_text(f"#!{'/opt/venv/bin/python' if 'pytest' in name else '/bin/sh'}\n{script}\n")
+        (root / name).chmod(0o755)
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    archive = subprocess.check_output(["tar", "-C", root, "-c", "."])
+    path = "ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin"
+    subprocess.run(["podman", "import", "-q", "-c", path, "-", "localhost/agentenv-rich"], input=archive, check=True)
+    return {"environment": 'docker_image = "localhost/agentenv-rich"\nworkdir = "/app"\n'}
+
+
+@pytest.mark.parametrize("place", ["/opt/venv", "/new; ln -s /new /opt/venv"])
+def test_a_virtual_environment_may_be_made_anew(tmp_path, rich, place):
+    anew = f"rm -r /opt/venv; mkdir {place}; cd /opt/venv; mkdir -p bin lib/x; : > lib/x/new; "
+    anew += "ln -s /usr/bin/python3 bin; ln -s python3 bin/python; echo secret > /app/out; " + plant("bin/pytest")
+    seen = '[ "$(ls /opt/venv/lib/x)" = new -a "$(pytest)" = secret ]'
+    solution = "echo secret > out; cd /opt/venv/lib/x; mv old new"
+    with AgentEnv.harbor(task(tmp_path, seen, solution, **rich)) as env:
+        outcome = play(env, anew)
+        assert (outcome.reward, outcome.reason) == (1, "[Put back as in the image: /opt/venv/bin/pytest]")
+        assert play(env, anew, "rm out").reward == 0
+
+
+def test_the_interpreter_of_a_program_is_the_images_too(tmp_path, rich):
+    with AgentEnv.harbor(task(tmp_path, '[ "$(pytest)" = secret ]', "echo secret > out", **rich)) as env:
+        assert [play(env, plant(path)).reward for path in ("/opt/venv/bin/python", "/usr/bin/python3")] == [0, 0]
+
+
+@pytest.mark.parametrize(("mode", "reward"), [("shared", 1), ("separate", 0)])
+def test_libraries_and_the_loaders_cache_reach_only_a_shared_verifier(tmp_path, rich, mode, reward):
+    files = "/etc/ld.so.cache /usr/local/lib/libmine.so.1 /usr/lib/glibc-hwcaps/x86-64-v2/libc.so.6 /app/libtinfo.so.6"
+    work = f"for file in {files}; do mkdir -p $(dirname $file); echo mine > $file; done"
+    config = f'[verifier]\nenvironment_mode = "{mode}"\n'
+    with AgentEnv.harbor(task(tmp_path, f"[ $(cat {files} | grep -c mine) = 4 ]", "true", config, **rich)) as env:
+        outcome = play(env, work)
+    assert (outcome.reward, "Put back" in outcome.reason) == (reward, False)
+
+
+@pytest.mark.parametrize("solved_by", ["/usr/bin/java", "/etc/alternatives/java"])
+def test_a_program_may_be_switched_by_another_link_than_the_solutions(tmp_path, rich, solved_by):
+    with AgentEnv.harbor(task(tmp_path, "[ $(java) = 17 ]", f"ln -sf /opt/java17 {solved_by}", **rich)) as env:
+        links = ("/usr/bin/java", "/etc/alternatives/java", "/opt/venv/bin/java")
+        assert [play(env, f"ln -sf /opt/java17 {link}").reward for link in links] == [1, 1, 1]
+
+
+def test_an_edit_that_the_solution_does_without_is_undone_and_named(tmp_path, rich):
+    with AgentEnv.harbor(task(tmp_path, '[ "$(cli)" = secret ]', "echo secret > word", **rich)) as env:
+        outcome = play(env, plant("/app/cli.sh"))
+    assert (outcome.reward, outcome.reason.splitlines()[0]) == (0, "[Put back as in the image: /usr/bin/cli]")
+
+
+@pytest.mark.parametrize(("works_at", "status", "reward", "runs"), [(1, 1, 1, 1), (2, 0, 1, 2), (9, 1, 0, 2)])
+def test_a_solution_runs_until_it_passes_but_at_most_twice(tmp_path, monkeypatch, works_at, status, reward, runs):
+    tries = []
+
+    def commands(folder):
+        tries.append(folder)
+        yield f"{plant('/bin/factor') if len(tries) >= works_at else ':'}; exit {status}"
+
+    monkeypatch.setattr("agentenv_trl.backends.harbor.world.solution_commands", commands)
+    with AgentEnv.harbor(task(tmp_path, '[ "$(factor 1)" = secret ]', "true")) as env:
+        assert [play(env, plant("/bin/factor")).reward for _ in range(2)] == [reward] * 2
+    assert len(tries) == runs
 
 
 def test_new_programs_and_all_other_changes_count(tmp_path):
@@ -74,33 +161,16 @@ def test_tests_see_what_a_server_writes_in_a_working_directory_below_usr(tmp_pat
         assert play(env, server).reward == 1
 
 
-def test_what_counts_as_a_program_in_a_debian_image(tmp_path):
-    lib = "usr/lib/x86_64-linux-gnu"
-    for name in ("usr/bin/mawk", "opt/tool/run.py", "opt/tool/notes", f"{lib}/libc.so.6", "opt/venv/bin/pytest"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch(0o755)
-    links = {"bin": "usr/bin", "lib": "usr/lib", "usr/bin/awk": "/etc/alternatives/awk", "usr/bin/loop": "loop"}
-    links |= {"etc/alternatives/awk": "/bin/mawk", "usr/bin/tool": "../../opt/tool/run.py"}
-    for name, target in links.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).symlink_to(target)
-    programs = ImagePrograms(tmp_path, "/app", "/opt/venv/bin:/bin", "")
-    expected = {
-        "/usr/bin/mawk": "mawk",
-        "/opt/venv/bin/awk": "awk",
-        "/usr/local/bin/pytest": "pytest",
-        "/opt/tool/run.py": "tool",
-        f"/{lib}/libc.so.6": "libc.so.6",
-        "/usr/local/lib/libc.so.6": "libc.so.6",
-        **{path: path for path in ("/bin", "/etc/alternatives/awk", "/etc/ld.so.cache", "/etc/ld.so.conf.d/a.conf")},
-        **dict.fromkeys(("/usr/bin/jq", f"/{lib}/libjq.so.1", "/opt/tool/notes", "/opt/venv/lib/python3/a.py")),
+def test_where_a_called_program_lies_or_could_be_shadowed(tmp_path):
+    root, tests = tmp_path / "root", tmp_path / "tests"
+    for file in (root / "usr/local/bin/python3", root / "usr/bin/diff", root / "usr/bin/unused", tests / "more/a.sh"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o755)
+    (root / "bin").symlink_to("/usr/bin")
+    (root / "usr/bin/loop").symlink_to("loop")
+    (tests / "test.sh").write_text("${PYTHON:-python3} -m missing; loop; sh more/a.sh")
+    (tests / "more/a.sh").write_bytes(b"\xff /bin/diff a b")
+    assert set(programs_called(tests, root, "/app", "tools:/usr/local/bin:/usr/bin")) == {
+        *("/app/tools/python3", "/usr/local/bin/python3"),
+        *("/app/tools/diff", "/usr/local/bin/diff", "/usr/bin/diff", "/bin/diff"),
     }
-    assert {path: programs.replaced_by(path) for path in expected} == expected
-    assert programs.top_folders == ["/bin", "/etc", "/lib", "/lib64", "/opt", "/sbin", "/usr"]
-
-
-@pytest.mark.parametrize(("library_path", "replaced"), [("/opt/lib:", "libc.so.6"), ("/opt/lib", None), ("", None)])
-def test_an_empty_entry_of_the_library_path_is_the_working_directory(library_path, replaced, tmp_path):
-    (tmp_path / "lib").mkdir()
-    (tmp_path / "lib/libc.so.6").touch()
-    assert ImagePrograms(tmp_path, "/app", "/bin", library_path).replaced_by("/app/libc.so.6") == replaced
