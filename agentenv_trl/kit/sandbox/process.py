@@ -27,8 +27,9 @@ _START_SECONDS = 120
 _BUBBLEWRAP = "bubblewrap"
 _PLAIN_FIX = "On a machine that is itself disposable, `isolated=False` runs the model's code with your own rights."
 _IMAGE_FIX = (
-    "An image also needs Linux 5.11 or later. Docker or Podman can take bubblewrap's place, but only if it can start "
-    "containers here, and the kernel has overlays and user namespaces."
+    "Docker or Podman can take bubblewrap's place, if it can start containers here. Either way an image needs Linux "
+    "5.11 or later, with overlays and user namespaces: run `modprobe overlay`, and set `user.max_user_namespaces` "
+    "above 0 with `sysctl`. Where you cannot, use another machine."
 )
 _BOOTSTRAP = """\
 import marshal, sys
