@@ -1,26 +1,21 @@
 """The user's agent and its options."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from agentenv_trl.agent.endpoint_backend import EndpointBackend
+from agentenv_trl.agent.episode import AgentSuite
 from agentenv_trl.agent.running import Agent, AgentService, InWorker, OnThread
-from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.failures import FailureRule
 from agentenv_trl.core.settings import Seconds, Settings
 from agentenv_trl.core.signatures import accepts
 from agentenv_trl.core.task import Task
-from agentenv_trl.core.tools import Tool
 from agentenv_trl.core.world import World
-from agentenv_trl.workers.capacity import Places
-from agentenv_trl.workers.interface import checked_runner_kwargs
-from agentenv_trl.workers.processes import FORKS_SAFELY, ProcessOptions, ProcessPool
-
-if TYPE_CHECKING:
-    from agentenv_trl.agent.server import ChatServer
+from agentenv_trl.workers.processes import FORKS_SAFELY, ProcessPool
 
 AGENT_MAX_TURNS = 32
 """Each request may start a segment that reads the whole history again, so this bounds the memory of a step."""
@@ -41,43 +36,9 @@ class NoWorld(World):
     """An agent keeps its own state."""
 
 
-class EndpointBackend(Backend):
-    """What plays through the endpoint, be it a function or a program."""
-
-    def __init__(
-        self,
-        name: str,
-        run_timeout: float | None,
-        runner_kwargs: dict[str, Any] | None,
-        files_of_a_run: int | None = None,
-    ) -> None:
-        self.name, self._run_timeout, self._files_of_a_run = name, run_timeout, files_of_a_run
-        self._limit = checked_runner_kwargs(ProcessOptions, runner_kwargs).workers
-        self._server: ChatServer | None = None
-
-    def tools(self, task: Task) -> tuple[Tool, ...]:
-        return ()
-
-    def run_timeout(self, task: Task) -> float | None:
-        return self._run_timeout
-
-    @cached_property
-    def places(self) -> Places:
-        return Places(self._limit, self._files_of_a_run)
-
-    @property
-    def server(self) -> "ChatServer":
-        from agentenv_trl.agent.server import ChatServer
-
-        self._server = self._server or ChatServer()
-        return self._server
-
-    async def close(self) -> None:
-        if self._server is not None:
-            await self._server.close()
-
-
 class AgentBackend(EndpointBackend):
+    suite_type = AgentSuite
+
     def __init__(self, run: Agent, options: AgentOptions, settings: Settings, tasks: Iterable[Task]) -> None:
         if not accepts(run, ["task", "endpoint"], {}):
             raise SetupError(f"`run` must be a function `run(task, endpoint)`, not {run!r:.80}.")

@@ -6,8 +6,8 @@ from collections import deque
 from dataclasses import dataclass, field, fields
 from typing import Any, cast
 
-from agentenv_trl.agent.backend import EndpointBackend
 from agentenv_trl.agent.endpoint import Answer, dead_key
+from agentenv_trl.agent.endpoint_backend import EndpointBackend
 from agentenv_trl.agent.history import Conversation, History, conversations_in
 from agentenv_trl.agent.running import AgentRunner, RunResult
 from agentenv_trl.chat.requests import NO_ROOM, UNSUPPORTED, ClientRequest, RequestError

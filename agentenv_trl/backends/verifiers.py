@@ -10,9 +10,9 @@ import os
 import uuid
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from agentenv_trl.agent.backend import AgentBackend
 from agentenv_trl.agent.endpoint import Endpoint
@@ -31,15 +31,27 @@ _servers_loop = LoopThread("agentenv-verifiers")
 Table = Mapping[str, Any]
 
 
+def _or_its(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: {key: given} if isinstance(given, str) else given)
+
+
+class TasksetOptions(BaseModel):
+    taskset: Annotated[str, Field(min_length=1)]
+    config: Table | None
+    eval_config: Table | None
+    env_config: Table | None
+    harness: Annotated[Table | None, _or_its("id")]
+    runtime: Annotated[Table | None, _or_its("type")]
+
+
 class Taskset:
     """It is the agent's `run`. `env_config` is verifiers' `[env]` table, with the taskset's `id` and settings."""
 
-    def __init__(self, env_config: Table, harness: str | Table | None, runtime: str | Table | None) -> None:
+    def __init__(self, options: TasksetOptions) -> None:
         require("verifiers", "verifiers")
-        harness = {"id": harness} if isinstance(harness, str) else harness
-        runtime = {"type": runtime} if isinstance(runtime, str) else runtime
-        self.name = env_config["taskset"]["id"]
-        self.env_config = _with_seats(env_config, harness, runtime)
+        self.name = options.taskset
+        table = {**(options.env_config or {}), "taskset": {**(options.config or {}), "id": self.name}}
+        self.env_config = _with_seats(table, options.harness, options.runtime)
         seats = _seats(self.env.config)
         if len(policies := [name for name, seat in seats.items() if seat.client is None]) != 1:
             raise SetupError(

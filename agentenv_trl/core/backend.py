@@ -16,6 +16,8 @@ class Backend:
     """Backends are pickled into other processes, so they open connections and pools on first use."""
 
     name: str
+    suite_type: type | None = None
+    """The kind of `Suite` that plays it, unless that is the plain one."""
     has_expert = False
     hears_replies = False
     """Whether its worlds have an `on_reply` of their own, which must also hear the last reply."""

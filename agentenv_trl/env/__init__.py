@@ -9,10 +9,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from agentenv_trl.agent.backend import AGENT_MAX_TURNS, AgentBackend, AgentOptions, NoWorld
+from agentenv_trl.agent.backend import AgentBackend, AgentOptions, NoWorld
 from agentenv_trl.agent.endpoint import Endpoint
 from agentenv_trl.agent.episode import AgentSuite
-from agentenv_trl.backends.command import CommandBackend, CommandOptions, CommandSuite, ProgramSource
+from agentenv_trl.backends.command import CommandBackend, CommandOptions, ProgramSource
 from agentenv_trl.backends.dataset import DatasetBackend, Function, Rewards, checked_rewards, functions_named
 from agentenv_trl.backends.local import ClassBackend
 from agentenv_trl.backends.mcp.config import Servers
@@ -28,6 +28,7 @@ from agentenv_trl.data.tasks import load_tasks
 from agentenv_trl.env.catalog import Catalog, as_dataset, is_streaming
 from agentenv_trl.env.options import (
     Runner,
+    checked_agent_options,
     checked_options,
     checked_settings,
     checked_weights,
@@ -198,8 +199,8 @@ class AgentEnv:
             run_timeout: The seconds that one run may take, less its waits for the policy.
             max_turns: The most requests that one run gets an answer to.
         """
-        settings = take_settings(options := {"max_turns": AGENT_MAX_TURNS} | options)
-        checked, bundle = checked_options(AgentOptions, options), load_bundle(NoWorld, [] if tasks is None else tasks)
+        checked, settings = checked_agent_options(AgentOptions, options)
+        bundle = load_bundle(NoWorld, [] if tasks is None else tasks)
         backend = AgentBackend(run, checked, settings, bundle.tasks)
         return cls._of(backend, bundle.tasks, settings, bundle.stream)
 
@@ -221,8 +222,8 @@ class AgentEnv:
             env: Further variables for the program.
             run_timeout: The seconds that one run may take, less its waits for the policy.
         """
-        settings = take_settings(options := {"max_turns": AGENT_MAX_TURNS} | options)
-        checked, bundle = checked_options(CommandOptions, options), load_bundle(NoWorld, [] if tasks is None else tasks)
+        checked, settings = checked_agent_options(CommandOptions, options)
+        bundle = load_bundle(NoWorld, [] if tasks is None else tasks)
         backend = CommandBackend.scored_by(score, argv, sandbox, checked, settings, bundle.tasks)
         return cls._of(backend, bundle.tasks, settings, bundle.stream)
 
@@ -264,17 +265,13 @@ class AgentEnv:
             runtime: Where that runs. Without one, it runs on this machine, and may not run the model's code.
             env_config: The rest of verifiers' `[env]` table.
         """
-        from agentenv_trl.backends.verifiers import Taskset, VerifiersBackend
+        from agentenv_trl.backends.verifiers import Taskset, TasksetOptions, VerifiersBackend
 
-        if not (isinstance(taskset, str) and taskset):
-            raise SetupError(f"Give the id of an installed taskset, such as 'gsm8k', not {taskset!r:.60}.")
-        for name, table in (("config", config), ("eval_config", eval_config), ("env_config", env_config)):
-            if not isinstance(table, Mapping | None):
-                raise SetupError(f"`{name}` takes a dict, or on a command line a JSON object, not {table!r:.60}.")
-        options = {"max_turns": AGENT_MAX_TURNS, "name": taskset.replace("/", "-")} | options
-        settings, checked = take_settings(options), checked_options(AgentOptions, options)
-        run = Taskset({**(env_config or {}), "taskset": {**(config or {}), "id": taskset}}, harness, runtime)
-        bundle = load_bundle(NoWorld, run.tasks(eval_config))
+        tables = {"config": config, "eval_config": eval_config, "env_config": env_config}
+        chosen = checked_options(TasksetOptions, {"taskset": taskset, "harness": harness, "runtime": runtime, **tables})
+        checked, settings = checked_agent_options(AgentOptions, {"name": taskset.replace("/", "-")} | options)
+        run = Taskset(chosen)
+        bundle = load_bundle(NoWorld, run.tasks(chosen.eval_config))
         return cls._of(VerifiersBackend(run, checked, settings, bundle.tasks), bundle.tasks, settings, bundle.stream)
 
     @classmethod
@@ -445,6 +442,5 @@ def _by_name(envs: object) -> dict[str, AgentEnv]:
 
 def _suite(backend: Backend, tasks: Iterable[Task], settings: Settings, stream: Any = None) -> Suite:
     writer = None if settings.trace_dir is None else TraceWriter(settings.trace_dir)
-    kinds = ((CommandBackend, CommandSuite), (AgentBackend, AgentSuite), (Backend, Suite))
-    kind = next(suite for served, suite in kinds if isinstance(backend, served))
+    kind: type[Suite] = backend.suite_type or Suite
     return kind(backend, tasks, settings, stream, writer)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
+from agentenv_trl.agent.backend import AGENT_MAX_TURNS
 from agentenv_trl.core.backend import Backend
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.settings import Settings
@@ -38,6 +39,11 @@ def checked_options(kind: type[Model], keywords: dict[str, Any]) -> Model:
 
 def take_settings(options: dict[str, Any]) -> Settings:
     return checked_settings({name: options.pop(name) for name in Settings.model_fields if name in options})
+
+
+def checked_agent_options(kind: type[Model], keywords: dict[str, Any]) -> tuple[Model, Settings]:
+    settings = take_settings(keywords := {"max_turns": AGENT_MAX_TURNS} | keywords)
+    return checked_options(kind, keywords), settings
 
 
 def on_runner(backend: Backend, settings: Settings, runner: Runner, keywords: Mapping[str, Any] | None) -> Backend:

@@ -44,10 +44,13 @@ def test_rewards_are_the_tasksets_weighted_sum_and_one_worker_plays_them_all():
 
 
 @needs_uv
-def test_a_reward_that_raises_or_comes_too_late_is_a_crash():
-    with AgentEnv.verifiers("sums-taskset", env_config={"agent": {"timeout": {"scoring": 3}}}) as env:
-        results, _ = played(env, ["no number!", "hang"])
-    assert [(each.crash, each.reward) for each in results] == [("TaskError", 0), ("scoring_timeout", 0)]
+@pytest.mark.parametrize(
+    ("reply", "seconds", "crash"), [("no number!", 200, "TaskError"), ("hang", 1, "scoring_timeout")]
+)
+def test_a_reward_that_raises_or_comes_too_late_is_a_crash(reply, seconds, crash):
+    with AgentEnv.verifiers("sums-taskset", env_config={"agent": {"timeout": {"scoring": seconds}}}) as env:
+        (result,), _ = played(env, [reply])
+    assert (result.crash, result.reward) == (crash, 0)
 
 
 @needs_uv
@@ -103,7 +106,9 @@ def test_no_cloud_and_no_shell_unless_a_runtime_is_named(keywords, runtime, harn
     [
         ("no-such-taskset", {}, "must already be installed"),
         ("sums-taskset", {"config": {"sise": 1}}, "sise"),
-        ("sums-taskset", {"config": "size=1"}, "takes a dict"),
+        ("sums-taskset", {"config": "size=1"}, "config='size=1': .* dictionary"),
+        ("sums-taskset", {"harness": 3}, "harness=3: "),
+        ("", {}, "taskset='': "),
         ("sums-taskset", {"harness": "bash"}, "runs the model's code"),
         ("sums-taskset", {"runtime": "dokker"}, "dokker"),
         ("sums-taskset", {"env_config": {"id": "user-sim"}}, "exactly one agent"),

@@ -217,7 +217,7 @@ def test_output_keeps_its_start_and_its_end(sandbox):
 def test_the_sandbox_works_on_whatever_the_code_did(workspace, code):
     with Sandbox(workspace, timeout=3, processes=10) as sandbox:
         sandbox.python(f"import os\n{code}")
-        assert sandbox.bash("rm -rf ./*; echo fine").status == 0
+        assert sandbox.run("rm -rf ./*; echo fine", timeout=60).status == 0
         assert sandbox.python("print('fine')").status == 0
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from agentenv_trl.agent.backend import EndpointBackend
+from agentenv_trl.agent.endpoint_backend import EndpointBackend
 from agentenv_trl.agent.episode import AgentEpisode, AgentSuite
 from agentenv_trl.backends.command.lending import LentProgram, lend
 from agentenv_trl.backends.command.programs import PROGRAMS, Program, ProgramSource, program_of
@@ -27,7 +27,7 @@ from agentenv_trl.core.world import Context, World
 from agentenv_trl.kit.sandbox import Sandbox, SandboxWorld
 from agentenv_trl.kit.sandbox.images import build_images
 
-__all__ = ["PROGRAMS", "CommandBackend", "CommandOptions", "CommandSuite", "Program", "ProgramSource"]
+__all__ = ["PROGRAMS", "CommandBackend", "CommandOptions", "Program", "ProgramSource"]
 
 Scorer = Callable[[Task, Sandbox, str], Any]
 
@@ -55,11 +55,53 @@ class ScoredByFunction(SandboxWorld):
         return self._scorer(self.task, self.sandbox, reply)
 
 
+class CommandEpisode(AgentEpisode):
+    """A program's work is scored whatever its exit status, since it also fails when the model runs out of turns."""
+
+    _report = ""
+
+    @property
+    def _program(self) -> ProgramRunner:
+        return cast(ProgramRunner, self._runner.world)
+
+    def _settle(self, result: Score | Fault | Crash, may_have_timed_out: bool) -> None:
+        output = self._program.output
+        if self.turn and output is not None and not output.cut_off:
+            self._end(self._trouble or Ending.FINISHED)
+        elif self.turn and isinstance(result, Crash):
+            self._lose(result)
+        else:
+            super()._settle(result, may_have_timed_out)
+
+    def _lose(self, failure: Fault | Crash) -> None:
+        has_own_limit = cast(CommandBackend, self._agent).task_timeout(self.task) is not None
+        if self.turn and has_own_limit and failure.cause == DeadlineError.__name__:
+            self._end(Ending.FINISHED)
+        else:
+            super()._lose(failure)
+
+    async def _score(self) -> Score | None:
+        if self._failure is None or self._failure.phase == "agent":
+            await self._program.stop()
+            self._report = self._program.report
+        return await Episode._score(self)
+
+    def _conclude(self, score: Score | None) -> Outcome:
+        outcome = super()._conclude(score)
+        return dataclasses.replace(outcome, reason="\n\n".join(filter(None, (outcome.reason, self._report))))
+
+
+class CommandSuite(AgentSuite):
+    episode_type = CommandEpisode
+
+
 class CommandBackend(EndpointBackend):
     """The program plays each world that `make_world` gives, in that world's sandbox and in place of its tools.
 
     `timeout_of` gives a task's own time limit, if it has one. Its work is then scored as it stands.
     """
+
+    suite_type = CommandSuite
 
     def __init__(
         self,
@@ -136,43 +178,3 @@ class CommandBackend(EndpointBackend):
             return None if self._installed is None else lend(self._installed)
         except OSError as error:
             raise SetupError(f"Cannot show the program {self.program.argv[0]!r} to a sandbox: {error}.") from None
-
-
-class CommandEpisode(AgentEpisode):
-    """A program's work is scored whatever its exit status, since it also fails when the model runs out of turns."""
-
-    _report = ""
-
-    @property
-    def _program(self) -> ProgramRunner:
-        return cast(ProgramRunner, self._runner.world)
-
-    def _settle(self, result: Score | Fault | Crash, may_have_timed_out: bool) -> None:
-        output = self._program.output
-        if self.turn and output is not None and not output.cut_off:
-            self._end(self._trouble or Ending.FINISHED)
-        elif self.turn and isinstance(result, Crash):
-            self._lose(result)
-        else:
-            super()._settle(result, may_have_timed_out)
-
-    def _lose(self, failure: Fault | Crash) -> None:
-        has_own_limit = cast(CommandBackend, self._agent).task_timeout(self.task) is not None
-        if self.turn and has_own_limit and failure.cause == DeadlineError.__name__:
-            self._end(Ending.FINISHED)
-        else:
-            super()._lose(failure)
-
-    async def _score(self) -> Score | None:
-        if self._failure is None or self._failure.phase == "agent":
-            await self._program.stop()
-            self._report = self._program.report
-        return await Episode._score(self)
-
-    def _conclude(self, score: Score | None) -> Outcome:
-        outcome = super()._conclude(score)
-        return dataclasses.replace(outcome, reason="\n\n".join(filter(None, (outcome.reason, self._report))))
-
-
-class CommandSuite(AgentSuite):
-    episode_type = CommandEpisode
