@@ -20,6 +20,7 @@ from rich.table import Table
 from rich.text import Text
 
 import agentenv_trl
+from agentenv_trl.agent.backend import AGENT_BUDGET
 from agentenv_trl.core.errors import SetupError, TeacherError, logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.env.sources import SOURCE_HELP
@@ -104,7 +105,7 @@ def _eval(words: list[str]) -> int:
     parser.add_keywords(
         agentenv_trl.evaluate,
         policy="Play by script: expert or random.",
-        model="A model or an adapter. With --base_url, the served name.",
+        model="A model, an adapter or a run, which is played as it was trained. With --base_url, the served name.",
         base_url="An OpenAI-compatible server.",
         api_key="By default, OPENAI_API_KEY, but only for OpenAI, OPENAI_BASE_URL and this machine.",
         split="By default a held-out one, such as eval or test.",
@@ -114,10 +115,13 @@ def _eval(words: list[str]) -> int:
         retry_unscored="On resuming, play another rollout for each unscored one.",
         allow_changes="Resume in spite of a change.",
         concurrency="Episodes at once, or a local model's batch size.",
-        max_completion_length=f"{_BUDGET_HELP} By default 4096, or 32768 for an agent.",
-        temperature="0 is greedy.",
-        top_p="1 samples from all tokens.",
-        repetition_penalty="1 is no penalty.",
+        max_completion_length=f"{_BUDGET_HELP} By default the run's, else 4096, or {AGENT_BUDGET} for an agent.",
+        max_tool_calling_iterations="Turns with calls. By default the run's, else no limit.",
+        temperature="0 is greedy. By default the run's, else 1.",
+        top_p="By default the run's, else 1, which is off.",
+        top_k="By default the run's, else 0, which is off.",
+        min_p="By default the run's, else 0, which is off.",
+        repetition_penalty="By default the run's, else 1, which is off.",
         chat_template_kwargs=_TEMPLATE_HELP,
         stop_at_tool_call="Allow several calls in a turn. Training allows one.",
         seed="The seed for sampling.",
@@ -135,8 +139,8 @@ def _eval(words: list[str]) -> int:
 
 def _compare(words: list[str]) -> int:
     parser = _parser("compare")
-    parser.add_argument("a", metavar="A", help="The --output of an evaluation, such as the base model's.")
-    parser.add_argument("b", metavar="B", help="That of another, such as the trained model's.")
+    parser.add_argument("a", metavar="A", help="A run's folder, or the --output of an evaluation.")
+    parser.add_argument("b", metavar="B", nargs="?", help="Another. Without it, the run A before and after GRPO.")
     parser.add_argument("--json", action="store_true", help="Print JSON, with every task that was won or lost.")
     given = parser.parse(words)
     result = agentenv_trl.compare(given["a"], given["b"])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentenv_trl.data.bundles import LocalSource
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.runs.as_trained import over_trained, require_final_model
 
 if TYPE_CHECKING:
     from agentenv_trl.chat.renderer import Renderer
@@ -28,4 +29,5 @@ def renderer_of(model: Any, template_kwargs: Mapping[str, Any] | None) -> "Rende
         return None
     from agentenv_trl.chat.renderer import Renderer
 
-    return Renderer.load(model, template_kwargs)
+    require_final_model(model)
+    return Renderer.load(model, over_trained(model, chat_template_kwargs=template_kwargs)["chat_template_kwargs"])

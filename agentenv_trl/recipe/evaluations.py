@@ -4,17 +4,31 @@ import itertools
 import math
 import random
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from datasets import concatenate_datasets
 
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.inspect.evaluation.comparison import compare
+from agentenv_trl.inspect.figures import NUMBER, SHARE, estimates_table
 from agentenv_trl.rollout.suite import Suite
-from agentenv_trl.runs.stats import Estimate, grouped, mean_estimate, rate_estimate, solvable_worlds
+from agentenv_trl.runs.stats import (
+    MISHAPS,
+    Estimate,
+    Played,
+    grouped,
+    mean_estimate,
+    mishaps_by_task,
+    rewards_by_task,
+    solves_by_task,
+)
 from agentenv_trl.trl.warm_start import tasks_of
 
-_KEPT = ("solve_rate", "reward", "unscored_rate", "malformed_call_rate", "no_call_rate", "out_of_tokens_rate", "world/")
+_LABELS = {"solve_rate": "solve rate", "reward": "reward"} | {name: mishap.label for name, mishap in MISHAPS.items()}
+_KEPT = (*_LABELS, "no_call_rate", "world/")
 _TITLES = {"base": "Before the warm start", "before": "Before GRPO", "after": "After GRPO"}
 
 
@@ -44,29 +58,41 @@ def even_batch_size(config: Any, games: int) -> int:
     return math.ceil(each / math.ceil(each / most)) if each else most
 
 
-def figures(logged: Mapping[str, Any], games: Sequence[Any]) -> dict[str, Any]:
+def figures(logged: Mapping[str, Any], games: Sequence[Played]) -> dict[str, Any]:
     """The trainer's metrics, and under `intervals` the 95% interval of each that the games' results give."""
     metrics = {key.removeprefix("eval_"): value for key, value in logged.items()}
     kept = {key: value for key, value in metrics.items() if key.startswith(_KEPT) and not key.startswith("rewards")}
-    intervals, solvable = {}, solvable_worlds(games)
+    worlds = grouped(games, lambda game: game.world)
+    values = {"": _by_task(games)} | {world: _by_task(its) for world, its in worlds.items()}
+    intervals = {}
     for name in kept:
         figure, _, world = name.partition("/")
-        its_games = (game for game in games if world in ("", game.world))
-        values: Any = [(game.task_id, _values(game, solvable).get(figure)) for game in its_games]
-        by_task = grouped((pair for pair in values if pair[1] is not None), lambda pair: pair[0])
-        if tasks := [[value for _, value in pairs] for pairs in by_task.values()]:
-            kept[name], *intervals[name] = (mean_estimate if figure == "reward" else rate_estimate)(tasks)
+        if tasks := values.get(world, {}).get(figure):
+            kept[name], *intervals[name] = mean_estimate(list(tasks.values()))
     return {"games": len(games), "solve_rate": None, **kept, "intervals": intervals}
 
 
-def _values(game: Any, solvable: set[str]) -> dict[str, Any]:
-    endings = {"malformed_call_rate": game.ending == "malformed", "out_of_tokens_rate": game.ending == "token_budget"}
-    solves = {"solve_rate": bool(game.solved)} if game.world in solvable else {}
-    always = {"reward": game.reward, "unscored_rate": game.fault is not None}
-    return always if game.fault else always | solves | endings | {"crash_rate": game.crash is not None}
+def _by_task(games: Sequence[Played]) -> dict[str, dict[str, list[float]]]:
+    return {"solve_rate": solves_by_task(games), "reward": rewards_by_task(games), **mishaps_by_task(games)}
 
 
 def describe(name: str, kept: Mapping[str, Any]) -> str:
-    known = {key: ends for key, ends in kept["intervals"].items() if kept.get(key) is not None}
-    lines = [f"  {key} {Estimate(kept[key], *ends):.3f}" for key, ends in known.items()]
-    return "\n".join([f"{_TITLES.get(name, name)} ({kept['games']} games):", *lines])
+    """A table of what `figures` kept. A mishap is shown only if it happened."""
+    rows = []
+    for figure, label in _LABELS.items():
+        for key in sorted(key for key in kept["intervals"] if key.partition("/")[0] == figure):
+            if kept.get(key) is not None and (kept[key] or figure not in MISHAPS):
+                shown = f"  {key.partition('/')[2]}" if "/" in key else label
+                rows.append(
+                    (shown, Estimate(kept[key], *kept["intervals"][key]), NUMBER if figure == "reward" else SHARE)
+                )
+    return f"{_TITLES.get(name, name)} ({kept['games']} games):\n{estimates_table(rows)}"
+
+
+def conclusion(folder: Path) -> str:
+    """What GRPO did, from the games that the run played both before and after it."""
+    try:
+        comparison = compare(folder)
+    except SetupError as error:  # The model is trained and saved all the same.
+        return f"There is no comparison of before and after. {error}"
+    return f"Before and after GRPO:\n{comparison.table}\n{comparison.sentence}"

@@ -1,5 +1,6 @@
 """What a run shows of itself: a progress bar, a short line for each log, its trackers, and the reward plot."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, TrackioCallback
+
+from agentenv_trl.recipe.evaluations import describe, figures
+from agentenv_trl.runs.stats import MISHAPS
 
 _SHOWN = (
     "reward",
@@ -25,12 +29,26 @@ _SHOWN = (
 class _Lines(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if state.is_world_process_zero and "loss" in logs:
-            shown = "  ".join(f"{name} {logs[name]:.3f}" for name in _SHOWN if logs.get(name) is not None)
+            names = (name for name in _SHOWN if logs.get(name) is not None and (logs[name] or name not in MISHAPS))
+            shown = "  ".join(f"{name} {logs[name]:.3f}" for name in names)
             tqdm.write(f"  step {state.global_step:>4}/{state.max_steps}  {shown}")
 
 
 class _Bar(_Lines, ProgressCallback):  # type: ignore[misc]
     pass
+
+
+class _Evaluations(TrainerCallback):  # type: ignore[misc]
+    """Prints those that `eval_strategy` asks for. The run itself prints those before and after training."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = weakref.ref(trainer)  # A cycle would keep the model on the GPU.
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        trainer: Any = self._trainer()
+        if state.is_world_process_zero and trainer.is_in_train:
+            kept = figures(metrics | state.log_history[-1], trainer.evaluated)
+            tqdm.write(describe(f"Evaluation at step {state.global_step}", kept))
 
 
 def quieten(trainer: Any) -> None:
@@ -39,6 +57,7 @@ def quieten(trainer: Any) -> None:
         if type(callback).__name__ in ("ProgressCallback", "PrinterCallback", "NotebookProgressCallback"):
             trainer.remove_callback(callback)
     trainer.add_callback(_Lines() if trainer.args.disable_tqdm else _Bar())
+    trainer.add_callback(_Evaluations(trainer))
 
 
 def open_trackers(trainer: Any) -> None:
@@ -65,10 +84,10 @@ def plot_rewards(history: Sequence[Mapping[str, Any]], summary: Mapping[str, Any
         if points:
             axes.plot(*zip(*points, strict=True), marker=".", label=label)
     evaluations = [(0, summary["before"]), (summary["steps"], summary["after"])]
-    for step, figures in evaluations:
-        if None not in (interval := figures["intervals"].get("solve_rate", [None])):
+    for step, kept in evaluations:
+        if None not in (interval := kept["intervals"].get("solve_rate", [None])):
             axes.vlines(step, *interval, color="black", linewidth=1)
-    ends = [(step, figures["solve_rate"]) for step, figures in evaluations if figures["solve_rate"] is not None]
+    ends = [(step, kept["solve_rate"]) for step, kept in evaluations if kept["solve_rate"] is not None]
     if ends:
         label = f"solve rate (evaluation, {summary['after']['games']} games)"
         axes.scatter(*zip(*ends, strict=True), color="black", zorder=3, label=label)

@@ -10,19 +10,16 @@ from huggingface_hub import HfApi
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.runs.games import traced_games
 from agentenv_trl.runs.summaries import read_summary
-from agentenv_trl.runs.trace_reader import Trace, read_traces
+from agentenv_trl.runs.trace_reader import Trace
 
 _DRIVE = Path("/content/drive")
 
 
 def show_games(folder: str | os.PathLike[str], tasks: int = 3) -> None:
     """Print the same tasks as they were played before and after GRPO."""
-    traces = read_traces(folder)
-    last_run = {trace.world: trace.run_number for trace in traces if trace.phase == "train"}
-    played = [trace for trace in traces if trace.phase == "eval" and trace.run_number == last_run.get(trace.world, 1)]
-    steps = {"before": 0, "after": read_summary(Path(folder)).get("steps")}
-    games = {when: {trace.task_id: trace for trace in played if trace.step == step} for when, step in steps.items()}
+    games = {when: {trace.task_id: trace for trace in traced_games(Path(folder), when)} for when in ("before", "after")}
     for task_id in list(games["before"])[:tasks]:
         for when, by_task in games.items():
             if task_id in by_task:

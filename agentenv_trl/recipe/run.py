@@ -27,7 +27,14 @@ from agentenv_trl.recipe import folder
 from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
 from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, load_without_training, step_of
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
-from agentenv_trl.recipe.evaluations import describe, evaluation_rows, even_batch_size, figures, held_out_split
+from agentenv_trl.recipe.evaluations import (
+    conclusion,
+    describe,
+    evaluation_rows,
+    even_batch_size,
+    figures,
+    held_out_split,
+)
 from agentenv_trl.recipe.live_report import LiveReport
 from agentenv_trl.recipe.options import SCRATCH, Options
 from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, Rollouts, games_learned, measure_prompts
@@ -36,6 +43,8 @@ from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rew
 from agentenv_trl.recipe.ranks import for_next_trainer, keep_process_group
 from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
 from agentenv_trl.recipe.teacher import Teacher
+from agentenv_trl.runs.as_trained import limits_of
+from agentenv_trl.runs.games import write_games
 from agentenv_trl.runs.summaries import write_summary
 from agentenv_trl.trl.warm_start import Demonstration, expert_games, sft_dataset
 from agentenv_trl.utils.trl_helpers import vllm_handles
@@ -70,7 +79,7 @@ class Run:
         self._checkpoint = checkpoint_to_resume(config, self.say)
         self._warm_start = self.folder / "warm_start"
         self.summary = folder.open_summary(options, config, identity, self._checkpoint, self.say)
-        self.summary["plan"] = None
+        self.summary |= {"plan": None, "limits": limits_of(env.suites)}
         self._stores_budget = folder.BUDGET not in identity.settings  # A budget that was given is stored already.
         self._teacher = Teacher(options, config, identity, self.summary, self.say) if options.teacher else None
         self._ranks.wait_for_everyone()
@@ -238,6 +247,7 @@ class Run:
             self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
         if path := self._report.finish():
             self.say(f"Report: {path}")
+        self.say(conclusion(self.folder))
         return path
 
     @cached_property
@@ -397,6 +407,8 @@ class Run:
         trainer.args.per_device_eval_batch_size = even_batch_size(trainer.args, games)
         metrics = trainer.evaluate(evaluation_rows(self.env, games))
         self.summary[name] = figures(metrics | trainer.state.log_history[-1], trainer.evaluated)
+        if self._ranks.is_main_process:
+            write_games(self.folder, name, trainer.evaluated)
         self._save_summary()
         self.say(describe(name, self.summary[name]))
 

@@ -23,13 +23,14 @@ from agentenv_trl.inspect.evaluation.players import Player, choose_player
 from agentenv_trl.inspect.evaluation.running import Job, play_jobs, seed_of
 from agentenv_trl.recipe.best_games import TrainingTasks, is_played_out
 from agentenv_trl.recipe.engine import free_memory
-from agentenv_trl.recipe.folder import with_siblings, without_secrets
+from agentenv_trl.recipe.folder import BUDGET, with_siblings, without_secrets
 from agentenv_trl.recipe.options import Options
 from agentenv_trl.recipe.plan import Plan, TeacherUse
 from agentenv_trl.recipe.trainable import weights_dtype
 from agentenv_trl.rollout.health import TooManyFaultsError
 from agentenv_trl.rollout.served_policy import SamplingSettings
 from agentenv_trl.rollout.suite import declared_images
+from agentenv_trl.runs.as_trained import as_trained
 from agentenv_trl.runs.identity import Identity
 from agentenv_trl.runs.trace_reader import Trace, read_traces, trace_files
 from agentenv_trl.runs.trace_writer import TEACHER_GAMES, TraceWriter
@@ -103,10 +104,12 @@ class Teacher:
         config, ranks = plan.config if plan else self._config, PartialState()
         budget, template = config.max_completion_length or _USUAL_BUDGET, config.chat_template_kwargs or {}
         sampling = SamplingSettings(budget, config.temperature, True, template, config.top_p, config.repetition_penalty)
+        if trained := as_trained(self.source):  # It keeps the student's budget where that is the larger.
+            sampling = SamplingSettings(max(budget, trained.pop(BUDGET, 0)), **trained)
         with self._explaining_errors():
             player = self._player(sampling)
         key = self._key(player, sampling)
-        folder = Path(config.output_dir, TEACHER_GAMES, f"{key}-{budget}")
+        folder = Path(config.output_dir, TEACHER_GAMES, f"{key}-{sampling.max_completion_length}")
         # With another budget, a game that ran out of tokens may end otherwise. All others would be paid for twice.
         played = [
             trace
@@ -121,10 +124,12 @@ class Teacher:
         for suite in tasks.env.suites if jobs else ():
             suite.prepare(afresh=True)  # Workers are forked before the teacher's weights load.
         mine = jobs[ranks.process_index :: ranks.num_processes]
-        at_once = _GAMES_AT_ONCE if self._is_served or not plan else plan.teachers_batch
+        at_once = _GAMES_AT_ONCE
+        if plan and not self._is_served:  # The plan counts its memory at the student's budget.
+            at_once = max(1, plan.teachers_batch * budget // sampling.max_completion_length)
         shown = ranks.is_main_process and not config.disable_tqdm
         with self._explaining_errors():
-            results = play_jobs(player, mine, at_once, (games - len(jobs)) // ranks.num_processes, shown, False)
+            results = play_jobs(player, mine, at_once, (games - len(jobs)) // ranks.num_processes, shown)
         free_memory()
         counts = player.tokens + Counter(unscored=sum(result.fault is not None for result in results))
         total = sum(gather_object([counts]), Counter[str]())

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,11 +33,14 @@ class SamplingSettings:
     """The fields are named as in `GRPOConfig` and `AgentGRPOTrainer`."""
 
     max_completion_length: int
-    temperature: float
-    stop_at_tool_call: bool
-    chat_template_kwargs: Mapping[str, Any]
+    temperature: float = 1.0
+    stop_at_tool_call: bool = True
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    max_tool_calling_iterations: int | None = None
 
 
 class ServedPolicy(Policy):
@@ -50,7 +53,7 @@ class ServedPolicy(Policy):
         """The messages of the last request, and the same in the endpoint's form."""
         self._last: ServedTurn | None = None
         self._turns = ServedTurns()
-        self._prompt_tokens = self._spent = self._last_room = self._shortenings = 0
+        self._prompt_tokens = self._spent = self._last_room = self._shortenings = self._call_turns = 0
         self._refused_images = False
         self._lengths: dict[int, int] = {}
         """The tokens in each of an agent's conversations."""
@@ -63,7 +66,10 @@ class ServedPolicy(Policy):
         is_out_of_tokens = action.ending is Ending.TOKEN_BUDGET and not action.calls
         # Only the answer shows how much room the turn had. It is taken again if training would have made room first.
         if is_out_of_tokens and self._make_room(self._last_room, min(budget, self._spent)):
-            return await self._act(tools, is_first=False)
+            action = await self._act(tools, is_first=False)
+        if action.calls and self._call_turns == self._sampling.max_tool_calling_iterations:
+            return Action(action.message, ending=Ending.MAX_CALLS)
+        self._call_turns += bool(action.calls)
         return action
 
     def _make_room(self, room: int, first_room: int) -> bool:
@@ -156,8 +162,8 @@ class ServedPolicy(Policy):
     def _request(self, messages: Messages, room: int) -> dict[str, Any]:
         sampling, seed, messages = self._sampling, self._seed + len(self._sent), portable_messages(messages)
         request: dict[str, Any] = {"model": self._model, "messages": messages, "max_tokens": room, "seed": seed}
-        request |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0, "min_p": 0.0}
-        request["repetition_penalty"] = sampling.repetition_penalty
+        request |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        request |= {"min_p": sampling.min_p, "repetition_penalty": sampling.repetition_penalty}
         if sampling.chat_template_kwargs:
             request["chat_template_kwargs"] = dict(sampling.chat_template_kwargs)
         return request
@@ -190,7 +196,7 @@ class ServedPolicy(Policy):
             if isinstance(error, RefusedError) and not _MAX_TOKENS.search(str(error)):
                 raise
             response = await self._client.complete({k: v for k, v in request.items() if k != "max_tokens"})
-        taken = {field: value for field, value in request.items() if self._client.takes(field)}
+        taken = {name: value for name, value in request.items() if self._client.takes(name)}
         return ServedTurn.of(response, taken, one_call, reads_calls)
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from agentenv_trl.chat.schemas import for_templates
@@ -21,6 +21,10 @@ from agentenv_trl.rollout.health import Health
 from agentenv_trl.rollout.loop import SelfDrivenEpisode
 from agentenv_trl.rollout.results import EpisodeRecord, Recorder, Result, unscored_cause
 from agentenv_trl.rollout.supervisor import EpisodeSupervisor
+from agentenv_trl.utils.attributes import replaced
+
+LIMITS = ("max_turns", "offer_end_turn", "max_result_chars", "old_result_chars", "max_observation_chars")
+"""The settings that decide how long a model may play and what it is shown, rather than what a world is."""
 
 
 def _end_turn(world: object, response: str) -> None:
@@ -63,6 +67,12 @@ class Suite:
         other = copy.copy(self)
         other.prefix, other.recorder, other.stream = prefix, recorder or self.recorder, self.stream
         return other
+
+    @contextlib.contextmanager
+    def with_limits(self, **limits: Any) -> Iterator[None]:
+        """Play with other `LIMITS` for a while."""
+        with replaced(self.supervisor, settings=self.settings.model_copy(update=limits)), replaced(self, _toolsets={}):
+            yield
 
     @property
     def backend(self) -> Backend:

@@ -2,10 +2,18 @@
 
 import json
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
+from agentenv_trl.agent.backend import AGENT_MAX_TURNS
 from agentenv_trl.core.errors import SetupError, logger
+from agentenv_trl.core.settings import Settings
+from agentenv_trl.rollout.served_policy import SamplingSettings
+from agentenv_trl.rollout.suite import LIMITS, Suite
 from agentenv_trl.runs import migrations, summaries
 
 AS_TRAINED = "as_trained.json"
@@ -29,29 +37,80 @@ def as_trained(model: Any) -> dict[str, Any]:
 
     A setting that was `None` is left out. The result is empty for a model that no run made.
     """
+    return _playing(_stored(model).get("settings", {}))
+
+
+def _stored(model: Any) -> migrations.Stored:
     if run := run_of(model):
-        return _playing(summaries.read_summary(run)["settings"], run)
+        return summaries.read_summary(run)
     if not (isinstance(model, str | os.PathLike) and os.path.isfile(path := Path(model, AS_TRAINED))):
         return {}
     try:
-        return _playing(migrations.as_trained(json.loads(path.read_bytes()), path)["settings"], path)
+        stored = migrations.as_trained(json.loads(path.read_bytes()), path)
+        settings, limits = _playing(stored["settings"]), stored.get("limits", {})
+        # A model's folder may come from anyone, so each value must be of its type.
+        TypeAdapter(SamplingSettings).validate_json(json.dumps({"max_completion_length": 1} | settings), strict=True)
+        for its in limits.values():
+            Settings.model_validate(its, strict=True)
+        return {"settings": settings, "limits": limits}
     except SetupError:
         raise
     except summaries.UNREADABLE:
         raise SetupError(f"{path} does not hold a run's settings. Export the model again, or delete it.") from None
 
 
+def over_trained(model: Any, **given: Any) -> dict[str, Any]:
+    """The model's settings, under those that were given and are not `None`. The template's keywords go one by one."""
+    trained, template = as_trained(model), "chat_template_kwargs"
+    settings = trained | {name: value for name, value in given.items() if value is not None}
+    generation = _stored(model).get("settings", {}).get("generation_kwargs") or {}
+    if others := ", ".join(sorted(generation.keys() - {*_SAMPLING, "do_sample"})):
+        logger.warning("%s was trained with generation_kwargs that only a trainer applies: %s.", model, others)
+    return settings | {template: {**trained.get(template, {}), **(given.get(template) or {})}}
+
+
+def limits_of(suites: Iterable[Suite]) -> dict[str, dict[str, Any]]:
+    """For a run's summary: the limits that each world was given."""
+    return {suite.name: limits for suite in suites if (limits := _given_limits(suite))}
+
+
+@contextmanager
+def trained_limits(model: Any, suites: Iterable[Suite]) -> Iterator[dict[str, Any]]:
+    """A world of the run has the run's limits for a while, unless it was given its own. Yields those that it took."""
+    stored, taken = _stored(model).get("limits", {}), dict[str, Any]()
+    with ExitStack() as stack:
+        for suite in suites:
+            unsaid = stored.get(suite.name, {}).keys() & {*LIMITS} - _given_limits(suite).keys()
+            if limits := {name: stored[suite.name][name] for name in sorted(unsaid)}:
+                stack.enter_context(suite.with_limits(**limits))
+                taken |= {f"{suite.prefix}/{name}".removeprefix("/"): value for name, value in limits.items()}
+        yield taken
+
+
+def _given_limits(suite: Suite) -> dict[str, Any]:
+    limits = suite.settings.model_dump(include={*LIMITS}, exclude_unset=True)
+    if suite.is_agent and limits.get("max_turns") == AGENT_MAX_TURNS:  # An agent's default counts as set.
+        del limits["max_turns"]
+    return limits
+
+
+def require_final_model(model: Any) -> None:
+    """The folder of a run that was stopped holds only checkpoints, and the user must say which one to play."""
+    if (run := run_of(model)) and not any(Path(model).glob("*config.json")):
+        parts = ", ".join(sorted(path.name for path in run.glob("checkpoint-*"))) or "it has none yet"
+        raise SetupError(f"{model} holds no final model. Finish the run, or name one of its checkpoints ({parts}).")
+
+
 def keep_as_trained(model: Any, folder: Path) -> None:
-    """Let `as_trained` say the same of `folder`, which holds a copy of the model."""
-    summaries.write_json(folder / AS_TRAINED, {"version": migrations.AS_TRAINED_VERSION, "settings": as_trained(model)})
+    """Let `folder`, which holds a copy of the model, be played as that model is."""
+    kept = {"settings": as_trained(model), "limits": _stored(model).get("limits", {})}
+    summaries.write_json(folder / AS_TRAINED, {"version": migrations.AS_TRAINED_VERSION, **kept})
 
 
-def _playing(settings: dict[str, Any], source: Path) -> dict[str, Any]:
+def _playing(settings: dict[str, Any]) -> dict[str, Any]:
     """In TRL, `generation_kwargs` go over the other settings."""
-    generation = dict(settings.get("generation_kwargs") or {})
-    sampling = {name: generation.pop(name) for name in _SAMPLING if name in generation}
-    if generation.pop("do_sample", True) is False:
+    generation = settings.get("generation_kwargs") or {}
+    sampling = {name: generation[name] for name in _SAMPLING if name in generation}
+    if generation.get("do_sample") is False:
         sampling["temperature"] = 0.0
-    if generation:
-        logger.warning("%s trained with generation_kwargs that only a trainer applies: %s.", source, sorted(generation))
     return {name: value for name in _PLAYING if (value := (settings | sampling).get(name)) is not None}

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple, TypeVar
@@ -15,11 +15,12 @@ K = TypeVar("K", bound=Hashable)
 Played = Result | Trace
 
 _Z = 1.959964
-_T_FOR_FEW = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571}
+_TASKS_FOR_A_RANGE = 6
+"""The values of fewer tasks say too little about the range of a figure whose range is not known."""
 
 
 class Estimate(NamedTuple):
-    """A mean and its 95% confidence interval, which a single rollout does not give."""
+    """A mean and its 95% confidence interval, which a figure of unknown range may lack."""
 
     value: float
     low: float | None
@@ -28,6 +29,28 @@ class Estimate(NamedTuple):
     def __format__(self, spec: str) -> str:
         interval = "" if self.low is None else f" (95% interval: {self.low:{spec}} to {self.high:{spec}})"
         return f"{self.value:{spec}}{interval}"
+
+
+class Paired(NamedTuple):
+    """The means over the shared tasks, and B's less A's."""
+
+    a: float
+    b: float
+    difference: Estimate
+
+
+class Mishap(NamedTuple):
+    label: str
+    happened: Callable[[Played], bool]
+
+
+MISHAPS = {
+    "unscored_rate": Mishap("unscored", lambda result: result.fault is not None),
+    "crash_rate": Mishap("crashed", lambda result: result.crash is not None),
+    "malformed_call_rate": Mishap("malformed call", lambda result: result.ending == "malformed"),
+    "out_of_tokens_rate": Mishap("out of tokens", lambda result: result.ending == "token_budget"),
+}
+"""By the name of the trainer's metric."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +87,10 @@ def by_task(results: Iterable[Played], value: Callable[[Played], T]) -> dict[str
     return {task_id: list(map(value, its)) for task_id, its in tasks.items()}
 
 
+def rewards_by_task(results: Iterable[Played]) -> dict[str, list[float]]:
+    return by_task(results, lambda result: result.reward or 0.0)
+
+
 def solvable_worlds(results: Iterable[Played]) -> set[str]:
     """A world has a solve rate once one of its episodes says whether it was solved."""
     return {result.world for result in results if result.solved is not None}
@@ -81,24 +108,38 @@ def solved_share(results: Iterable[Played]) -> float | None:
 
 
 def pass_rates(results: Iterable[Played]) -> dict[str, float]:
-    return {task_id: fmean(its) for task_id, its in solves_by_task(results).items()}
+    return {task_id: fmean(its) for task_id, its in sorted(solves_by_task(results).items())}
 
 
 def summarize(results: Sequence[Played]) -> Summary:
     solves = list(solves_by_task(results).values())
-    rewards = list(by_task(results, lambda result: result.reward or 0.0).values())
+    rewards = list(rewards_by_task(results).values())
     return Summary(
         tasks=len({result.task_id for result in results}),
         rollouts=len(results),
-        solve_rate=rate_estimate(solves) if solves else None,
+        solve_rate=mean_estimate(solves) if solves else None,
         reward=mean_estimate(rewards) if rewards else None,
         pass_at=pass_at(solves),
         flat_groups=flat_share(results),
-        endings=dict(Counter(result.ending for result in results if result.fault is None).most_common()),
-        unscored=dict(Counter(result.fault for result in results if result.fault is not None).most_common()),
-        crashes=dict(Counter(result.crash for result in results if result.crash is not None).most_common()),
+        endings=_commonest_first(result.ending for result in results if result.fault is None),
+        unscored=_commonest_first(result.fault for result in results if result.fault is not None),
+        crashes=_commonest_first(result.crash for result in results if result.crash is not None),
         metrics={name: mean_estimate(list(its.values())) for name, its in metrics_by_task(results).items()},
     )
+
+
+def _commonest_first(names: Iterable[str]) -> dict[str, int]:
+    """Ties go by name, so that the order in which rollouts ended does not show."""
+    return dict(Counter(sorted(names)).most_common())
+
+
+def mishaps_by_task(results: Sequence[Played]) -> dict[str, dict[str, list[float]]]:
+    """Whether each of `MISHAPS` happened in each rollout. All but the unscored rate count only scored rollouts."""
+    tasks: dict[str, dict[str, list[float]]] = {name: {} for name in MISHAPS}
+    for result in results:
+        for name in MISHAPS if result.fault is None else ["unscored_rate"]:
+            tasks[name].setdefault(result.task_id, []).append(float(MISHAPS[name].happened(result)))
+    return tasks
 
 
 def metrics_by_task(results: Sequence[Played]) -> dict[str, dict[str, list[float]]]:
@@ -126,50 +167,66 @@ def flat_share(results: Iterable[Played]) -> float | None:
 
 
 def mean_estimate(tasks: Sequence[Sequence[float]]) -> Estimate:
-    """Student's interval, with a standard error clustered by task."""
-    mean, variance, units = _clustered(tasks)
-    if units < 2:
+    """The mean of all rollouts, with Wilson's interval over the figure's range and the variance clustered by task.
+
+    For one value of 0 or 1 from each task, it is Wilson's own. Its term for the range stands for the extremes that a
+    sample may have missed, so values that are all equal still give it a width.
+    """
+    least, most, z = _scale([value for task in tasks for value in task], len(tasks))
+    mean, squares, n = _clustered(tasks)
+    if z is None:
         return Estimate(mean, None, None)
-    margin = _t_quantile(units - 1) * math.sqrt(variance)
-    return Estimate(mean, mean - margin, mean + margin)
+    centre = (n * mean + z**2 * (least + most) / 2) / (n + z**2)
+    margin = z * math.sqrt(squares + (z * (most - least) / 2) ** 2) / (n + z**2)
+    return _within(least, most, mean, centre, margin)
 
 
-def rate_estimate(tasks: Sequence[Sequence[float]]) -> Estimate:
-    """Wilson's interval, at the number of independent rollouts that would give the clustered variance."""
-    rate, variance, units = _clustered(tasks)
-    spread = rate * (1 - rate)
-    worth = units if not spread else spread / variance if variance else math.inf
-    n = min(max(worth, units), sum(map(len, tasks)))
-    centre = (rate + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-    margin = _Z * math.sqrt(spread / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    return Estimate(rate, max(0.0, min(rate, centre - margin)), min(1.0, max(rate, centre + margin)))
+def paired(a: Mapping[str, Sequence[float]], b: Mapping[str, Sequence[float]]) -> Paired:
+    """The values are by task, and each shared task counts as often as both sides played it.
 
-
-def rate_difference(gains: Sequence[float]) -> Estimate:
-    """The mean gain in the tasks' pass rates. As in Bonett and Price's interval, one win and one loss are added.
-
+    The interval is Bonett and Price's, which adds one task with the largest gain and one with the largest loss.
     Without them, three wins in three tasks would look certain.
     """
-    gain = fmean(gains)
-    centre, variance, _ = _clustered([[each] for each in (*gains, 1, -1)])
-    margin = _Z * math.sqrt(variance)
-    return Estimate(gain, max(-1.0, min(gain, centre - margin)), min(1.0, max(gain, centre + margin)))
+    weights = {task: min(len(a[task]), len(b[task])) for task in a.keys() & b.keys()}
+    before, after = ({task: fmean(side[task]) for task in weights} for side in (a, b))
+    mean_a, mean_b = (fmean(list(side.values()), list(weights.values())) for side in (before, after))
+    least, most, z = _scale([value for side in (a, b) for task in weights for value in side[task]], len(weights))
+    gain, squares, n = _clustered([[after[task] - before[task]] * weight for task, weight in weights.items()])
+    if z is None:
+        return Paired(mean_a, mean_b, Estimate(gain, None, None))
+    largest, centre = most - least, gain * n / (n + 2)
+    squares += n * (gain - centre) ** 2 + (largest - centre) ** 2 + (largest + centre) ** 2
+    margin = z * math.sqrt(squares / (n + 2) / (n + 1))
+    return Paired(mean_a, mean_b, _within(-largest, largest, gain, centre, margin))
 
 
-def _clustered(tasks: Sequence[Sequence[float]]) -> tuple[float, float, int]:
-    """The mean, its variance, and the number of independent units: tasks, or the rollouts of a lone task."""
-    if len(tasks) == 1:
-        tasks = [[value] for value in tasks[0]]
-    count, units = sum(map(len, tasks)), len(tasks)
-    mean = math.fsum(map(math.fsum, tasks)) / count
-    squares = math.fsum((math.fsum(task) - mean * len(task)) ** 2 for task in tasks)
-    return mean, squares / count**2 * units / max(units - 1, 1), units
+def _scale(values: Sequence[float], tasks: int) -> tuple[float, float, float | None]:
+    """A figure's range, and the quantile of its interval, or `None` if it can have none.
+
+    The range is 0 to 1 if every value lies there. Any other is known only as far as it was seen, hence Student's t.
+    """
+    least, most = min(values), max(values)
+    if least >= 0 and most <= 1:
+        return 0.0, 1.0, _Z
+    return least, most, None if tasks < _TASKS_FOR_A_RANGE or is_flat((least, most)) else _t_quantile(tasks - 1)
+
+
+def _clustered(tasks: Sequence[Sequence[float]]) -> tuple[float, float, float]:
+    """The mean, the tasks' sum of squares about it, and their number, which is Kish's where their sizes differ."""
+    count = sum(map(len, tasks))
+    mean, n = math.fsum(map(math.fsum, tasks)) / count, count**2 / sum(len(task) ** 2 for task in tasks)
+    residuals = [(math.fsum(task) - mean * len(task)) * n / count for task in tasks]
+    return mean, math.fsum(each * each for each in residuals), n
+
+
+def _within(least: float, most: float, value: float, centre: float, margin: float) -> Estimate:
+    return Estimate(value, min(value, max(least, centre - margin)), max(value, min(most, centre + margin)))
 
 
 def _t_quantile(freedom: int) -> float:
-    """The 97.5% point. From six degrees of freedom, its series is good to a thousandth."""
+    """The 97.5% point. From five degrees of freedom, its series is good to three thousandths."""
     terms = ((_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96, 2.556)
-    return _T_FOR_FEW.get(freedom) or _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+    return _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
 
 
 def pass_at(solves: Sequence[Sequence[float]]) -> dict[int, float]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import itertools
 import json
 import math
 import os
@@ -103,8 +102,24 @@ def read_traces(folder: str | os.PathLike[str], *, superseded: bool = False) -> 
         )
     if superseded:
         return [trace for path in files for trace in _read(path)]
-    folders = itertools.groupby(files, lambda path: path.parent)
-    return [trace for _, ranks in folders for trace in _latest([each for path in ranks for each in _read(path)])]
+    return TraceFollower(Path(folder)).read()
+
+
+class TraceFollower:
+    """Reads the traces below a folder again and again while they grow, and parses each episode once."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._known: defaultdict[Path, list[Trace]] = defaultdict(list)
+
+    def read(self) -> list[Trace]:
+        """The episodes so far, without those that a resumed run played again. There may be none yet."""
+        folders: defaultdict[Path, list[Trace]] = defaultdict(list)
+        for path in trace_files(self._folder):
+            known = self._known[path]
+            known[-1:] = _read(path, known[-1].offset if known else 0)  # Only the start of a line is on record.
+            folders[path.parent] += known
+        return [trace for ranks in folders.values() for trace in _latest(ranks)]
 
 
 def read_step_seconds(folder: Path) -> dict[int, list[float]]:
@@ -127,9 +142,10 @@ def _read_steps(folder: Path) -> dict[int, tuple[list[float], float | None]]:
     return steps
 
 
-def _read(path: Path) -> Iterator[Trace]:
-    offset = damaged = 0
+def _read(path: Path, offset: int = 0) -> Iterator[Trace]:
+    damaged = 0
     with path.open("rb") as file:
+        file.seek(offset)
         for line in file:
             try:
                 # A line without its end is being written, or was torn by a kill.

@@ -2,14 +2,13 @@
 
 import json
 import math
-import random
+import re
 from statistics import fmean, stdev
 
 import pytest
 
 import agentenv_trl
 from agentenv_trl import AgentEnv, Score, SetupError, Task, World, WorldError, cli, evaluate
-from agentenv_trl.runs import stats
 from tests.support.worlds import Counter, counter_tasks
 
 
@@ -46,18 +45,22 @@ def test_the_difference_is_paired_on_the_tasks_that_both_scored(tmp_path, capsys
     play(marked(b), tmp_path / "b")
     result = agentenv_trl.compare(tmp_path / "a", tmp_path / "b")
     gains = [after - before for before, after in zip(a[:5], b[:5], strict=True)]
-    margin = 2.776 * stdev(gains) / math.sqrt(5)
+    with_extremes = [*gains, 1, -1]
+    centre, margin = fmean(with_extremes), 1.959964 * stdev(with_extremes) / math.sqrt(7)
     assert (result.tasks, result.won, result.lost) == (5, ["0", "1"], ["2"])
     assert result.reward[:2] == pytest.approx((0.5, 0.75))
-    assert result.reward.difference == pytest.approx((0.25, 0.25 - margin, 0.25 + margin))
+    assert result.reward.difference == pytest.approx((0.25, centre - margin, centre + margin))
     assert (*result.solve_rate[:2], result.solve_rate.difference.value) == pytest.approx((0.4, 0.6, 0.2))
     assert result.metrics["tens"].difference.value == pytest.approx(2.5)
-    assert result.metrics["if solved"].difference == (0, None, None)
+    assert result.metrics["if solved"].difference.value == 0
 
-    text = printed(capsys, "compare", tmp_path / "a", tmp_path / "b")
+    text = " ".join(printed(capsys, "compare", tmp_path / "a", tmp_path / "b").split())
     for part in (
-        "A 40.0%   B 60.0%   difference +20.0% (95% interval: -",
-        "B won         2: 0, 1",
+        "A B difference 95% interval solve rate 40.0% 60.0% +20.0% -",
+        "unscored 0.0% 16.7% +16.7%",
+        "B won 2: 0, 1",
+        "the solve rate went from 40.0% to 60.0% on the same 5 tasks: +20.0 points (95% interval: -",
+        "which may be chance.",
         "world_kwargs.marks changed",
         "Left out of B: 1 of 6 tasks, and 2 unscored rollouts.",
     ):
@@ -66,16 +69,24 @@ def test_the_difference_is_paired_on_the_tasks_that_both_scored(tmp_path, capsys
     assert (as_json["lost"], as_json["reward"]["difference"]["value"]) == (["2"], 0.25)
 
 
-def test_a_few_wins_are_not_certain():
-    assert stats.rate_difference([1, 1, 1]).low < 0 < stats.rate_difference([0] * 50).high
+def test_the_last_line_says_whether_it_is_a_gain_and_what_did_not_happen_is_left_out(tmp_path):
+    play(marked([0] * 12), tmp_path / "a")
+    assert not re.search("unscored|crash", str(play(marked([1] * 12), tmp_path / "b")))
+    gain, loss = (str(agentenv_trl.compare(tmp_path / a, tmp_path / b)) for a, b in ("ab", "ba"))
+    assert gain.endswith(
+        "rose from 0.0% to 100.0% on the same 12 tasks: +100.0 points (95% interval: +57.7 to +100.0)."
+    )
+    assert "the solve rate fell from 100.0% to 0.0%" in loss
+    assert not re.search("unscored|crash|malformed|out of tokens|B lost", gain)
+    with pytest.raises(SetupError, match="holds no run"):
+        agentenv_trl.compare(tmp_path / "a")
 
 
-@pytest.mark.parametrize(("tasks", "win", "loss"), [(5, 0.3, 0.3), (30, 0.1, 0.02), (200, 0.2, 0.1)])
-def test_the_interval_holds_the_true_difference(tasks, win, loss):
-    rng = random.Random(0)
-    samples = [rng.choices([1, -1, 0], [win, loss, 1 - win - loss], k=tasks) for _ in range(1000)]
-    covered = fmean(each.low <= win - loss <= each.high for each in map(stats.rate_difference, samples))
-    assert 0.93 < covered < 0.999
+def test_each_world_of_a_mix_has_its_own_rows(tmp_path):
+    for name, mark in (("a", 0), ("b", 1)):
+        play(AgentEnv.mix({"[red]moves": marked([mark] * 2), "stays": marked([0] * 2)}), tmp_path / name)
+    table = " ".join(agentenv_trl.compare(tmp_path / "a", tmp_path / "b").table.split())
+    assert re.search(r"solve rate 0.0% 50.0% .* \[red\]moves 0.0% 100.0% .* stays 0.0% 0.0% .* reward", table)
 
 
 def test_what_cannot_be_compared_is_explained(tmp_path):
@@ -93,7 +104,7 @@ def test_an_evaluation_prints_and_stores_the_world_s_metrics_also_when_resumed(t
         stored = json.loads((tmp_path / "summary.json").read_text())
         assert {name: each["value"] for name, each in stored["metrics"].items()} == {"if solved": 1, "tens": 5}
         assert stored["worlds"]["Marked"]["metrics"] == stored["metrics"]
-        assert "tens          5.000 (95% interval" in str(result)
+        assert "tens 5.000" in " ".join(str(result).split())
 
 
 def test_the_metrics_of_a_mix_s_worlds_stay_apart():

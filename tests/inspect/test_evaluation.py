@@ -1,14 +1,18 @@
 import asyncio
 import json
-import threading
+import os
+import signal
+import subprocess
+import sys
 from collections import UserDict
 
 import pytest
 
-from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World, WorldError
+from agentenv_trl import AgentEnv, SetupError, Task, TooManyFaultsError, World, WorldError, compare, report
 from agentenv_trl.inspect.evaluation import evaluate
 from agentenv_trl.inspect.training_data import filter_by_pass_rate
 from agentenv_trl.runs.trace_reader import read_traces
+from tests.support.recipes import ROOT
 from tests.support.runs import Echo
 from tests.support.worlds import WAIT, Counter, counter_tasks
 
@@ -160,6 +164,9 @@ class Untaught(Taught):
         ({"limit": 0}, "`limit` must"),
         ({"rollouts": 10**9}, "the limit is"),
         ({"temperature": float("nan")}, "`temperature`"),
+        ({"top_k": 0.5}, "`top_k`"),
+        ({"min_p": 2}, "`min_p`"),
+        ({"max_tool_calling_iterations": -1}, "`max_tool_calling_iterations`"),
         ({"split": "dev"}, "one of: train"),
         ({"world": Untaught}, "no expert"),
         ({"policy": None, "base_url": "nonsense"}, "http or https URL"),
@@ -170,17 +177,57 @@ def test_bad_input_is_explained(options, words):
         run(**options)
 
 
-def test_rollouts_are_recorded_in_order_however_they_end(tmp_path):
-    second_closed = threading.Event()
+_STUCK = """
+import os, signal, threading
+from pathlib import Path
+from agentenv_trl import AgentEnv
+from tests.support.worlds import Counter, counter_tasks
 
-    class SlowFirst(Counter):
-        def score(self, reply):
-            assert self.target != 3 or second_closed.wait(WAIT)
-            return 0
+class SlowFirst(Counter):
+    def score(self, reply):
+        if self.target == 3 and Path("kill").exists():
+            threading.Event().wait()
+        if self.target == 12 and Path("kill").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().score(reply)
 
-        def close(self):
-            second_closed.set()
+env = AgentEnv.local(SlowFirst, counter_tasks(10))
+"""
 
-    with AgentEnv.local(SlowFirst, counter_tasks(2), trace_dir=tmp_path) as env:
-        evaluate(env, policy="random", rollouts=1, progress=False)
-    assert [(trace.task_id, trace.fault) for trace in read_traces(tmp_path)] == [("to-3", None), ("to-4", None)]
+
+def test_a_kill_loses_only_the_rollouts_in_play(tmp_path):
+    def command():
+        words = [sys.executable, "-m", "agentenv_trl", "eval", "stuck.py:env", "--policy", "random", "--rollouts", "1"]
+        importable = os.environ | {"PYTHONPATH": str(ROOT)}
+        words += ["--concurrency", "2", "--output", "out"]
+        return subprocess.run(words, cwd=tmp_path, env=importable, timeout=3 * WAIT).returncode
+
+    (tmp_path / "stuck.py").write_text(_STUCK)
+    (tmp_path / "kill").touch()
+    assert command() == -signal.SIGKILL
+    with next((out := tmp_path / "out").rglob("*.jsonl")).open("a") as file:
+        file.write('{"version": 2, "ru')
+    assert {trace.task_id for trace in read_traces(out)} == {f"to-{target}" for target in range(4, 12)}
+    assert report(out).is_file()
+    assert compare(out, out).tasks == 8 and "A has not finished" in str(compare(out, out))
+
+    (tmp_path / "kill").unlink()
+    assert command() == 0
+    assert sorted(trace.task_id for trace in read_traces(out)[8:]) == ["to-12", "to-3"]
+    assert compare(out, out).notes == []
+
+
+def test_the_order_of_the_traces_changes_no_figure(tmp_path):
+    first = run(policy="random", output=tmp_path)
+    summary, path = (tmp_path / "summary.json").read_text(), next(tmp_path.rglob("*.jsonl"))
+    path.write_bytes(b"".join(reversed(path.read_bytes().splitlines(keepends=True))))
+    again = run(policy="random", output=tmp_path)
+    assert [each.task_id for each in again.results] == [each.task_id for each in first.results]
+    assert (again.resumed, (tmp_path / "summary.json").read_text()) == (16, summary)
+
+
+def test_a_stopped_evaluation_keeps_no_summary_of_fewer_rollouts(tmp_path):
+    run(output=tmp_path, limit=1)
+    with pytest.raises(SetupError, match="stop here"):
+        run(broken={5: SetupError("stop here")}, output=tmp_path, concurrency=1)
+    assert not (tmp_path / "summary.json").exists()

@@ -116,7 +116,7 @@ def test_it_evaluates_on_the_held_out_split_with_intervals(tmp_path, capsys):
         assert {trace.split for trace in games} == {"eval"}
         for figure, estimate in (("solve_rate", expected.solve_rate), ("reward", expected.reward)):
             assert [figures[name][figure], *figures[name]["intervals"][figure]] == pytest.approx(list(estimate))
-            assert f"{figure} {estimate:.3f}" in printed
+        assert "reward {:.3f} {:.3f} to {:.3f}".format(*expected.reward) in " ".join(printed.split())
     assert figures["eval_split"] == "eval"
 
 

@@ -90,7 +90,7 @@ def test_eval_and_compare_show_rewards_alone(name, tmp_path):
 def test_a_mix_has_the_solve_rate_of_the_worlds_that_define_one(tmp_path, caplog):
     with AgentEnv.mix({"points": game(trace_dir=tmp_path), "goal": goal(trace_dir=tmp_path)}) as env:
         log = train(env, [call("step", action=1)], rollouts=8).log
-        assert ", in goal\n" in repr(evaluate(env, policy="random", split="train", rollouts=4, progress=False))
+        assert "solve rate in goal " in repr(evaluate(env, policy="random", split="train", rollouts=4, progress=False))
     assert {name: log[name] for name in log if "solve_rate" in name} == {"solve_rate": 1, "solve_rate/goal": 1}
     assert log["reward/points"] == 1
     assert {episode["messages"][0]["content"][:9] for episode in good_episodes(tmp_path)} == {"Play goal"}

@@ -12,9 +12,11 @@ from unittest import mock
 
 import pytest
 
-from agentenv_trl import AgentEnv, compare, read_traces, report
+from agentenv_trl import AgentEnv, SetupError, compare, evaluate, read_traces, report
 from agentenv_trl.runs import migrations
+from agentenv_trl.runs.games import read_games
 from agentenv_trl.runs.identity import Identity
+from agentenv_trl.runs.stats import summarize
 from agentenv_trl.runs.summaries import identity_in
 from tests.support.recipes import ROOT
 
@@ -154,8 +156,10 @@ def test_a_finished_evaluation_plays_nothing_again(release, name, project, capsy
     give_the_command_again(release, f"evaluations/{name}", "--allow-changes")
     assert (folder / "traces/episodes-rank0.jsonl").read_bytes() == traces
     after = load(folder / "summary.json")
-    for figure in ("tasks", "rollouts", "solve_rate", "reward", "pass_at", "endings", "unscored", "pass_rates"):
+    for figure in ("tasks", "rollouts", "pass_at", "endings", "unscored", "pass_rates"):
         assert after[figure] == before[figure]
+    for figure in ("solve_rate", "reward"):  # Their intervals are worked out anew, by today's method.
+        assert after[figure]["value"] == before[figure]["value"]
 
 
 def test_an_old_evaluation_is_compared_on_what_it_stored_in_the_clear():
@@ -166,6 +170,25 @@ def test_an_old_evaluation_is_compared_on_what_it_stored_in_the_clear():
     old = identity_in(migrations.evaluation(stored, agent))
     now = Identity({"top_p": 0.5}, worlds={"Agent": {"the number of train tasks": "4", "the train tasks": "#0"}})
     assert old.changes(now) == ["top_p was 1.0, now 0.5", "the number of train tasks was 3, now 4"]
+
+
+@cases("project/runs/*")
+def test_a_checkpoint_is_played_as_it_was_trained(release, name, project):
+    result = evaluate("counter", f"runs/{name}/checkpoint-2", limit=1, rollouts=1, output="played", progress=False)
+    assert result.as_trained == {"max_completion_length": 12, "chat_template_kwargs": {"enable_thinking": False}}
+    assert result.as_trained.items() <= load(project / "played/eval.json")["settings"].items()
+    with pytest.raises(SetupError, match=r"no final model.*checkpoint-2"):
+        evaluate("counter", f"runs/{name}")
+
+
+@cases("project/runs/*")
+def test_a_runs_games_are_found_among_its_traces(release, name, project):
+    folder = project / "runs" / name
+    summary = load(folder / "summary.json")
+    assert summarize(read_games(folder, "before")).reward.value == pytest.approx(summary["before"]["reward"])
+    assert sorted({trace.step_number for trace in read_traces(folder) if trace.phase == "train"}) == [1, 2, 3]
+    with pytest.raises(SetupError, match="has not played its evaluation after GRPO"):
+        compare(folder)
 
 
 def state_at(folder, step):

@@ -11,6 +11,7 @@ from agentenv_trl.inspect.checks import model as model_checks
 from agentenv_trl.inspect.checks.probe import CannotJudgeError, Probe, Status, Verdict
 from agentenv_trl.inspect.inputs import EnvOrSource, opened, renderer_of
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.runs.as_trained import as_trained, trained_limits
 from agentenv_trl.utils.keywords import did_you_mean
 
 Check = Callable[[Any], Verdict]
@@ -109,7 +110,8 @@ def check(
     """Check each world of `source`. Its episodes are neither traced nor counted.
 
     Args:
-        model: A model's name or folder, or its tokenizer. Adds the checks `template` and `budget`.
+        model: A model's name or folder, or its tokenizer. Adds the checks `template` and `budget`. A run's
+            model is checked with the budget and the template's keywords of its training, unless you give others.
         quick: Only the checks that take a few episodes, within a few seconds for each world.
         skip: The names of checks to leave out.
         on_finding: Called with each finding as it is made.
@@ -120,13 +122,14 @@ def check(
             raise SetupError(f"There is no check {name!r}.{did_you_mean(name, NAMES)}")
     if max_completion_length is not None and (model is None or max_completion_length < 1):
         raise SetupError("`max_completion_length` must be positive, and needs a `model` whose tokens it counts.")
+    budget = max_completion_length or as_trained(model).get("max_completion_length")
     findings = []
-    with opened(source) as env:
+    with opened(source) as env, trained_limits(model, env.suites):
         renderer = renderer_of(model, chat_template_kwargs)
         for suite in env.suites:
             suite.prepare(afresh=True)
             probe = (agent.AgentProbe if suite.is_agent else Probe)(suite, quick)
-            for name, function in _checks_for(probe, renderer, max_completion_length):
+            for name, function in _checks_for(probe, renderer, budget):
                 verdict = Verdict("skipped", "You asked to skip it.") if name in skip else _verdict(function, probe)
                 findings.append(Finding(suite.name, name, *verdict))
                 if on_finding is not None:

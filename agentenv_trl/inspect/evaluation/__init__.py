@@ -24,6 +24,7 @@ from agentenv_trl.rollout.results import Result
 from agentenv_trl.rollout.served_policy import SamplingSettings
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs import summaries
+from agentenv_trl.runs.as_trained import as_trained, over_trained, trained_limits
 from agentenv_trl.runs.identity import Identity, describe_world, listed, weights_digest
 from agentenv_trl.runs.stats import grouped
 from agentenv_trl.runs.trace_reader import Trace, read_traces, trace_files
@@ -51,9 +52,12 @@ def evaluate(
     allow_changes: bool = False,
     concurrency: int = 16,
     max_completion_length: int | None = None,
-    temperature: float = 1.0,
-    top_p: float = 1.0,
-    repetition_penalty: float = 1.0,
+    max_tool_calling_iterations: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     stop_at_tool_call: bool = True,
     seed: int = 0,
@@ -62,6 +66,9 @@ def evaluate(
     progress: bool = True,
 ) -> Evaluation:
     """Play `rollouts` of each task with a scripted `policy`, a local `model`, or the server at `base_url`.
+
+    A run's model is played as it was trained: a setting that you leave out is the run's. For any other model, it is
+    `GRPOConfig`'s default.
 
     Args:
         model: A name or a folder, of a model or an adapter, or a loaded model. With `base_url`, the served name.
@@ -74,18 +81,27 @@ def evaluate(
         max_completion_length: Tokens for a whole episode. By default 4,096, or 32,768 if only agents play. A resumed
             evaluation keeps the budget that it had.
     """
-    budget = _USUAL_BUDGET if max_completion_length is None else max_completion_length
-    counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": budget}
-    template = dict(chat_template_kwargs or {})
-    sampling = SamplingSettings(budget, temperature, stop_at_tool_call, template, top_p, repetition_penalty)
+    given = {
+        "max_completion_length": max_completion_length,
+        "max_tool_calling_iterations": max_tool_calling_iterations,
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "chat_template_kwargs": chat_template_kwargs,
+    }
+    asked = over_trained(model, **given)
+    sampling = replace(SamplingSettings(_USUAL_BUDGET), stop_at_tool_call=stop_at_tool_call, **asked)
+    counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": sampling.max_completion_length}
     _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
     path = None if output is None else Path(output).absolute()
     writer = None if path is None else TraceWriter(path / summaries.TRACES)
-    with opened(source) as env:
+    with opened(source) as env, trained_limits(model, env.suites) as limits:
         stored, earlier = _played_in(path) if path else ({}, [])
         if max_completion_length is None:
-            sampling = replace(sampling, max_completion_length=_default_budget(env, stored))
+            sampling = replace(sampling, max_completion_length=_default_budget(env, stored, asked))
         split, by_id = _tasks(env, split, writer)
         chosen = dict(itertools.islice(by_id.items(), limit))
         if policy == "expert":
@@ -104,8 +120,13 @@ def evaluate(
         have = Counter(result.task_id for result in results if result.fault is None or not retry_unscored)
         # The salt keeps a resumed run from drawing a rollout that it already has.
         jobs = _jobs(chosen, rollouts, have, f"{seed}-{len(earlier)}")
+        if path and jobs:  # A summary marks a finished evaluation, and the last one lacks these rollouts.
+            (path / summaries.SUMMARY).unlink(missing_ok=True)
         results += play_jobs(player, jobs, concurrency, resumed, progress)
-    evaluation = Evaluation(player.name, split, tuple(results), resumed, path, tuple(mixed))
+    places = {task_id: place for place, task_id in enumerate(chosen)}
+    results.sort(key=lambda result: places[result.task_id])
+    taken = _taken_from_run(model, given, sampling) | limits
+    evaluation = Evaluation(player.name, split, tuple(results), resumed, path, tuple(mixed), taken)
     if path is not None:
         summaries.write_json(path / summaries.SUMMARY, {"version": summaries.FIGURES_VERSION, **evaluation.as_dict()})
     return evaluation
@@ -119,6 +140,12 @@ def _check_numbers(counts: Mapping[str, object], sampling: SamplingSettings) -> 
         raise SetupError(f"`temperature` must be 0 (greedy) or more, not {sampling.temperature!r}.")
     if not 0 < sampling.top_p <= 1:
         raise SetupError(f"`top_p` must be above 0 and at most 1 (off), not {sampling.top_p!r}.")
+    if not 0 <= sampling.min_p <= 1:
+        raise SetupError(f"`min_p` must be from 0 (off) to 1, not {sampling.min_p!r}.")
+    if not isinstance(sampling.top_k, int) or sampling.top_k < -1:  # To vLLM, -1 is off too.
+        raise SetupError(f"`top_k` must be a whole number, where 0 is off, not {sampling.top_k!r}.")
+    if (turns := sampling.max_tool_calling_iterations) is not None and (not isinstance(turns, int) or turns < 0):
+        raise SetupError(f"`max_tool_calling_iterations` must be a whole number from 0, not {turns!r}.")
     if not 0 < sampling.repetition_penalty < math.inf:
         raise SetupError(f"`repetition_penalty` must be above 0, where 1 is off, not {sampling.repetition_penalty!r}.")
 
@@ -165,9 +192,16 @@ def _played_in(folder: Path) -> tuple[dict[str, Any], list[Trace]]:
     return stored if traces else {}, traces
 
 
-def _default_budget(env: AgentEnv, stored: dict[str, Any]) -> int:
+def _default_budget(env: AgentEnv, stored: dict[str, Any], trained: dict[str, Any]) -> int:
     usual = AGENT_BUDGET if all(suite.is_agent for suite in env.suites) else _USUAL_BUDGET
-    return int(stored.get("settings", {}).get("max_completion_length", usual))
+    return int((trained | stored.get("settings", {})).get("max_completion_length", usual))
+
+
+def _taken_from_run(model: Any, given: Mapping[str, Any], sampling: SamplingSettings) -> dict[str, Any]:
+    """The run's settings that held, without those that any model would have got."""
+    used, usual = asdict(sampling), asdict(SamplingSettings(_USUAL_BUDGET))
+    trained = as_trained(model).items()
+    return {name: value for name, value in trained if given[name] is None and used[name] == value != usual[name]}
 
 
 def _claim(folder: Path, stored: dict[str, Any], identity: Identity, allow_changes: bool) -> tuple[str, list[str]]:

@@ -1,29 +1,33 @@
 """Compares two evaluations task by task, which takes the tasks' own difficulty out of the interval."""
 
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.evaluation.results import plain
+from agentenv_trl.inspect.figures import INTERVAL, NUMBER, SHARE, interval, table
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.runs import summaries
-from agentenv_trl.runs.identity import listed
-from agentenv_trl.runs.stats import Estimate, by_task, mean_estimate, metrics_by_task, rate_difference, solves_by_task
-from agentenv_trl.runs.trace_reader import Trace, read_traces
+from agentenv_trl.runs.games import read_games
+from agentenv_trl.runs.identity import Identity, listed
+from agentenv_trl.runs.stats import (
+    MISHAPS,
+    Estimate,
+    Paired,
+    Played,
+    metrics_by_task,
+    mishaps_by_task,
+    paired,
+    rewards_by_task,
+    solves_by_task,
+)
+from agentenv_trl.runs.trace_reader import read_traces
 
 _MAX_SHOWN = 20
-
-
-class Paired(NamedTuple):
-    """The means over the shared tasks, each of which counts once, and B's less A's."""
-
-    a: float
-    b: float
-    difference: Estimate
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,49 +45,132 @@ class Comparison:
     lost: list[str]
     notes: list[str]
     """What differs between the evaluations, and what was left out."""
+    worlds: dict[str, dict[str, Paired]] = field(default_factory=dict)
+    """The `solve_rate` and `reward` of each world, if there are several."""
+    mishaps: dict[str, Paired] = field(default_factory=dict)
+    """The rates of those that happened, such as `crash_rate`."""
+    is_one_run: bool = False
+    """Whether A and B are one run, before and after GRPO."""
 
     def as_dict(self) -> dict[str, Any]:
         return {"version": summaries.FIGURES_VERSION, **plain(asdict(self))}
 
+    @property
+    def table(self) -> str:
+        rows = [
+            (name, f"{a:{spec}}", f"{b:{spec}}", f"{difference.value:+{spec}}", interval(difference, f"+{spec}"))
+            for name, (a, b, difference), spec in self._figures()
+        ]
+        return table((*(("before", "after") if self.is_one_run else "AB"), "difference", INTERVAL), rows)
+
+    def _figures(self) -> Iterator[tuple[str, Paired, str]]:
+        for key, name, spec in (("solve_rate", "solve rate", SHARE), ("reward", "reward", NUMBER)):
+            if overall := getattr(self, key):
+                yield name, overall, spec
+            yield from ((f"  {world}", its[key], spec) for world, its in self.worlds.items() if key in its)
+        yield from ((name, pair, NUMBER) for name, pair in self.metrics.items() if pair.a or pair.b)
+        yield from ((MISHAPS[key].label, pair, SHARE) for key, pair in self.mishaps.items())
+
+    @property
+    def sentence(self) -> str:
+        """The difference in the solve rate, or without one in the reward, and whether chance could explain it."""
+        a, b, difference = self.solve_rate or self.reward
+        if self.solve_rate:
+            points = Estimate(*(100 * (each or 0) for each in difference))
+            name, spec, gain = "solve rate", SHARE, f"{points.value:+z.1f} points"
+            ends = interval(points, "+z.1f")
+        else:
+            name, spec, gain = "reward", NUMBER, f"{difference.value:+{NUMBER}}"
+            ends = interval(difference, f"+{NUMBER}")
+        opening = "With GRPO" if self.is_one_run else "From A to B"
+        tasks = "task" if self.tasks == 1 else f"{self.tasks:,} tasks"
+        change = f"from {a:{spec}} to {b:{spec}} on the same {tasks}: {gain}"
+        if difference.low is None or difference.high is None:
+            return f"{opening}, the {name} went {change}. These tasks give no interval, so that may be chance."
+        if difference.low <= 0 <= difference.high:
+            return f"{opening}, the {name} went {change} ({INTERVAL}: {ends}), which may be chance."
+        return f"{opening}, the {name} {'rose' if difference.low > 0 else 'fell'} {change} ({INTERVAL}: {ends})."
+
     def __repr__(self) -> str:
-        return printable("\n".join(self._lines()))
-
-    def _lines(self) -> Iterator[str]:
-        yield f"A is {self.a}, and B is {self.b}: {self.tasks:,} shared tasks"
-        figures = [("solve rate", self.solve_rate, ".1%")] if self.solve_rate else []
-        figures.append(("reward", self.reward, ".3f"))
-        for name, (a, b, difference), spec in figures + [(name, pair, ".3f") for name, pair in self.metrics.items()]:
-            yield f"  {name:<13} A {a:{spec}}   B {b:{spec}}   difference {difference:+{spec}}"
+        lines = [f"A is {self.a}, and B is {self.b}: {self.tasks:,} shared tasks", self.table]
         for name, tasks in (("B won", self.won), ("B lost", self.lost)):
-            yield f"  {name:<13} {len(tasks):,}" + (f": {listed(tasks, ', ', _MAX_SHOWN)}" if tasks else "")
-        yield from self.notes
+            lines += [f"{name} {len(tasks):,}: {listed(tasks, ', ', _MAX_SHOWN)}"] if tasks else []
+        return printable("\n".join([*lines, *self.notes, self.sentence]))
 
 
-def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Comparison:
-    """How much better the evaluation in the folder `b` is than that in `a`, on the tasks that both scored."""
-    fix = "Give the `--output` of an `eval`. For a trained model, run `eval SOURCE --model FOLDER --output DIR` first."
-    stored = [summaries.read_evaluation(Path(folder), fix) for folder in (a, b)]
-    played = [read_traces(Path(folder, summaries.TRACES)) for folder in (a, b)]
-    solves = list(map(solves_by_task, played))
-    rewards = [by_task(traces, lambda trace: trace.reward or 0.0) for traces in played]
-    in_pass_rate = _gains(*solves)
-    gains = _gains(*rewards) | in_pass_rate
-    of_a, of_b = map(summaries.identity_in, stored)
-    if not (gains and of_a.shares_a_world(of_b)):  # Unrelated worlds often number their tasks alike.
-        what = [f"the split {each.settings['split']} of {', '.join(each.worlds)}" for each in (of_a, of_b)]
-        raise SetupError(f"{a} ({what[0]}) and {b} ({what[1]}) have no scored task in common. Play the same in both.")
-    rates = list(in_pass_rate.values())
+class _Side(NamedTuple):
+    name: str
+    split: str
+    identity: Identity
+    played: Sequence[Played]
+    caveats: list[str]
+    """Each is a sentence without its subject."""
+
+
+def compare(a: str | os.PathLike[str], b: str | os.PathLike[str] | None = None) -> Comparison:
+    """How much better `b` is than `a`, on the tasks that both scored.
+
+    Each is the folder of an evaluation, or of a run, which stands for its evaluation after GRPO. Without `b`, the run
+    `a` is compared before and after GRPO.
+    """
+    first, second = _before_and_after(Path(a)) if b is None else (_side(Path(a)), _side(Path(b)))
+    played = first.played, second.played
+    gains = _gains(*map(rewards_by_task, played)) | _gains(*map(solves_by_task, played))
+    # Unrelated worlds often number their tasks alike.
+    if not (gains and (b is None or first.identity.shares_a_world(second.identity))):
+        what = [f"{side.name}, split {side.split} of {', '.join(side.identity.worlds)}," for side in (first, second)]
+        raise SetupError(f"{what[0]} and {what[1]} have no scored task in common. Play the same in both.")
     ranked = sorted(gains, key=lambda task: -abs(gains[task]))
+    overall, mishaps = _main_figures(*played), _each_paired(*map(mishaps_by_task, played))
+    by_world = {
+        world: _main_figures(*([game for game in games if game.world == world] for games in played))
+        for world in sorted({game.world for game in first.played})
+    }
     return Comparison(
-        a=f"{a} ({of_a.settings['policy']})",
-        b=f"{b} ({of_b.settings['policy']})",
+        a=first.name,
+        b=second.name,
         tasks=len(gains),
-        solve_rate=_paired(*solves)._replace(difference=rate_difference(rates)) if rates else None,
-        reward=_paired(*rewards),
-        metrics=dict(_paired_metrics(*played)),
+        solve_rate=overall.get("solve_rate"),
+        reward=overall["reward"],
+        metrics=_each_paired(*map(metrics_by_task, played)),
         won=[task for task in ranked if gains[task] > 0],
         lost=[task for task in ranked if gains[task] < 0],
-        notes=list(_notes(stored, played, len(gains))),
+        notes=list(_notes(first, second, len(gains))),
+        worlds={world: its for world, its in by_world.items() if its and len(by_world) > 1},
+        mishaps={key: pair for key, pair in mishaps.items() if pair.a or pair.b},
+        is_one_run=b is None,
+    )
+
+
+def _side(folder: Path) -> _Side:
+    if summaries.holds_a_run(folder):
+        return _of_run(folder, "after")
+    stored = summaries.read_evaluation(folder, "Give a run's folder, or the `--output` of an `eval`.")
+    identity, caveats = summaries.identity_in(stored), []
+    if mixed := stored["mixed"]:
+        caveats.append(f"was resumed in spite of changes: {listed(mixed)}.")
+    if not (folder / summaries.SUMMARY).exists():
+        caveats.append("has not finished, so it lacks its slowest rollouts. The same `eval` command plays the rest.")
+    name, split = f"{folder} ({identity.settings['policy']})", identity.settings["split"]
+    return _Side(name, split, identity, read_traces(folder / summaries.TRACES), caveats)
+
+
+def _before_and_after(folder: Path) -> tuple[_Side, _Side]:
+    if not summaries.holds_a_run(folder):
+        raise SetupError(f"{folder} holds no run, so it has no before and after. Give a run's folder, or two folders.")
+    return _of_run(folder, "before"), _of_run(folder, "after")
+
+
+def _of_run(folder: Path, name: str) -> _Side:
+    summary = summaries.read_summary(folder)
+    if name not in summary:
+        raise SetupError(
+            f"The run in {folder} has not played its evaluation {name} GRPO. Give the same `train` command again to "
+            "finish it, or measure a checkpoint with `eval SOURCE --model CHECKPOINT --output DIR`."
+        )
+    played = read_games(folder, name)
+    return _Side(
+        f"{folder} ({name} GRPO)", summary.get("eval_split", "eval"), summaries.identity_in(summary), played, []
     )
 
 
@@ -91,28 +178,28 @@ def _gains(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> dict[s
     return {task: fmean(b[task]) - fmean(a[task]) for task in sorted(a.keys() & b.keys())}
 
 
-def _paired(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> Paired:
-    gains = _gains(a, b)
-    before, after = (fmean(fmean(side[task]) for task in gains) for side in (a, b))
-    return Paired(before, after, mean_estimate([[gain] for gain in gains.values()]))
+def _main_figures(a: Sequence[Played], b: Sequence[Played]) -> dict[str, Paired]:
+    return _each_paired(*({"solve_rate": solves_by_task(side), "reward": rewards_by_task(side)} for side in (a, b)))
 
 
-def _paired_metrics(a: list[Trace], b: list[Trace]) -> Iterator[tuple[str, Paired]]:
-    first, second = metrics_by_task(a), metrics_by_task(b)
-    for name in sorted(first.keys() & second.keys()):
-        if not first[name].keys().isdisjoint(second[name]):
-            yield name, _paired(first[name], second[name])
+def _each_paired(
+    a: Mapping[str, Mapping[str, list[float]]], b: Mapping[str, Mapping[str, list[float]]]
+) -> dict[str, Paired]:
+    """Each figure that both have for some task."""
+    return {name: paired(a[name], b[name]) for name in a if not a[name].keys().isdisjoint(b.get(name, ()))}
 
 
-def _notes(stored: list[dict[str, Any]], played: list[list[Trace]], shared: int) -> Iterator[str]:
-    a, b = identities = list(map(summaries.identity_in, stored))
-    if changed := a.changes(b):
+def _notes(a: _Side, b: _Side, shared: int) -> Iterator[str]:
+    earlier = a.identity
+    if ("policy" in earlier.settings) != ("policy" in b.identity.settings):
+        # A run describes its starting weights and all its splits, and an evaluation only what it played.
+        earlier = replace(earlier, weights=None, release=None)
+    if changed := earlier.changes(b.identity):
         yield f"From A to B: {listed(changed)}."
-    for name, evaluation, identity, traces in zip("AB", stored, identities, played, strict=True):
-        tasks, unscored = len({each.task_id for each in traces}), sum(bool(each.fault) for each in traces)
+    for name, side in zip("AB", (a, b), strict=True):
+        tasks, unscored = len({each.task_id for each in side.played}), sum(bool(each.fault) for each in side.played)
         if tasks > shared or unscored:
             yield f"Left out of {name}: {tasks - shared:,} of {tasks:,} tasks, and {unscored:,} unscored rollouts."
-        if mixed := evaluation["mixed"]:
-            yield f"{name} was resumed in spite of changes: {listed(mixed)}."
-        if not identity.release:
+        yield from (f"{name} {caveat}" for caveat in side.caveats)
+        if not side.identity.release:
             yield f"{name} is from an earlier release, so a change in its world's source or tasks may not show."

@@ -31,7 +31,7 @@ def start_local_model(
         model = (load or _load_on_any_card)(model)
     renderer.add_end_ids(model.generation_config.eos_token_id)
     distribution = Distribution(
-        sampling.temperature, top_p=sampling.top_p, repetition_penalty=sampling.repetition_penalty
+        sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty
     )
     with evaluation_mode(model):
         sampler: Sampler = TransformersSampler(model, distribution, renderer.vision)
@@ -40,7 +40,7 @@ def start_local_model(
             sampler = PatientSampler(partial(generate_plainly, model, distribution, vision=renderer.vision))
 
         def make_policy(episode: Episode, seed: int) -> Policy:
-            return _CheckedPolicy(renderer, sampler, sampling.max_completion_length, seed, tokens)
+            return _CheckedPolicy(renderer, sampler, sampling, seed, tokens)
 
         yield sampler, make_policy
 
@@ -50,8 +50,10 @@ def _load_on_any_card(name: str) -> Any:
 
 
 class _CheckedPolicy(ModelPolicy):
-    def __init__(self, renderer: Renderer, sampler: Sampler, budget: int, seed: int, tokens: Counter[str]) -> None:
-        super().__init__(renderer, sampler, budget, seed)
+    def __init__(
+        self, renderer: Renderer, sampler: Sampler, sampling: SamplingSettings, seed: int, tokens: Counter[str]
+    ) -> None:
+        super().__init__(renderer, sampler, sampling.max_completion_length, seed, sampling.max_tool_calling_iterations)
         self._counted = tokens
 
     def finish(self, messages: Messages, tools: Tools) -> tuple[Messages, Sequence[Segment]]:

@@ -15,6 +15,7 @@ from agentenv_trl.inspect.guessing import RandomPolicy
 from agentenv_trl.rollout.expert_policy import ExpertPolicy
 from agentenv_trl.rollout.loop import Policy
 from agentenv_trl.rollout.served_policy import SamplingSettings, ServedPolicy
+from agentenv_trl.runs.as_trained import require_final_model
 from agentenv_trl.sampling.driver import Driver
 
 _RANDOM_CALLS = 50
@@ -74,6 +75,7 @@ def choose_player(
     from agentenv_trl.chat.renderer import Renderer
     from agentenv_trl.inspect.evaluation.local import start_local_model
 
+    require_final_model(model)
     if isinstance(model, str | os.PathLike):
         model = name = os.path.abspath(model) if os.path.isdir(model) else os.fspath(model)
     else:

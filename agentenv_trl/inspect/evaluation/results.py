@@ -1,11 +1,13 @@
 """What an evaluation found."""
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from agentenv_trl.inspect.figures import NUMBER, SHARE, counts, estimates_table
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.rollout.results import Result
 from agentenv_trl.runs.identity import listed
@@ -22,6 +24,8 @@ class Evaluation:
     output: Path | None
     mixed: tuple[str, ...] = ()
     """What had changed when `allow_changes` let the evaluation resume."""
+    as_trained: Mapping[str, Any] = field(default_factory=dict)
+    """The settings that were taken from the model's run, where they are not the usual ones."""
 
     @cached_property
     def summary(self) -> Summary:
@@ -45,6 +49,9 @@ class Evaluation:
     def __repr__(self) -> str:
         parts = self.by_world | ({"All worlds": self.summary} if len(self.by_world) > 1 else {})
         blocks = ["\n".join(self._lines(*part)) for part in parts.items()]
+        if self.as_trained:
+            settings = ", ".join(f"{name} {json.dumps(value)}" for name, value in self.as_trained.items())
+            blocks.append(f"The model played as it was trained: {settings}.")
         if self.resumed:
             blocks.append(
                 f"{self.resumed:,} of these rollouts were played earlier, and read from {self.output}. "
@@ -57,27 +64,23 @@ class Evaluation:
     def _lines(self, world: str, summary: Summary) -> Iterator[str]:
         played = f"{summary.rollouts:,} rollouts of {summary.tasks:,} tasks"
         yield f"{world}, split {self.split}, played by {self.policy}: {played}"
-        if summary.solve_rate:
-            solvable = [name for name, its in self.by_world.items() if its.solve_rate]
-            is_whole = world in self.by_world or len(solvable) == len(self.by_world)
-            yield f"  solve rate    {summary.solve_rate:.1%}" + ("" if is_whole else f", in {listed(solvable, ', ')}")
         if summary.reward:
-            yield f"  reward        {summary.reward:.3f}"
-            if summary.pass_at:
-                yield "  " + "   ".join(f"pass@{k} {rate:.1%}" for k, rate in summary.pass_at.items())
-            flat = summary.flat_groups
-            share = "not known: a group needs two scored rollouts"
-            yield f"  equal groups  {share if flat is None else f'{flat:.1%}, which would teach GRPO nothing'}"
-            yield f"  endings       {_counts(summary.endings)}"
-            if summary.crashes:
-                yield f"  crashes       {_counts(summary.crashes)}"
+            figures = [("reward", summary.reward, NUMBER)]
+            if summary.solve_rate:
+                solvable = [name for name, its in self.by_world.items() if its.solve_rate]
+                is_whole = world in self.by_world or len(solvable) == len(self.by_world)
+                where = "" if is_whole else f" in {listed(solvable, ', ')}"
+                figures.insert(0, (f"solve rate{where}", summary.solve_rate, SHARE))
             if world in self.by_world:
-                yield from (f"  {name:<13} {mean:.3f}" for name, mean in summary.metrics.items())
-        yield f"  unscored      {_counts(summary.unscored) or 'none'}"
-
-
-def _counts(counts: dict[str, int]) -> str:
-    return ", ".join(f"{name} {count:,}" for name, count in counts.items())
+                figures += [(name, mean, NUMBER) for name, mean in summary.metrics.items()]
+            yield estimates_table(figures)
+        if len(summary.pass_at) > 1:
+            yield "  " + "   ".join(f"pass@{k} {rate:.1%}" for k, rate in summary.pass_at.items())
+        if summary.flat_groups:
+            yield f"  equal groups  {summary.flat_groups:.1%}, which would teach GRPO nothing"
+        for name in ("endings", "crashes", "unscored"):
+            if counted := getattr(summary, name):
+                yield f"  {name:<13} {counts(counted)}"
 
 
 def plain(value: Any) -> Any:

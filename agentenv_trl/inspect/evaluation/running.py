@@ -25,17 +25,15 @@ def seed_of(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode(errors="replace")).digest()[:4]) >> 2
 
 
-def play_jobs(
-    player: Player, jobs: Sequence[Job], concurrency: int, resumed: int, shown: bool, in_order: bool = True
-) -> list[Result]:
-    """Rollouts are recorded `in_order`, so that a seed repeats the file, or as they end, so that a kill loses none."""
+def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: int, shown: bool) -> list[Result]:
+    """Each rollout is recorded as it ends, so a kill loses only those in play. Results are in the order of `jobs`."""
     from tqdm.auto import tqdm
 
     if not jobs:
         return []
     pace = 0.1 if os.isatty(2) else 5  # A terminal gets a moving bar, and a log file a line now and then.
     bar = tqdm(total=resumed + len(jobs), initial=resumed, unit=" rollouts", disable=not shown, mininterval=pace)
-    results, waiting = _Results(bar, player.tokens, in_order), enumerate(jobs)
+    results, waiting = _Results(bar, player.tokens), enumerate(jobs)
 
     async def work() -> None:
         for place, (suite, task, seed) in waiting:
@@ -48,27 +46,23 @@ def play_jobs(
             await episode.closed
 
     with bar, player.start() as (driver, make_policy):
-        try:
-            driver.run(together(work() for _ in range(min(concurrency, len(jobs)))))
-        finally:
-            results.record_the_rest()
-    return results.all
+        driver.run(together(work() for _ in range(min(concurrency, len(jobs)))))
+    return [results.by_place[place] for place in range(len(jobs))]
 
 
 class _Results:
-    def __init__(self, bar: Any, tokens: Counter[str], in_order: bool) -> None:
-        self._tokens, self._in_order = tokens, in_order
-        self.all: list[Result] = []
-        self._unrecorded: dict[int, tuple[Suite, Trajectory]] = {}
+    def __init__(self, bar: Any, tokens: Counter[str]) -> None:
+        self._tokens = tokens
+        self.by_place: dict[int, Result] = {}
         self._bar, self._tally = bar, Counter[str]()
         self._monitor, self._window = FaultMonitor(), list[Health]()
 
     def add(self, place: int, suite: Suite, trajectory: Trajectory) -> None:
         outcome = trajectory.outcome
         raise_if_fatal([outcome.fault])
-        self._unrecorded[place if self._in_order else len(self.all)] = suite, trajectory
-        while len(self.all) in self._unrecorded:
-            self._record(len(self.all))
+        task_id = suite.task_id(outcome.task)
+        suite.record(outcome, phase="eval", group=task_id, prompt=trajectory.prompt, completion=trajectory.completion)
+        self.by_place[place] = suite.result(outcome, task_id)
         self._tally["unscored"] += outcome.fault is not None
         if outcome.solved is not None:
             self._tally["solved"] += outcome.solved
@@ -79,14 +73,3 @@ class _Results:
         if len(self._window) == MIN_WINDOW:
             self._monitor.check(self._window)
             self._window = []
-
-    def record_the_rest(self) -> None:
-        """After an error or Ctrl-C, this keeps the rollouts that ended behind one that never did."""
-        for place in sorted(self._unrecorded):
-            self._record(place)
-
-    def _record(self, place: int) -> None:
-        suite, played = self._unrecorded.pop(place)
-        task_id = suite.task_id(played.outcome.task)
-        suite.record(played.outcome, phase="eval", group=task_id, prompt=played.prompt, completion=played.completion)
-        self.all.append(suite.result(played.outcome, task_id))
