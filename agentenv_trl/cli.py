@@ -156,6 +156,23 @@ def _report(words: list[str]) -> int:
     return 0
 
 
+def _export(words: list[str]) -> int:
+    parser = _parser("export", usage="%(prog)s RUN --output FOLDER [flags]")
+    parser.add_argument("run", metavar="RUN", help="A run's folder, or one of its checkpoints.")
+    parser.add_argument("--output", required=True, metavar="FOLDER", help="A folder that is new or empty.")
+    parser.add_argument("--dtype", help="bfloat16, float16 or float32. By default, that of the weights.")
+    parser.add_argument("--base", metavar="MODEL", help="Where an adapter's base model is, if it has moved.")
+    parser.add_argument("--traces", metavar="DIR", help="Take the tools and the prompt from these, not the run's.")
+    parser.add_argument("--trust_remote_code", action="store_true", help="Run the code that comes with the model.")
+    parser.add_argument("--push", metavar="OWNER/NAME", help="Also send it to this private repository on the Hub.")
+    parser.add_argument("--public", action="store_true", help="Let that repository be public.")
+    given = parser.parse(words)
+    from agentenv_trl.recipe import export_run  # This loads torch, which `--help` must not.
+
+    export_run(**given)
+    return 0
+
+
 def _serve(words: list[str]) -> int:
     from agentenv_trl.serve import serve
 
@@ -183,6 +200,7 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], int], str]] = {
     "eval": (_eval, "Measure a model or a scripted policy, in the episodes of training."),
     "compare": (_compare, "Show how much better B is than A, on the tasks that both scored."),
     "report": (_report, "Write DIR/report.html from the traces below DIR, and print its path."),
+    "export": (_export, "Write a run's model as one folder, and print the command that serves it."),
     "serve": (_serve, "Serve a world over the OpenEnv protocol."),
 }
 

@@ -200,7 +200,7 @@ HELP_OF_EVERY_COMMAND = """
 import contextlib, sys
 from agentenv_trl.cli import main
 
-for command in ("", "check", "play", "eval", "compare", "report", "serve"):
+for command in ("", "check", "play", "eval", "compare", "report", "export", "serve"):
     with contextlib.suppress(SystemExit):
         main([*command.split(), "--help"])
 assert not {"torch", "numpy", "datasets", "trl"} & set(sys.modules)
@@ -209,4 +209,4 @@ assert not {"torch", "numpy", "datasets", "trl"} & set(sys.modules)
 
 def test_help_lists_the_sources_and_loads_no_training_library():
     shown = subprocess.run([sys.executable, "-c", HELP_OF_EVERY_COMMAND], check=True, capture_output=True, text=True)
-    assert (shown.stdout.count("usage: "), shown.stdout.count("a2e:URL")) == (7, 5)
+    assert (shown.stdout.count("usage: "), shown.stdout.count("a2e:URL")) == (8, 5)

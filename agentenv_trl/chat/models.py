@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel, load_peft_weights
+from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 from transformers.utils import find_adapter_config_file, has_file
 
@@ -21,26 +22,54 @@ from agentenv_trl.utils.trl_helpers import create_model_from_path
 
 def base_model(name: str) -> str | None:
     """The model below an adapter, or `None` if `name` is no adapter."""
+    adapter = _adapter_config(name)
+    return None if adapter is None else str(adapter["base_model_name_or_path"])
+
+
+def _adapter_config(name: str) -> dict[str, Any] | None:
     if (path := find_adapter_config_file(name)) is None:
         return None
     with open(path, encoding="utf-8") as file:
-        return str(json.load(file)["base_model_name_or_path"])
+        return dict(json.load(file))
 
 
 def load_model(name_or_path: str | os.PathLike[str], *, is_trainable: bool = False, **keywords: Any) -> Any:
     """A model, or a LoRA adapter on its base. `keywords` go to `from_pretrained`; the default is float32 on the CPU."""
-    name, keywords = os.fspath(name_or_path), {"device_map": None, **keywords}
+    name = os.fspath(name_or_path)
+    with _loading_weights(name):
+        model = _without_adapter(name, None, keywords)
+        return model if base_model(name) is None else PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
+
+
+def load_merged(name: str, base: str | None = None, **keywords: Any) -> Any:
+    """As `load_model`, with an adapter added into the weights. `base` stands in for the one that the adapter names."""
+    with _loading_weights(name):
+        model = _without_adapter(name, base, keywords)
+        if base_model(name) is None:
+            return model
+        if getattr(model, "is_quantized", False):  # Rounding the sum to 4 or 8 bits would lose most of the adapter.
+            model = model.dequantize()
+        return PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload(safe_merge=True)
+
+
+@contextlib.contextmanager
+def _loading_weights(name: str) -> Iterator[None]:
     try:
-        base = base_model(name)
-        config = AutoConfig.from_pretrained(
-            base or name, revision=keywords.get("revision"), trust_remote_code=keywords.get("trust_remote_code", False)
-        )
-        if not config.architectures or (base is not None and is_text_only(name)):
-            keywords["architecture"] = AutoModelForCausalLM
-        model = create_model_from_path(base or name, **keywords)
-        return model if base is None else PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
-    except (OSError, ValueError) as error:
+        yield
+    except (OSError, ValueError, NotImplementedError, SafetensorError) as error:
         raise SetupError(f"Cannot load the weights of {name!r}: {error}") from error
+
+
+def _without_adapter(name: str, base: str | None, keywords: dict[str, Any]) -> Any:
+    adapter, keywords = _adapter_config(name), {"device_map": None, **keywords}
+    if adapter and not base:
+        base, keywords = adapter["base_model_name_or_path"], {"revision": adapter.get("revision"), **keywords}
+    config = AutoConfig.from_pretrained(
+        base or name, revision=keywords.get("revision"), trust_remote_code=keywords.get("trust_remote_code", False)
+    )
+    if not config.architectures or (adapter and is_text_only(name)):
+        keywords["architecture"] = AutoModelForCausalLM
+    return create_model_from_path(base or name, **keywords)
 
 
 @contextlib.contextmanager

@@ -109,6 +109,12 @@ class Renderer:
         options |= {"context_length": context_length, "model_config": config, "processor": processor}
         return cls(tokenizer, template_kwargs, **options)
 
+    @property
+    def template(self) -> str | dict[str, str]:
+        """The chat template that training renders with, which may be TRL's variant of the model's own."""
+        template: str | dict[str, str] = self._template or (self._processor or self.tokenizer).chat_template
+        return template
+
     def for_rollout(self) -> Self:
         """The same renderer, which remembers what it encodes and decodes for as long as the caller keeps it."""
         other, pieces = copy.copy(self), Pieces(self._cuts)

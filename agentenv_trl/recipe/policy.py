@@ -24,6 +24,8 @@ from agentenv_trl.recipe.trainable import add_adapter, freeze_towers, weights_dt
 from agentenv_trl.runs.summaries import write_json
 from agentenv_trl.trl.warm_start import IMAGES
 
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
 
 def describe_policy(name: str, config: Any) -> tuple[Any, Any]:
     """A model's configuration and its tokenizer, which are small downloads."""
@@ -45,7 +47,9 @@ def load_policy(path: str, options: Options, config: Any, checkpoint: str | None
     model = load_model(name, is_trainable=True, **keywords)
     if is_adapter or not options.use_peft:
         return freeze_towers(model)
-    return add_adapter(model, options.lora_r, like=checkpoint)
+    model = add_adapter(model, options.lora_r, like=checkpoint)
+    model.active_peft_config.revision = keywords.get("revision")  # Whatever loads the adapter gets the same base.
+    return model
 
 
 def follow_moved_model(folder: Path, model: str) -> None:
@@ -58,14 +62,22 @@ def follow_moved_model(folder: Path, model: str) -> None:
 
 
 def save_policy(trainer: Any, folder: Path) -> None:
-    """vLLM loads a vision model only together with its processor's files, which a tokenizer does not save."""
     with saving_whole(trainer):
         trainer.save_model(str(folder))
     origin = trainer.model.config.name_or_path
     if trainer.args.should_save and origin and hasattr(trainer.model.config, "vision_config"):
-        for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
-            if not (folder / name).exists() and has_file(origin, name):
-                shutil.copyfile(cached_file(origin, name), folder / name)
+        copy_processor(origin, folder)
+
+
+def copy_processor(origin: str, folder: Path) -> bool:
+    """vLLM loads a vision model only together with its processor's files, which a tokenizer does not save.
+
+    Returns whether the folder now has any.
+    """
+    for name in _PROCESSOR_FILES:
+        if not (folder / name).exists() and has_file(origin, name):
+            shutil.copyfile(cached_file(origin, name), folder / name)
+    return any((folder / name).exists() for name in _PROCESSOR_FILES)
 
 
 def _collate_with_images(collate: Any, vision: Vision, rows: list[dict[str, Any]]) -> Any:

@@ -1,0 +1,87 @@
+"""Finds the weights that a run's folder stands for, and the model below them."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from agentenv_trl.chat.models import base_model
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.recipe.checkpoints import checkpoint_to_resume, step_of
+from agentenv_trl.recipe.options import SCRATCH
+from agentenv_trl.runs.as_trained import run_of
+from agentenv_trl.runs.identity import weights_digest
+from agentenv_trl.runs.summaries import identity_in, read_summary
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Weights:
+    folder: Path
+    step: int
+    """The steps of GRPO that made them. The warm start has none."""
+    run: Path
+    summary: dict[str, Any]
+
+    @property
+    def started_from(self) -> str:
+        """The run's `--model`."""
+        return str(self.summary["settings"]["model_name_or_path"])
+
+    @property
+    def name_on_the_hub(self) -> str | None:
+        """That of the model which the run started from, unless it was a folder or a new model."""
+        name = self.started_from
+        is_local = name == SCRATCH or identity_in(self.summary).weights or os.path.isdir(name)
+        return name if not is_local and _HUB_NAME.fullmatch(name) else None
+
+    @property
+    def figures(self) -> str | None:
+        """The name of the summary's evaluation of these very weights, if it has one."""
+        name = "before" if self.step == 0 else "after" if self.step == self.summary.get("steps") else None
+        return name if name in self.summary else None
+
+
+def find_weights(given: str | os.PathLike[str]) -> Weights:
+    """A checkpoint or a warm start that is named, or else the run's latest weights."""
+    if (run := run_of(given)) is None:
+        raise SetupError(
+            f"{os.fspath(given)} holds no run. Give the --output_dir of `agentenv-trl train` or of a recipe, which has "
+            "a summary.json, or one of its checkpoints."
+        )
+    folder, summary, warm_start = Path(given).resolve(), read_summary(run), run / "warm_start"
+    if folder == warm_start:
+        return Weights(folder, 0, run, summary)
+    wanted = SimpleNamespace(output_dir=str(run), resume_from_checkpoint="last" if folder == run else str(folder))
+    checkpoint = checkpoint_to_resume(wanted, print)
+    step = step_of(checkpoint) if checkpoint else 0
+    # A run that was made longer and then stopped still holds its earlier result, but no longer that result's figures.
+    if folder == run and "steps" in summary and ("after" in summary or summary["steps"] >= step):
+        return Weights(run, summary["steps"], run, summary)
+    if not (checkpoint or warm_start.is_dir()):
+        raise SetupError(f"The run in {os.fspath(given)} has saved no weights yet. Give its `train` command again.")
+    return Weights(Path(checkpoint or warm_start), step, run, summary)
+
+
+def moved_base(weights: Weights, given: str | None) -> str | None:
+    """Where an adapter's base is, if not where the adapter says. A base with other weights is refused."""
+    if (named := base_model(str(weights.folder))) is None:
+        if given:
+            raise SetupError("This run trained all of its weights, so it has no base. Leave --base out.")
+        return None
+    # A run that went on with somebody's adapter knows that adapter's place and digest, and not its base's.
+    started_from_it = Path(named).name == Path(weights.started_from).name
+    base = given or named
+    if not given and os.path.isabs(named) and not os.path.isdir(named):
+        base = weights.started_from  # A project that has moved still has it there.
+        if not (started_from_it and os.path.isdir(base)):
+            raise SetupError(f"The adapter's base model was in {named}, which is gone. Say where it is with --base.")
+    trained_on = identity_in(weights.summary).weights
+    if trained_on and started_from_it and weights_digest(base) not in (None, trained_on):
+        raise SetupError(
+            f"{base} has other weights than those that the adapter was trained on. Name those with --base."
+        )
+    return None if base == named else base

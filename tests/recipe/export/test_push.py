@@ -1,0 +1,51 @@
+"""`export --push`, through the real client to a stand-in Hub."""
+
+import pytest
+
+from agentenv_trl import SetupError
+from agentenv_trl.recipe import export_run
+from tests.recipe.export.test_export import files_in
+from tests.support.hub import Repository
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_the_whole_folder_goes_to_a_repository_that_is_private_unless_asked(public, hub, finished, tmp_path, capsys):
+    export = export_run(finished, tmp_path / "out", push="me/tally", public=public)
+    assert hub.repositories == {"me/tally": Repository(not public, files_in(export))}
+    assert f"Uploaded to {hub.url}/me/tally, which is {'public' if public else 'private'}." in capsys.readouterr().out
+
+
+def test_an_earlier_adapter_would_be_loaded_in_its_place_and_so_goes(hub, finished, tmp_path):
+    earlier = dict.fromkeys(["adapter_config.json", "model-00001-of-00002.safetensors", "LICENSE"], b"old")
+    hub.repositories["me/tally"] = Repository(True, earlier)
+    export = export_run(finished, tmp_path / "out", push="me/tally")
+    assert hub.repositories["me/tally"].files == files_in(export) | {"LICENSE": b"old"}
+
+
+@pytest.mark.parametrize(
+    ("name", "public", "message"),
+    [
+        ("me/open", False, "exists and is public, so nothing was sent"),
+        ("me/closed", True, "exists and is private"),
+        ("not a/name/at all", False, "is not the name of a repository"),
+    ],
+)
+def test_a_repository_that_will_not_do_is_refused_before_any_work(name, public, message, hub, finished, tmp_path):
+    hub.repositories |= {"me/open": Repository(False), "me/closed": Repository(True)}
+    with pytest.raises(SetupError, match=message):
+        export_run(finished, tmp_path / "out", push=name, public=public)
+    assert not any(tmp_path.iterdir()) and not any(each.files for each in hub.repositories.values())
+
+
+def test_a_missing_login_is_named(hub, finished, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    with pytest.raises(SetupError, match="hf auth login"):
+        export_run(finished, tmp_path / "out", push="me/tally")
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_failed_upload_leaves_the_export_and_says_how_to_send_it(hub, finished, tmp_path):
+    hub.takes_commits = False
+    with pytest.raises(SetupError, match=r"(?s)storage limit.*hf upload me/tally \S+out \.$"):
+        export_run(finished, tmp_path / "out", push="me/tally")
+    assert (tmp_path / "out/model.safetensors").exists()
