@@ -47,11 +47,11 @@ def _good_games(traces: Traces, min_reward: float | None, split: str | None) -> 
         for trace in played
         if (trace.solved if min_reward is None else (trace.reward or 0) >= min_reward) and split in (None, trace.split)
     )
-    if not (games := list({json.dumps(game): game for game in map(demonstration, good) if game}.values())):
+    if not (games := {json.dumps(game): game for game in map(demonstration, good) if game}):
         wanted = "was solved" if min_reward is None else f"earned {min_reward:g}"
         where = "" if split is None else f" of the split {split!r}"
         raise SetupError(f"No whole episode{where} {wanted}. Set a lower `min_reward`, or another `split`.")
-    return games
+    return [games[key] for key in sorted(games)]  # Episodes are stored as they end, and that order must not show.
 
 
 def demonstration(trace: Trace) -> "Demonstration | None":

@@ -24,14 +24,14 @@ def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
-def test_accelerate_launch_writes_everything_and_ends_with_the_report(tmp_path):
+def test_accelerate_launch_writes_everything_and_ends_with_the_difference(tmp_path):
     (tmp_path / "small.yaml").write_text(json.dumps({**SMALL, "max_steps": 9, "use_cpu": False}))
     launch = [sys.executable, "-m", "accelerate.commands.launch", ROOT / "recipes/grpo_wordle.py"]
     command = [*launch, "--config", "small.yaml", "--max_steps", "2", "--model", "scratch"]
     printed = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
     folder = tmp_path / "outputs/wordle"
     assert "This is a demonstration" in printed
-    assert printed.endswith("report.html\n")
+    assert "report.html\n" in printed and printed.splitlines()[-1].startswith("With GRPO, the solve rate")
     assert (summary(folder)["steps"], summary(folder)["before"]["games"], summary(folder)["after"]["games"]) == (
         2,
         8,

@@ -231,7 +231,7 @@ def test_only_good_whole_training_episodes_are_exported(tmp_path):
         return [conversation["messages"][0]["content"] for conversation in good_episodes(tmp_path, **options)]
 
     assert prompts() == ["won"]
-    assert prompts(min_reward=0, split=None) == ["won", "close", "held out"]
+    assert prompts(min_reward=0, split=None) == ["close", "held out", "won"]
     with pytest.raises(SetupError, match="min_reward"):
         prompts(min_reward=2)
 
