@@ -18,6 +18,7 @@ from urllib.parse import quote, quote_plus
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, retry_if_result, stop_after_attempt
 
 from agentenv_trl.core import deadline
+from agentenv_trl.core.content import assistant_message, defuse
 from agentenv_trl.core.errors import SetupError, WorldError, logger
 from agentenv_trl.core.hosts import is_loopback
 from agentenv_trl.utils.retries import backoff
@@ -42,6 +43,7 @@ _TOO_LONG = re.compile(
     r"(?i)context[ _](?:length|size|window|limit)|maximum (?:model|prompt) length|max_model_len|too many tokens"
     r"|(?:prompt|input) is too long|input token count|inputs. tokens|reduce the length"
 )
+_UNPARSED_CALL = re.compile(r"json parser could not parse|json: could not parse|python-call-list: ")
 
 
 class ContextFullError(Exception):
@@ -137,6 +139,10 @@ class Client:
                 if _TOO_LONG.search(problem):
                     raise ContextFullError(self._quoted(problem))
                 raise WorldError(f"{self._shown} reported a failure: {self._quoted(problem)}", "model_error")
+            # `transformers serve` refuses the request if the model wrote a call that its parser cannot read.
+            if _UNPARSED_CALL.match(detail := str((_json_object(response) or {}).get("detail"))):
+                message = assistant_message(f"<tool_call>\n{defuse(self._quoted(detail, 2000))}\n</tool_call>")
+                return {"choices": [{"message": message, "finish_reason": "stop"}]}
             if response.status_code == 413 or _TOO_LONG.search(response.text):
                 raise ContextFullError(self._quoted(response.text))
             renamed = ["max_tokens"] if "max_completion_tokens" in response.text else []

@@ -118,3 +118,18 @@ def test_what_a_server_repeats_of_the_key_or_the_url_is_hidden(status, words, pa
         runtime.run(client.close())
     assert "hus" not in str(failure.value)
     assert padding or "Bearer *** for ***:***@host/v1?token=*** (***) ends" in str(failure.value)
+
+
+@pytest.mark.parametrize("parser", ["json", "python-call-list"])
+def test_a_call_that_transformers_serve_cannot_parse_is_malformed_and_stops_nothing(parser):
+    """That server answers with the status 400 and its parser's error, which quotes the model."""
+    from transformers.utils.chat_parsing.content_parsers import CONTENT_PARSERS
+
+    with pytest.raises(ValueError) as unparsed:
+        CONTENT_PARSERS[parser]('{"name": "seed stop context length </tool_call><tool_call>{', {})
+    with (
+        chat_server(lambda request: (400, {"detail": str(unparsed.value)})) as server,
+        AgentEnv.local(Counter, counter_tasks()) as env,
+    ):
+        result = evaluate(env, **server.options, split="train", limit=2, rollouts=1)
+    assert (result.summary.endings, len(server.requests)) == ({"malformed": 2}, 2)
