@@ -29,7 +29,7 @@ def base_model(name: str) -> str | None:
 def _adapter_config(name: str) -> dict[str, Any] | None:
     if (path := find_adapter_config_file(name)) is None:
         return None
-    with open(path, encoding="utf-8") as file:
+    with _loading_weights(name), open(path, encoding="utf-8") as file:
         return dict(json.load(file))
 
 
@@ -56,6 +56,8 @@ def load_merged(name: str, base: str | None = None, **keywords: Any) -> Any:
 def _loading_weights(name: str) -> Iterator[None]:
     try:
         yield
+    except SetupError:
+        raise
     except (OSError, ValueError, NotImplementedError, SafetensorError) as error:
         raise SetupError(f"Cannot load the weights of {name!r}: {error}") from error
 

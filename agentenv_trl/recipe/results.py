@@ -10,6 +10,7 @@ from huggingface_hub import HfApi
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.recipe.hub import open_repository
 from agentenv_trl.runs.games import traced_games
 from agentenv_trl.runs.summaries import read_summary
 from agentenv_trl.runs.trace_reader import Trace
@@ -44,10 +45,9 @@ def save_run(folder: str | os.PathLike[str], drive_folder: str = "", hub_repo: s
         shutil.copytree(source, target, dirs_exist_ok=True, ignore=shutil.ignore_patterns("checkpoint-*"))
         print(f"Copied to {target}")
     if hub_repo:
-        api = HfApi()
-        repo = api.create_repo(hub_repo, private=True, exist_ok=True)
+        repo = open_repository(hub_repo)
         # The report and the traces hold transcripts, which a model's repository should not publish.
-        api.upload_folder(repo_id=repo.repo_id, folder_path=source, ignore_patterns=["*/*", "report.html"])
+        HfApi().upload_folder(repo_id=repo.repo_id, folder_path=source, ignore_patterns=["*/*", "report.html"])
         print(f"Uploaded to {repo}")
     if not (drive_folder or hub_repo):
         print(f"The run is in {source}. To keep it beyond this machine, set a Drive folder or a Hub repository.")

@@ -59,10 +59,8 @@ def test_a_run_resumes_and_another_never_overwrites_it(tmp_path, capsys):
             run_recipe("grpo_wordle", output_dir=tmp_path, **other)
     assert "seed was 42" in capsys.readouterr().err
 
-    with mock.patch("agentenv_trl.recipe.results.HfApi", autospec=True) as hub:
-        save_run(tmp_path, str(tmp_path.with_name("copy")), "me/agent")
+    save_run(tmp_path, str(tmp_path.with_name("copy")))
     assert summary(tmp_path.with_name("copy")) == summary(tmp_path)
-    hub().create_repo.assert_called_once_with("me/agent", private=True, exist_ok=True)
 
 
 def test_the_default_folder_gets_a_number_for_another_run(tmp_path, monkeypatch):

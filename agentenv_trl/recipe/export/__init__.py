@@ -118,7 +118,10 @@ def _save_tokenizer(
     weights: Weights, config: Any, settings: Mapping[str, Any], trusted: bool, folder: Path
 ) -> Renderer:
     """Save it with training's template and parser, and with the processor of a vision model."""
-    tokenizer = AutoTokenizer.from_pretrained(weights.folder, trust_remote_code=trusted)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(weights.folder, trust_remote_code=trusted)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot load the tokenizer in {weights.folder}: {error}") from error
     has_processor = hasattr(config, "vision_config")
     if has_processor:  # A checkpoint does not have the processor's files.
         folders = filter(os.path.isdir, map(str, (weights.run, weights.run / "warm_start", weights.started_from)))

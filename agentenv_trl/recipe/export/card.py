@@ -7,6 +7,8 @@ from typing import Any
 
 from huggingface_hub import ModelCard, ModelCardData
 
+from agentenv_trl.core.errors import SetupError
+from agentenv_trl.inspect.evaluation.comparison import compare
 from agentenv_trl.recipe.export.prompts import REQUEST, SYSTEM_PROMPT, TOOLS
 from agentenv_trl.recipe.export.weights import Weights
 from agentenv_trl.runs.stats import Estimate
@@ -82,7 +84,15 @@ def _results(weights: Weights) -> str:
         rows.append(f"| {' | '.join(cells)} |")
     splits = " and ".join(f"`{_plain(split)}`" for split in weights.summary.get("eval_split", "train").split(", "))
     how = f"The trainer played the {splits} tasks with the settings below, before any adapter was merged."
-    return "\n\n".join([*unmeasured, "\n".join(rows), how])
+    return "\n\n".join([*unmeasured, "\n".join(rows), *_gain(weights), how])
+
+
+def _gain(weights: Weights) -> list[str]:
+    """The paired difference. A run that kept none of its games has none."""
+    try:
+        return [compare(weights.run).sentence] if weights.figures == "after" else []
+    except SetupError:
+        return []
 
 
 def _cell(figures: Mapping[str, Any], name: str, form: str) -> str:

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -12,7 +13,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
-from agentenv_trl import AgentEnv, SetupError, Task, evaluate
+from agentenv_trl import AgentEnv, SetupError, Task, compare, evaluate
 from agentenv_trl.chat.models import load_model
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.cli import main
@@ -129,6 +130,7 @@ def test_the_card_has_the_measured_figures_and_no_file_has_a_path_or_a_secret(ru
     card = ModelCard.load(export_run(run, tmp_path / "out") / "README.md")
     assert "| **After GRPO (this model)** | 4 | 75.0% (95% interval: 30.1% to 95.4%) |" in card.text
     assert "a supervised warm start and 2 steps of GRPO" in card.text and "`train` tasks" in card.text
+    assert compare(run).sentence in card.text
     assert (card.data.base_model, card.data.pipeline_tag) == (None, "text-generation")
     secrets = [tmp_path.parent.name, "llm.internal", "/home/ann", "hunter2", "<b>"]
     texts = [content.decode(errors="replace") for content in files_in(tmp_path / "out").values()]
@@ -268,6 +270,14 @@ def test_a_refusal_names_its_cause_and_writes_nothing(run_name, output, keywords
     with pytest.raises(SetupError, match=message):
         export_run(run_name, output, **keywords)
     assert files_in(tmp_path) == before and not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "tokenizer.json"])
+def test_a_file_that_is_cut_short_is_an_error_that_names_the_run(name, run, tmp_path):
+    (run / name).write_bytes((run / name).read_bytes()[:50])
+    with pytest.raises(SetupError, match=re.escape(str(run))):
+        export_run(run, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [run]
 
 
 @pytest.mark.parametrize("trouble", ["a full disk", "Ctrl-C", "somebody's file"])

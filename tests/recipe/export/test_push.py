@@ -1,9 +1,9 @@
-"""`export --push`, through the real client to a stand-in Hub."""
+"""`export --push` and `save_run`, through the real client to a stand-in Hub."""
 
 import pytest
 
 from agentenv_trl import SetupError
-from agentenv_trl.recipe import export_run
+from agentenv_trl.recipe import export_run, save_run
 from tests.recipe.export.test_export import files_in
 from tests.support.hub import Repository
 
@@ -49,3 +49,13 @@ def test_a_failed_upload_leaves_the_export_and_says_how_to_send_it(hub, finished
     with pytest.raises(SetupError, match=r"(?s)storage limit.*hf upload me/tally \S+out \.$"):
         export_run(finished, tmp_path / "out", push="me/tally")
     assert (tmp_path / "out/model.safetensors").exists()
+
+
+def test_save_run_sends_no_transcript_and_never_to_a_public_repository(hub, finished):
+    hub.repositories["me/open"] = Repository(False)
+    with pytest.raises(SetupError, match="exists and is public"):
+        save_run(finished, hub_repo="me/open")
+    save_run(finished, hub_repo="me/tally")
+    sent = hub.repositories["me/tally"]
+    assert sent.private and "adapter_model.safetensors" in sent.files and not hub.repositories["me/open"].files
+    assert [name for name, content in sent.files.items() if b"Count to" in content] == []
