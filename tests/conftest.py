@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 
@@ -57,3 +58,11 @@ def _quick_collections():
     """Each training collects garbage. Walking all that is already loaded would take most of its time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a job in the background with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)

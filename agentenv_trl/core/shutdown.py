@@ -1,4 +1,4 @@
-"""Whatever is still open at exit, at SIGTERM or at SIGHUP, is closed first."""
+"""Whatever is still open at exit, at SIGTERM or at SIGHUP, is closed first. A signal can also wait for a save."""
 
 import asyncio
 import atexit
@@ -7,9 +7,10 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeVar
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import logger
@@ -22,8 +23,12 @@ class Closeable(Protocol):
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _BLOCKED_SECONDS = 10
+_ECHO_SECONDS = 1  # A launcher passes on a Ctrl-C that the terminal has already sent.
+
+T = TypeVar("T")
 
 _open: set[Closeable] = set()
+_holding: list["HeldSignals"] = []
 
 
 def register(resource: Closeable) -> None:
@@ -60,6 +65,68 @@ def _exit(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)
 
 
+class HeldSignals:
+    """While this is open, a signal's handler runs, but the exception by which it would end the program has to wait.
+
+    That exception is raised on leaving, at the latest. A second Ctrl-C does not wait.
+    """
+
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self.number = 0
+        self._since, self._may_break_in = 0.0, False
+        self._handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, *_SIGNALS) if threading.current_thread() is threading.main_thread() else ():
+            if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                self._handlers[number] = handler
+                signal.signal(number, self._hold)
+        _holding.append(self)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, frames: Any) -> None:
+        self.release()
+        held, self.error = self.error, None  # Its traceback would keep the caller's frames, and a model in them.
+        if held and not error:
+            raise held
+
+    def release(self) -> None:
+        _holding.remove(self)
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._hold:
+                signal.signal(number, handler)
+        _swap_handlers(*((signal.SIG_DFL, _exit) if _open else (_exit, signal.SIG_DFL)))
+
+    def unless_signalled(self, work: Callable[[], T]) -> T | None:
+        """Do work that a signal may break into. The result is then `None`, and the signal's exception still waits."""
+        before = self._may_break_in
+        try:
+            self._may_break_in = True
+            result = None if self.error else work()
+            self._may_break_in = False
+        except BaseException as error:
+            self._may_break_in = False
+            # The signal may have ended a worker or a pipe too, so an error that follows it says nothing.
+            if not (self.error and (error is self.error or isinstance(error, Exception))):
+                raise
+            result = None
+        self._may_break_in = before and not self.error
+        return result
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        try:
+            handler = self._handlers[number]
+            (handler if callable(handler) else _exit)(number, frame)
+        except (KeyboardInterrupt, SystemExit) as error:
+            if self.error is None:
+                self.error, self.number, self._since = error, number, time.monotonic()
+                if self._may_break_in:
+                    raise
+            elif number == signal.SIGINT and time.monotonic() - self._since >= _ECHO_SECONDS:
+                raise
+
+
 def _finishes(closing: "concurrent.futures.Future[None]") -> bool:
     """Wait for it, for as long as the loop still runs."""
     if runtime.is_on_loop():
@@ -78,6 +145,8 @@ def _swap_handlers(old: Any, new: Any) -> None:
 
 def _forget_after_fork() -> None:
     _open.clear()
+    for held in _holding[::-1]:
+        held.release()
     _swap_handlers(_exit, signal.SIG_DFL)
 
 

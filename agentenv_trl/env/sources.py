@@ -83,9 +83,11 @@ def _open_code(env_class: Any, reference: str, tasks: TaskInput | None, options:
     _refuse_tasks(reference, tasks)
     if accepts(make, [], {"task": None, "endpoint": None}) and not accepts(make, [], options):
         raise SetupError(f"{reference} makes no AgentEnv. For an agent, name `env = AgentEnv.agent(run, tasks)`.")
+    # `train` gives every source a folder for its traces, which a function need not pass on.
+    trace_dir = None if accepts(make, [], options) else options.pop("trace_dir", None)
     if not isinstance(env := make(**options), env_class):
         raise SetupError(f"{reference} must return an AgentEnv, not {env!r:.60}.")
-    return env
+    return env if trace_dir is None else env.reopened(trace_dir)
 
 
 def _open_bundle(env_class: Any, path: str, tasks: TaskInput | None, options: dict[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from accelerate.utils import check_cuda_p2p_ib_support
 
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 30
+_SAVING_SECONDS = 600  # At a signal the ranks write a checkpoint, which for a large model takes minutes.
 # `accelerate launch` sets the last one even where it was asked for a single process.
 _SET_BY_LAUNCHERS = ("LOCAL_RANK", "WORLD_SIZE", "ACCELERATE_USE_CPU")
 
@@ -51,20 +52,27 @@ def start_again(processes: int, uses_server: bool) -> int:
         for rank in ranks:
             rank.kill()
 
-    def stop(*_: Any) -> None:
+    def stop(grace: float) -> None:
         for rank in ranks:
             rank.terminate()
         # A rank that waits for another inside NCCL never gets to run its handler.
-        killer = threading.Timer(_GRACE_SECONDS, kill)
+        killer = threading.Timer(grace, kill)
         killer.daemon = True
         killer.start()
 
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
+    def on_signal(number: int, frame: Any) -> None:
+        stop(_GRACE_SECONDS if received else _SAVING_SECONDS)
+        received.append(number)
+
+    received: list[int] = []
+    signal.signal(signal.SIGTERM, on_signal)
+    signal.signal(signal.SIGINT, on_signal)
     with ThreadPoolExecutor(processes) as waiters:
         ended = as_completed(waiters.submit(rank.wait) for rank in ranks)
         code = next(filter(None, (each.result() for each in ended)), 0)
-        stop()
+        stop(_GRACE_SECONDS)
+    if code and received:
+        return 128 + received[0]
     return code if code >= 0 else 128 - code
 
 

@@ -1,65 +1,28 @@
 """Finds the checkpoint to resume from, and makes a resumed run train with the settings that it was given."""
 
 import contextlib
-import json
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerCallback
 
 from agentenv_trl.core.errors import SetupError, logger
-
-STATE = "trainer_state.json"
+from agentenv_trl.trl.checkpoints import damage_to, last_whole_checkpoint
 
 
 def checkpoint_to_resume(config: Any, say: Callable[[str], None] = lambda text: None) -> str | None:
     """The checkpoint that was named, or else the folder's last whole one."""
     named = str(config.resume_from_checkpoint)
     if named.lower() not in ("none", "false", "true", "last", "latest"):
-        if damage := _damage(Path(named)):
+        if damage := damage_to(Path(named)):
             raise SetupError(
                 f"{named} is not a checkpoint that can be resumed: {damage}. Name a folder such as "
                 f"{config.output_dir}/checkpoint-50, or pass `true` for the last whole one."
             )
         return named
-    folders = Path(config.output_dir).glob("checkpoint-*")
-    steps = {int(end): folder for folder in folders if (end := folder.name.rpartition("-")[2]).isdecimal()}
-    for step in sorted(steps, reverse=True):
-        if not (damage := _damage(steps[step])):
-            return str(steps[step])
-        say(f"Passing over {steps[step]}: {damage}.")
-    return None
-
-
-def step_of(checkpoint: str | Path) -> int:
-    return int(json.loads(Path(checkpoint, STATE).read_bytes())["global_step"])
-
-
-def _damage(checkpoint: Path) -> str | None:
-    """A kill tears the file that was being written. A full disk or an unfinished copy can tear any of them."""
-    try:
-        step_of(checkpoint)
-    except (OSError, ValueError, LookupError, TypeError):
-        return f"{STATE} is missing or cut short"
-    weights = ("*.safetensors", "*_model*.bin", "*/")  # FSDP and DeepSpeed keep their shards in folders
-    if not any(any(checkpoint.glob(pattern)) for pattern in weights):
-        return "it has no weights"
-    return next((f"{file.name} is cut short" for file in sorted(checkpoint.iterdir()) if not _is_whole(file)), None)
-
-
-def _is_whole(file: Path) -> bool:
-    try:
-        if file.suffix == ".safetensors":
-            safe_open(file, "pt")  # This compares the header with the file's size.
-        elif file.suffix == ".json":
-            json.loads(file.read_bytes())
-    except (SafetensorError, OSError, ValueError):
-        return False
-    return file.suffix not in (".pt", ".pth", ".bin") or zipfile.is_zipfile(file)
+    return last_whole_checkpoint(config.output_dir, say)
 
 
 class _LoadedError(Exception):

@@ -22,7 +22,7 @@ AnyOptions = TypeVar("AnyOptions", bound=Options)
 _EPILOG = """
 Every flag of TRL's GRPOConfig works too, such as --max_steps (or --max-steps);
 --help-all lists all flags. --config FILE takes any of these settings as YAML."""
-_ONLY_IN_LONG_HELP = ("lora_r", "warm_start_learning_rate", "vllm_fallback", "sampler", "fast_learning")
+_ONLY_IN_LONG_HELP = ("lora_r", "warm_start_learning_rate", "vllm_fallback", "sampler", "fast_learning", "save_minutes")
 # TRL's parser wants a value after a switch whose default is None, such as --bf16.
 _SWITCHES = {f"--{each.name}" for each in dataclasses.fields(GRPOConfig) if each.type == bool | None}
 

@@ -19,13 +19,16 @@ from trl import GRPOConfig
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.data.streams import SAMPLE
 from agentenv_trl.env import AgentEnv
-from agentenv_trl.recipe.checkpoints import step_of
+from agentenv_trl.runs.digests import files_digest
 from agentenv_trl.runs.identity import Identity, describe_worlds, listed, weights_digest
 from agentenv_trl.runs.summaries import EVALUATION, as_stored, identity_in, read_summary
-from agentenv_trl.runs.trace_writer import new_id
-from agentenv_trl.runs.user_code import CREDENTIAL
+from agentenv_trl.runs.trace_writer import FILES, new_id
+from agentenv_trl.runs.user_code import CREDENTIAL, digest
+from agentenv_trl.trl.checkpoints import step_of
 
 BUDGET = "max_completion_length"
+OUTPUTS = "outputs"
+"""The default folders lie in this one."""
 # A run that differs from the folder's in any of these is another run. It may grow longer, or log more often.
 _PLAYING = (
     *("seed", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "generation_kwargs"),
@@ -45,10 +48,12 @@ _LEARNING = (
 _OUR_LEARNING = ("adaptive_sampling", "refill", "teacher", "teacher_weight", "world_weight")
 _NOT_DEFINING = (
     *("base_games", "skip_checks", "vllm_fallback", "sampler", "fast_learning"),
-    *("allow_changes", "option", "defaults_used"),
+    *("allow_changes", "save_minutes", "option", "defaults_used"),
 )
 # These made the weights that a run goes on from, so it is too late to change them.
 _MADE_THE_WEIGHTS = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*|teacher_games")
+_READ_BY_GRPO_ALONE = {*_LEARNING, *_OUR_LEARNING, "eval_games"} - {"teacher"}
+_SHAPE_A_MODELS_GAMES = {*_PLAYING} - {"seed", "chat_template_kwargs"}
 _FIGURES = ("base", "before", "after")
 
 Say = Callable[[str], None]
@@ -94,6 +99,21 @@ def identify(env: AgentEnv, expert_env: AgentEnv, options: Any, config: Any) -> 
         teachers = weights_digest(options.teacher) if options.teacher and os.path.isdir(options.teacher) else None
         identity = Identity(_defining_settings(options, config, env), weights, worlds, taught, teachers)
     return cast(Identity, broadcast_object_list([identity])[0])
+
+
+def warm_start_key(identity: Identity, options: Any, config: Any) -> str:
+    """A digest of the run's identity, less what the warm start never reads. `options` and `config` are the plan's."""
+    teaches, traces = options.teacher and options.teacher_games, options.warm_start_traces
+    unread = _READ_BY_GRPO_ALONE | (set() if teaches else {"teacher", "teacher_games"})
+    unread |= set() if teaches or traces else _SHAPE_A_MODELS_GAMES
+    settings = _defining_settings(options, config) | {BUDGET: config.max_completion_length}
+    settings = {name: value for name, value in settings.items() if name not in unread}
+    # A run may go on in spite of these, but they give other weights.
+    settings |= {name: getattr(config, name) for name in ("world_size", "bf16", "fp16", "model_init_kwargs")}
+    settings["traces"] = traces and [files_digest(file) for file in sorted(Path(traces).rglob(FILES)) or [traces]]
+    teachers = identity.teacher_weights if teaches else None
+    made_from = dataclasses.replace(identity, settings=settings, teacher_weights=teachers)
+    return digest(json.dumps(dataclasses.asdict(made_from), sort_keys=True, default=str))
 
 
 def claim_folder(options: Any, config: Any, identity: Identity | None = None) -> None:

@@ -12,8 +12,9 @@ from trl import GRPOConfig
 
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.recipe.cards import allow_several_cards
-from agentenv_trl.recipe.folder import BUDGET, claim_folder
+from agentenv_trl.recipe.folder import BUDGET, OUTPUTS, claim_folder
 from agentenv_trl.recipe.hardware import has_gpu, overflows_fp16
+from agentenv_trl.trl.checkpoints import SAVE_MINUTES, check_save_minutes
 from agentenv_trl.utils.keywords import keywords_from_pairs
 
 Settings = Mapping[str, Any]
@@ -50,6 +51,7 @@ class Options:
     skip_checks: list[str] | None = _option(None, "Checks to leave out, by name.")  # noqa: RUF009
     vllm_fallback: bool = _option(True, "Go on without vLLM if it cannot start.")
     allow_changes: bool = _option(False, "Go on from the folder's run in spite of a change.")
+    save_minutes: float = _option(SAVE_MINUTES, "Also save after this long; 0 for never.")
     sampler: Literal["auto", "trl"] = _option("auto", "auto, or trl for TRL's own, in lockstep.")
     fast_learning: bool = _option(True, "Skip work that cannot change the gradient.")
     adaptive_sampling: bool = _option(False, "Draw tasks with equal rewards less often.")
@@ -155,11 +157,12 @@ def settle(name: str, kind: type[Options], given: Settings, scratch: Settings, p
     defaults |= scratch if model == SCRATCH else pretrained
     if given.get("bf16") or given.get("fp16"):
         defaults |= {"bf16": False, "fp16": False}
-    defaults["output_dir"] = f"outputs/{name}"
+    defaults["output_dir"] = f"{OUTPUTS}/{name}"
     values = {**defaults, **given, "model_name_or_path": model}
     own = {each.name for each in dataclasses.fields(kind)}
     options = kind(**{key: value for key, value in values.items() if key in own})
     _check_teaching(options)
+    check_save_minutes(options.save_minutes)
     allow_several_cards()
     config = GRPOConfig(**{key: value for key, value in values.items() if key not in own})
     if given.get("fp16") and overflows_fp16(model):

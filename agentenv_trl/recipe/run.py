@@ -18,14 +18,14 @@ from transformers.integrations import get_available_reporting_integrations
 
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.chat.vision import Vision
-from agentenv_trl.core.errors import SetupError
+from agentenv_trl.core.disk import drafting, writing
+from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.checks import check
 from agentenv_trl.inspect.checks.model import NEEDS_VISION
 from agentenv_trl.inspect.checks.probe import OUT_OF_TIME
 from agentenv_trl.recipe import folder
-from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
-from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, load_without_training, step_of
+from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume, load_without_training
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
 from agentenv_trl.recipe.evaluations import (
     conclusion,
@@ -37,16 +37,17 @@ from agentenv_trl.recipe.evaluations import (
 )
 from agentenv_trl.recipe.live_report import LiveReport
 from agentenv_trl.recipe.options import SCRATCH, Options
-from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, Rollouts, games_learned, measure_prompts
-from agentenv_trl.recipe.policy import describe_policy, follow_moved_model, load_policy, save_policy, supervise
+from agentenv_trl.recipe.plan import MEMORY_CHECK, NoRoomForVllmError, Plan, Rollouts, TeacherUse, measure_prompts
+from agentenv_trl.recipe.policy import describe_policy, follow_moved_model, load_policy, save_policy
 from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rewards, quieten
 from agentenv_trl.recipe.ranks import for_next_trainer, keep_process_group
-from agentenv_trl.recipe.scratch import play_at_random, scratch_model, scratch_tokenizer
+from agentenv_trl.recipe.scratch import scratch_model, scratch_tokenizer
 from agentenv_trl.recipe.teacher import Teacher
+from agentenv_trl.recipe.warm_start import WARM_START, WarmStart
 from agentenv_trl.runs.as_trained import limits_of
 from agentenv_trl.runs.games import write_games
 from agentenv_trl.runs.summaries import write_summary
-from agentenv_trl.trl.warm_start import Demonstration, expert_games, sft_dataset
+from agentenv_trl.trl.checkpoints import STATE, step_of
 from agentenv_trl.utils.trl_helpers import vllm_handles
 
 _TRACKERS = {"clearml", "comet_ml", "dvclive", "mlflow", "swanlab", "tensorboard", "trackio", "wandb"}
@@ -60,9 +61,8 @@ class Run:
 
     def __init__(self, env: AgentEnv, options: Options, config: Any, expert_env: AgentEnv | None = None) -> None:
         self.env, self.options, self.config = env, options, config
-        self._expert_env = expert_env or env
         self._ranks = PartialState(cpu=config.use_cpu)
-        identity = folder.identify(env, self._expert_env, options, config)
+        identity = folder.identify(env, expert_env or env, options, config)
         folder.claim_folder(options, config, identity)
         self.folder = Path(config.output_dir)
         folder.move_traces(env, options, self.folder)
@@ -77,11 +77,12 @@ class Run:
             transformers.logging.disable_progress_bar()  # Loading and saving take no time.
         self._before_vllm = rendezvous(), torch.distributed.is_initialized()
         self._checkpoint = checkpoint_to_resume(config, self.say)
-        self._warm_start = self.folder / "warm_start"
         self.summary = folder.open_summary(options, config, identity, self._checkpoint, self.say)
         self.summary |= {"plan": None, "limits": limits_of(env.suites)}
-        self._stores_budget = folder.BUDGET not in identity.settings  # A budget that was given is stored already.
         self._teacher = Teacher(options, config, identity, self.summary, self.say) if options.teacher else None
+        self._warm_start = WarmStart(
+            env, expert_env or env, self._teacher, options, config, identity, self._plan, self._save_summary, self.say
+        )
         self._ranks.wait_for_everyone()
         if self._ranks.is_main_process:
             follow_moved_model(self.folder, options.model_name_or_path)
@@ -110,6 +111,9 @@ class Run:
 
     def __exit__(self, kind: type | None, error: BaseException | None, frames: Any) -> None:
         """Let go of the model and of vLLM, so that a notebook's next cell has the GPU."""
+        is_signal = isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128
+        if (is_signal or isinstance(error, KeyboardInterrupt)) and self._ranks.is_main_process:
+            logger.warning("Stopped. Run the same command again to go on.")
         if isinstance(error, KeyboardInterrupt | torch.OutOfMemoryError):
             traceback.clear_frames(frames)  # A notebook keeps its last traceback, whose frames hold the model.
         if trainer := vars(self).pop("trainer", None):
@@ -154,10 +158,9 @@ class Run:
 
     def evaluate_base(self) -> None:
         """Play a few games with the model as it comes. This never starts vLLM, whose memory the warm start needs."""
-        if self.options.base_games and self._needs_warm_start:
-            config = copy.copy(self.config)
-            config.max_completion_length = self._plan().config.max_completion_length  # That of the later evaluations.
-            config = Plan(self.options, config, *self._measures, use_vllm=False).config
+        if self.options.base_games and self._warm_start.is_needed:
+            self._settle_budget(self._plan().config)  # It plays with that of the later evaluations.
+            config = self._sizes(use_vllm=False).config
             config.report_to, config.push_to_hub, config.beta = [], False, 0.0
             config = for_next_trainer(config)
             trainer = self._make_trainer(*self._policy(), config)
@@ -170,23 +173,13 @@ class Run:
     def warm_start(self) -> None:
         """Supervised training on good games, so that the model wins often enough for GRPO to see it."""
         self._watch()
-        if self._warm_start.exists():
-            self.say(f"Warm start: using {self._warm_start}")
-        elif self._needs_warm_start:
-            self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self._games)} games")
-            model_config, tokenizer = self._described()
-            context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
-            plan = self._plan()
-            vision, budget = Vision(tokenizer, model_config), plan.config.max_completion_length
-            dataset = sft_dataset(self._games, tokenizer, self.config.chat_template_kwargs, vision, budget, context)
-            loss = supervise(self._policy, dataset, plan.options, self.config, self._warm_start)
-            self.summary["warm_start"] = {"games": len(dataset), "loss": loss}
+        if self._warm_start.is_made:
+            self.say(f"Warm start: using {self._warm_start.path}")
+        elif self._warm_start.is_needed:
+            self._settle_budget((plan := self._plan()).config)
+            self.summary[WARM_START] = self._warm_start.make(plan, self._described, self._policy)
             self._save_summary()
             free_memory()
-
-    @property
-    def _needs_warm_start(self) -> bool:
-        return bool(self.options.warm_start_steps and not self._warm_start.exists() and self._games)
 
     def evaluate(self, name: str) -> dict[str, Any]:
         """Play `eval_games` games, sampled as in training, and keep the figures under `name` in the summary."""
@@ -211,8 +204,10 @@ class Run:
             self._record_step_size()
             open_trackers(self.trainer)
             self.trainer.train(resume_from_checkpoint=self._checkpoint)
-        save_policy(self.trainer, self.folder)
-        self.trainer.save_state()
+        with drafting(self.folder, self.config.should_save) as draft:
+            save_policy(self.trainer, draft)
+            if self._ranks.is_main_process:
+                self.trainer.state.save_to_json(str(draft / STATE))
         self.summary["steps"] = self.trainer.state.global_step
         self._save_summary()
 
@@ -239,7 +234,8 @@ class Run:
         self._ranks.wait_for_everyone()
         if not self._ranks.is_main_process:
             return None
-        plot_rewards(self.trainer.state.log_history, self.summary, self.folder / "reward.png")
+        with writing(plot := self.folder / "reward.png"):
+            plot_rewards(self.trainer.state.log_history, self.summary, plot)
         if "trackio" in self.config.report_to:
             self.say(f"Curves: TRACKIO_DIR={sys.modules['trackio'].TRACKIO_DIR} trackio show")
         self.say(f"Model, summary.json and reward.png: {self.folder}")
@@ -253,6 +249,11 @@ class Run:
     @cached_property
     def trainer(self) -> Any:
         """The `AgentGRPOTrainer`, on the warm-started model if there is one."""
+        trainer = self._trainer_that_starts()
+        self._settle_budget(trainer.args)
+        return trainer
+
+    def _trainer_that_starts(self) -> Any:
         config, policy = for_next_trainer(self._plan().config), self._policy()
         try:
             return self._make_trainer(*policy, config, self._distils)
@@ -277,30 +278,33 @@ class Run:
         """Print the run's sizes, or refuse a run that cannot work. A notebook may change `config` between steps."""
         if self._uses_vllm and self._vllm_problem:
             self._fall_back(self._vllm_problem)
-        use, may_play = None, not self._warm_start.exists()
-        if self._teacher:
-            use = self._teacher.use(self.env, lambda: self._described()[1], may_play, not self._has_all_steps)
-        config, settings = copy.copy(self.config), self.summary["settings"]
-        chooses = folder.chooses_budget(self.options, config, self.env)
-        if chooses and self._has_played and folder.BUDGET in settings:
-            config.max_completion_length, chooses = settings[folder.BUDGET], False
         try:
-            plan = Plan(self.options, config, *self._measures, self._uses_vllm, use, chooses)
+            plan = self._sizes(self._uses_vllm, self._teachers_use())
         except NoRoomForVllmError as error:
             self._fall_back(str(error))
             return self._plan()
-        if self._stores_budget and settings.get(folder.BUDGET) != plan.config.max_completion_length:
-            settings[folder.BUDGET] = plan.config.max_completion_length
-            self._save_summary()
         if plan.lines != self.summary.get("plan"):
             self.summary["plan"] = plan.lines
             self.say("\n  ".join([f"Plan for {self.options.model_name_or_path}:", *plan.lines]))
         return plan
 
-    @property
-    def _has_played(self) -> bool:
-        """Whether the run has figures or weights. From then on its budget stays, whatever the card or the sampler."""
-        return bool(self._checkpoint or self._warm_start.exists() or {"base", "before"} & self.summary.keys())
+    def _teachers_use(self) -> TeacherUse | None:
+        if self._teacher is None:
+            return None
+        may_play, has_steps_left = not self._warm_start.is_made, not self._has_all_steps
+        return self._teacher.use(self.env, lambda: self._described()[1], may_play, has_steps_left)
+
+    def _sizes(self, use_vllm: bool, teacher: TeacherUse | None = None) -> Plan:
+        config, settings = copy.copy(self.config), self.summary["settings"]
+        chooses = folder.chooses_budget(self.options, config, self.env)
+        if chooses and folder.BUDGET in settings:
+            config.max_completion_length, chooses = settings[folder.BUDGET], False
+        return Plan(self.options, config, *self._measures, use_vllm, teacher, chooses)
+
+    def _settle_budget(self, planned: Any) -> None:
+        """Once a model is about to play or to learn, the budget stays, whatever the card or the sampler."""
+        self.summary["settings"][folder.BUDGET] = planned.max_completion_length
+        self._save_summary()
 
     @cached_property
     def _measures(self) -> tuple[Any, int, Rollouts]:
@@ -323,7 +327,7 @@ class Run:
 
     @property
     def _start_from(self) -> str:
-        return str(self._warm_start) if self._warm_start.exists() else self.options.model_name_or_path
+        return str(self._warm_start.path) if self._warm_start.is_made else self.options.model_name_or_path
 
     def _described(self) -> tuple[Any, Any]:
         if self._start_from == SCRATCH:
@@ -339,35 +343,7 @@ class Run:
 
     @cached_property
     def _scratch_tokenizer(self) -> Any:
-        return scratch_tokenizer(self._games)
-
-    @cached_property
-    def _games(self) -> list[Demonstration]:
-        # The plan may refuse the run, and it should do so before anyone spends time on games.
-        plan = None if self.options.from_scratch else self._plan()
-        options = plan.options if plan else self.options
-        used = games_learned(options, self.config)
-        teachers = min(options.teacher_games, used) if self._teacher else 0
-        if not (teachers or options.warm_start_traces):
-            return self._expert_games(options, used)
-        traces = read_games(options.warm_start_traces) if options.warm_start_traces else []
-        tasks = TrainingTasks(self.env, max(teachers, len(traces)), self.config.seed)
-        if self._teacher and teachers:
-            traces = self._teacher.play(tasks, teachers, traces, plan)
-            self._save_summary()
-        return best_games(traces, tasks, self.say)[:used]
-
-    def _expert_games(self, options: Options, used: int) -> list[Demonstration]:
-        count = min(options.warm_start_games, max(used, 200 * options.from_scratch))
-        backends = {suite.name: suite.backend for suite in self._expert_env.suites}
-        if lacking := [name for name, backend in backends.items() if not backend.has_expert]:
-            instead = "learns random calls, for their format" if options.from_scratch else "is skipped"
-            self.say(f"{', '.join(lacking)}: no expert, so the warm start there {instead}. --teacher can give one.")
-        if len(lacking) == len(backends) and not options.from_scratch:
-            return []
-        self.say(f"Playing {count:,} games for the warm start. --warm_start_games can lower that.")
-        stand_in = play_at_random if options.from_scratch else None
-        return expert_games(self._expert_env, count, seed=self.config.seed, stand_in=stand_in)
+        return scratch_tokenizer(self._warm_start.games)
 
     def _make_trainer(self, model: Any, tokenizer: Any, config: Any, distils: bool = False) -> Any:
         from agentenv_trl.trl.trainer import AgentGRPOTrainer  # This imports vLLM and Trackio, so it comes late.
@@ -388,6 +364,7 @@ class Run:
             world_weight=self.options.world_weight,
             teacher=self._teacher.source if self._teacher and distils else None,
             teacher_weight=self.options.teacher_weight,
+            save_minutes=self.options.save_minutes,
         )
         trainer.run_id = self.summary["run_id"]
         trainer.add_callback(GivenSettings())

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from agentenv_trl.core.disk import writing
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.runs import migrations
 from agentenv_trl.runs.identity import Identity
@@ -71,7 +72,8 @@ def as_stored(identity: Identity) -> Stored:
 
 def write_json(path: Path, content: Any) -> None:
     """A reader never finds half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}")
-    draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    draft.replace(path)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        draft.replace(path)

@@ -16,10 +16,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from pathlib import Path
 from types import CodeType
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
+from transformers import Trainer
 from trl import GRPOTrainer
 
 from agentenv_trl.chat.tokens import Tokens, Tools
@@ -69,7 +71,7 @@ METHODS = {
         "tool_images",
     ),
     "_calculate_rewards": Method("inputs prompts completions completion_ids_list", uses="reward_funcs"),
-    "_save_checkpoint": Method("model trial"),
+    "_save_checkpoint": Method("model trial", uses="_get_output_dir"),
     "compute_loss": Method("model inputs", uses="_compute_loss"),
     "_compute_loss": Method(
         "model inputs", uses="_get_per_token_logps_and_entropies compute_aux_loss tool_mask num_items_in_batch"
@@ -497,6 +499,21 @@ class GeneratedTurn(NamedTuple):
     has_candidates: bool
 
 
+class CheckpointAdapter(Trainer):  # type: ignore[misc]
+    """Passes the writing of a checkpoint on to a hook, for any of TRL's trainers."""
+
+    def _write_checkpoint(self, folder: Path, write: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        self._write_checkpoint(folder, partial(super()._save_checkpoint, model, trial))
+
+    def save_checkpoint_now(self) -> None:
+        """This is for the package's own modules, and no part of the API."""
+        self._save_checkpoint(self.model_wrapped, trial=None)
+
+
 class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
     """Overrides TRL's private methods, and passes each on to a hook of `AgentGRPOTrainer`.
 
@@ -516,6 +533,8 @@ class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         prepare_to_train(self)
+        self._buffered_inputs, self._step = None, 0  # A step that was given up has left its batch and its metrics.
+        self._metrics_of(training=True).clear()
         return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -665,10 +684,6 @@ class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]
         """What the model is shown in this row of the batch that is being played, and what it can call."""
         shown = self._env_tools[self._batch_environments[index]] if self.environments else self.tools
         return shown, self._sync_tool_dicts[index] | self._async_tool_dicts[index] if self.tools else {}
-
-    def _save_last_step(self) -> None:
-        """Write a checkpoint. The weights and the optimizer are still those of the last whole step."""
-        self._save_checkpoint(self.model_wrapped, trial=None)
 
     def _metrics_of(self, training: bool) -> Metrics:
         metrics: Metrics = self._metrics["train" if training else "eval"]

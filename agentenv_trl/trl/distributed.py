@@ -1,19 +1,59 @@
 """What the ranks of a run need in order to share a model and a batch, and to decide alike."""
 
+import _thread
 import copy
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
+import torch
 from accelerate.utils import gather_object
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 from transformers.integrations.deepspeed import deepspeed_init
 
+from agentenv_trl.core.shutdown import HeldSignals
+from agentenv_trl.runs.trace_writer import new_id
+
 T = TypeVar("T")
+_RELAY_SECONDS = 0.25
 
 
 def on_any_rank(value: T) -> T:
     """Returns the first true value from any rank, or else this rank's own. Every rank must call this."""
     return next(filter(None, gather_object([value])), value)
+
+
+@contextmanager
+def relaying(signals: HeldSignals) -> Iterator[None]:
+    """While this is open, a signal that reaches one rank reaches all, even those that are far from a collective call.
+
+    A spot machine's notice comes to its own ranks alone, and they cannot wait for the others' rollouts.
+    """
+    if not (torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1):
+        yield
+        return
+    store, done = torch.distributed.group.WORLD.get_group_store(), threading.Event()
+    key = f"agentenv_trl/signal/{on_any_rank(new_id())}"
+
+    def relay() -> None:
+        with suppress(RuntimeError):  # The store ends with its launcher.
+            while not (done.wait(_RELAY_SECONDS) or signals.number or store.check([key])):
+                pass
+            if signals.number:
+                store.set(key, str(signals.number))
+            elif not done.is_set():
+                _thread.interrupt_main(signal.Signals(int(store.get(key))))
+
+    thread = threading.Thread(target=relay, name="agentenv-relay", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(10 * _RELAY_SECONDS)
 
 
 def own_rows(args: Any, count: int) -> range:
@@ -62,6 +102,12 @@ def while_evaluating(trainer: Any) -> dict[str, Any]:
     trainer.deepspeed = trainer.model_wrapped = accelerator.prepare(model)
     plugin.deepspeed_config.update(for_training)
     return {}
+
+
+def generates_together(trainer: Any) -> bool:
+    """Whether a turn of TRL's own generation is a collective call."""
+    shares_vllm = trainer.use_vllm and (trainer.vllm_mode == "server" or trainer.args.vllm_tensor_parallel_size > 1)
+    return bool(shares_vllm or is_sharded(trainer))
 
 
 def is_sharded(trainer: Any) -> bool:

@@ -18,7 +18,7 @@ from trl import GRPOTrainer
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.chat.templates import acceptable_to_trl
 from agentenv_trl.core.content import Messages
-from agentenv_trl.core.errors import SetupError, TeacherError
+from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.ranking import Standing
 from agentenv_trl.env.factory import guard_rewards, leave, resetting_batch
 from agentenv_trl.rollout.model_policy import ModelPolicy
@@ -26,18 +26,29 @@ from agentenv_trl.rollout.results import Result
 from agentenv_trl.rollout.suite import declared_images
 from agentenv_trl.sampling.base import Sampler
 from agentenv_trl.trl import arguments
-from agentenv_trl.trl.adapter import Batch, Example, GRPOAdapter, Handover, TokenScores, TRLScorer, check_trl
+from agentenv_trl.trl.adapter import (
+    Batch,
+    Example,
+    GeneratedTurn,
+    GRPOAdapter,
+    Handover,
+    TokenScores,
+    TRLScorer,
+    check_trl,
+)
 from agentenv_trl.trl.advantages import Round, TurnRewards, by_turn, rank_rewards
 from agentenv_trl.trl.advice import Advisor, RolloutFacts
+from agentenv_trl.trl.checkpoints import SAVE_MINUTES, check_save_minutes
 from agentenv_trl.trl.distillation.local import TEACHER_ADAPTER
 from agentenv_trl.trl.distillation.loss import Distiller
-from agentenv_trl.trl.distributed import on_any_rank, own_rows
+from agentenv_trl.trl.distributed import generates_together, on_any_rank, own_rows
 from agentenv_trl.trl.generation import SamplerFactory, TRLSampler, configure_stops
 from agentenv_trl.trl.learning.layout import Layout, RowImages, Scorers, as_row, max_segments
 from agentenv_trl.trl.learning.loss_tokens import ALL_OFF, LossTokenScorer, choose_scorer
 from agentenv_trl.trl.learning.regrouping import regroup, why_every_rollout_counts, why_rollouts_must_stay
 from agentenv_trl.trl.metrics import RunLog, Timing
 from agentenv_trl.trl.rollouts import Rollout, defer_judging, group_size, judge_groups, play_batch
+from agentenv_trl.trl.saving import KeepsWork
 from agentenv_trl.trl.task_selection import TaskSelector
 from agentenv_trl.utils.attributes import replaced
 from agentenv_trl.utils.trl_helpers import calls_get_reward
@@ -49,7 +60,7 @@ class _ImagesForVllmError(Exception):
     """The batch met an image, which only TRL's own generation can send to vLLM."""
 
 
-class AgentGRPOTrainer(GRPOAdapter):
+class AgentGRPOTrainer(KeepsWork, GRPOAdapter):
     """`GRPOTrainer`, with the same arguments, in which no rollout waits for another.
 
     Args:
@@ -66,6 +77,8 @@ class AgentGRPOTrainer(GRPOAdapter):
         teacher: A model with the student's tokens, its name or folder, or the URL of its vLLM server. The loss gains
             the reverse KL to it at each token that carries loss, so even a group that all fails teaches.
         teacher_weight: The weight of that divergence. With `world_weight=0`, it is the whole loss.
+        save_minutes: Also save once this long has passed without a checkpoint. 0 turns that off, as does
+            `save_strategy="no"`.
     """
 
     reward_funcs: list[Any]
@@ -86,9 +99,11 @@ class AgentGRPOTrainer(GRPOAdapter):
         turn_advantages: bool = False,
         teacher: Any = None,
         teacher_weight: float = 1.0,
+        save_minutes: float = SAVE_MINUTES,
         **kwargs: Any,
     ) -> None:
         check_trl()
+        check_save_minutes(save_minutes)
         given = inspect.signature(GRPOTrainer).bind(*args, **kwargs).arguments
         arguments.check_rollouts(given, sampler)
         arguments.check_task_selection(given, adaptive_sampling, refill)
@@ -103,6 +118,7 @@ class AgentGRPOTrainer(GRPOAdapter):
         if self.use_vllm and self.vllm_mode == "colocate":
             # vLLM has seeded every generator, whatever the run's seed is. The ranks of one engine must draw alike.
             set_seed(self.args.seed + self.args.process_index // self.args.vllm_tensor_parallel_size)
+        self.save_minutes = 0 if self.args.save_strategy == "no" else save_minutes
         self.sampler, self.fast_learning = sampler, fast_learning
         self.adaptive_sampling, self.refill = adaptive_sampling, refill
         self.world_weight, self.turn_advantages = world_weight, turn_advantages
@@ -152,16 +168,6 @@ class AgentGRPOTrainer(GRPOAdapter):
         with replaced(model, save_pretrained=partial(model.save_pretrained, selected_adapters=own)):
             super().save_model(output_dir, **kwargs)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return super().train(*args, **kwargs)
-        except TeacherError as error:
-            if not self.state.global_step:
-                raise
-            self._save_last_step()
-            saved = f"Step {self.state.global_step} is saved in {self.args.output_dir}. Mend the teacher, and resume."
-            raise TeacherError(f"{error}\n{saved}") from None
-
     @property
     def evaluated(self) -> list[Result]:
         """The rollouts of the last `evaluate()`, from all ranks."""
@@ -183,6 +189,10 @@ class AgentGRPOTrainer(GRPOAdapter):
     # Making a batch
 
     def _make_batch(self, examples: list[Example]) -> Batch:
+        make = partial(self._choose_and_play, examples)
+        return self._or_stop(make) if self.args.world_size == 1 else make()
+
+    def _choose_and_play(self, examples: list[Example]) -> Batch:
         if not (self.model.training and (self.adaptive_sampling or self.refill)):
             return self._play_round(examples).batch
         selector = TaskSelector(self, f"{self.args.seed}-{self._micro_step}", self._play_round, self._collate)
@@ -245,7 +255,8 @@ class AgentGRPOTrainer(GRPOAdapter):
             with resetting_batch(None), self._open_sampler(len(prompts)) as sampler:
                 rollouts = self._rollouts(prompts, sampler)
                 defer_judging(rollouts if self.model.training else ())  # A ranking's scores have no useful mean.
-                play_batch(rollouts, sampler)
+                play = partial(play_batch, rollouts, sampler)
+                play() if self._plays_together else self._or_stop(play)
             if not sampler.takes_images and on_any_rank(any(each.policy.needs_other_sampler for each in rollouts)):
                 raise _ImagesForVllmError
             played = time.perf_counter()
@@ -256,9 +267,19 @@ class AgentGRPOTrainer(GRPOAdapter):
             prompts[:] = [each.played.prompt for each in rollouts]
             return self._hand_over(prompts, self._lay_out(rollouts, sampler))
 
+    @property
+    def _plays_together(self) -> bool:
+        """Whether each turn is a collective call, so that the ranks can stop only between turns."""
+        return self._lockstep and self.args.world_size > 1 and generates_together(self)
+
+    def _turn_together(self, *arguments: Any) -> GeneratedTurn:
+        self._stop_if_signalled()
+        return self._trl_turn(*arguments)
+
     def _open_sampler(self, rollouts: int) -> AbstractContextManager[Sampler]:
         if self._lockstep:
-            return nullcontext(TRLSampler(self, self._trl_turn, rollouts, group_size(self)))
+            turn = self._turn_together if self._plays_together else self._trl_turn
+            return nullcontext(TRLSampler(self, turn, rollouts, group_size(self)))
         return self._samplers.open(self)
 
     def _rollouts(self, prompts: list[Messages], sampler: Sampler) -> list[Rollout]:

@@ -325,8 +325,9 @@ def start(tmp_path):
 
 
 def budget_of(run):
-    """That of its plan, which must also be the stored one."""
-    budget = run._plan().config.max_completion_length
+    """That of its plan, which it stores once it is about to play."""
+    run._settle_budget(config := run._plan().config)
+    budget = config.max_completion_length
     assert read_summary(run.folder)["settings"]["max_completion_length"] == budget
     return budget
 
@@ -344,7 +345,7 @@ def interrupt(run):
 def test_a_resumed_run_keeps_the_budget_that_it_chose(card, start, capsys):
     card(*L4)
     run = start()
-    assert budget_of(run) == 32_768
+    assert run._plan().config.max_completion_length == 32_768
     run._fall_back("it is broken")  # Nothing has been played yet, so the budget may still make room for transformers.
     budget = budget_of(run)
     assert 4096 <= budget < 16_384

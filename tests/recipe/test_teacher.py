@@ -19,8 +19,8 @@ from agentenv_trl.chat import client
 from agentenv_trl.chat.models import load_config_and_tokenizer
 from agentenv_trl.chat.vision import Vision
 from agentenv_trl.recipe import Run, configure
-from agentenv_trl.recipe import run as run_module
 from agentenv_trl.recipe import teacher as teacher_module
+from agentenv_trl.recipe import warm_start as warm_start_module
 from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
 from agentenv_trl.recipe.evaluations import evaluation_rows
 from agentenv_trl.runs.trace_reader import read_teacher_kl
@@ -126,7 +126,7 @@ def test_later_runs_pay_only_for_what_is_missing(tmp_path, monkeypatch):
 def games_for(env, **settings):
     """The games of a run in the next numbered folder, without the training on them."""
     with env, Run(env, *configure("taught", **SIZES | settings)) as run:
-        return run._games
+        return run._warm_start.games
 
 
 @pytest.mark.parametrize("runner", ["threads", "processes"])
@@ -228,9 +228,9 @@ def with_helper(task, endpoint):
 
 
 def test_an_agent_is_taught_with_all_its_conversations(tmp_path, monkeypatch):
-    datasets, supervise = [], run_module.supervise
+    datasets, supervise = [], warm_start_module.supervise
     monkeypatch.setattr(
-        run_module, "supervise", lambda load, rows, *rest: datasets.append(rows) or supervise(load, rows, *rest)
+        warm_start_module, "supervise", lambda load, rows, *rest: datasets.append(rows) or supervise(load, rows, *rest)
     )
     env = AgentEnv.agent(with_helper, [Task(id=str(number), prompt=f"Say {number}.") for number in (1, 2)])
     with chat_server(provider) as server:
@@ -243,7 +243,7 @@ def test_the_teacher_and_the_warm_start_get_an_agents_planned_budget(tiny, tmp_p
     def stop_at_the_rows(games, tokenizer, template, vision, budget, context):
         raise InterruptedError(budget)
 
-    monkeypatch.setattr(run_module, "sft_dataset", stop_at_the_rows)
+    monkeypatch.setattr(warm_start_module, "sft_dataset", stop_at_the_rows)
     env = AgentEnv.agent(with_helper, [Task(id="2", prompt="Say 2.")])
     with chat_server(provider) as server, env:
         settings = {"model_name_or_path": str(tiny), "teacher": url_of(server), "teacher_games": 1, "use_cpu": True}
@@ -259,7 +259,7 @@ def test_a_local_teacher_with_other_tokens_plays_and_is_freed_before_the_student
         sevens = [{"question": f"Question {number}?", "answer": 7} for number in range(4)]
         settings = {"teacher": url_of(server), "warm_start_steps": 40}
         teacher = warm_start(AgentEnv.from_dataset(sevens, reward="numeric"), tmp_path / "first", **settings).folder
-    loaded, load_model, supervise = [], teacher_module.load_model, run_module.supervise
+    loaded, load_model, supervise = [], teacher_module.load_model, warm_start_module.supervise
 
     def load(*arguments, **keywords):
         loaded.append(weakref.ref(model := load_model(*arguments, **keywords)))
@@ -270,7 +270,7 @@ def test_a_local_teacher_with_other_tokens_plays_and_is_freed_before_the_student
         return supervise(*arguments)
 
     monkeypatch.setattr(teacher_module, "load_model", load)
-    monkeypatch.setattr(run_module, "supervise", supervise_alone)
+    monkeypatch.setattr(warm_start_module, "supervise", supervise_alone)
     settings = {"model_name_or_path": str(tiny), "teacher": teacher / "warm_start"}
     run = warm_start(AgentEnv.from_dataset(sevens, reward="numeric"), tmp_path / "second", **settings)
     assert "is not the same in the teacher's tokenizer" in run.summary["plan"][-1]

@@ -9,11 +9,12 @@ from typing import Any
 
 from agentenv_trl.chat.models import base_model
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.recipe.checkpoints import checkpoint_to_resume, step_of
+from agentenv_trl.recipe.checkpoints import checkpoint_to_resume
 from agentenv_trl.recipe.options import SCRATCH
 from agentenv_trl.runs.as_trained import run_of
 from agentenv_trl.runs.identity import weights_digest
 from agentenv_trl.runs.summaries import identity_in, read_summary
+from agentenv_trl.trl.checkpoints import step_of
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
