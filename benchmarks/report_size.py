@@ -4,6 +4,7 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from agentenv_trl import Call, Ending, Fault, Outcome, Task
@@ -39,16 +40,20 @@ def made_up_episode(rng: random.Random, task: Task, skill: float) -> tuple[Outco
     return outcome, messages
 
 
-def write_run(folder: Path, episodes: int) -> float:
-    """Returns the seconds spent in the writer."""
-    rng, writer, spent = random.Random(0), TraceWriter(folder / "traces"), 0.0
-    tasks = list(wordle.Wordle.default_tasks())
+def made_up_records(episodes: int, batch: int = BATCH) -> Iterator[EpisodeRecord]:
+    rng, tasks = random.Random(0), list(wordle.Wordle.default_tasks())
     for number in range(episodes):
         task = tasks[number // GROUP % len(tasks)]
         outcome, messages = made_up_episode(rng, task, 0.15 + 0.7 * (number / episodes) ** 0.6)
-        played = EpisodeRecord(
-            outcome, "Wordle", task.id, "train", number // BATCH, str(number // GROUP), None, messages, 0.002
+        yield EpisodeRecord(
+            outcome, "Wordle", task.id, "train", number // batch, str(number // GROUP), None, messages, 0.002
         )
+
+
+def write_run(folder: Path, episodes: int) -> float:
+    """Returns the seconds spent in the writer."""
+    writer, spent = TraceWriter(folder / "traces"), 0.0
+    for played in made_up_records(episodes):
         started = time.perf_counter()
         writer(played)
         spent += time.perf_counter() - started

@@ -1,18 +1,23 @@
 """The report in real browsers, as a file and inside a notebook."""
 
+import json
 import re
+from urllib.parse import urlsplit
 
 import pytest
 from IPython.core.formatters import DisplayFormatter
 from playwright.sync_api import expect, sync_playwright
 
-from agentenv_trl import Call, Ending, Fault, SetupError
+from agentenv_trl import AgentEnv, Call, Ending, Fault, SetupError, Task, World, WorldError, evaluate, tool
 from agentenv_trl.core.content import defuse
 from agentenv_trl.inspect import reports
 from agentenv_trl.inspect.reports import report
+from agentenv_trl.inspect.reports.live import LiveWriter
+from agentenv_trl.inspect.reports.page import write_page
 from agentenv_trl.runs.trace_writer import TraceWriter
 from benchmarks.report_size import write_run
 from tests.inspect.browsers import BROWSERS, find_browser, launch
+from tests.support.chat_server import chat_server
 from tests.support.runs import played
 
 MARKUP = "</script><!--<img src=x onerror='window.ran=1'><script>window.ran=1</script>{{ 7 * 7 }}$\\x$\"'&amp;"
@@ -32,7 +37,7 @@ def page(browser):
     page, problems = browser.new_page(), []
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda request: request.url.endswith(".html") or problems.append(request.url))
+    page.on("request", lambda request: urlsplit(request.url).path.endswith(".html") or problems.append(request.url))
     yield page
     page.close()
     assert problems == []
@@ -98,7 +103,7 @@ def test_figures_count_every_episode(page, run):
     assert show(page, run) == "1\u201350 of 62 groups"
     assert page.locator("#totals").inner_text().startswith("243 episodes (241 train, 2 eval)")
     assert page.locator(".card p").first.inner_text() == "0.0% \u2192 100.0%"
-    assert "62.5%" in page.locator("tr", has_text="train, steps 27 to 29").inner_text()
+    assert "62.5%" in page.locator("tr", has_text="train, steps 28 to 30").inner_text()
     assert page.locator("#charts svg").count() == 6
     assert "too slow" in page.locator("tr", has_text="Unscored: tool_timeout in add").inner_text()
     assert "50.0%" in page.locator("tr", has_text="Reset").last.inner_text()
@@ -271,13 +276,13 @@ def test_after_back_the_list_obeys_the_filters(page, run, games, tmp_path):
     )
     show(page, slow)
     page.select_option("#signal", "equal")
-    page.locator("#from").press_sequentially("25")
+    page.locator("#from").press_sequentially("26")
     show(page, games)
     page.go_back()
     assert (settled(page), page.input_value("#signal"), page.input_value("#from")) == (
         "1\u20135 of 5 groups",
         "equal",
-        "25",
+        "26",
     )
 
 
@@ -334,10 +339,10 @@ def test_what_does_not_fit_is_counted(page, tmp_path):
 
 def test_a_training_report_opens_on_training(view, run):
     frame = view(run)
-    assert "train, step 29" in frame.locator("#group h3").inner_text()
+    assert "train, step 30" in frame.locator("#group h3").inner_text()
     frame.select_option("#order", "earliest")
     settled(frame)
-    assert "train, step 0" in frame.locator("#group h3").inner_text()
+    assert "train, step 1" in frame.locator("#group h3").inner_text()
     frame.select_option("#phase", "eval")
     assert settled(frame).endswith("of 2 groups")
 
@@ -367,9 +372,265 @@ def test_arrows_choose_a_group_and_one_tab_reaches_its_rollouts(view, page, run)
     page.keyboard.press("Tab")
     assert frame.evaluate("document.activeElement.id") == "group"
     page.keyboard.press("Shift+Tab")
-    for key, title in (("ArrowUp", "t0 .* 29"), ("ArrowDown", "t1 .* 29"), ("End", "t1 .* 5"), ("Home", "t0 .* 29")):
+    for key, title in (("ArrowUp", "t0 .* 30"), ("ArrowDown", "t1 .* 30"), ("End", "t1 .* 6"), ("Home", "t0 .* 30")):
         page.keyboard.press(key)
         expect(frame.locator("#group h3")).to_have_text(re.compile(f"{title}$"))
     frame.click("#next")
-    expect(frame.locator("#group h3")).to_contain_text("step 4")
+    expect(frame.locator("#group h3")).to_contain_text("step 5")
     assert frame.locator("#groups button[tabindex='0']").count() == 1
+
+
+def test_the_first_training_step_is_step_1(page, run):
+    show(page, run)
+    assert texts(page, ".result td:first-child") == [
+        *("train, steps 1 to 3", "train, steps 28 to 30", "eval, step 0", "eval, step 30")
+    ]
+
+
+CODE = 'for char in text:\n    if char == "(":\n        depth += 1'
+
+
+class Shop(World):
+    needs_reply = True
+
+    @tool
+    def run(self, code: str = "", edits: list[str] = ()) -> str:
+        """Run code."""
+        if self.task.id.startswith("down"):
+            raise WorldError("KeyError: 'sku'" if self.task.id < "down-2" else "database down")
+        return "line\n" * 200 if self.task.id == "long" else str(10 // len(code))
+
+    def score(self, reply):
+        return 1
+
+
+def shop_model(request):
+    """It plays by the first message, which is the task's id."""
+    prompt, turn = request["messages"][0]["content"], len(request["messages"]) // 2
+    if prompt == "malformed":
+        return '<tool_call>\n{"name": "run" "arguments": {}}\n</tool_call>'
+    arguments = {"code": CODE, "edits": ['say("hi")']} if prompt == "train-1" else {"code": "x" * (prompt != "crash")}
+    name, arguments = ("end_turn", {"response": "Done."}) if turn else ("run", arguments)
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    """Two real evaluations of a served model. The second plays one task, at another temperature."""
+    folder = tmp_path_factory.mktemp("shop")
+    ids = ["train-1", "train-10", "long", "crash", "malformed", *(f"down-{number}" for number in range(8))]
+    tasks = [Task(id=each, prompt=each, turns=["And my refund?"]) for each in ids]
+    with chat_server(shop_model) as server, AgentEnv.local(Shop, tasks, max_fault_rate=None) as env:
+        options = {"rollouts": 1, "progress": False, **server.options}
+        evaluate(env, output=folder / "base", **options)
+        evaluate(env, output=folder / "tuned", **options | {"model": "better", "temperature": 0.5, "limit": 1})
+    evaluate("wordle", policy="expert", limit=2, output=folder / "words", progress=False)
+    report(folder / "base")
+    return report(folder)
+
+
+@pytest.fixture
+def task(page, shop):
+    """A function that opens one task of the first evaluation."""
+
+    def open_task(task_id):
+        show(page, shop.parent / "base/report.html")
+        page.fill("#task", task_id)
+        return settled(page)
+
+    return open_task
+
+
+def blocks(page):
+    found = page.locator(".rollout .block:visible").all()
+    return [(each.get_attribute("data-kind"), each.inner_text()) for each in found]
+
+
+def test_several_runs_open_with_a_table_of_worlds_and_the_settings_that_differ(page, shop):
+    show(page, shop)
+    assert page.locator("section").first.get_attribute("id") == "overview"
+    header, shops, wordles, *settings = cells(page, "#overview tr")
+    assert (header, shops[0], wordles[:3]) == (
+        ["World", "base", "tuned", "words"],
+        "Shop",
+        ["Wordle", *["not played"] * 2],
+    )
+    assert "solved 80.0%" in shops[1] and "solved 100.0%" in shops[2]
+    values = {name: its for name, *its in settings}
+    assert (values["policy"], values["temperature"][:2]) == (["mock", "better", "expert"], ["1.0", "0.5"])
+    assert "seed" not in values
+    show(page, shop.parent / "base/report.html")
+    assert page.locator("#overview").count() == 0
+
+
+def test_each_error_message_has_its_own_count(page, task):
+    task("")
+    row = page.locator("#outcomes tr", has_text="Unscored")
+    assert [" ".join(text.split()) for text in row.locator("li").all_text_contents()] == [
+        *("6 database down", "2 KeyError: 'sku'")
+    ]
+    row.get_by_role("button", name="2", exact=True).click()
+    assert settled(page).endswith("of 2 groups")
+    assert blocks(page)[-1] == ("fault", "KeyError: 'sku'")
+
+
+@pytest.mark.parametrize(
+    ("task_id", "last"),
+    [
+        ("down-5", ("fault", "database down")),
+        ("crash", ("crash", "ZeroDivisionError: integer division or modulo by zero")),
+    ],
+)
+def test_an_errors_message_comes_first_and_its_traceback_is_folded(page, task, task_id, last):
+    task(task_id)
+    assert blocks(page)[-1] == last
+    page.click(".rollout summary")
+    assert blocks(page)[-2] == last and blocks(page)[-1][1].startswith("Traceback (most recent call last)")
+
+
+def test_a_malformed_call_is_marked_with_what_was_wrong(page, task):
+    task("malformed")
+    (kind, written), (_, flaw) = blocks(page)
+    assert kind == "malformed" and '{"name": "run" "arguments": {}}' in written
+    assert "not valid JSON: Expecting ',' delimiter" in flaw and '"run" \u25b6"arguments"' in flaw
+    assert "not valid JSON" in page.locator("#outcomes tr", has_text="A malformed call").inner_text()
+
+
+def test_text_arguments_are_shown_and_searched_as_text(page, task):
+    task("")
+    for typed in ('if char == "("', 'say("hi")'):
+        page.fill("#text", typed)
+        assert (settled(page), texts(page, "mark")) == ("1\u20131 of 1 groups", [typed])
+    assert blocks(page)[0] == ("call", f'run\ncode:\n{CODE}\nedits[0]:\nsay("hi")')
+
+
+def test_a_customers_turn_is_no_tools_result(page, task):
+    task("train-10")
+    assert [kind for kind, _ in blocks(page)] == ["call", "result", "call", "user", "call", "result"]
+    assert blocks(page)[3] == ("user", "And my refund?")
+
+
+def test_a_long_rollout_says_that_it_has_more(page, task):
+    task("train-10")
+    expect(page.locator(".rollout .more")).to_be_hidden()
+    task("long")
+    more, rollout = page.locator(".rollout .more"), page.locator(".rollout")
+    expect(more).to_be_visible()
+    sign, box = more.bounding_box(), rollout.bounding_box()
+    assert box["y"] < sign["y"] < box["y"] + box["height"]
+    more.click()
+    expect(more).to_be_hidden()
+    assert rollout.evaluate("box => box.scrollHeight - box.clientHeight") == 0
+
+
+@pytest.mark.parametrize("width", [400, 800, 1280])
+def test_the_tool_table_shows_its_times(page, shop, width):
+    page.set_viewport_size({"width": width, "height": 720})
+    show(page, shop)
+    assert page.locator("#tools").evaluate("panel => panel.scrollWidth - panel.clientWidth") == 0
+    slowest = page.locator("#tools td:last-child").first
+    assert slowest.inner_text().endswith("s") and slowest.is_visible()
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_the_trainers_waiting_has_one_total(page, tmp_path):
+    writer = TraceWriter(tmp_path)
+    write_group(writer, [0.0, 1.0], waited=3.0)
+    write_group(writer, [0.0, 1.0], waited=4.0, phase="eval")
+    writer.write_step(0, {"generation": 1, "waiting": 6, "learning": 1})
+    show(page, report(tmp_path))
+    assert re.findall(r"(?i)waiting for worlds\s+(?:for )?([\d.]+ s)", page.inner_text("body")) == ["6.0 s"]
+
+
+@pytest.mark.parametrize("name", ["shop", "run"])
+def test_every_count_of_episodes_is_a_link_to_those_episodes(page, request, name):
+    show(page, request.getfixturevalue(name))
+    counts = "td:is([data-label=Episodes], [data-label=Unscored], [data-label=Faults], [data-label=Calls])"
+    assert set(texts(page, f"{counts}:not(:has(button))")) <= {"0"}
+    links = page.locator("#figures button:not([data-label=Calls] *)").filter(has_text=re.compile(r"^\d+( \w+)?$")).all()
+    assert len(links) > 10
+    for link in links:
+        link.dispatch_event("click")
+        settled(page)
+        assert page.inner_text("#matched").split()[0] == link.inner_text().split()[0]
+
+
+def test_a_tools_counts_list_the_episodes_that_called_it(page, tmp_path):
+    for task_id, name, is_mistake in (("a", "read", False), ("b", "read", True), ("c", "read_all", True)):
+        TraceWriter(tmp_path)(played(task_id=task_id, calls=[Call(name, {}, "", is_mistake, len(name) ** 2)]))
+    show(page, report(tmp_path))
+    for column, tasks in (("Calls", ["a", "b"]), ("Mistakes", ["b"])):
+        page.locator(f"#tools [data-label={column}] button").last.click()
+        settled(page)
+        assert [text.split()[0] for text in texts(page, "#groups button")] == tasks
+
+
+def test_the_task_filter_is_exact(task):
+    assert [task(typed).split()[2] for typed in ("train-1", "train-1*")] == ["1", "2"]
+    assert task("train-.") == "No groups"
+
+
+def test_filters_and_the_open_group_survive_a_reload(page, run):
+    show(page, run)
+    page.select_option("#signal", "unequal")
+    wanted = {"#task": "t1", "#from": "10", "#text": "amount: 3"}
+    for control, value in wanted.items():
+        page.fill(control, value)
+    before = settled(page)
+    page.locator("#groups button").nth(3).click()
+    expect(page.locator("#group h3")).to_contain_text("step 27")
+    page.reload()
+    assert (settled(page), page.input_value("#signal")) == (before, "unequal")
+    assert {control: page.input_value(control) for control in wanted} == wanted
+    assert "step 27" in page.inner_text("#group h3")
+
+
+TOPS = """() => ["#group", "[aria-current=true]"].map((it) => document.querySelector(it).getBoundingClientRect().top)"""
+PLACE = """() => ({
+    rollout: document.querySelector(".rollout").scrollTop,
+    group: document.querySelector("#group h3").textContent,
+    open: [...document.querySelectorAll("details")].map((each) => each.open),
+    typing: [document.activeElement.id, document.activeElement.value, document.activeElement.selectionStart],
+    filters: location.hash,
+})"""
+
+
+def test_a_live_report_follows_its_run_and_keeps_the_readers_place(page, tmp_path):
+    traces, live = TraceWriter(tmp_path / "traces"), LiveWriter(tmp_path)
+
+    def train(steps, **context):
+        for step in steps:
+            write_group(traces, [0.0, 1.0], step=step, calls=[Call("read", {}, "line\n" * 200)], **context)
+
+    def refresh(episodes, is_live=True):
+        live.refresh(is_live)
+        expect(page.locator("#totals")).to_contain_text(f"{episodes} episodes", timeout=60_000)
+        settled(page)
+
+    write_page(tmp_path, [], 0, is_live=True)
+    assert show(page, tmp_path / "report.html") == "No groups"
+    assert "Live" in page.inner_text("#live")
+    train(range(30))
+    for number in range(7):
+        traces(played(fault=Fault("tool_error", f"error {number}"), phase="train", step=29, group="f"))
+    refresh(67)
+    page.click("text=Rarer messages")
+    page.select_option("#phase", "train")
+    page.locator("#text").press_sequentially("lin")
+    settled(page)
+    page.locator("#groups button").nth(20).click()
+    expect(page.locator("#group h3")).to_contain_text("step 10")
+    page.click("summary:text('Prompt')")
+    page.focus("#text")
+    page.evaluate("scrollTo(0, document.body.scrollHeight - innerHeight - 60)")
+    page.evaluate("document.querySelector('.rollout').scrollTop = 300; window.isTheSamePage = true")
+    place, tops = page.evaluate(PLACE), pytest.approx(page.evaluate(TOPS), abs=1.5)  # Scrolling is by whole pixels.
+    assert (place["rollout"], place["open"], place["typing"]) == (300, [True, False], ["text", "lin", 3])
+    train(range(30, 35))
+    train([34], world="Another")  # It adds a section above the reader, and comes first in the filter of worlds.
+    refresh(79)
+    assert (page.evaluate(PLACE), page.evaluate(TOPS)) == (place, tops) and settled(page).endswith("of 36 groups")
+    train([35])
+    refresh(81, is_live=False)
+    assert (page.evaluate(PLACE), page.evaluate(TOPS)) == (place, tops) and page.evaluate("window.isTheSamePage")
+    assert (page.locator("#live, iframe").count(), page.evaluate("isLive()")) == (0, False)

@@ -127,7 +127,7 @@ def test_the_report_of_a_stopped_run_shows_its_steps(release, name, project):
     folder = project / "runs" / name
     before = load(folder / "summary.json")["before"]
     first = next(log for log in state_at(folder, CHECKPOINT)["log_history"] if "loss" in log)
-    for row, figures in (("eval, step 0 2", before), ("train, step 0 4", first)):
+    for row, figures in (("eval, step 0 2", before), ("train, step 1 4", first)):
         assert re.search(rf"{row} {figures['solve_rate']:.1%} \S+ to \S+ {figures['reward']:.3f} ", text)
     assert ("Where a training step's time went" in text) == (release == SECOND)  # from steps.csv
 

@@ -1,31 +1,19 @@
 """Curves as inline SVG. No name from a trace is drawn: the page's own legend holds those."""
 
-import io
-import re
+import itertools
+from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import matplotlib
-import numpy
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
-
+from agentenv_trl.inspect.reports.svg import Plot, axis
 from agentenv_trl.inspect.reports.tables import Series
 from agentenv_trl.runs.stats import flat_share, grouped, is_flat, pass_rates, solvable_worlds, solved_share
 from agentenv_trl.runs.trace_reader import Trace, read_teacher_kl
 
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
-_GREY = "#858d9b"  # It reads on a light page and on a dark one.
 _MAX_POINTS = 120
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "font.size": 10,
-    "xtick.color": _GREY,
-    "ytick.color": _GREY,
-    "axes.formatter.useoffset": False,  # With an offset, the axis of rewards from 10,000 to 10,004 reads 0 to 4.
-    "axes.formatter.limits": (-5, 9),
-}
 
 Measure = Callable[[list[Trace]], float | None]
 
@@ -59,14 +47,13 @@ def _seconds(trace: Trace) -> float:
 
 
 def charts(series: Sequence[Series]) -> list[Chart]:
-    with matplotlib.rc_context(_STYLE):
-        if any(trace.step is not None for each in series for trace in each.traces):
-            bins = [(_binned(each.phase("train")), _binned(each.phase("eval"))) for each in series]
-            has_solves = solvable_worlds(trace for each in series for trace in each.traces)
-            curves = [curve for curve in _CURVES if has_solves or solved_share not in curve]
-            curves += _teachers_curve(series)
-            return [Chart(title, _curve(bins, measure, is_share), True) for title, measure, is_share in curves]
-        return list(_histograms(series))
+    if any(trace.step is not None for each in series for trace in each.traces):
+        bins = [(_binned(each.phase("train")), _binned(each.phase("eval"))) for each in series]
+        has_solves = solvable_worlds(trace for each in series for trace in each.traces)
+        curves = [curve for curve in _CURVES if has_solves or solved_share not in curve]
+        curves += _teachers_curve(series)
+        return [Chart(title, _curve(bins, measure, is_share), True) for title, measure, is_share in curves]
+    return list(_histograms(series))
 
 
 def _teachers_curve(series: Sequence[Series]) -> Iterator[tuple[str, Measure, bool]]:
@@ -87,7 +74,7 @@ def _teachers_curve(series: Sequence[Series]) -> Iterator[tuple[str, Measure, bo
 
 def _binned(traces: list[Trace]) -> dict[float, list[Trace]]:
     """Episodes by step. In a long run, neighbouring steps share a point."""
-    by_step = grouped((trace for trace in traces if trace.step is not None), lambda trace: trace.step or 0)
+    by_step = grouped((trace for trace in traces if trace.step is not None), lambda trace: trace.step_number or 0)
     steps = sorted(by_step)
     width = max(1, -(-len(steps) // _MAX_POINTS))
     spans = [steps[start : start + width] for start in range(0, len(steps), width)]
@@ -95,60 +82,52 @@ def _binned(traces: list[Trace]) -> dict[float, list[Trace]]:
 
 
 def _curve(bins: Sequence[tuple[dict[float, list[Trace]], ...]], measure: Measure, is_share: bool) -> str:
-    figure, axes = _figure("step")
-    for index, (train, evaluation) in enumerate(bins):
-        colour = COLOURS[index % len(COLOURS)]
-        line = {"linewidth": 1.6, "marker": "." if len(train) < 20 else ""}
-        dots = {"linestyle": "", "marker": "D", "markersize": 6, "markeredgecolor": "white", "zorder": 3}
-        for by_step, look in ((train, line), (evaluation, dots)):
-            points = {step: value for step, traces in by_step.items() if (value := measure(traces)) is not None}
-            axes.plot(list(points), list(points.values()), color=colour, **look)
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    if is_share:
-        top = min(1, max(0.05, axes.dataLim.y1))
-        axes.set_ylim(-0.04 * top, 1.06 * top)
-        axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    return _svg(figure)
+    def points(by_step: dict[float, list[Trace]]) -> dict[float, float]:
+        return {step: value for step, traces in by_step.items() if (value := measure(traces)) is not None}
+
+    curves = [(points(train), points(evaluation)) for train, evaluation in bins]
+    steps = [step for both in bins for by_step in both for step in by_step]
+    values = [value for both in curves for curve in both for value in curve.values()]
+    y = axis([0, 0.05, *values], label="{:z.0%}".format) if is_share else axis(values)
+    plot = Plot(axis(steps, whole=True), y, "step")
+    for (train, evaluation), colour in zip(curves, itertools.cycle(COLOURS)):
+        plot.line(train, colour)
+        plot.diamonds(evaluation, colour)
+    return plot.svg()
 
 
 def _histograms(series: Sequence[Series]) -> Iterator[Chart]:
     scored = [[trace for trace in each.traces if trace.fault is None] for each in series]
-    rewards = [[trace.reward for trace in traces] for traces in scored]
+    rewards = [[trace.reward or 0 for trace in traces] for traces in scored]
     rates = [list(pass_rates(traces).values()) for traces in scored]
     calls = [[len(trace.timings) for trace in traces] for traces in scored]
     most = max((count for its in calls for count in its), default=0)
-    for title, label, values, bins in (
-        ("Episodes by reward", "reward", rewards, _edges([reward or 0 for its in rewards for reward in its] or [0])),
+    width = most // 40 + 1
+    for title, label, values, edges in (
+        ("Episodes by reward", "reward", rewards, _edges([reward for its in rewards for reward in its] or [0])),
         ("Tasks by pass rate", "pass rate", rates, [(edge - 0.5) / 10 for edge in range(12)]),
-        ("Episodes by length", "calls", calls, [edge - 0.5 for edge in range(most + 2)] if most < 40 else 20),
+        ("Episodes by length", "calls", calls, [edge - 0.5 for edge in range(0, most + width + 1, width)]),
     ):
         if any(values):
-            figure, axes = _figure(label)
-            colours = [COLOURS[index % len(COLOURS)] for index in range(len(series))]
-            axes.hist(values, bins=bins, color=colours, rwidth=0.88, zorder=2)
-            axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
-            yield Chart(title, _svg(figure), False)
+            yield Chart(title, _histogram(values, edges, label), False)
+
+
+def _histogram(values: Sequence[Sequence[float]], edges: list[float], label: str) -> str:
+    """In each bin, the bars of the series stand side by side."""
+    counts = [Counter(bisect(edges, value, 1, len(edges) - 1) - 1 for value in its) for its in values]
+    heights = [0, *(count for its in counts for count in its.values())]
+    plot = Plot(axis(edges, whole=label == "calls"), axis(heights, whole=True), label)
+    step = edges[1] - edges[0]
+    width = 0.88 * step / len(values)
+    for index, (its, colour) in enumerate(zip(counts, itertools.cycle(COLOURS))):
+        for place, count in its.items():
+            start = edges[place] + 0.06 * step + index * width
+            plot.bar(start, start + width, count, colour)
+    return plot.svg()
 
 
 def _edges(rewards: list[float]) -> list[float]:
-    """NumPy cannot split a range that is only a rounding error wide."""
+    """A range that is only a rounding error wide cannot be split."""
     margin = 0 if is_flat(rewards) is False else max(0.5, abs(rewards[0]) / 100)
-    return list(numpy.linspace(min(rewards) - margin, max(rewards) + margin, 21))
-
-
-def _figure(label: str) -> tuple[Any, Any]:
-    figure = Figure(figsize=(4.6, 2.6), layout="constrained")
-    axes = figure.add_subplot()
-    axes.spines[:].set_visible(False)
-    axes.tick_params(length=0)
-    axes.grid(axis="y", color=_GREY, alpha=0.25, linewidth=0.6)
-    axes.set_xlabel(label, color=_GREY)
-    axes.locator_params(nbins=5)
-    return figure, axes
-
-
-def _svg(figure: Any) -> str:
-    text = io.StringIO()
-    figure.savefig(text, format="svg", transparent=True)
-    return re.sub(r"(?s)^.*?(?=<svg)|<metadata>.*?</metadata>|<style.*?</style>", "", text.getvalue())
+    low, high = min(rewards) - margin, max(rewards) + margin
+    return [low + (high - low) * edge / 20 for edge in range(21)]

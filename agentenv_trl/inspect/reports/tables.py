@@ -8,7 +8,9 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
+from agentenv_trl.inspect.reports.errors import headline_of
 from agentenv_trl.runs.stats import Summary, grouped, solved_share, summarize
+from agentenv_trl.runs.summaries import TRACES
 from agentenv_trl.runs.trace_reader import Trace, read_step_seconds
 from agentenv_trl.runs.trace_writer import PHASES_OF_WAITING
 
@@ -23,6 +25,8 @@ ENDINGS = {
     "stopped": "Scored while still open",
 }
 _WAITS = {"queue": "Queue for a reset", "reset": "Reset", "tools": "Tools", "score": "Score"}
+_MAX_ERRORS = 100
+MAX_TOOL_NAME = 60
 _STEP_PHASES = ("Generation", "Waiting for worlds", "Learning")
 
 
@@ -31,6 +35,8 @@ class Series:
     """One world in one folder of traces."""
 
     name: str
+    world: str
+    run: str
     traces: list[Trace]
 
     def phase(self, name: str) -> list[Trace]:
@@ -42,29 +48,42 @@ class Period:
     label: str
     phase: str
     summary: Summary
+    filters: dict[str, Any]
+    """Those that list its episodes."""
 
 
 def split_series(traces: Sequence[Trace], root: Path) -> list[Series]:
     """Runs are never averaged together, whether they are in different folders or in one."""
-    folders = {path: os.path.relpath(path.parent, root) for path in {trace.path for trace in traces}}
+    folders = _folder_names({trace.path for trace in traces}, root)
     several = len(set(folders.values())) > 1
-    rerun = {(trace.path.parent, trace.world) for trace in traces if trace.run_number > 1}
+    rerun = {(folders[trace.path], trace.world) for trace in traces if trace.run_number > 1}
+    rerun_folders = {folder for folder, _ in rerun}
+    series = []
+    by_run = grouped(traces, lambda trace: (folders[trace.path], trace.world, trace.run_number))
+    for (folder, world, number), its in by_run.items():
+        where, run = [folder] * several, [f"run {number}"]
+        told_apart = ", ".join(where + run * ((folder, world) in rerun))
+        name = f"{world} ({told_apart})" if told_apart else world
+        series.append(Series(name, world, ", ".join(where + run * (folder in rerun_folders)), its))
+    return sorted(series, key=lambda each: each.name)
 
-    def name_of(trace: Trace) -> str:
-        where = [folders[trace.path]] if several else []
-        where += [f"run {trace.run_number}"] if rerun and (trace.path.parent, trace.world) in rerun else []
-        return f"{trace.world} ({', '.join(where)})" if where else trace.world
 
-    by_name = grouped(traces, name_of)
-    return [Series(name, by_name[name]) for name in sorted(by_name)]
+def _folder_names(files: set[Path], root: Path) -> dict[Path, str]:
+    """The traces in `base/traces` are called `base`, unless that folder has traces too."""
+    folders = {file.parent for file in files}
+    runs = {each: each.parent for each in folders - {root} if each.name == TRACES and each.parent not in folders}
+    return {file: os.path.relpath(runs.get(file.parent, file.parent), root) for file in files}
 
 
 def tables(series: Sequence[Series]) -> dict[str, Any]:
     traces = [trace for each in series for trace in each.traces]
+    with_steps = {trace.phase for trace in traces if trace.step is not None}
+    stepless = {trace.phase for trace in traces if trace.step is None}
     return {
         "episodes": len(traces),
         "unscored": sum(trace.fault is not None for trace in traces),
         "phases": Counter(trace.phase for trace in traces),
+        "partly_stepless": [f"{phase}, no step" for phase in sorted(with_steps & stepless)],
         "steps": len({trace.step for trace in traces if trace.phase == "train"}),
         "results": [_result(each) for each in series],
         "outcomes": _outcomes(traces),
@@ -92,14 +111,16 @@ def _result(series: Series) -> dict[str, Any]:
 def _periods(series: Series) -> Iterator[Period]:
     """The start and the end of training and of its evaluations, then whatever has no step."""
     for phase, traces in grouped(series.traces, lambda trace: trace.phase).items():
-        steps = sorted({trace.step for trace in traces if trace.step is not None})
+        steps = sorted({trace.step_number for trace in traces if trace.step_number is not None})
         width = max(1, len(steps) // 10) if phase == "train" else 1
         for first, last in dict.fromkeys([(steps[0], steps[width - 1]), (steps[-width], steps[-1])] if steps else []):
-            within = [trace for trace in traces if trace.step is not None and first <= trace.step <= last]
+            within = [trace for trace in traces if trace.step_number is not None and first <= trace.step_number <= last]
             label = f"step {first}" if first == last else f"steps {first} to {last}"
-            yield Period(f"{phase}, {label}", phase, summarize(within))
+            filters = {"series": series.name, "phase": phase, "from": first, "to": last}
+            yield Period(f"{phase}, {label}", phase, summarize(within), filters)
         if stepless := [trace for trace in traces if trace.step is None]:
-            yield Period(phase, f"{phase} alone", summarize(stepless))
+            filters = {"series": series.name, "phase": f"{phase}, no step" if steps else phase}
+            yield Period(phase, f"{phase} alone", summarize(stepless), filters)
 
 
 def outcome_of(trace: Trace) -> str:
@@ -113,6 +134,7 @@ def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     rows = []
     for outcome, its in grouped(traces, outcome_of).items():
         scored = its[0].fault is None
+        errors = Counter(filter(None, map(headline_of, its))).most_common()
         rows.append(
             {
                 "key": outcome,
@@ -122,7 +144,8 @@ def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
                 "share": len(its) / len(traces),
                 "solved": solved_share(its),
                 "reward": fmean(trace.reward or 0 for trace in its) if scored else None,
-                "example": "" if scored else its[0].transcript().fault_message[:200],
+                "errors": errors[:_MAX_ERRORS],
+                "other_errors": sum(count for _, count in errors[_MAX_ERRORS:]),
             }
         )
     return sorted(rows, key=lambda row: (not row["scored"], -row["count"]))
@@ -136,7 +159,7 @@ def _step_times(traces: Sequence[Trace]) -> list[dict[str, Any]]:
 
 
 def _shares(seconds: Mapping[str, Sequence[float]]) -> list[dict[str, Any]]:
-    rows = [{"label": label, **_spread(its)} for label, its in seconds.items()]
+    rows = [{"label": label, **_spread(its)} for label, its in seconds.items() if its]
     total = sum(row["total"] for row in rows)
     return [{**row, "share": row["total"] / total if total else 0} for row in rows]
 
@@ -150,7 +173,7 @@ def _tools(series: Sequence[Series]) -> list[dict[str, Any]]:
         for name, timings in by_name.items():
             _, seconds, mistakes = zip(*timings, strict=True)
             counts = {"mistakes": fmean(mistakes), "faults": faults[name]}
-            rows.append({"world": each.name, "label": name[:60], **counts, **_spread(seconds)})
+            rows.append({"world": each.name, "label": name[:MAX_TOOL_NAME], **counts, **_spread(seconds)})
     return sorted(rows, key=lambda row: -row["total"])
 
 
