@@ -1,28 +1,21 @@
-"""Loading the model that a run trains, and its supervised warm start."""
+"""Loads and saves the model that a run trains."""
 
 import contextlib
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file, has_file
-from trl import SFTConfig, SFTTrainer
 
 from agentenv_trl.chat.models import base_model, is_text_only, load_config_and_tokenizer, load_model
 from agentenv_trl.chat.templates import ensure_tool_template
-from agentenv_trl.chat.vision import Vision
-from agentenv_trl.recipe.options import CHECKPOINTING, Options
-from agentenv_trl.recipe.progress import quieten
-from agentenv_trl.recipe.ranks import placed, saving_whole, sharding_of
+from agentenv_trl.recipe.options import Options
+from agentenv_trl.recipe.ranks import saving_whole
 from agentenv_trl.recipe.trainable import add_adapter, freeze_towers, weights_dtype
 from agentenv_trl.runs.summaries import write_json
-from agentenv_trl.trl.warm_start import IMAGES
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -78,47 +71,3 @@ def copy_processor(origin: str, folder: Path) -> bool:
         if not (folder / name).exists() and has_file(origin, name):
             shutil.copyfile(cached_file(origin, name), folder / name)
     return any((folder / name).exists() for name in _PROCESSOR_FILES)
-
-
-def _collate_with_images(collate: Any, vision: Vision, rows: list[dict[str, Any]]) -> Any:
-    batch = collate(rows)
-    return batch | vision.inputs(batch["input_ids"], [row[IMAGES] for row in rows])
-
-
-def supervise(load: Callable[[], tuple[Any, Any]], dataset: Any, options: Options, config: Any, save_to: Path) -> float:
-    """Train the model and tokenizer that `load` gives on `dataset`, save to `save_to`, and return the last loss."""
-    from agentenv_trl.trl.supervised import WarmStartTrainer  # This imports vLLM, so it comes late.
-
-    with tempfile.TemporaryDirectory() as unused:
-        shared = ("seed", "use_cpu", "bf16", "fp16", CHECKPOINTING, "pad_to_multiple_of", "disable_tqdm")
-        arguments = SFTConfig(
-            output_dir=unused,
-            max_steps=options.warm_start_steps,
-            per_device_train_batch_size=options.warm_start_batch_size,
-            learning_rate=options.warm_start_learning_rate,
-            warmup_steps=options.warm_start_steps // 20,
-            logging_steps=max(1, options.warm_start_steps // 8),
-            max_length=None,
-            save_strategy="no",
-            **{name: getattr(config, name) for name in shared},
-            **sharding_of(config),
-        )
-        has_images = IMAGES in dataset.column_names
-        arguments.remove_unused_columns = not has_images
-        kind = WarmStartTrainer if options.fast_learning and not has_images else SFTTrainer
-        model, tokenizer = load()  # ZeRO-3 shards it by the settings that were made last.
-        trainer = kind(model, placed(arguments), train_dataset=dataset, processing_class=tokenizer)
-        if has_images:
-            trainer.data_collator = partial(
-                _collate_with_images, trainer.data_collator, Vision(tokenizer, model.config)
-            )
-        quieten(trainer)
-        trainer.train()
-    # The folder appears whole or not at all, since a later run takes it for a finished warm start.
-    draft = save_to.with_name(f"{save_to.name}.tmp")
-    save_policy(trainer, draft)
-    if trainer.args.should_save:
-        draft.replace(save_to)
-    trainer.accelerator.wait_for_everyone()
-    trainer.accelerator.free_memory()  # DeepSpeed's engine would otherwise keep the model.
-    return float([entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1])

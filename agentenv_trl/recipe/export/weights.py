@@ -4,17 +4,15 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from agentenv_trl.chat.models import base_model
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.recipe.checkpoints import checkpoint_to_resume
 from agentenv_trl.recipe.options import SCRATCH
 from agentenv_trl.runs.as_trained import run_of
 from agentenv_trl.runs.identity import weights_digest
 from agentenv_trl.runs.summaries import identity_in, read_summary
-from agentenv_trl.trl.checkpoints import step_of
+from agentenv_trl.trl.checkpoints import damage_to, last_whole_checkpoint, step_of
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -56,11 +54,14 @@ def find_weights(given: str | os.PathLike[str]) -> Weights:
     folder, summary, warm_start = Path(given).resolve(), read_summary(run), run / "warm_start"
     if folder == warm_start:
         return Weights(folder, 0, run, summary)
-    wanted = SimpleNamespace(output_dir=str(run), resume_from_checkpoint="last" if folder == run else str(folder))
-    checkpoint = checkpoint_to_resume(wanted, print)
+    if folder != run:
+        if damage := damage_to(folder):
+            raise SetupError(f"{folder} cannot be exported: {damage}. Name the run's folder for its latest weights.")
+        return Weights(folder, step_of(folder), run, summary)
+    checkpoint = last_whole_checkpoint(run, print)
     step = step_of(checkpoint) if checkpoint else 0
     # A run that was made longer and then stopped still holds its earlier result, but no longer that result's figures.
-    if folder == run and "steps" in summary and ("after" in summary or summary["steps"] >= step):
+    if "steps" in summary and ("after" in summary or summary["steps"] >= step):
         return Weights(run, summary["steps"], run, summary)
     if not (checkpoint or warm_start.is_dir()):
         raise SetupError(f"The run in {os.fspath(given)} has saved no weights yet. Give its `train` command again.")

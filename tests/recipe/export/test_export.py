@@ -161,6 +161,8 @@ def test_a_stopped_run_gives_its_last_checkpoint_and_claims_no_figures(earlier_e
 def test_a_torn_checkpoint_is_passed_over_and_at_last_the_warm_start_is_left(run, tmp_path):
     stop(run)
     (run / "checkpoint-2/adapter_model.safetensors").write_bytes(b"torn")
+    with pytest.raises(SetupError, match="safetensors is cut short"):
+        export_run(run / "checkpoint-2", tmp_path / "2")
     assert has_weights_of(export_run(run, tmp_path / "1", dtype="float32"), run / "checkpoint-1")
     shutil.rmtree(run / "checkpoint-1")
     assert has_weights_of(export_run(run, tmp_path / "0", dtype="float32"), run / "warm_start")
