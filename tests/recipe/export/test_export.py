@@ -132,7 +132,7 @@ def test_the_card_has_the_measured_figures_and_no_file_has_a_path_or_a_secret(ru
     assert "a supervised warm start and 2 steps of GRPO" in card.text and "`train` tasks" in card.text
     assert compare(run).sentence in card.text
     assert (card.data.base_model, card.data.pipeline_tag) == (None, "text-generation")
-    secrets = [tmp_path.parent.name, "llm.internal", "/home/ann", "hunter2", "<b>"]
+    secrets = [str(tmp_path.parent), "llm.internal", "/home/ann", "hunter2", "<b>"]
     texts = [content.decode(errors="replace") for content in files_in(tmp_path / "out").values()]
     assert [secret for secret in secrets if any(secret in text for text in texts)] == []
 

@@ -37,7 +37,8 @@ def agentenv_trl(line):
     """The exit code, and what was printed."""
     program, *words = shlex.split(line)
     assert program == "agentenv-trl"
-    with contextlib.redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as ended:
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed), pytest.raises(SystemExit) as ended:
         main(words)
     return ended.value.code, printed.getvalue()
 
@@ -92,8 +93,7 @@ def guide(tmp_path_factory):
 
 def test_ctrl_c_saves_a_step_and_the_same_command_goes_on_from_it(guide):
     assert (guide.stopped[0], guide.finished[0]) == (128 + signal.SIGINT, 0)
-    saved = re.search(r"Step ([23]) is saved", guide.stopped[1])[1]
-    assert f"resuming from outputs/train/checkpoint-{saved}" in guide.finished[1]
+    assert "Step 2 is saved" in guide.stopped[1] and "resuming from outputs/train/checkpoint-2" in guide.finished[1]
     assert "a supervised warm start and 4 steps of GRPO" in Path("wordle-model/README.md").read_text("utf-8")
 
 
