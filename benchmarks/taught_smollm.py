@@ -1,17 +1,19 @@
-"""SmolLM2-135M with a teacher, in one command: on the inventory, and on a table with a search tool.
+"""SmolLM2-135M with a teacher, in one command: on the inventory, a table with a search tool, and Harbor tasks.
 
 Each teacher is SmolLM2-135M with an adapter that was fitted to an expert's games on the training tasks. It is made
 once, and its time is given apart. The student's time is that of its whole command, with the teacher's games and the
 evaluations. Both use bf16 where the CPU has instructions for it.
 
-    python -m benchmarks.taught_smollm [inventory] [table]
+    python -m benchmarks.taught_smollm [inventory] [table] [harbor]
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,6 +26,7 @@ from benchmarks import directory
 from benchmarks.figures import report
 from benchmarks.learning_step import apart
 from benchmarks.smollm import FOLDER, HAS_BF16, MODEL
+from tests.support import images
 
 ROOT = Path(__file__).parents[1]
 INVENTORY_FLAGS = "--teacher_games 256 --warm_start_steps 80 --max_steps 10 --base_games 0"
@@ -31,21 +34,28 @@ TABLE_FLAGS = (
     "-o tools=benchmarks/directory.py:search -o reward=exact --teacher_games 96 --warm_start_batch_size 4 "
     "--warm_start_steps 24 --base_games 100 --eval_games 100 --per_device_eval_batch_size 50 --max_completion_length 96"
 )
+HARBOR_FLAGS = (
+    "--teacher_games 180 --warm_start_batch_size 4 --warm_start_steps 60 --base_games 60 --eval_games 120 "
+    "--per_device_eval_batch_size 60 --max_completion_length 128 --per_device_train_batch_size 32 "
+    "--gradient_accumulation_steps 1 --num_generations 8 --learning_rate 2e-4 --max_steps 10"
+)
 
 
-def fit_teacher(world, folder, steps):
+def fit_teacher(open_env, folder, steps):
     settings = {"warm_start_steps": steps, "warm_start_batch_size": 4, "bf16": HAS_BF16}
     options, config = configure("teacher", model_name_or_path=MODEL, output_dir=str(folder), **settings)
-    with AgentEnv.local(world, offer_end_turn=False) as env, Run(env, options, config) as run:
+    with open_env() as env, Run(env, options, config) as run:
         run.warm_start()
 
 
-def teacher_for(world, steps):
-    folder = FOLDER.with_name(f"{world.__name__.lower()}_teacher")
+def teacher_for(name, open_env, steps):
+    folder = FOLDER.with_name(f"{name}_teacher")
     if not (folder / "warm_start").exists():
         started = time.perf_counter()
-        apart(fit_teacher, world, folder, steps)
-        print(f"The teacher was fitted to {4 * steps} games in {time.perf_counter() - started:.0f} s.", flush=True)
+        apart(fit_teacher, open_env, folder, steps)
+        print(
+            f"The teacher was fitted in {steps} steps of 4 games, in {time.perf_counter() - started:.0f} s.", flush=True
+        )
     return folder / "warm_start"
 
 
@@ -61,9 +71,16 @@ def solve_rate(evaluation):
     return Estimate(evaluation["solve_rate"], *evaluation["intervals"]["solve_rate"])
 
 
+def gains(name, seconds, summary):
+    """If the two intervals are apart, that of their difference excludes 0."""
+    base, after = solve_rate(summary["base"]), solve_rate(summary["after"])
+    return report(f"{name}: after {seconds:.0f} s", f"{after:.2f}", f"above {base.high:.2f}", after.low > base.high)
+
+
 def inventory(folder):
     command = ["recipes/grpo_inventory.py", *INVENTORY_FLAGS.split()]
-    seconds, summary = train(command, teacher_for(Inventory, 170), folder)
+    teacher = teacher_for("inventory", partial(AgentEnv.local, Inventory, offer_end_turn=False), 170)
+    seconds, summary = train(command, teacher, folder)
     overall, harder = (summary["after"][name] for name in ("solve_rate", "world/solved_with_two_look_ups"))
     return [
         report("inventory: the whole command", f"{seconds:.0f} s", "<= 3600 s", seconds <= 3600),
@@ -75,18 +92,27 @@ def inventory(folder):
 def table(folder):
     (path := folder.with_suffix(".jsonl")).write_text("".join(json.dumps(row) + "\n" for row in directory.ROWS))
     command = ["-m", "agentenv_trl", "train", path, *TABLE_FLAGS.split()]
-    seconds, summary = train(command, teacher_for(directory.Directory, 30), folder)
-    base, after = solve_rate(summary["base"]), solve_rate(summary["after"])
-    # If the two intervals are apart, that of their difference excludes 0.
+    teacher = teacher_for("directory", partial(AgentEnv.local, directory.Directory, offer_end_turn=False), 30)
+    seconds, summary = train(command, teacher, folder)
+    base = solve_rate(summary["base"])
     return [
         report("table: the model as it comes", f"{base:.2f}", "0", not base.value),
-        report(f"table: after {seconds:.0f} s", f"{after:.2f}", f"above {base.high:.2f}", after.low > base.high),
+        gains("table", seconds, summary),
     ]
+
+
+def harbor(folder):
+    """The tasks start from an image that is made here, so no registry is needed."""
+    os.environ.update(images.make_store(folder.with_name("images"))[1])
+    tasks, sizes = folder.with_name("tasks"), ["--variants", "24"]
+    subprocess.run([sys.executable, ROOT / "recipes/harbor_tasks.py", tasks, *sizes, "--base", images.BASE], check=True)
+    command = ["recipes/grpo_harbor.py", *sizes, "--base_image", images.BASE, *HARBOR_FLAGS.split()]
+    return [gains("harbor", *train(command, teacher_for("harbor", partial(AgentEnv.harbor, tasks), 90), folder))]
 
 
 def main(*names):
     print(f"{torch.get_num_threads()} threads, {'bf16' if HAS_BF16 else 'float32'}", flush=True)
-    parts = [part for part in (inventory, table) if not names or part.__name__ in names]
+    parts = [part for part in (inventory, table, harbor) if not names or part.__name__ in names]
     with tempfile.TemporaryDirectory() as scratch:
         met = [all(part(Path(scratch, part.__name__))) for part in parts]
     return all(met)

@@ -34,7 +34,7 @@ def tag(name: str) -> None:
 
 
 @functools.cache  # Each module that imports the fixture gets its own copy of it.
-def _make_store(folder: Path) -> tuple[Path, dict[str, str]]:
+def make_store(folder: Path) -> tuple[Path, dict[str, str]]:
     root = make_root(folder / "root")
     storage = f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n'
     (folder / "storage.conf").write_text(f'{storage}rootless_storage_path = "{folder}/store"\n')
@@ -52,7 +52,7 @@ def _make_store(folder: Path) -> tuple[Path, dict[str, str]]:
 @pytest.fixture(scope="session")
 def base_image(tmp_path_factory):
     """The unpacked root. Podman knows it as `BASE`, in a temporary store, and the cache is temporary too."""
-    root, variables = _make_store(tmp_path_factory.getbasetemp() / "images")
+    root, variables = make_store(tmp_path_factory.getbasetemp() / "images")
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(name, value)
