@@ -1,8 +1,9 @@
 """The Wordle demonstration with a teacher, beside GRPO alone: rollouts and seconds until a solve rate of 0.85.
 
 Both start from the demonstration's warm start, and the teacher is its finished policy. Each tries the same learning
-rates and sizes of a step on one seed, and its best setting then runs on three others. The solve rate is that of 512
-games, played whenever the rollouts have grown by a quarter. Those games are not timed.
+rates, sizes of a step and sizes of a group on one seed, and its best setting then runs on three others. The teacher
+is tuned twice: beside the world's reward, as by default, and alone. The solve rate is that of 512 games, played
+whenever the rollouts have grown by a quarter. Those games are not timed.
 """
 
 import contextlib
@@ -25,8 +26,8 @@ from benchmarks.figures import report
 
 GOAL, GAMES, MOST_ROLLOUTS = 0.85, 512, 4800
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-SETTINGS = list(itertools.product((1e-3, 5e-4, 2e-3), (64, 16)))
-"""Learning rates, and rollouts in a step."""
+SETTINGS = list(itertools.product((1e-3, 5e-4, 2e-3), (64, 16), (8, 2)))
+"""Learning rates, rollouts in a step, and rollouts in a group."""
 QUIET = {"model_name_or_path": "scratch", "disable_tqdm": True, "save_strategy": "no"}
 
 
@@ -54,10 +55,10 @@ class UntilTheGoal(TrainerCallback):
             self.cost, control.should_training_stop = Cost(self._judged_at, self._seconds), True
 
 
-def cost_of(env, folder, teacher, setting, seed, most_rollouts=MOST_ROLLOUTS):
-    learning_rate, size = setting
+def cost_of(env, folder, teaching, setting, seed, most_rollouts=MOST_ROLLOUTS):
+    learning_rate, size, group = setting
     schedule = {"learning_rate": learning_rate, "lr_scheduler_type": "constant", "max_steps": MOST_ROLLOUTS // size}
-    sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": 256}
+    sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": 256, "num_generations": group}
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
         trainer = AgentGRPOTrainer(
             str(folder / "warm_start"),
@@ -65,21 +66,21 @@ def cost_of(env, folder, teacher, setting, seed, most_rollouts=MOST_ROLLOUTS):
             train_dataset=env.dataset.repeat(8),
             eval_dataset=evaluation_rows(env, GAMES),
             environment_factory=env.factory,
-            teacher=teacher,
+            **teaching,
         )
         trainer.add_callback(watch := UntilTheGoal(most_rollouts))
         trainer.train()
     return watch.cost
 
 
-def tuned_cost(name, env, folder, teacher):
+def tuned_cost(name, env, folder, **teaching):
     tried = {}
     for setting in SETTINGS:  # A setting is given up once it has taken more rollouts than the best.
         most = min([MOST_ROLLOUTS, *(cost.rollouts for cost in tried.values())])
-        tried[setting] = cost_of(env, folder, teacher, setting, TUNING_SEED, most)
+        tried[setting] = cost_of(env, folder, teaching, setting, TUNING_SEED, most)
         print(f"{name}, tuning {setting}: {tried[setting].rollouts} rollouts", flush=True)
     best = min(tried, key=tried.get)
-    costs = [cost_of(env, folder, teacher, best, seed) for seed in SEEDS]
+    costs = [cost_of(env, folder, teaching, best, seed) for seed in SEEDS]
     print(f"{name}, {best}: " + ", ".join(f"{each.rollouts} in {each.seconds:.1f} s" for each in costs), flush=True)
     return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
@@ -101,15 +102,14 @@ def main():
             after = run.evaluate("after")["solve_rate"]
         print(f"The student solves {before:.2f}.")
         print(f"The teacher solves {after:.2f}, and took {rollouts:,} rollouts and {seconds:.0f} s.")
-        ours, alone = tuned_cost("with the teacher", env, folder, name), tuned_cost("GRPO alone", env, folder, None)
+        alone = tuned_cost("GRPO alone", env, folder)
+        ways = {"distillation with GRPO": 1.0, "distillation alone": 0.0}
+        costs = {way: tuned_cost(way, env, folder, teacher=name, world_weight=weight) for way, weight in ways.items()}
     met = []
-    for measure, mine, theirs, target in zip(Cost._fields, ours, alone, (0.2, 0.33), strict=True):
-        figure = f"{mine:.4g} beside {theirs:.4g} = {mine / theirs:.2f}"
-        met.append(
-            report(
-                f"{measure} until {GOAL}, with a teacher to without", figure, f"<= {target}", mine / theirs <= target
-            )
-        )
+    for way, cost in costs.items():
+        for measure, mine, theirs, target in zip(Cost._fields, cost, alone, (0.2, 0.33), strict=True):
+            figure = f"{mine:.4g} beside {theirs:.4g} = {mine / theirs:.2f}"
+            met.append(report(f"{way}: {measure} until {GOAL}", figure, f"<= {target}", mine / theirs <= target))
     return all(met)
 
 
