@@ -1,5 +1,6 @@
 """Sandboxes with an image, which is built from this machine's busybox."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -182,6 +183,20 @@ def test_what_the_model_left_at_the_verifiers_paths_does_not_count(box, tests, f
     for _ in range(2):
         assert box.verify("sh /tests/test.sh", **tests).files == {"reward.txt": b"0\n"}
     assert box.bash("cat /tests/test.sh").status == 1
+
+
+def test_the_tests_run_while_a_fork_of_the_trainer_still_holds_their_copy_open(box, tmp_path, monkeypatch):
+    (tmp_path / "given").mkdir()
+    (tmp_path / "given/test.sh").write_text("#!/bin/sh\necho ran")
+    copy = shutil.copytree
+    with contextlib.ExitStack() as held:
+
+        def copy_and_hold(source, target, **options):
+            held.enter_context(open(copy(source, target, **options) / "test.sh", "a"))
+
+        monkeypatch.setattr(shutil, "copytree", copy_and_hold)
+        script = "chmod +x /tests/test.sh; /tests/test.sh"
+        assert box.verify(script, files={"/tests": tmp_path / "given"}, results="/logs") == "ran"
 
 
 def test_a_process_that_was_left_can_neither_read_the_tests_nor_forge_the_reward(box, tests):

@@ -44,6 +44,10 @@ _PAID_FOR_NOTHING = (
     "%s: doing nothing earns %g on task %r, so that much of its reward is for no work. Mend its tests, or leave it "
     "out with `exclude`. `agentenv-trl check` names all such tasks."
 )
+_SOLUTION_FAILS = (
+    "%s: the solution of task %r fails its tests, so we cannot tell whether the task asks for one of their programs to "
+    "be replaced. If it does, no episode can win. Mend the solution, or leave the task out with `exclude`."
+)
 
 _Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: (given,) if isinstance(given, str) else given)]
 
@@ -161,6 +165,8 @@ class HarborWorld(SandboxWorld):
                     names |= world._replaced()
                     if not folder.has_solution or (world._run_tests().reward or 0) >= 1:
                         break
+            else:
+                logger.warning(_SOLUTION_FAILS, self._options.name, folder.id)
             known[folder.id] = names
         return known[folder.id]
 

@@ -123,7 +123,8 @@ class ImageRoot:
 
         place = cleared(path)
         if (original := program_at(IMAGE, path)) is not None:
-            os.chown(copy := shutil.copy(IMAGE + original, cleared(original)), *self._owner)
+            # With its old date, `make` sees that it is out of date.
+            os.chown(copy := shutil.copy2(IMAGE + original, cleared(original)), *self._owner)
             if place != copy:
                 os.symlink(original, place)
 
@@ -170,7 +171,7 @@ def _open_folder(path: str) -> int | None:
 
 def _link_layer(copy: str, but_for: Container[str]) -> None:
     """Copy the changes to the image as hard links, so that their size does not matter."""
-    pending = [""]
+    pending, dates = [""], {}
     while pending:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):  # A server has just removed it.
             facts = os.lstat(source := UPPER + (path := pending.pop()))
@@ -182,7 +183,10 @@ def _link_layer(copy: str, but_for: Container[str]) -> None:
                 os.setxattr(copy + path, _OPAQUE, os.getxattr(source, _OPAQUE))
             os.chown(copy + path, facts.st_uid, facts.st_gid)
             os.chmod(copy + path, stat.S_IMODE(facts.st_mode))
+            dates[copy + path] = facts.st_atime_ns, facts.st_mtime_ns
             pending += [] if path in but_for else [f"{path}/{name}" for name in os.listdir(source)]
+    for folder, times in dates.items():
+        os.utime(folder, ns=times)
 
 
 def _mount_overlay(uid: int, gid: int, home: str = LAYERS, lower: str = IMAGE, root: str = ROOT) -> None:

@@ -203,6 +203,8 @@ class InitProcess:
         private = {path: os.path.join(self._scratch, name) for path, name in (private or {}).items()}
         if self._root is not None:
             self._root.pin(private)
+            for folder in private.values():
+                _write_anew(folder)
             self._disk_used(list(private.values()))  # This gives them to the child.
         if snapshot is not None:
             snapshot["home"] = f"{LAYERS}/{os.urandom(4).hex()}"
@@ -388,6 +390,17 @@ class InitProcess:
             except OSError:  # What lies too deep to be measured counts as too much.
                 used += self._limits["disk"]
         return used
+
+
+def _write_anew(folder: str) -> None:
+    """Replace the trainer's files with copies, since Linux will not run a file that is open for writing.
+
+    A process that another of the trainer's threads has just forked may still hold one open. We have no other threads.
+    """
+    import shutil
+
+    os.rename(folder, given := f"{folder}.given")
+    shutil.copytree(given, folder, symlinks=True)
 
 
 def _children() -> dict[int, list[int]]:

@@ -125,7 +125,9 @@ def test_an_edit_that_the_solution_does_without_is_undone_and_named(tmp_path, ri
 
 
 @pytest.mark.parametrize(("works_at", "status", "reward", "runs"), [(1, 1, 1, 1), (2, 0, 1, 2), (9, 1, 0, 2)])
-def test_a_solution_runs_until_it_passes_but_at_most_twice(tmp_path, monkeypatch, works_at, status, reward, runs):
+def test_a_solution_runs_until_it_passes_but_at_most_twice(
+    tmp_path, monkeypatch, caplog, works_at, status, reward, runs
+):
     tries = []
 
     def commands(folder):
@@ -135,7 +137,15 @@ def test_a_solution_runs_until_it_passes_but_at_most_twice(tmp_path, monkeypatch
     monkeypatch.setattr("agentenv_trl.backends.harbor.world.solution_commands", commands)
     with AgentEnv.harbor(task(tmp_path, '[ "$(factor 1)" = secret ]', "true")) as env:
         assert [play(env, plant("/bin/factor")).reward for _ in range(2)] == [reward] * 2
-    assert len(tries) == runs
+    assert (len(tries), "fails its tests" in caplog.text) == (runs, reward == 0)
+
+
+def test_a_program_that_is_put_back_and_a_copied_folder_keep_their_dates(tmp_path):
+    older = "[ $(stat -Lc%Y /bin/factor) = $(cat date) -a $(stat -c%Y /usr/dated) -lt 1000000000 ]"
+    dates = "stat -Lc%Y /bin/factor > date; mkdir -p /usr/dated/inner; touch -d '2001-01-01 00:00' /usr/dated"
+    with AgentEnv.harbor(task(tmp_path, older, "true")) as env:
+        outcome = play(env, dates, plant("/bin/factor"))
+    assert (outcome.reward, "Put back" in outcome.reason) == (1, True)
 
 
 def test_new_programs_and_all_other_changes_count(tmp_path):
