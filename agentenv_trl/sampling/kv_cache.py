@@ -15,6 +15,7 @@ from torch.nn import functional
 from agentenv_trl.modeling.attention import AttentionOptions, attend, causal_mask, without_cudnn
 from agentenv_trl.modeling.mixing import Recur, TokenMixers, TokenMixing
 from agentenv_trl.modeling.recurrence import RecurrentState
+from agentenv_trl.modeling.trials import is_within_rounding, ordinary_tokens
 
 _GROWTH_TOKENS = 128
 _READ_TOKENS = 64
@@ -237,8 +238,8 @@ def _runs(chunks: Sequence[Chunk], device: torch.device) -> list[list[Chunk]]:
 
 def why_unsupported(model: Any) -> str | None:
     """Try the cache on a few tokens, beside a plain forward pass. This needs evaluation mode, with no gradients."""
-    ids = list(range(10, 22))
     try:
+        ids = ordinary_tokens(model, 12).tolist()
         cache = KVCache(model)
         cache.mixers.require_known_layers()
         if not cache.mixers.take_states:
@@ -249,5 +250,6 @@ def why_unsupported(model: Any) -> str | None:
         cache.mixers.require_same_windows(step.windows)
     except Exception as error:
         return f"the model cannot use our cache ({error})"
-    # Rounding in 16 bits moves the logits by about a hundredth.
-    return None if (ours.float() - plain).norm() <= 0.05 * plain.norm() else "the model's results differ with our cache"
+    # Logits share an offset that changes no probability, and that rounding moves a long way.
+    is_same = is_within_rounding(ours.float().log_softmax(-1), plain.log_softmax(-1))
+    return None if is_same else "the model's results differ with our cache"

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import random
 from unittest import mock
 
@@ -193,6 +194,16 @@ def test_a_draft_follows_boilerplate_and_stops_where_turns_differ():
 def test_a_model_that_the_cache_cannot_serve_is_found_out(kind, options, reason):
     with evaluation_mode(model := small(kind, **options)):
         assert reason in why_no_cache(model)
+
+
+def test_an_offset_of_all_logits_neither_refuses_the_cache_nor_hides_a_fault(monkeypatch):
+    model, offsets = small("qwen3"), itertools.count(1000, 500)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits + next(offsets))
+    with evaluation_mode(model):
+        assert why_no_cache(model) is None
+        offsets = itertools.repeat(1000)
+        monkeypatch.setattr(kv_cache, "attend", lambda query, *_: torch.zeros_like(query))
+        assert "results differ" in why_no_cache(model)
 
 
 def lockstep_notices(caplog, subclass=None, **options):

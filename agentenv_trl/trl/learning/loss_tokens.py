@@ -13,6 +13,7 @@ import torch
 
 from agentenv_trl.chat.models import evaluation_mode
 from agentenv_trl.modeling.mixing import TokenMixers
+from agentenv_trl.modeling.trials import is_within_rounding, ordinary_tokens
 from agentenv_trl.trl.adapter import TokenScores, score_targets
 from agentenv_trl.trl.distributed import is_sharded, on_any_rank
 from agentenv_trl.trl.learning.prefix_tree import PrefixTree
@@ -160,7 +161,8 @@ class LossTokenScorer:
             return reason or self._trial(model, partial(states, True), partial(states, False))
 
     def _trial(self, model: Any, ours: Callable[..., Any], plain: Callable[..., Any]) -> str | None:
-        input_ids = torch.arange(10, 34, device=self._accelerator.device).repeat(3, 1)
+        input_ids = ordinary_tokens(_language_model(self._accelerator, model), 24).repeat(3, 1)
+        input_ids = input_ids.to(self._accelerator.device)
         input_ids[1, 12:] += 20
         input_ids[2] = input_ids[2].flip(0)
         attention_mask = torch.ones_like(input_ids)
@@ -178,11 +180,9 @@ class LossTokenScorer:
                     mixers.require_same_windows(self._windows)
             except Exception as error:
                 return f"this model does not allow it ({error})"
-        is_exact = model.dtype == torch.float32 and self._accelerator.mixed_precision == "no"
-        is_exact = is_exact and not (input_ids.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32")
-        # Rounding alone gives 0.03 for SmolLM2 in bf16.
-        allowed = (1e-3 if is_exact else 0.1) * (expected - expected.mean()).norm()
-        return None if (found - expected).norm() <= allowed else "this model's results would differ from TRL's"
+        is_float32 = model.dtype == torch.float32 and self._accelerator.mixed_precision == "no"
+        is_same = is_within_rounding(found, expected, is_float32)
+        return None if is_same else "this model's results would differ from TRL's"
 
 
 def _language_model(accelerator: Any, model: Any) -> Any:
