@@ -18,7 +18,7 @@ from agentenv_trl.sampling.lockstep import LockstepSampler, RequestStopper
 from agentenv_trl.sampling.transformers import Distribution, TransformersSampler, why_no_cache
 from agentenv_trl.sampling.vllm import ColocatedSampler, ServerSampler
 from agentenv_trl.trl.adapter import GeneratedTurn, VLLMEngine, VLLMServer
-from agentenv_trl.trl.distributed import is_sharded, on_any_rank
+from agentenv_trl.trl.distributed import generates_together, is_sharded, on_any_rank
 from agentenv_trl.utils.attributes import replaced
 
 _DISTRIBUTION = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -134,9 +134,7 @@ class TRLSampler(LockstepSampler):
     def __init__(
         self, trainer: Any, generate_turn: Callable[..., GeneratedTurn], rollouts: int, group_size: int
     ) -> None:
-        split = trainer.use_vllm and trainer.args.vllm_tensor_parallel_size > 1
-        is_collective = _uses_server(trainer) or split or is_sharded(trainer)
-        super().__init__(self._generate_turns, on_any_rank if is_collective else None)
+        super().__init__(self._generate_turns, on_any_rank if generates_together(trainer) else None)
         self._trainer, self._generate_turn = trainer, generate_turn
         self._rollouts, self._group_size = rollouts, group_size
         self.gives_logprobs = trainer.use_vllm
