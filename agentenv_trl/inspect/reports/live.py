@@ -15,7 +15,7 @@ from agentenv_trl.inspect.reports.page import template, write_page
 from agentenv_trl.runs.trace_reader import TraceFollower, trace_files
 from agentenv_trl.runs.trace_writer import STEPS_FILE
 
-_SHARE_OF_A_CORE = 0.01
+_SHARE_OF_A_CORE = 0.006
 """After it has written a page, the writer rests for so long that writing takes this share of its time."""
 _SHORTEST_REST = 1.0
 _LIVE_BYTES = 400_000
