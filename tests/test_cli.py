@@ -111,7 +111,7 @@ def test_typed_arguments(text, required, expected):
 def test_eval_and_report(command, tmp_path):
     code, out, _ = command("eval wordle --policy expert --limit 3 --output run")
     assert code == 0
-    for text in ("12 rollouts of 3 tasks", "100.0%  43.9% to 100.0%", "pass@4", "equal groups"):
+    for text in ("12 rollouts of 3 tasks", "100.0%  33.0% to 100.0%", "pass@4", "equal groups"):
         assert text in out
     assert out.endswith(f"Report: {tmp_path / 'run' / 'report.html'}\n")
     assert command("report .")[:2] == (0, f"{tmp_path / 'report.html'}\n")

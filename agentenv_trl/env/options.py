@@ -42,7 +42,10 @@ def take_settings(options: dict[str, Any]) -> Settings:
 
 
 def checked_agent_options(kind: type[Model], keywords: dict[str, Any]) -> tuple[Model, Settings]:
-    settings = take_settings(keywords := {"max_turns": AGENT_MAX_TURNS} | keywords)
+    given = take_settings(keywords := dict(keywords))
+    # The default must not count as set, since only a limit that the user set goes over that of a model's run.
+    values = dict(given) | ({} if "max_turns" in given.model_fields_set else {"max_turns": AGENT_MAX_TURNS})
+    settings = Settings.model_construct(given.model_fields_set, **values)
     return checked_options(kind, keywords), settings
 
 

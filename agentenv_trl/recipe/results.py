@@ -11,6 +11,7 @@ from huggingface_hub import HfApi
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.recipe.hub import open_repository
+from agentenv_trl.runs.as_trained import keep_as_trained
 from agentenv_trl.runs.games import traced_games
 from agentenv_trl.runs.summaries import read_summary
 from agentenv_trl.runs.trace_reader import Trace
@@ -46,6 +47,7 @@ def save_run(folder: str | os.PathLike[str], drive_folder: str = "", hub_repo: s
         print(f"Copied to {target}")
     if hub_repo:
         repo = open_repository(hub_repo)
+        keep_as_trained(source, source)
         # The report and the traces hold transcripts, which a model's repository should not publish.
         HfApi().upload_folder(repo_id=repo.repo_id, folder_path=source, ignore_patterns=["*/*", "report.html"])
         print(f"Uploaded to {repo}")

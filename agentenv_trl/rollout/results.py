@@ -33,6 +33,8 @@ class EpisodeRecord:
     """Both ids are equal across ranks. A resumed run keeps the first, and gets a new second."""
     problem: Task | None = None
     """What `Backend.problem` makes of the outcome's task. Without it, that task stands for itself."""
+    rollout: int | None = None
+    """Its number among its task's rollouts in an evaluation, which decides its seed."""
 
 
 class Recorder(Protocol):

@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from agentenv_trl.agent.backend import AGENT_MAX_TURNS
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.core.settings import Settings
 from agentenv_trl.rollout.served_policy import SamplingSettings
@@ -40,10 +39,27 @@ def as_trained(model: Any) -> dict[str, Any]:
     return _playing(_stored(model).get("settings", {}))
 
 
+def settings_folder(model: Any, is_served: bool = False) -> Path | None:
+    """Where a model's settings would be: its own folder, or the cache's copy of its repository on the Hub.
+
+    A server may give its model any name, so that name is not looked up on the Hub.
+    """
+    if isinstance(model, str | os.PathLike) and os.path.isdir(model):
+        return Path(model)
+    if is_served or not isinstance(model, str):
+        return None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(model, AS_TRAINED)).parent
+    except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError):
+        return None  # Most models have no such file. One that cannot be reached is reported when it loads.
+
+
 def _stored(model: Any) -> migrations.Stored:
-    if run := run_of(model):
+    if run := run_of(folder := settings_folder(model)):
         return summaries.read_summary(run)
-    if not (isinstance(model, str | os.PathLike) and os.path.isfile(path := Path(model, AS_TRAINED))):
+    if folder is None or not (path := folder / AS_TRAINED).is_file():
         return {}
     try:
         stored = migrations.as_trained(json.loads(path.read_bytes()), path)
@@ -61,9 +77,10 @@ def _stored(model: Any) -> migrations.Stored:
 
 def over_trained(model: Any, **given: Any) -> dict[str, Any]:
     """The model's settings, under those that were given and are not `None`. The template's keywords go one by one."""
-    trained, template = as_trained(model), "chat_template_kwargs"
+    stored = _stored(model).get("settings", {})
+    trained, template = _playing(stored), "chat_template_kwargs"
     settings = trained | {name: value for name, value in given.items() if value is not None}
-    generation = _stored(model).get("settings", {}).get("generation_kwargs") or {}
+    generation = stored.get("generation_kwargs") or {}
     if others := ", ".join(sorted(generation.keys() - {*_SAMPLING, "do_sample"})):
         logger.warning("%s was trained with generation_kwargs that only a trainer applies: %s.", model, others)
     return settings | {template: {**trained.get(template, {}), **(given.get(template) or {})}}
@@ -88,10 +105,7 @@ def trained_limits(model: Any, suites: Iterable[Suite]) -> Iterator[dict[str, An
 
 
 def _given_limits(suite: Suite) -> dict[str, Any]:
-    limits = suite.settings.model_dump(include={*LIMITS}, exclude_unset=True)
-    if suite.is_agent and limits.get("max_turns") == AGENT_MAX_TURNS:  # An agent's default counts as set.
-        del limits["max_turns"]
-    return limits
+    return suite.settings.model_dump(include={*LIMITS}, exclude_unset=True)
 
 
 def require_final_model(model: Any) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from agentenv_trl.core.errors import SetupError
 
-TRACES_VERSION = RUN_VERSION = EVALUATION_VERSION = 2
-
-STEPS_VERSION = 2
+TRACES_VERSION = 3
+RUN_VERSION = EVALUATION_VERSION = STEPS_VERSION = 2
 AS_TRAINED_VERSION = GAMES_VERSION = 1
+NO_ROLLOUT = -1
 _WITHOUT_A_TEACHER = {"teacher": None, "warm_start_traces": None, "world_weight": 1.0}
 
 Stored = dict[str, Any]
@@ -75,19 +75,19 @@ def _made_from(old: Stored) -> Stored:
 
 
 def trace(row: Stored, path: Path) -> Stored:
-    row = {"task_digest": "", **row}
     if _is_current(row, TRACES_VERSION, path):
         return row
     crash = row.get("crash") or "unknown" * (row["ending"] == "crashed")
-    return {"attempt": "", "reason": "", "has_solved": True, **row, "crash": crash}
+    added = {"attempt": "", "reason": "", "has_solved": True, "task_digest": "", "rollout": NO_ROLLOUT}
+    return {**added, **row, "crash": crash}
 
 
 def trace_like(row: Stored, first: Stored) -> Stored:
     """A row in the form of its folder's `first` one, since `datasets` cannot load rows with different columns."""
-    if first.get("version") not in (1, TRACES_VERSION):
+    if first.get("version") not in range(1, TRACES_VERSION + 1):
         return row
-    alike = {name: row[name] for name in first if name in row}
-    return alike | {"version": 1, "run": row["attempt"] or row["run"]} if first["version"] == 1 else alike
+    alike = {name: row[name] for name in first if name in row} | {"version": first["version"]}
+    return alike | {"run": row["attempt"] or row["run"]} if first["version"] == 1 else alike
 
 
 def steps(lines: list[str], columns: list[str]) -> list[str] | None:

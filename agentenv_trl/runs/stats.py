@@ -15,12 +15,12 @@ K = TypeVar("K", bound=Hashable)
 Played = Result | Trace
 
 _Z = 1.959964
-_TASKS_FOR_A_RANGE = 6
-"""The values of fewer tasks say too little about the range of a figure whose range is not known."""
+_T_FOR_FEW = (12.706, 4.303, 3.182, 2.776, 2.571)
+"""Student's 97.5% points, from one degree of freedom."""
 
 
 class Estimate(NamedTuple):
-    """A mean and its 95% confidence interval, which a figure of unknown range may lack."""
+    """A mean and its 95% confidence interval, which a lone game outside 0 to 1 lacks."""
 
     value: float
     low: float | None
@@ -96,10 +96,14 @@ def solvable_worlds(results: Iterable[Played]) -> set[str]:
     return {result.world for result in results if result.solved is not None}
 
 
-def solves_by_task(results: Iterable[Played]) -> dict[str, list[float]]:
+def solve_of(result: Played) -> float:
     """Some games speak only at their end. An episode of theirs that said nothing was not solved."""
+    return float(bool(result.solved))
+
+
+def solves_by_task(results: Iterable[Played]) -> dict[str, list[float]]:
     worlds = solvable_worlds(results := list(results))
-    return by_task((each for each in results if each.world in worlds), lambda result: float(bool(result.solved)))
+    return by_task((each for each in results if each.world in worlds), solve_of)
 
 
 def solved_share(results: Iterable[Played]) -> float | None:
@@ -167,64 +171,90 @@ def flat_share(results: Iterable[Played]) -> float | None:
 
 
 def mean_estimate(tasks: Sequence[Sequence[float]]) -> Estimate:
-    """The mean of all rollouts, with Wilson's interval over the figure's range and the variance clustered by task.
-
-    For one value of 0 or 1 from each task, it is Wilson's own. Its term for the range stands for the extremes that a
-    sample may have missed, so values that are all equal still give it a width.
-    """
-    least, most, z = _scale([value for task in tasks for value in task], len(tasks))
-    mean, squares, n = _clustered(tasks)
-    if z is None:
+    """The mean of all games. Its interval adds two games at each extreme, as Agresti and Coull's does."""
+    values = [value for task in tasks for value in task]
+    mean, extremes = fmean(values), _extremes(values)
+    if len(values) == 1 and is_flat(extremes):
         return Estimate(mean, None, None)
-    centre = (n * mean + z**2 * (least + most) / 2) / (n + z**2)
-    margin = z * math.sqrt(squares + (z * (most - least) / 2) ** 2) / (n + z**2)
-    return _within(least, most, mean, centre, margin)
+    # A lone task has no others to vary against, so its interval is about that task, and counts its games.
+    units = tasks if len(tasks) > 1 else [[value] for value in values]
+    spread = _spread(list(map(fmean, units)), list(map(len, units)), extremes * 2, one_game=1)
+    return _interval(mean, spread, *_bounds(values))
 
 
 def paired(a: Mapping[str, Sequence[float]], b: Mapping[str, Sequence[float]]) -> Paired:
-    """The values are by task, and each shared task counts as often as both sides played it.
+    """The values are by task, and each shared task counts once.
 
-    The interval is Bonett and Price's, which adds one task with the largest gain and one with the largest loss.
-    Without them, three wins in three tasks would look certain.
+    The interval adds a game with the largest change as a gain, and one with it as a loss, as Bonett and Price's does.
+    Without them, three wins in three games would look certain.
     """
-    weights = {task: min(len(a[task]), len(b[task])) for task in a.keys() & b.keys()}
-    before, after = ({task: fmean(side[task]) for task in weights} for side in (a, b))
-    mean_a, mean_b = (fmean(list(side.values()), list(weights.values())) for side in (before, after))
-    least, most, z = _scale([value for side in (a, b) for task in weights for value in side[task]], len(weights))
-    gain, squares, n = _clustered([[after[task] - before[task]] * weight for task, weight in weights.items()])
-    if z is None:
-        return Paired(mean_a, mean_b, Estimate(gain, None, None))
-    largest, centre = most - least, gain * n / (n + 2)
-    squares += n * (gain - centre) ** 2 + (largest - centre) ** 2 + (largest + centre) ** 2
-    margin = z * math.sqrt(squares / (n + 2) / (n + 1))
-    return Paired(mean_a, mean_b, _within(-largest, largest, gain, centre, margin))
+    pairs = [(a[task], b[task]) for task in a.keys() & b.keys()]
+    values = [value for pair in pairs for games in pair for value in games]
+    floor, ceiling = _bounds(values)
+    gains = [fmean(after) - fmean(before) for before, after in pairs]
+    if len(pairs) > 1:
+        changes = (max(max(after) - min(before), max(before) - min(after)) for before, after in pairs)
+        largest = max(changes) or ceiling - floor
+        one_game = fmean(1 / len(games) for pair in pairs for games in pair)
+        spread = _spread(gains, [1] * len(gains), (largest, -largest), one_game)
+    else:  # The games of a lone task are not paired, so each side gets its own extremes, as in Agresti and Caffo's.
+        first, last = (_spread(games, [1] * len(games), _extremes(values), one_game=1) for games in pairs[0])
+        spread = _Spread(last.centre - first.centre, last.variance + first.variance, min(last.units, first.units))
+    mean_a, mean_b = (fmean(map(fmean, side)) for side in zip(*pairs, strict=True))
+    return Paired(mean_a, mean_b, _interval(fmean(gains), spread, floor - ceiling, ceiling - floor))
 
 
-def _scale(values: Sequence[float], tasks: int) -> tuple[float, float, float | None]:
-    """A figure's range, and the quantile of its interval, or `None` if it can have none.
-
-    The range is 0 to 1 if every value lies there. Any other is known only as far as it was seen, hence Student's t.
-    """
+def _bounds(values: Sequence[float]) -> tuple[float, float]:
+    """A figure's range: 0 to 1 if every value lies there, and else as far as it was seen."""
     least, most = min(values), max(values)
-    if least >= 0 and most <= 1:
-        return 0.0, 1.0, _Z
-    return least, most, None if tasks < _TASKS_FOR_A_RANGE or is_flat((least, most)) else _t_quantile(tasks - 1)
+    return (0.0, 1.0) if least >= 0 and most <= 1 else (least, most)
 
 
-def _clustered(tasks: Sequence[Sequence[float]]) -> tuple[float, float, float]:
-    """The mean, the tasks' sum of squares about it, and their number, which is Kish's where their sizes differ."""
-    count = sum(map(len, tasks))
-    mean, n = math.fsum(map(math.fsum, tasks)) / count, count**2 / sum(len(task) ** 2 for task in tasks)
-    residuals = [(math.fsum(task) - mean * len(task)) * n / count for task in tasks]
-    return mean, math.fsum(each * each for each in residuals), n
+def _extremes(values: Sequence[float]) -> tuple[float, float]:
+    """Where the added games lie. They follow the values, so that shifting or scaling those changes no verdict."""
+    seen = min(values), max(values)
+    return _bounds(values) if is_flat(seen) else seen
 
 
-def _within(least: float, most: float, value: float, centre: float, margin: float) -> Estimate:
-    return Estimate(value, min(value, max(least, centre - margin)), max(value, min(most, centre + margin)))
+class _Spread(NamedTuple):
+    """A weighted mean and its variance."""
+
+    centre: float
+    variance: float
+    units: float
+    """How many units of equal weight would say as much as the real ones. This is Kish's number."""
+
+
+def _spread(values: Sequence[float], weights: Sequence[float], added: Sequence[float], one_game: float) -> _Spread:
+    """The `added` values weigh one game each, and never make the variance smaller.
+
+    A few tasks may agree by chance, however often they are played. So among n tasks, an added value weighs at least
+    an nth of a task.
+    """
+    weights_added = [max(one_game, fmean(weights) / len(weights))] * len(added)
+    with_added = [*values, *added], [*weights, *weights_added]
+    variance = max(_variance(*with_added), _variance(values, weights))
+    return _Spread(fmean(*with_added), variance, sum(weights) ** 2 / sum(weight**2 for weight in weights))
+
+
+def _variance(values: Sequence[float], weights: Sequence[float]) -> float:
+    """That of a weighted mean. With equal weights, it is the sample's variance over their number."""
+    mean, total = fmean(values, weights), sum(weights)
+    units = zip(values, weights, strict=True) if len(values) > 1 else ()
+    return math.fsum((weight * (value - mean)) ** 2 / (total - weight) for value, weight in units) / total
+
+
+def _interval(value: float, spread: _Spread, floor: float, ceiling: float) -> Estimate:
+    """Student's interval, within the range."""
+    margin = _t_quantile(max(1, round(spread.units) - 1)) * math.sqrt(spread.variance)
+    low, high = max(floor, spread.centre - margin), min(ceiling, spread.centre + margin)
+    return Estimate(value, min(value, low), max(value, high))
 
 
 def _t_quantile(freedom: int) -> float:
-    """The 97.5% point. From five degrees of freedom, its series is good to three thousandths."""
+    """The 97.5% point. Beyond the table, its series is good to a thousandth."""
+    if freedom <= len(_T_FOR_FEW):
+        return _T_FOR_FEW[freedom - 1]
     terms = ((_Z**3 + _Z) / 4, (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96, 2.556)
     return _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
 

@@ -62,6 +62,8 @@ class Trace:
     """Each start of a run has its own. It is empty outside `AgentGRPOTrainer`."""
     task_digest: str = field(default="", repr=False)
     """It tells its task from any other with that id. It is empty in a folder that an earlier release began."""
+    rollout: int | None = field(default=None, repr=False)
+    """Its number among its task's rollouts in an evaluation, from 0. An earlier release stored none."""
 
     @property
     def step_number(self) -> int | None:
@@ -187,6 +189,7 @@ def _parse(line: bytes, path: Path, offset: int) -> Trace:
         crash=row["crash"] or None,
         attempt=row["attempt"],
         task_digest=row["task_digest"],
+        rollout=None if row["rollout"] == migrations.NO_ROLLOUT else row["rollout"],
     )
 
 

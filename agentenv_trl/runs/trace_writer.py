@@ -157,6 +157,7 @@ def _row(record: EpisodeRecord, run: str, rank: int) -> dict[str, Any]:
         "tools": _as_json(list(record.tools)),
         "reason": outcome.reason,
         "crash": outcome.crash.cause if outcome.crash else "",
+        "rollout": migrations.NO_ROLLOUT if record.rollout is None else record.rollout,
     }
 
 

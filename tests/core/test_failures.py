@@ -206,7 +206,7 @@ def test_a_folder_of_traces_that_was_begun_without_the_crash_column_goes_on_with
 
     play()
     (path,) = tmp_path.glob("*.jsonl")
-    path.write_text(path.read_text().replace(',"crash":"no_reward"', "").replace('"version":2', '"version":1'))
+    path.write_text(path.read_text().replace(',"crash":"no_reward"', "").replace('"version":3', '"version":1'))
     play()
     assert len({tuple(json.loads(line)) for line in path.read_text().splitlines()}) == 1
     assert [trace.crash for trace in read(tmp_path)] == ["unknown"] * 2

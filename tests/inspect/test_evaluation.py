@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -94,6 +95,7 @@ def test_unscored_rollouts_can_be_replaced_and_stay_counted(tmp_path):
     assert "to-4" not in run(output=tmp_path).pass_rates
     retried = run(output=tmp_path, retry_unscored=True)
     assert (retried.pass_rates["to-4"], retried.summary.unscored) == (1, {"score_error": 4})
+    assert sorted(trace.rollout for trace in read_traces(tmp_path) if trace.task_id == "to-4") == list(range(8))
 
 
 @pytest.mark.parametrize(("change", "words"), [({"policy": "random"}, "policy was"), ({"count": 5}, "tasks was")])
@@ -206,7 +208,7 @@ def test_a_kill_loses_only_the_rollouts_in_play(tmp_path):
     (tmp_path / "kill").touch()
     assert command() == -signal.SIGKILL
     with next((out := tmp_path / "out").rglob("*.jsonl")).open("a") as file:
-        file.write('{"version": 2, "ru')
+        file.write('{"version": 3, "ru')
     assert {trace.task_id for trace in read_traces(out)} == {f"to-{target}" for target in range(4, 12)}
     assert report(out).is_file()
     assert compare(out, out).tasks == 8 and "A has not finished" in str(compare(out, out))
@@ -215,6 +217,33 @@ def test_a_kill_loses_only_the_rollouts_in_play(tmp_path):
     assert command() == 0
     assert sorted(trace.task_id for trace in read_traces(out)[8:]) == ["to-12", "to-3"]
     assert compare(out, out).notes == []
+
+
+@pytest.mark.parametrize("rollouts", [2, 8])
+def test_a_resumed_evaluation_plays_the_very_games_that_were_cut_off(rollouts, tmp_path):
+    def calls(folder):
+        traces = (trace for trace in read_traces(folder) if trace.rollout < rollouts)
+        return sorted((each.task_id, each.rollout, each.transcript().completion) for each in traces)
+
+    run(policy="random", rollouts=8, output=tmp_path)
+    whole, path = calls(tmp_path), next(tmp_path.rglob("*.jsonl"))
+    assert len({str(completion) for *_, completion in whole}) > 4
+    for lost in ({0, 3, 4}, {1, 7}):  # Each kill finds other rollouts still in play.
+        rows = path.read_text().splitlines(keepends=True)
+        path.write_text("".join(row for row in rows if json.loads(row)["rollout"] not in lost))
+        run(policy="random", rollouts=rollouts, output=tmp_path)
+        assert calls(tmp_path) == whole
+    assert run(policy="random", rollouts=8, output=tmp_path).results == run(policy="random", rollouts=8).results
+
+
+def test_an_evaluation_whose_traces_have_no_numbers_goes_on_in_its_own_form(tmp_path):
+    run(policy="random", rollouts=2, output=tmp_path, concurrency=1)
+    path = next(tmp_path.rglob("*.jsonl"))
+    path.write_text(re.sub(r',"rollout":\d+', "", path.read_text()).replace('"version":3', '"version":2'))
+    assert run(policy="random", output=tmp_path).results == run(policy="random").results
+    assert {(row["version"], "rollout" in row) for row in map(json.loads, path.read_text().splitlines())} == {
+        (2, False)
+    }
 
 
 def test_the_order_of_the_traces_changes_no_figure(tmp_path):

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+from statistics import fmean
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,9 @@ import pytest
 from agentenv_trl import AgentEnv, SetupError, check, compare, evaluate, read_traces, tool
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.recipe import Run, configure
-from agentenv_trl.runs.as_trained import as_trained, keep_as_trained
+from agentenv_trl.runs.as_trained import as_trained, keep_as_trained, limits_of, trained_limits
+from agentenv_trl.runs.games import read_games
+from agentenv_trl.runs.stats import rewards_by_task
 from agentenv_trl.sampling.transformers import Distribution
 from tests.support.chat_server import chat_server, completion
 from tests.support.recipes import SMALL
@@ -78,8 +81,8 @@ def test_a_run_ends_with_a_table_and_the_paired_difference(trained):
     assert re.fullmatch(
         r"With GRPO, the .* on the same 4 tasks: .* \(95% interval: -.* to \+.*chance\.", result.sentence
     )
-    # Six games of four tasks: the table agrees with the figures that were printed earlier.
-    assert result.reward[:2] == pytest.approx([trained.summary[name]["reward"] for name in ("before", "after")])
+    for name, mean in (("before", result.reward.a), ("after", result.reward.b)):  # Six games of four tasks
+        assert mean == pytest.approx(fmean(map(fmean, rewards_by_task(read_games(trained.folder, name)).values())))
     assert "out of tokens" in result.table
     assert not re.search("unscored|crash", trained.printed)
 
@@ -100,9 +103,9 @@ def test_compare_takes_runs_with_or_without_traces(trained, tmp_path):
     bare = shutil.copytree(trained.folder, tmp_path / "bare", ignore=shutil.ignore_patterns("traces"))
     runs = compare(trained.folder, bare)
     assert (runs.tasks, runs.notes, runs.reward.difference.value) == (4, [], 0)
-    assert runs.reward.b == pytest.approx(trained.summary["after"]["reward"])
+    assert runs.reward.b == pytest.approx(compare(trained.folder).reward.b)
     with world() as env:
-        evaluate(env, trained.folder, rollouts=1, output=tmp_path / "played", progress=False, seed=42)
+        evaluate(env, trained.folder, rollouts=1, output=tmp_path / "played", progress=False)
     mixed = compare(tmp_path / "played", trained.folder)
     assert (mixed.tasks, mixed.notes) == (4, [])
     (bare / "games/after.json").write_text('{"version": 1, "games": [{}]}')
@@ -164,6 +167,17 @@ def test_a_served_copy_keeps_the_settings_the_turns_and_the_worlds_limits(traine
     sent = TRAINED.keys() - {"max_completion_length", "max_tool_calling_iterations"}
     assert [server.requests[0][name] for name in (*sent, "max_tokens")] == [*map(TRAINED.get, sent), 16]
     assert 10 < server.requests[1]["messages"][-1]["content"].count("!") <= 40
+
+
+@pytest.mark.parametrize(("given", "played"), [({}, 4), *(({"max_turns": turns}, turns) for turns in (31, 32, None))])
+def test_an_agent_takes_the_runs_turns_unless_it_is_given_any(given, played, tmp_path):
+    stored = {"version": 1, "settings": {}, "limits": {"solver": {"max_turns": 4}}}
+    (tmp_path / "as_trained.json").write_text(json.dumps(stored))
+    with AgentEnv.agent(lambda task, endpoint: 0, counter_tasks(), name="solver", runner="threads", **given) as env:
+        with trained_limits(tmp_path, env.suites):
+            assert env.suites[0].settings.max_turns == played
+        assert env.suites[0].settings.max_turns == given.get("max_turns", 32)
+        assert limits_of(env.suites) == ({"solver": given} if given else {})
 
 
 def test_check_takes_the_runs_budget_and_template(trained, seen):

@@ -339,7 +339,7 @@ def test_stored_games_are_matched_by_content_and_not_by_id(tmp_path, capsys):
     assert prompts(stored_games(table(train=[8, 10, 4], test=[2, 4]), tmp_path)) == expected
     assert "3 of 5 stored games are left out" in capsys.readouterr().out
     for file in tmp_path.rglob("*.jsonl"):  # An earlier release stored no digest.
-        file.write_text(re.sub(r',"task_digest":"[^"]*"', "", file.read_text()))
+        file.write_text(re.sub(r',"task_digest":"[^"]*"', "", file.read_text()).replace('"version":3', '"version":2'))
     assert prompts(stored_games(table(train=[8, 10, 4], test=[2, 4]), tmp_path)) == expected
     with pytest.raises(SetupError, match="No stored game is of one of this run's training tasks"):
         stored_games(table(train=[1], test=[2]), tmp_path)

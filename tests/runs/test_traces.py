@@ -209,8 +209,8 @@ def test_unreadable_traces_are_explained(tmp_path, caplog):
     TraceWriter(tmp_path)(played())
     assert len(read_traces(tmp_path)) == 1
     assert "left out 3 lines" in caplog.text
-    (tmp_path / FILE).write_text('{"version": 3}\n')
-    with pytest.raises(SetupError, match="version 3"):
+    (tmp_path / FILE).write_text('{"version": 4}\n')
+    with pytest.raises(SetupError, match="version 4"):
         read_traces(tmp_path)
 
 

@@ -1,6 +1,7 @@
 """A stand-in for the Hugging Face Hub on loopback, which the real `huggingface_hub` client is pointed at."""
 
 import base64
+import hashlib
 import json
 import re
 import threading
@@ -68,16 +69,34 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(answer)
 
-    do_GET = do_POST
+    def do_GET(self):
+        if not (found := re.fullmatch(r"/([^/]+/[^/]+)/resolve/\w+/(.+)", self.path)):
+            return self.do_POST()
+        content = self.server.repositories.get(found[1], Repository(True)).files.get(found[2])
+        self.send_response(404 if content is None else 200)
+        if content is None:
+            self.send_header(
+                "X-Error-Code", "EntryNotFound" if found[1] in self.server.repositories else "RepoNotFound"
+            )
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(content := content or b"").hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return self.wfile.write(content if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
 
     def log_message(self, *arguments):
         pass
 
 
 @pytest.fixture
-def hub(monkeypatch):
+def hub(monkeypatch, tmp_path_factory):
     with Hub() as server:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        files = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub_cache")))
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)  # Xet is a service of its own.
         monkeypatch.setenv("HF_TOKEN", TOKEN)

@@ -4,8 +4,7 @@ import itertools
 import json
 import math
 import os
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -24,7 +23,7 @@ from agentenv_trl.rollout.results import Result
 from agentenv_trl.rollout.served_policy import SamplingSettings
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs import summaries
-from agentenv_trl.runs.as_trained import as_trained, over_trained, trained_limits
+from agentenv_trl.runs.as_trained import as_trained, over_trained, settings_folder, trained_limits
 from agentenv_trl.runs.identity import Identity, describe_world, listed, weights_digest
 from agentenv_trl.runs.stats import grouped
 from agentenv_trl.runs.trace_reader import Trace, read_traces, trace_files
@@ -91,14 +90,15 @@ def evaluate(
         "repetition_penalty": repetition_penalty,
         "chat_template_kwargs": chat_template_kwargs,
     }
-    asked = over_trained(model, **given)
+    trained = settings_folder(model, is_served=base_url is not None)
+    asked = over_trained(trained, **given)
     sampling = replace(SamplingSettings(_USUAL_BUDGET), stop_at_tool_call=stop_at_tool_call, **asked)
     counts = {"rollouts": rollouts, "concurrency": concurrency, "max_completion_length": sampling.max_completion_length}
     _check_numbers(counts | ({} if limit is None else {"limit": limit}), sampling)
     _check_choice(policy, model, base_url)
     path = None if output is None else Path(output).absolute()
     writer = None if path is None else TraceWriter(path / summaries.TRACES)
-    with opened(source) as env, trained_limits(model, env.suites) as limits:
+    with opened(source) as env, trained_limits(trained, env.suites) as limits:
         stored, earlier = _played_in(path) if path else ({}, [])
         if max_completion_length is None:
             sampling = replace(sampling, max_completion_length=_default_budget(env, stored, asked))
@@ -115,18 +115,17 @@ def evaluate(
             settings = {"policy": player.name, "split": split, "seed": seed} | ({} if policy else asdict(sampling))
             identity = _identity(settings, None if policy or base_url else weights_digest(model), by_id)
             writer.run, mixed = _claim(path, stored, identity, allow_changes)
-        results = [_as_result(trace) for trace in earlier if trace.task_id in chosen]
-        resumed = len(results)
-        have = Counter(result.task_id for result in results if result.fault is None or not retry_unscored)
-        # The salt keeps a resumed run from drawing a rollout that it already has.
-        jobs = _jobs(chosen, rollouts, have, f"{seed}-{len(earlier)}")
+        kept = _numbered(trace for trace in earlier if trace.task_id in chosen)
+        jobs = _jobs(chosen, rollouts, kept, retry_unscored, seed)
         if path and jobs:  # A summary marks a finished evaluation, and the last one lacks these rollouts.
             (path / summaries.SUMMARY).unlink(missing_ok=True)
-        results += play_jobs(player, jobs, concurrency, resumed, progress)
+        played = play_jobs(player, jobs, concurrency, len(kept), progress)
+    numbered = [(number, _as_result(trace)) for number, trace in kept]
+    numbered += [(job.number or 0, result) for job, result in zip(jobs, played, strict=True)]
     places = {task_id: place for place, task_id in enumerate(chosen)}
-    results.sort(key=lambda result: places[result.task_id])
-    taken = _taken_from_run(model, given, sampling) | limits
-    evaluation = Evaluation(player.name, split, tuple(results), resumed, path, tuple(mixed), taken)
+    results = [result for _, result in sorted(numbered, key=lambda each: (places[each[1].task_id], each[0]))]
+    taken = _taken_from_run(trained, given, sampling) | limits
+    evaluation = Evaluation(player.name, split, tuple(results), len(kept), path, tuple(mixed), taken)
     if path is not None:
         summaries.write_json(path / summaries.SUMMARY, {"version": summaries.FIGURES_VERSION, **evaluation.as_dict()})
     return evaluation
@@ -230,13 +229,29 @@ def _as_result(trace: Trace) -> Result:
     return Result(*(getattr(trace, name) for name in Result._fields))._replace(metrics=tuple(trace.metrics.items()))
 
 
-def _jobs(by_id: TasksById, rollouts: int, have: Mapping[str, int], salt: str) -> list[Job]:
+def _numbered(traces: Iterable[Trace]) -> list[tuple[int, Trace]]:
+    """Each trace with its number among its task's rollouts. An earlier release stored none, and wrote them in order."""
+    tasks = grouped(traces, lambda trace: trace.task_id).values()
+    return [
+        (place if trace.rollout is None else trace.rollout, trace) for its in tasks for place, trace in enumerate(its)
+    ]
+
+
+def _jobs(by_id: TasksById, rollouts: int, kept: list[tuple[int, Trace]], retry_unscored: bool, seed: int) -> list[Job]:
+    """The rollouts that are missing. Those that a kill cut off are mostly the long ones, so each keeps its own seed.
+
+    Drawn afresh, they would tilt the figures towards the games that end quickly.
+    """
     if len(by_id) * rollouts > _MAX_ROLLOUTS:
         raise SetupError(
             f"That is {len(by_id) * rollouts:,} rollouts, and the limit is {_MAX_ROLLOUTS:,}. Set `limit`."
         )
-    return [
-        Job(suite, task, seed_of(f"{salt}-{task_id}-{number}"))
-        for task_id, (suite, task) in by_id.items()
-        for number in range(have.get(task_id, 0), rollouts)
-    ]
+    played = {(trace.task_id, number) for number, trace in kept}
+    void = {(trace.task_id, number) for number, trace in kept if retry_unscored and trace.fault}
+    jobs = []
+    for task_id, (suite, task) in by_id.items():
+        numbers = (number for number in itertools.count() if (task_id, number) not in void)
+        for number in itertools.islice(numbers, rollouts):
+            if (task_id, number) not in played:  # The 0 keeps the games that each seed has always given.
+                jobs.append(Job(suite, task, seed_of(f"{seed}-0-{task_id}-{number}"), number))
+    return jobs

@@ -2,27 +2,31 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
 from agentenv_trl.core.errors import SetupError
+from agentenv_trl.data.files import HELD_OUT_SPLITS
 from agentenv_trl.inspect.evaluation.results import plain
 from agentenv_trl.inspect.figures import INTERVAL, NUMBER, SHARE, interval, table
 from agentenv_trl.inspect.terminal import printable
+from agentenv_trl.rollout.served_policy import SamplingSettings
 from agentenv_trl.runs import summaries
+from agentenv_trl.runs.as_trained import as_trained
 from agentenv_trl.runs.games import read_games
 from agentenv_trl.runs.identity import Identity, listed
 from agentenv_trl.runs.stats import (
     MISHAPS,
-    Estimate,
     Paired,
     Played,
+    by_task,
     metrics_by_task,
     mishaps_by_task,
     paired,
     rewards_by_task,
+    solve_of,
     solves_by_task,
 )
 from agentenv_trl.runs.trace_reader import read_traces
@@ -51,6 +55,8 @@ class Comparison:
     """The rates of those that happened, such as `crash_rate`."""
     is_one_run: bool = False
     """Whether A and B are one run, before and after GRPO."""
+    has_same_tasks: bool = True
+    """It is false if the tasks that A and B were played from differ in content, so that only their ids pair them."""
 
     def as_dict(self) -> dict[str, Any]:
         return {"version": summaries.FIGURES_VERSION, **plain(asdict(self))}
@@ -63,8 +69,15 @@ class Comparison:
         ]
         return table((*(("before", "after") if self.is_one_run else "AB"), "difference", INTERVAL), rows)
 
+    @property
+    def _solve_rate_is_in(self) -> list[str]:
+        """The worlds that have a solve rate, if others have none."""
+        solvable = [world for world, its in self.worlds.items() if "solve_rate" in its]
+        return solvable if len(solvable) < len(self.worlds) else []
+
     def _figures(self) -> Iterator[tuple[str, Paired, str]]:
-        for key, name, spec in (("solve_rate", "solve rate", SHARE), ("reward", "reward", NUMBER)):
+        where = f" in {listed(self._solve_rate_is_in, ', ')}" if self._solve_rate_is_in else ""
+        for key, name, spec in (("solve_rate", f"solve rate{where}", SHARE), ("reward", "reward", NUMBER)):
             if overall := getattr(self, key):
                 yield name, overall, spec
             yield from ((f"  {world}", its[key], spec) for world, its in self.worlds.items() if key in its)
@@ -73,23 +86,24 @@ class Comparison:
 
     @property
     def sentence(self) -> str:
-        """The difference in the solve rate, or without one in the reward, and whether chance could explain it."""
-        a, b, difference = self.solve_rate or self.reward
-        if self.solve_rate:
-            points = Estimate(*(100 * (each or 0) for each in difference))
-            name, spec, gain = "solve rate", SHARE, f"{points.value:+z.1f} points"
-            ends = interval(points, "+z.1f")
+        """The difference in the solve rate if all tasks have one, else in the reward, and whether it may be chance."""
+        solve_rate = None if self._solve_rate_is_in else self.solve_rate
+        a, b, difference = solve_rate or self.reward
+        value, low, high = ((each or 0) * (100 if solve_rate else 1) for each in difference)
+        if solve_rate:
+            name, spec, gain = "solve rate", SHARE, f"{value:+z.1f} points ({INTERVAL}: {low:+z.1f} to {high:+z.1f})"
         else:
-            name, spec, gain = "reward", NUMBER, f"{difference.value:+{NUMBER}}"
-            ends = interval(difference, f"+{NUMBER}")
+            name, spec, gain = "reward", NUMBER, f"{difference:+{NUMBER}}"
         opening = "With GRPO" if self.is_one_run else "From A to B"
-        tasks = "task" if self.tasks == 1 else f"{self.tasks:,} tasks"
-        change = f"from {a:{spec}} to {b:{spec}} on the same {tasks}: {gain}"
-        if difference.low is None or difference.high is None:
-            return f"{opening}, the {name} went {change}. These tasks give no interval, so that may be chance."
-        if difference.low <= 0 <= difference.high:
-            return f"{opening}, the {name} went {change} ({INTERVAL}: {ends}), which may be chance."
-        return f"{opening}, the {name} {'rose' if difference.low > 0 else 'fell'} {change} ({INTERVAL}: {ends})."
+        tasks = f"{self.tasks:,} task{'s' * (self.tasks > 1)}"
+        if self.has_same_tasks:
+            tasks = f"the same {tasks.removeprefix('1 ')}"
+        else:
+            tasks += " paired only by id, whose content may differ"
+        change = f"from {a:{spec}} to {b:{spec}} on {tasks}: {gain}"
+        if low <= 0 <= high:
+            return f"{opening}, the {name} went {change}, which may be chance."
+        return f"{opening}, the {name} {'rose' if low > 0 else 'fell'} {change}."
 
     def __repr__(self) -> str:
         lines = [f"A is {self.a}, and B is {self.b}: {self.tasks:,} shared tasks", self.table]
@@ -102,6 +116,8 @@ class _Side(NamedTuple):
     name: str
     split: str
     identity: Identity
+    as_played: Identity
+    """What an evaluation would have stored of these games. A run's `identity` also describes its training."""
     played: Sequence[Played]
     caveats: list[str]
     """Each is a sentence without its subject."""
@@ -115,7 +131,7 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str] | None = None) 
     """
     first, second = _before_and_after(Path(a)) if b is None else (_side(Path(a)), _side(Path(b)))
     played = first.played, second.played
-    gains = _gains(*map(rewards_by_task, played)) | _gains(*map(solves_by_task, played))
+    gains = _gains(*map(rewards_by_task, played)) | _gains(*_solves(*played))
     # Unrelated worlds often number their tasks alike.
     if not (gains and (b is None or first.identity.shares_a_world(second.identity))):
         what = [f"{side.name}, split {side.split} of {', '.join(side.identity.worlds)}," for side in (first, second)]
@@ -139,6 +155,7 @@ def compare(a: str | os.PathLike[str], b: str | os.PathLike[str] | None = None) 
         worlds={world: its for world, its in by_world.items() if its and len(by_world) > 1},
         mishaps={key: pair for key, pair in mishaps.items() if pair.a or pair.b},
         is_one_run=b is None,
+        has_same_tasks=_have_same_tasks(first.as_played, second.as_played),
     )
 
 
@@ -152,7 +169,7 @@ def _side(folder: Path) -> _Side:
     if not (folder / summaries.SUMMARY).exists():
         caveats.append("has not finished, so it lacks its slowest rollouts. The same `eval` command plays the rest.")
     name, split = f"{folder} ({identity.settings['policy']})", identity.settings["split"]
-    return _Side(name, split, identity, read_traces(folder / summaries.TRACES), caveats)
+    return _Side(name, split, identity, identity, read_traces(folder / summaries.TRACES), caveats)
 
 
 def _before_and_after(folder: Path) -> tuple[_Side, _Side]:
@@ -168,18 +185,50 @@ def _of_run(folder: Path, name: str) -> _Side:
             f"The run in {folder} has not played its evaluation {name} GRPO. Give the same `train` command again to "
             "finish it, or measure a checkpoint with `eval SOURCE --model CHECKPOINT --output DIR`."
         )
-    played = read_games(folder, name)
-    return _Side(
-        f"{folder} ({name} GRPO)", summary.get("eval_split", "eval"), summaries.identity_in(summary), played, []
-    )
+    identity, split = summaries.identity_in(summary), summary.get("eval_split", "eval")
+    worlds = {world: _evaluated_parts(parts) for world, parts in identity.worlds.items()}
+    as_played = Identity(_sampling(identity.settings) | as_trained(folder), worlds=worlds, release=identity.release)
+    return _Side(f"{folder} ({name} GRPO)", split, identity, as_played, read_games(folder, name), [])
+
+
+def _sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings for playing, as an evaluation spells them. TRL has `None` for one that is off."""
+    usual = asdict(SamplingSettings(max_completion_length=0))
+    return {name: usual[name] if settings[name] is None else settings[name] for name in usual if name in settings}
+
+
+def _evaluated_parts(parts: Mapping[str, str]) -> dict[str, str]:
+    """A run's world without its dataset, and with only the split that its evaluations play."""
+    trained = parts.get("the dataset", "").partition(" rows of ")[2] or "train"
+    held_out = (name for name in HELD_OUT_SPLITS if name != trained and f"the number of {name} tasks" in parts)
+    played = f" {next(held_out, trained)} tasks"
+    others = {name for name in parts if name.endswith(" tasks") and not name.endswith(played)}
+    return {name: part for name, part in parts.items() if name not in {*others, "the dataset"}}
+
+
+def _have_same_tasks(a: Identity, b: Identity) -> bool:
+    """An earlier release's digests cannot be compared, and a note says so."""
+
+    def tasks(parts: Mapping[str, str]) -> set[str]:
+        return {part for name, part in parts.items() if name.endswith(" tasks")}
+
+    shared = a.worlds.keys() & b.worlds.keys() if a.release and b.release else ()
+    return all(tasks(a.worlds[world]) == tasks(b.worlds[world]) for world in shared)
 
 
 def _gains(a: Mapping[str, list[float]], b: Mapping[str, list[float]]) -> dict[str, float]:
     return {task: fmean(b[task]) - fmean(a[task]) for task in sorted(a.keys() & b.keys())}
 
 
+def _solves(a: Sequence[Played], b: Sequence[Played]) -> list[dict[str, list[float]]]:
+    """A task has a solve rate if it has one on either side, since a weak model may never reach a game's verdict."""
+    tasks = solves_by_task(a).keys() | solves_by_task(b).keys()
+    return [by_task((game for game in side if game.task_id in tasks), solve_of) for side in (a, b)]
+
+
 def _main_figures(a: Sequence[Played], b: Sequence[Played]) -> dict[str, Paired]:
-    return _each_paired(*({"solve_rate": solves_by_task(side), "reward": rewards_by_task(side)} for side in (a, b)))
+    sides = zip(_solves(a, b), map(rewards_by_task, (a, b)), strict=True)
+    return _each_paired(*({"solve_rate": solves, "reward": rewards} for solves, rewards in sides))
 
 
 def _each_paired(
@@ -190,11 +239,8 @@ def _each_paired(
 
 
 def _notes(a: _Side, b: _Side, shared: int) -> Iterator[str]:
-    earlier = a.identity
-    if ("policy" in earlier.settings) != ("policy" in b.identity.settings):
-        # A run describes its starting weights and all its splits, and an evaluation only what it played.
-        earlier = replace(earlier, weights=None, release=None)
-    if changed := earlier.changes(b.identity):
+    are_runs = "policy" not in a.identity.settings | b.identity.settings
+    if changed := a.identity.changes(b.identity) if are_runs else a.as_played.changes(b.as_played):
         yield f"From A to B: {listed(changed)}."
     for name, side in zip("AB", (a, b), strict=True):
         tasks, unscored = len({each.task_id for each in side.played}), sum(bool(each.fault) for each in side.played)

@@ -19,6 +19,8 @@ class Job(NamedTuple):
     suite: Suite
     task: Task
     seed: int
+    number: int | None = None
+    """Which of its task's rollouts in an evaluation this is."""
 
 
 def seed_of(text: str) -> int:
@@ -36,11 +38,11 @@ def play_jobs(player: Player, jobs: Sequence[Job], concurrency: int, resumed: in
     results, waiting = _Results(bar, player.tokens), enumerate(jobs)
 
     async def work() -> None:
-        for place, (suite, task, seed) in waiting:
-            episode = suite.start(task, can_wait=True)
+        for place, job in waiting:
+            episode = job.suite.start(job.task, can_wait=True)
             try:
-                trajectory = await play(episode, make_policy(episode, seed))
-                await driver.call(partial(results.add, place, suite, trajectory))
+                trajectory = await play(episode, make_policy(episode, job.seed))
+                await driver.call(partial(results.add, place, job, trajectory))
             finally:
                 episode.abort()
             await episode.closed
@@ -57,11 +59,12 @@ class _Results:
         self._bar, self._tally = bar, Counter[str]()
         self._monitor, self._window = FaultMonitor(), list[Health]()
 
-    def add(self, place: int, suite: Suite, trajectory: Trajectory) -> None:
-        outcome = trajectory.outcome
+    def add(self, place: int, job: Job, trajectory: Trajectory) -> None:
+        suite, outcome = job.suite, trajectory.outcome
         raise_if_fatal([outcome.fault])
         task_id = suite.task_id(outcome.task)
-        suite.record(outcome, phase="eval", group=task_id, prompt=trajectory.prompt, completion=trajectory.completion)
+        messages = {"prompt": trajectory.prompt, "completion": trajectory.completion}
+        suite.record(outcome, phase="eval", group=task_id, rollout=job.number, **messages)
         self.by_place[place] = suite.result(outcome, task_id)
         self._tally["unscored"] += outcome.fault is not None
         if outcome.solved is not None:

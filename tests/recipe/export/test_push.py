@@ -2,10 +2,13 @@
 
 import pytest
 
-from agentenv_trl import SetupError
+from agentenv_trl import AgentEnv, SetupError, evaluate
 from agentenv_trl.recipe import export_run, save_run
+from agentenv_trl.runs.as_trained import as_trained
 from tests.recipe.export.test_export import files_in
+from tests.support.chat_server import chat_server, completion
 from tests.support.hub import Repository
+from tests.support.worlds import Counter, counter_tasks
 
 
 @pytest.mark.parametrize("public", [False, True])
@@ -13,6 +16,19 @@ def test_the_whole_folder_goes_to_a_repository_that_is_private_unless_asked(publ
     export = export_run(finished, tmp_path / "out", push="me/tally", public=public)
     assert hub.repositories == {"me/tally": Repository(not public, files_in(export))}
     assert f"Uploaded to {hub.url}/me/tally, which is {'public' if public else 'private'}." in capsys.readouterr().out
+
+
+def test_a_model_on_the_hub_is_played_as_it_was_trained(hub, finished, tmp_path):
+    export = export_run(finished, tmp_path / "out", push="me/tally")
+    save_run(finished, hub_repo="me/saved")
+    hub.repositories["me/plain"] = Repository(False)
+    assert as_trained("me/tally") == as_trained("me/saved") == as_trained(finished) != {}
+    assert as_trained("me/plain") == as_trained("me/missing") == as_trained("not a/name/at all") == {}
+    once = {"limit": 1, "rollouts": 1, "progress": False}
+    with AgentEnv.local(Counter, counter_tasks()) as env, chat_server(lambda request: completion("Hi.")) as server:
+        assert evaluate(env, "me/tally", **once).as_trained == evaluate(env, export, **once).as_trained != {}
+        # A server may give any name to any model.
+        assert evaluate(env, **server.options | once | {"model": "me/tally"}).as_trained == {}
 
 
 def test_an_earlier_adapter_would_be_loaded_in_its_place_and_so_goes(hub, finished, tmp_path):
