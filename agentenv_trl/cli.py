@@ -160,7 +160,9 @@ def _export(words: list[str]) -> int:
     parser = _parser("export", usage="%(prog)s RUN --output FOLDER [flags]")
     parser.add_argument("run", metavar="RUN", help="A run's folder, or one of its checkpoints.")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="A folder that is new or empty.")
-    parser.add_argument("--dtype", help="bfloat16, float16 or float32. By default, that of the weights.")
+    parser.add_argument(
+        "--dtype", help="bfloat16, float16 or float32. By default the weights' own, unless it rounds an adapter away."
+    )
     parser.add_argument("--base", metavar="MODEL", help="Where an adapter's base model is, if it has moved.")
     parser.add_argument("--traces", metavar="DIR", help="Take the tools and the prompt from these, not the run's.")
     parser.add_argument("--trust_remote_code", action="store_true", help="Run the code that comes with the model.")

@@ -29,31 +29,20 @@ def base_model(name: str) -> str | None:
 def _adapter_config(name: str) -> dict[str, Any] | None:
     if (path := find_adapter_config_file(name)) is None:
         return None
-    with _loading_weights(name), open(path, encoding="utf-8") as file:
+    with loading_weights(name), open(path, encoding="utf-8") as file:
         return dict(json.load(file))
 
 
 def load_model(name_or_path: str | os.PathLike[str], *, is_trainable: bool = False, **keywords: Any) -> Any:
     """A model, or a LoRA adapter on its base. `keywords` go to `from_pretrained`; the default is float32 on the CPU."""
     name = os.fspath(name_or_path)
-    with _loading_weights(name):
-        model = _without_adapter(name, None, keywords)
+    with loading_weights(name):
+        model = without_adapter(name, None, keywords)
         return model if base_model(name) is None else PeftModel.from_pretrained(model, name, is_trainable=is_trainable)
 
 
-def load_merged(name: str, base: str | None = None, **keywords: Any) -> Any:
-    """As `load_model`, with an adapter added into the weights. `base` stands in for the one that the adapter names."""
-    with _loading_weights(name):
-        model = _without_adapter(name, base, keywords)
-        if base_model(name) is None:
-            return model
-        if getattr(model, "is_quantized", False):  # Rounding the sum to 4 or 8 bits would lose most of the adapter.
-            model = model.dequantize()
-        return PeftModel.from_pretrained(model, name, torch_device="cpu").merge_and_unload(safe_merge=True)
-
-
 @contextlib.contextmanager
-def _loading_weights(name: str) -> Iterator[None]:
+def loading_weights(name: str) -> Iterator[None]:
     try:
         yield
     except SetupError:
@@ -62,7 +51,8 @@ def _loading_weights(name: str) -> Iterator[None]:
         raise SetupError(f"Cannot load the weights of {name!r}: {error}") from error
 
 
-def _without_adapter(name: str, base: str | None, keywords: dict[str, Any]) -> Any:
+def without_adapter(name: str, base: str | None, keywords: dict[str, Any]) -> Any:
+    """The model `name`, or the one below it if it is an adapter. `base` stands in for the one that it names."""
     adapter, keywords = _adapter_config(name), {"device_map": None, **keywords}
     if adapter and not base:
         base, keywords = adapter["base_model_name_or_path"], {"revision": adapter.get("revision"), **keywords}

@@ -1,5 +1,6 @@
 """Sends a model to the Hugging Face Hub."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -42,3 +43,8 @@ def open_repository(name: str, public: bool = False) -> Any:
 def upload_model(folder: Path, repository: Any) -> None:
     """The model takes the place of any that the repository held, which stays in its history."""
     HfApi().upload_folder(repo_id=repository.repo_id, folder_path=folder, delete_patterns=list(_SHADOWING))
+
+
+def upload_command(folder: str, repository: Any) -> str:
+    """What `upload_model` does, for a shell."""
+    return shlex.join(["hf", "upload", repository.repo_id, folder, ".", *(f"--delete={each}" for each in _SHADOWING)])

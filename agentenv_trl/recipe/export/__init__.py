@@ -13,20 +13,22 @@ from safetensors import SafetensorError
 from transformers import AutoTokenizer, GenerationConfig
 
 from agentenv_trl.chat.for_servers import standalone_template, vllm_flags
-from agentenv_trl.chat.models import load_merged
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.inspect.terminal import printable
 from agentenv_trl.recipe.export.card import model_card
+from agentenv_trl.recipe.export.merging import dtype_of, load_merged
 from agentenv_trl.recipe.export.prompts import REQUEST, TOOLS, prompt_files
 from agentenv_trl.recipe.export.weights import Weights, find_weights, moved_base
-from agentenv_trl.recipe.hub import open_repository, upload_model
+from agentenv_trl.recipe.hub import open_repository, upload_command, upload_model
 from agentenv_trl.recipe.policy import copy_processor
 from agentenv_trl.runs.as_trained import as_trained, keep_as_trained
+from agentenv_trl.runs.summaries import identity_in
 from agentenv_trl.runs.trace_reader import read_traces, trace_files
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _CURL = "curl localhost:8000/v1/chat/completions -H 'Content-Type: application/json' -d"
+_UNCHECKED_BASE = "The adapter was merged into a base that could not be checked against the one that it was trained on."
 # A server fills in what the file leaves out from its own defaults, such as transformers' `top_k` of 50.
 _PLAIN_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
 
@@ -46,7 +48,8 @@ def export_run(
 
     Args:
         output: A folder that is new or empty. It appears whole or not at all.
-        dtype: By default, that of an adapter's base, or of the weights as the run saved them.
+        dtype: By default, that of an adapter's base, or of the weights as the run saved them. It is float32 where
+            the run played an adapter unmerged, and rounding would lose more than a tenth of its change.
         base: Where an adapter's base model is, if it has moved.
         traces: A folder of traces to take the tools and the prompt from, in place of the run's.
         push: A repository on the Hub that also gets the model. It is private unless `public`.
@@ -57,12 +60,17 @@ def export_run(
         raise SetupError("--public is for the repository of --push. Name one, or leave --public out.")
     weights, output = find_weights(run), Path(output)
     _check_free(output)
-    base, (files, notes) = moved_base(weights, base), _prompts(weights, traces)
+    (base, is_own_base), (files, notes) = moved_base(weights, base), _prompts(weights, traces)
     repository = open_repository(push, public) if push else None  # A missing login shows before the slow part.
     settings = as_trained(weights.folder)
     template_settings = settings.get("chat_template_kwargs", {})
     print(f"Exporting {weights.folder}, from {f'step {weights.step}' if weights.step else 'before GRPO'}", flush=True)
-    model = load_merged(str(weights.folder), base, dtype=dtype or "auto", trust_remote_code=trust_remote_code)
+    merged = load_merged(weights, base, dtype, trust_remote_code)
+    model, doubts = merged.model, [*[_UNCHECKED_BASE] * (not is_own_base), *filter(None, [merged.difference])]
+    notes += filter(None, [merged.why_float32])
+    notes += [
+        f"These may not be the weights that the run played, so the card claims no figures. {each}" for each in doubts
+    ]
     with _appearing_whole(output) as draft:
         renderer = _save_tokenizer(weights, model.config, template_settings, trust_remote_code, draft)
         _save_model(model, renderer, settings, draft)
@@ -71,18 +79,20 @@ def export_run(
             (draft / path).parent.mkdir(parents=True, exist_ok=True)
             (draft / path).write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
         flags = vllm_flags(renderer, template_settings)
+        # vLLM rounds float32 to 16 bits unless it is told not to. If the run played with it, it did so there too.
+        flags += ["--dtype", "float32"] * (dtype_of(model) == "float32" and bool(dtype or not weights.played_with.vllm))
         name, serving = push or output.resolve().name, _serve_commands(".", flags, trust_remote_code)
         recorded = weights.summary["settings"] | settings
-        model_card(name, weights, recorded, files, serving, renderer.vision.can_see).save(draft / "README.md")
+        model_card(name, weights, recorded, files, serving, renderer.vision.can_see, doubts).save(draft / "README.md")
     place = f"./{output}" if str(output).startswith("-") else str(output)
-    lines = [*notes, f"Wrote {output}, in {str(model.dtype).removeprefix('torch.')}. Serve it with one of:"]
+    lines = [*notes, f"Wrote {output}, in {dtype_of(model)}. Serve it with one of:"]
     lines += [f"  {command}" for command in _serve_commands(place, flags, trust_remote_code).splitlines()]
     if Path(REQUEST) in files:
         request = shlex.quote(f"@{output / REQUEST}")
         lines += ["Then try it:", f"  {_CURL} {request}"]
     print(printable("\n".join(lines)), flush=True)
     if repository:
-        _push(output, repository)
+        _push(place, repository)
         print(f"Uploaded to {repository}, which is {'public' if public else 'private'}.")
     return output
 
@@ -109,9 +119,16 @@ def _appearing_whole(output: Path) -> Iterator[Path]:
 
 
 def _prompts(weights: Weights, traces: str | os.PathLike[str] | None) -> tuple[dict[Path, str], list[str]]:
-    files, notes = prompt_files(read_traces(traces or weights.run) if traces or trace_files(weights.run) else [])
-    fix = f"Play a few with `agentenv-trl eval SOURCE --model {weights.run} --output DIR`, and pass --traces DIR."
-    return files, notes if files or notes else [f"There is no {TOOLS}, since the run has no traces of games. {fix}"]
+    def how_to_play(split: str) -> str:
+        play = ["agentenv-trl", "eval", "SOURCE", "--model", str(weights.folder), "--split", split, "--limit", "8"]
+        return f"Play a few with `{shlex.join(play)} --output DIR`, and pass --traces DIR."
+
+    played = read_traces(traces or weights.run) if traces or trace_files(weights.run) else []
+    files, notes = prompt_files(played, weights.training_split, how_to_play)
+    split = weights.training_split(next(iter(identity_in(weights.summary).worlds), ""))
+    return files, notes if files or notes else [
+        f"There is no {TOOLS}, since the run has no traces. {how_to_play(split)}"
+    ]
 
 
 def _save_tokenizer(
@@ -164,9 +181,9 @@ def _serve_commands(model: str, flags: list[str], trust_remote_code: bool) -> st
     return f"{anywhere}\n{shlex.join(['vllm', 'serve', model, '--host', '127.0.0.1', *flags, *trust])}"
 
 
-def _push(output: Path, repository: Any) -> None:
+def _push(output: str, repository: Any) -> None:
     try:
-        upload_model(output, repository)
+        upload_model(Path(output), repository)
     except Exception as error:
-        again = shlex.join(["hf", "upload", repository.repo_id, str(output), "."])
+        again = upload_command(output, repository)
         raise SetupError(f"{output} is complete, but its upload failed: {error}\nTo try again, run: {again}") from error

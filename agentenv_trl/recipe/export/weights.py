@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentenv_trl.chat.models import base_model
 from agentenv_trl.core.errors import SetupError
@@ -17,6 +17,14 @@ from agentenv_trl.trl.checkpoints import damage_to, last_whole_checkpoint, step_
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
+class PlayedWith(NamedTuple):
+    """The form in which an evaluation played the weights. The defaults stand in where the run has no record."""
+
+    vllm: bool = False
+    dtype: str = "float32"
+    quantised: bool = False
+
+
 @dataclass(frozen=True)
 class Weights:
     folder: Path
@@ -24,6 +32,8 @@ class Weights:
     """The steps of GRPO that made them. The warm start has none."""
     run: Path
     summary: dict[str, Any]
+    figures: str | None
+    """The name of the summary's evaluation of these very weights, if it has one."""
 
     @property
     def started_from(self) -> str:
@@ -38,10 +48,14 @@ class Weights:
         return name if not is_local and _HUB_NAME.fullmatch(name) else None
 
     @property
-    def figures(self) -> str | None:
-        """The name of the summary's evaluation of these very weights, if it has one."""
-        name = "before" if self.step == 0 else "after" if self.step == self.summary.get("steps") else None
-        return name if name in self.summary else None
+    def played_with(self) -> PlayedWith:
+        """Weights that no evaluation played go by the run's latest."""
+        figures = self.summary.get(self.figures or "after") or self.summary.get("before", {})
+        return PlayedWith(**figures.get("played_with", {}))
+
+    def training_split(self, world: str) -> str:
+        dataset = identity_in(self.summary).worlds.get(world, {}).get("the dataset", "")
+        return dataset.partition(" rows of ")[2] or "train"
 
 
 def find_weights(given: str | os.PathLike[str]) -> Weights:
@@ -51,29 +65,45 @@ def find_weights(given: str | os.PathLike[str]) -> Weights:
             f"{os.fspath(given)} holds no run. Give the --output_dir of `agentenv-trl train` or of a recipe, which has "
             "a summary.json, or one of its checkpoints."
         )
-    folder, summary, warm_start = Path(given).resolve(), read_summary(run), run / "warm_start"
+    summary = read_summary(run)
+    folder, step = _folder_and_step(Path(given).resolve(), run, summary)
+    # The run's result is what `after` played. It need not be the last step's, as with `load_best_model_at_end`.
+    stage = "before" if folder == run / "warm_start" else "after" if _is_result(folder, run) else None
+    return Weights(folder, step, run, summary, stage if stage in summary else None)
+
+
+def _folder_and_step(folder: Path, run: Path, summary: dict[str, Any]) -> tuple[Path, int]:
+    warm_start = run / "warm_start"
     if folder == warm_start:
-        return Weights(folder, 0, run, summary)
+        return folder, 0
     if folder != run:
         if damage := damage_to(folder):
             raise SetupError(f"{folder} cannot be exported: {damage}. Name the run's folder for its latest weights.")
-        return Weights(folder, step_of(folder), run, summary)
+        return folder, step_of(folder)
     checkpoint = last_whole_checkpoint(run, print)
     step = step_of(checkpoint) if checkpoint else 0
     # A run that was made longer and then stopped still holds its earlier result, but no longer that result's figures.
     if "steps" in summary and ("after" in summary or summary["steps"] >= step):
-        return Weights(run, summary["steps"], run, summary)
+        latest_first = range(summary["steps"], 0, -1)
+        return run, next((n for n in latest_first if _is_result(run / f"checkpoint-{n}", run)), summary["steps"])
     if not (checkpoint or warm_start.is_dir()):
-        raise SetupError(f"The run in {os.fspath(given)} has saved no weights yet. Give its `train` command again.")
-    return Weights(Path(checkpoint or warm_start), step, run, summary)
+        raise SetupError(f"The run in {run} has saved no weights yet. Give its `train` command again.")
+    return Path(checkpoint or warm_start), step
 
 
-def moved_base(weights: Weights, given: str | None) -> str | None:
-    """Where an adapter's base is, if not where the adapter says. A base with other weights is refused."""
+def _is_result(folder: Path, run: Path) -> bool:
+    return folder == run or ((digest := weights_digest(folder)) is not None and digest == weights_digest(run))
+
+
+def moved_base(weights: Weights, given: str | None) -> tuple[str | None, bool]:
+    """Where an adapter's base is, if not where the adapter says, and whether it is known to be the run's own.
+
+    The run has a digest only of a base that was in a folder. One that does not match it is refused.
+    """
     if (named := base_model(str(weights.folder))) is None:
         if given:
             raise SetupError("This run trained all of its weights, so it has no base. Leave --base out.")
-        return None
+        return None, True
     # A run that went on with somebody's adapter knows that adapter's place and digest, and not its base's.
     started_from_it = Path(named).name == Path(weights.started_from).name
     base = given or named
@@ -81,9 +111,10 @@ def moved_base(weights: Weights, given: str | None) -> str | None:
         base = weights.started_from  # A project that has moved still has it there.
         if not (started_from_it and os.path.isdir(base)):
             raise SetupError(f"The adapter's base model was in {named}, which is gone. Say where it is with --base.")
-    trained_on = identity_in(weights.summary).weights
-    if trained_on and started_from_it and weights_digest(base) not in (None, trained_on):
+    trained_on = identity_in(weights.summary).weights if started_from_it else None
+    found = weights_digest(base) if trained_on else None
+    if found not in (None, trained_on):
         raise SetupError(
             f"{base} has other weights than those that the adapter was trained on. Name those with --base."
         )
-    return None if base == named else base
+    return (None, True) if base == named else (base, found is not None)

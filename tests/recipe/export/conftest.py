@@ -31,13 +31,16 @@ class Tally(World):
         yield "Done."
 
 
-def train(folder, model, world=Tally, tasks=TASKS, **settings):
+def train(folder, model, world=Tally, tasks=TASKS, split="train", **settings):
     """Returns the run's folder."""
     small = SMALL | {"warm_start_steps": 1, "warm_start_batch_size": 1, "base_games": 0, "eval_games": 4, "lora_r": 2}
     small |= {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, "max_completion_length": 8}
     small |= {"save_steps": 1, "learning_rate": 0.05, "warm_start_learning_rate": 0.05}
     options, config = configure("test", model_name_or_path=str(model), output_dir=str(folder), **small | settings)
-    with AgentEnv.local(world, tasks, trace_dir=folder / "traces") as env, Run(env, options, config) as run:
+    with (
+        AgentEnv.local(world, tasks, split=split, trace_dir=folder / "traces") as env,
+        Run(env, options, config) as run,
+    ):
         run.warm_start()
         run.evaluate("before")
         run.train()

@@ -14,13 +14,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from agentenv_trl import AgentEnv, SetupError, Task, compare, evaluate
-from agentenv_trl.chat.models import load_model
+from agentenv_trl.chat.models import base_model, load_model
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.cli import main
 from agentenv_trl.recipe import Options, export_run
 from agentenv_trl.recipe.policy import load_policy
 from agentenv_trl.runs.as_trained import as_trained
-from tests.recipe.export.conftest import SYSTEM, Tally, train
+from tests.recipe.export.conftest import SYSTEM, TASKS, Tally, train
 from tests.stored import test_stored as stored
 from tests.support import vision
 from tests.support.training import tiny_model, tiny_tokenizer
@@ -67,7 +67,7 @@ def test_the_command_merges_the_adapter_leaves_the_run_alone_and_says_how_to_ser
     assert capsys.readouterr().out.splitlines()[-2:] == [
         "  transformers serve 'new/my model'",
         "  vllm serve 'new/my model' --host 127.0.0.1 --enable-auto-tool-choice --tool-call-parser hermes "
-        """--default-chat-template-kwargs '{"enable_thinking": false}'""",
+        """--default-chat-template-kwargs '{"enable_thinking": false}' --dtype float32""",
     ]
 
 
@@ -79,6 +79,63 @@ def test_it_keeps_the_dtype_of_the_base_and_anyone_who_may_read_its_config_may_r
         assert (weight - exact[name]).abs().max() <= exact[name].abs().max() / 128
     assert (read(exported / "config.json")["dtype"], read(exported / "config.json")["use_cache"]) == ("bfloat16", True)
     assert len({stat.S_IMODE(path.stat().st_mode) for path in exported.iterdir()}) == 1
+
+
+def card_of(export):
+    return (export / "README.md").read_text("utf-8")
+
+
+def played_with(run, **changes):
+    after = read(run / "summary.json")["after"]
+    edit(run / "summary.json", after=after | {"played_with": after.get("played_with", {}) | changes})
+
+
+def scale_adapter(run, factor):
+    adapter = load_file(run / "adapter_model.safetensors")
+    scaled = {name: weight * factor if "lora_B" in name else weight for name, weight in adapter.items()}
+    save_file(scaled, run / "adapter_model.safetensors", {"format": "pt"})
+
+
+def test_a_16_bit_merge_that_keeps_the_adapter_plays_as_the_run_did(exported, finished):
+    base, played = (logits(load_model(folder)) for folder in (finished.parent / "base", finished))
+    assert (logits(load_model(exported)) - played).norm() < 0.02 * (base - played).norm()
+    assert "(this model)" in card_of(exported) and "--dtype" not in card_of(exported)
+
+
+@pytest.mark.parametrize(
+    ("vllm_in", "dtype", "written", "is_measured"),
+    [
+        (None, None, "float32", True),
+        (None, "bfloat16", "bfloat16", False),
+        ("bfloat16", None, "bfloat16", True),
+        ("bfloat16", "float32", "float32", False),
+        ("float16", None, "bfloat16", False),
+    ],
+)
+def test_an_adapter_that_16_bits_round_away_leaves_as_it_was_measured_or_claims_no_figures(
+    vllm_in, dtype, written, is_measured, run, tmp_path, capsys
+):
+    scale_adapter(run, 1e-3)
+    if vllm_in:
+        played_with(run, vllm=True, dtype=vllm_in)
+    export = export_run(run, tmp_path / "out", dtype=dtype)
+    printed, card = capsys.readouterr().out, card_of(export)
+    assert {weight.dtype for weight in load_file(export / "model.safetensors").values()} == {getattr(torch, written)}
+    assert AutoModelForCausalLM.from_pretrained(export).dtype == getattr(
+        torch, written
+    )  # As `transformers serve` does.
+    base, unmerged = (logits(load_model(folder)) for folder in (base_model(str(run)), run))
+    is_exact = (logits(load_model(export)) - unmerged).norm() < 0.1 * (base - unmerged).norm()
+    keeps_float32 = [bool(re.search(r"vllm serve .* --dtype float32", text)) for text in (printed, card)]
+    assert [bool(is_exact), *keeps_float32] == [written == "float32"] * 3
+    assert ("So the export is in float32" in printed) == (not vllm_in and not dtype)
+    assert ["After GRPO" in card, "not evaluated" not in card, "claims no figures" not in printed] == [is_measured] * 3
+
+
+def test_an_adapter_that_played_on_a_quantised_copy_of_its_base_claims_no_figures(run, tmp_path):
+    played_with(run, quantised=True)
+    card = card_of(export_run(run, tmp_path / "out"))
+    assert "a quantised copy of its base" in card and "After GRPO" not in card
 
 
 def test_a_plain_load_renders_parses_samples_and_stops_as_training_did(exported, finished):
@@ -106,6 +163,32 @@ def test_what_the_tasks_share_goes_with_the_model_and_their_questions_do_not(exp
     assert [name for name, content in files_in(exported).items() if b"Count to" in content] == []
 
 
+def tasks_of(split, count, system):
+    prompts = (
+        [{"role": "system", "content": system}, {"role": "user", "content": f"{system} {n}"}] for n in range(count)
+    )
+    return [Task(id=f"{split}-{n}", split=split, prompt=prompt) for n, prompt in enumerate(prompts)]
+
+
+def test_nothing_of_a_held_out_task_leaves_and_a_training_split_may_have_any_name(finished, tmp_path, capsys):
+    tasks = tasks_of("easy", 2, "Open") + tasks_of("eval", 6, "HELD-OUT")
+    run = train(tmp_path / "run", finished.parent / "base", tasks=tasks, split="easy", eval_games=6, warm_start_steps=0)
+    files = files_in(export_run(run, tmp_path / "out"))
+    assert files["system_prompt.txt"] == b"Open" and "tools.json" in files
+    with AgentEnv.local(Tally, tasks) as env:
+        evaluate(env, policy="expert", rollouts=1, output=tmp_path / "games")
+    from_held_out = files_in(export_run(run, tmp_path / "other", traces=tmp_path / "games"))
+    assert "tools.json" not in from_held_out and "--split easy" in capsys.readouterr().out
+    assert [content for content in (*files.values(), *from_held_out.values()) if b"HELD-OUT" in content] == []
+
+
+def test_the_prompt_of_a_single_task_is_its_own(finished, tmp_path):
+    with AgentEnv.local(Tally, TASKS) as env:
+        evaluate(env, policy="expert", limit=1, rollouts=2, output=tmp_path / "games")
+    files = files_in(export_run(finished, tmp_path / "out", traces=tmp_path / "games"))
+    assert files.keys() & {"tools.json", "system_prompt.txt", "request.json"} == {"tools.json"}
+
+
 def test_a_run_without_traces_says_how_to_get_its_tools_and_a_mix_has_a_folder_for_each_world(run, tmp_path, capsys):
     shutil.rmtree(run / "traces")
     assert not (export_run(run, tmp_path / "without") / "tools.json").exists()
@@ -118,7 +201,7 @@ def test_a_run_without_traces_says_how_to_get_its_tools_and_a_mix_has_a_folder_f
     files = files_in(export_run(run, tmp_path / "with", traces=tmp_path / "games") / "worlds")
     assert sorted(files) == ["own/tools.json", "same/request.json", "same/tools.json"]
     assert json.loads(files["same/request.json"])["messages"] == [{"role": "user", "content": "Count."}]
-    assert "no worlds/own/system_prompt.txt, since own's system prompt differs" in capsys.readouterr().out
+    assert "no worlds/own/system_prompt.txt, since own's system prompt may be a task's own" in capsys.readouterr().out
 
 
 def test_the_card_has_the_measured_figures_and_no_file_has_a_path_or_a_secret(run, tmp_path):
@@ -130,7 +213,7 @@ def test_the_card_has_the_measured_figures_and_no_file_has_a_path_or_a_secret(ru
     card = ModelCard.load(export_run(run, tmp_path / "out") / "README.md")
     assert "| **After GRPO (this model)** | 4 | 75.0% (95% interval: 30.1% to 95.4%) |" in card.text
     assert "a supervised warm start and 2 steps of GRPO" in card.text and "`train` tasks" in card.text
-    assert compare(run).sentence in card.text
+    assert compare(run).sentence in card.text and "demonstration" not in card.text and "16-word" not in card.text
     assert (card.data.base_model, card.data.pipeline_tag) == (None, "text-generation")
     secrets = [str(tmp_path.parent), "llm.internal", "/home/ann", "hunter2", "<b>"]
     texts = [content.decode(errors="replace") for content in files_in(tmp_path / "out").values()]
@@ -178,6 +261,17 @@ def test_a_named_checkpoint_does_not_get_the_figures_of_a_later_one(finished, tm
     assert "After GRPO" not in (export / "README.md").read_text("utf-8")
 
 
+def test_the_figures_go_with_the_best_checkpoint_where_the_run_ended_on_that(finished, tmp_path):
+    best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    best |= {"metric_for_best_model": "unscored_rate", "greater_is_better": False}  # No later step beats the first's 0.
+    run = train(tmp_path / "run", finished.parent / "base", **best)
+    result, first, last = (
+        card_of(export_run(run / part, tmp_path / f"out-{part}")) for part in ("", "checkpoint-1", "checkpoint-2")
+    )
+    assert all("1 steps of GRPO" in card and "**After GRPO (this model)**" in card for card in (result, first))
+    assert "from step 2, were not evaluated" in last and "After GRPO" not in last
+
+
 def test_a_full_fine_tune_keeps_its_weights_and_its_borrowed_template(tmp_path):
     tiny_model(tokenizer := tiny_tokenizer(None)).bfloat16().save_pretrained(tmp_path / "base")
     tokenizer.save_pretrained(tmp_path / "base")
@@ -185,6 +279,8 @@ def test_a_full_fine_tune_keeps_its_weights_and_its_borrowed_template(tmp_path):
     export = export_run(run, tmp_path / "out")
     assert (export / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()
     assert AutoTokenizer.from_pretrained(export).chat_template == Renderer.load(tmp_path / "base").template
+    assert "(this model)" in card_of(export) and "adapter" not in card_of(export)
+    assert "After GRPO" not in card_of(export_run(run, tmp_path / "rounded", dtype="bfloat16"))
     with pytest.raises(SetupError, match="has no base"):
         export_run(run, tmp_path / "other", base=str(tmp_path / "base"))
 
@@ -251,6 +347,17 @@ def test_a_base_that_is_gone_can_be_named_and_one_with_other_weights_is_refused(
         export_run(run, tmp_path / "out", base=str(tmp_path / "other"))
     moved = shutil.copytree(finished.parent / "base", tmp_path / "moved")
     assert has_weights_of(export_run(run, tmp_path / "out", base=str(moved), dtype="float32"), finished)
+    assert "(this model)" in card_of(tmp_path / "out")
+
+
+def test_a_stand_in_for_a_base_on_the_hub_cannot_be_checked_and_claims_no_figures(finished, run, tmp_path, capsys):
+    summary, name = read(run / "summary.json"), "Qwen/Qwen3-1.7B"
+    settings, made_from = summary["settings"] | {"model_name_or_path": name}, summary["made_from"] | {"weights": None}
+    edit(run / "summary.json", settings=settings, made_from=made_from)
+    edit(run / "adapter_config.json", base_model_name_or_path=name)
+    card = card_of(export_run(run, tmp_path / "out", base=str(finished.parent / "base")))
+    assert "could not be checked" in capsys.readouterr().out and "could not be checked" in card
+    assert "After GRPO" not in card and compare(run).sentence not in card
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def running(line):
 
 @pytest.fixture(scope="module")
 def guide(tmp_path_factory):
-    _, train, train_again, export, serve, ask = COMMANDS
+    _, train, train_again, export, serve, ask, measure = COMMANDS
     with contextlib.chdir(tmp_path_factory.mktemp("first_run")), pytest.MonkeyPatch.context() as patch:
         patch.setattr("agentenv_trl.inspect.checks.probe.QUICK_SECONDS", 240)
         with ctrl_c_after(2):
@@ -88,13 +88,19 @@ def guide(tmp_path_factory):
         finished, exported = agentenv_trl(train_again + SMALL), agentenv_trl(export)
         assert exported[0] == 0 and f"  {serve}\n" in exported[1] and f"  {ask}\n" in exported[1]
         with running(serve) as address:
-            yield SimpleNamespace(stopped=stopped, finished=finished, address=address, ask=ask)
+            yield SimpleNamespace(stopped=stopped, finished=finished, address=address, ask=ask, measure=measure)
 
 
 def test_ctrl_c_saves_a_step_and_the_same_command_goes_on_from_it(guide):
     assert (guide.stopped[0], guide.finished[0]) == (128 + signal.SIGINT, 0)
     assert "Step 2 is saved" in guide.stopped[1] and "resuming from outputs/train/checkpoint-2" in guide.finished[1]
     assert "a supervised warm start and 4 steps of GRPO" in Path("wordle-model/README.md").read_text("utf-8")
+
+
+def test_the_card_says_what_the_demonstration_is_and_names_the_source_that_the_guide_measures(guide):
+    card = Path("wordle-model/README.md").read_text("utf-8")
+    assert "This is a demonstration" in card and "a 16-word game with 3 guesses" in card
+    assert f"`{guide.measure.split()[2]}`" in card
 
 
 def test_the_served_model_answers_with_a_tool_call(guide):
@@ -109,10 +115,8 @@ def guesses(traces):
 
 
 def test_the_served_model_plays_the_runs_own_games_and_gets_its_solve_rate(guide):
-    rows = [task.model_dump_json(include={"id", "split", "prompt", "config"}) for task in reduced_tasks()]
-    Path("words.jsonl").write_text("\n".join(rows))
-    server = f"--base-url http://{guide.address}/v1 --model wordle-model"
-    assert agentenv_trl(f"agentenv-trl eval wordle --tasks words.jsonl {server} --rollouts 1 --output served")[0] == 0
+    measure = guide.measure.replace("localhost:8000", guide.address)
+    assert agentenv_trl(f"{measure} --rollouts 1 --output served")[0] == 0
     served = read_traces("served")
     in_the_run = [trace for trace in read_traces("outputs/train") if (trace.phase, trace.step) == ("eval", 4)]
     assert len(served) == 16 and guesses(served) == guesses(in_the_run)

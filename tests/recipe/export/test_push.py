@@ -1,5 +1,11 @@
 """`export --push` and `save_run`, through the real client to a stand-in Hub."""
 
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from agentenv_trl import AgentEnv, SetupError, evaluate
@@ -60,11 +66,19 @@ def test_a_missing_login_is_named(hub, finished, tmp_path, monkeypatch):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_failed_upload_leaves_the_export_and_says_how_to_send_it(hub, finished, tmp_path):
+def test_a_failed_upload_leaves_the_export_and_names_a_command_that_makes_the_same_upload(hub, finished, tmp_path):
+    hub.repositories["me/tally"] = Repository(
+        True, dict.fromkeys(["adapter_config.json", "worlds/a/tools.json"], b"old")
+    )
     hub.takes_commits = False
-    with pytest.raises(SetupError, match=r"(?s)storage limit.*hf upload me/tally \S+out \.$"):
-        export_run(finished, tmp_path / "out", push="me/tally")
-    assert (tmp_path / "out/model.safetensors").exists()
+    with pytest.raises(SetupError, match="storage limit") as failure:
+        export_run(finished, tmp_path / "my model", push="me/tally")
+    hub.takes_commits = True
+    program, *words = shlex.split(str(failure.value).rpartition("run: ")[2])
+    stand_in = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HOME": str(tmp_path / "home")}
+    stand_in |= {f"HF_HUB_DISABLE_{name}": "1" for name in ("XET", "UPDATE_CHECK", "TELEMETRY")}
+    subprocess.run([Path(sys.executable).with_name(program), *words], env=os.environ | stand_in, check=True)
+    assert hub.repositories["me/tally"] == Repository(True, files_in(tmp_path / "my model"))
 
 
 def test_save_run_sends_no_transcript_and_never_to_a_public_repository(hub, finished):
