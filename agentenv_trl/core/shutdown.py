@@ -6,6 +6,7 @@ import concurrent.futures
 import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from agentenv_trl.core import runtime
 from agentenv_trl.core.errors import logger
+from agentenv_trl.core.output import expendable_output
 from agentenv_trl.core.threads import pool_threads, retire_idle_threads
 
 
@@ -23,7 +25,7 @@ class Closeable(Protocol):
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _BLOCKED_SECONDS = 10
-_ECHO_SECONDS = 1  # A launcher passes on a Ctrl-C that the terminal has already sent.
+_ECHO_SECONDS = 1  # A launcher or a shell passes on the terminal's signal within this time.
 
 T = TypeVar("T")
 
@@ -68,7 +70,8 @@ def _exit(number: int, frame: FrameType | None) -> None:
 class HeldSignals:
     """While this is open, a signal's handler runs, but the exception by which it would end the program has to wait.
 
-    That exception is raised on leaving, at the latest. A second Ctrl-C does not wait.
+    That exception is raised on leaving, at the latest. A second Ctrl-C does not wait. Output that is lost along with
+    the signal raises nothing.
     """
 
     def __init__(self) -> None:
@@ -76,27 +79,39 @@ class HeldSignals:
         self.number = 0
         self._since, self._may_break_in = 0.0, False
         self._handlers: dict[int, Any] = {}
+        self._output, self._output_failed_at = contextlib.ExitStack(), 0.0
 
     def __enter__(self) -> Self:
+        _holding.append(self)
+        self._output.enter_context(expendable_output(self._comes_with_a_signal))
         for number in (signal.SIGINT, *_SIGNALS) if threading.current_thread() is threading.main_thread() else ():
             if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
                 self._handlers[number] = handler
-                signal.signal(number, self._hold)
-        _holding.append(self)
+                signal.signal(number, self._handle)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, frames: Any) -> None:
+        for stream in (sys.stdout, sys.stderr) if self.error else ():
+            with contextlib.suppress(AttributeError, ValueError):  # Text that is still buffered would fail at exit.
+                stream.flush()
         self.release()
         held, self.error = self.error, None  # Its traceback would keep the caller's frames, and a model in them.
         if held and not error:
             raise held
 
     def release(self) -> None:
+        self._output.close()
         _holding.remove(self)
         for number, handler in self._handlers.items():
-            if signal.getsignal(number) == self._hold:
+            if signal.getsignal(number) == self._handle:
                 signal.signal(number, handler)
         _swap_handlers(*((signal.SIG_DFL, _exit) if _open else (_exit, signal.SIG_DFL)))
+
+    def hold(self, error: BaseException) -> None:
+        """Take this as the signal's exception. It may be that of another rank, which the signal reached first."""
+        if self.error is None:
+            self._since = time.monotonic()
+        self.error = error
 
     def unless_signalled(self, work: Callable[[], T]) -> T | None:
         """Do work that a signal may break into. The result is then `None`, and the signal's exception still waits."""
@@ -114,17 +129,26 @@ class HeldSignals:
         self._may_break_in = before and not self.error
         return result
 
-    def _hold(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         try:
             handler = self._handlers[number]
             (handler if callable(handler) else _exit)(number, frame)
         except (KeyboardInterrupt, SystemExit) as error:
+            if self not in _holding:  # A handler that was installed in the meantime may call this one for good.
+                raise
             if self.error is None:
-                self.error, self.number, self._since = error, number, time.monotonic()
+                self.number = number
+                self.hold(error)
                 if self._may_break_in:
                     raise
             elif number == signal.SIGINT and time.monotonic() - self._since >= _ECHO_SECONDS:
                 raise
+
+    def _comes_with_a_signal(self) -> bool:
+        self._output_failed_at = self._output_failed_at or time.monotonic()
+        while not self.error and time.monotonic() - self._output_failed_at < _ECHO_SECONDS:
+            time.sleep(0.01)  # A signal's handler cannot safely set an event.
+        return self.error is not None
 
 
 def _finishes(closing: "concurrent.futures.Future[None]") -> bool:

@@ -43,6 +43,7 @@ def load_without_training(trainer: Any, checkpoint: str) -> None:
     finally:
         trainer.remove_callback(_StopWhenLoaded)
         trainer.is_in_train = False
+    trainer.load_best_if_asked()
 
 
 class GivenSettings(TrainerCallback):  # type: ignore[misc]

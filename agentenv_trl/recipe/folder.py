@@ -101,9 +101,12 @@ def identify(env: AgentEnv, expert_env: AgentEnv, options: Any, config: Any) -> 
     return cast(Identity, broadcast_object_list([identity])[0])
 
 
-def warm_start_key(identity: Identity, options: Any, config: Any) -> str:
-    """A digest of the run's identity, less what the warm start never reads. `options` and `config` are the plan's."""
-    teaches, traces = options.teacher and options.teacher_games, options.warm_start_traces
+def warm_start_key(identity: Identity, options: Any, config: Any, models: dict[str, str | None]) -> str:
+    """A digest of the run's identity, less what the warm start never reads. `options` and `config` are the plan's.
+
+    `models` holds the content of the `model`, and that of the `teacher` if it plays.
+    """
+    teaches, traces = "teacher" in models, options.warm_start_traces
     unread = _READ_BY_GRPO_ALONE | (set() if teaches else {"teacher", "teacher_games"})
     unread |= set() if teaches or traces else _SHAPE_A_MODELS_GAMES
     settings = _defining_settings(options, config) | {BUDGET: config.max_completion_length}
@@ -111,9 +114,12 @@ def warm_start_key(identity: Identity, options: Any, config: Any) -> str:
     # A run may go on in spite of these, but they give other weights.
     settings |= {name: getattr(config, name) for name in ("world_size", "bf16", "fp16", "model_init_kwargs")}
     settings["traces"] = traces and [files_digest(file) for file in sorted(Path(traces).rglob(FILES)) or [traces]]
-    teachers = identity.teacher_weights if teaches else None
-    made_from = dataclasses.replace(identity, settings=settings, teacher_weights=teachers)
+    made_from = dataclasses.replace(identity, settings=settings | {"models": models}, teacher_weights=None)
     return digest(json.dumps(dataclasses.asdict(made_from), sort_keys=True, default=str))
+
+
+def starts_afresh(config: Any) -> bool:
+    return str(config.resume_from_checkpoint).lower() == "false"
 
 
 def claim_folder(options: Any, config: Any, identity: Identity | None = None) -> None:
@@ -127,8 +133,7 @@ def claim_folder(options: Any, config: Any, identity: Identity | None = None) ->
         raise SetupError(f"{first} holds an evaluation, whose summary a run would overwrite. Choose another folder.")
     # Between its steps a notebook may change settings, which matters only once GRPO has trained with them.
     compared = dataclasses.replace(now, settings={}) if identity and not any(first.glob("checkpoint-*")) else now
-    resume = str(config.resume_from_checkpoint).lower()
-    afresh = resume == "false"
+    resume, afresh = str(config.resume_from_checkpoint).lower(), starts_afresh(config)
     changed = _obstacles(first, compared, afresh and not identity)
     if changed and (afresh or not options.allow_changes):
         problem = f"{first} holds another run ({listed(changed)})."

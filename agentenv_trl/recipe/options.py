@@ -14,7 +14,7 @@ from agentenv_trl.core.errors import SetupError
 from agentenv_trl.recipe.cards import allow_several_cards
 from agentenv_trl.recipe.folder import BUDGET, OUTPUTS, claim_folder
 from agentenv_trl.recipe.hardware import has_gpu, overflows_fp16
-from agentenv_trl.trl.checkpoints import SAVE_MINUTES, check_save_minutes
+from agentenv_trl.trl.checkpoints import check_save_minutes
 from agentenv_trl.utils.keywords import keywords_from_pairs
 
 Settings = Mapping[str, Any]
@@ -51,7 +51,7 @@ class Options:
     skip_checks: list[str] | None = _option(None, "Checks to leave out, by name.")  # noqa: RUF009
     vllm_fallback: bool = _option(True, "Go on without vLLM if it cannot start.")
     allow_changes: bool = _option(False, "Go on from the folder's run in spite of a change.")
-    save_minutes: float = _option(SAVE_MINUTES, "Also save after this long; 0 for never.")
+    save_minutes: float = _option(10.0, "Also save after this long; 0 for never.")
     sampler: Literal["auto", "trl"] = _option("auto", "auto, or trl for TRL's own, in lockstep.")
     fast_learning: bool = _option(True, "Skip work that cannot change the gradient.")
     adaptive_sampling: bool = _option(False, "Draw tasks with equal rewards less often.")

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import shlex
 import sys
 import traceback
 from collections.abc import Collection
@@ -43,7 +44,7 @@ from agentenv_trl.recipe.progress import close_trackers, open_trackers, plot_rew
 from agentenv_trl.recipe.ranks import for_next_trainer, keep_process_group
 from agentenv_trl.recipe.scratch import scratch_model, scratch_tokenizer
 from agentenv_trl.recipe.teacher import Teacher
-from agentenv_trl.recipe.warm_start import WARM_START, WarmStart
+from agentenv_trl.recipe.warm_start import WarmStart
 from agentenv_trl.runs.as_trained import limits_of
 from agentenv_trl.runs.games import write_games
 from agentenv_trl.runs.summaries import write_summary
@@ -73,6 +74,7 @@ class Run:
         for tracker in _TRACKERS & {*config.report_to} - {*get_available_reporting_integrations()}:
             raise SetupError(f"--report_to {tracker} needs that package. Run `pip install {tracker}`.")
         self._vllm_problem, self._fell_back = vllm_problem(), False
+        self._descriptions: dict[str, tuple[Any, Any]] = {}
         if options.from_scratch:
             transformers.logging.disable_progress_bar()  # Loading and saving take no time.
         self._before_vllm = rendezvous(), torch.distributed.is_initialized()
@@ -81,7 +83,16 @@ class Run:
         self.summary |= {"plan": None, "limits": limits_of(env.suites)}
         self._teacher = Teacher(options, config, identity, self.summary, self.say) if options.teacher else None
         self._warm_start = WarmStart(
-            env, expert_env or env, self._teacher, options, config, identity, self._plan, self._save_summary, self.say
+            env,
+            expert_env or env,
+            self._teacher,
+            options,
+            config,
+            identity,
+            self._plan,
+            self.summary,
+            self._save_summary,
+            self.say,
         )
         self._ranks.wait_for_everyone()
         if self._ranks.is_main_process:
@@ -177,8 +188,7 @@ class Run:
             self.say(f"Warm start: using {self._warm_start.path}")
         elif self._warm_start.is_needed:
             self._settle_budget((plan := self._plan()).config)
-            self.summary[WARM_START] = self._warm_start.make(plan, self._described, self._policy)
-            self._save_summary()
+            self._warm_start.make(plan, self._described, self._policy)
             free_memory()
 
     def evaluate(self, name: str) -> dict[str, Any]:
@@ -196,19 +206,20 @@ class Run:
         self._checkpoint = checkpoint_to_resume(self.config)
         if not folder.is_finished(self.summary, self.config, self._checkpoint):
             self.summary.pop("after", None)  # It is of other weights than those that will be saved.
+        trainer = self.trainer  # Making it prints the plan.
         if self._checkpoint and self._has_all_steps:
             self.say(f"GRPO: {self._checkpoint} has all its steps")
-            load_without_training(self.trainer, self._checkpoint)
+            load_without_training(trainer, self._checkpoint)
         else:
             self.say(f"GRPO: resuming from {self._checkpoint}" if self._checkpoint else "GRPO")
             self._record_step_size()
-            open_trackers(self.trainer)
-            self.trainer.train(resume_from_checkpoint=self._checkpoint)
+            open_trackers(trainer)
+            trainer.train(resume_from_checkpoint=self._checkpoint)
         with drafting(self.folder, self.config.should_save) as draft:
-            save_policy(self.trainer, draft)
+            save_policy(trainer, draft)
             if self._ranks.is_main_process:
-                self.trainer.state.save_to_json(str(draft / STATE))
-        self.summary["steps"] = self.trainer.state.global_step
+                trainer.state.save_to_json(str(draft / STATE))
+        self.summary["steps"] = trainer.state.global_step
         self._save_summary()
 
     @property
@@ -239,6 +250,7 @@ class Run:
         if "trackio" in self.config.report_to:
             self.say(f"Curves: TRACKIO_DIR={sys.modules['trackio'].TRACKIO_DIR} trackio show")
         self.say(f"Model, summary.json and reward.png: {self.folder}")
+        self.say(f"To serve the model: agentenv-trl export {shlex.quote(str(self.folder))} --output FOLDER")
         if self._report.folder is None:
             self.say(f"For a report too, give the environment trace_dir={str(self.folder / 'traces')!r}.")
         if path := self._report.finish():
@@ -332,7 +344,9 @@ class Run:
     def _described(self) -> tuple[Any, Any]:
         if self._start_from == SCRATCH:
             return scratch_model(self._scratch_tokenizer).config, self._scratch_tokenizer
-        return describe_policy(self._start_from, self.config)
+        if (name := self._start_from) not in self._descriptions:  # Each loading would repeat its warnings.
+            self._descriptions = {name: describe_policy(name, self.config)}
+        return self._descriptions[name]
 
     def _policy(self) -> tuple[Any, Any]:
         _, tokenizer = self._described()
@@ -367,6 +381,8 @@ class Run:
             save_minutes=self.options.save_minutes,
         )
         trainer.run_id = self.summary["run_id"]
+        if self._start_from == SCRATCH or os.path.isdir(self._start_from):
+            trainer.create_model_card = lambda **_: None  # TRL's would name None as the base. An export has its own.
         trainer.add_callback(GivenSettings())
         quieten(trainer)
         return trainer
@@ -384,6 +400,11 @@ class Run:
         trainer.args.per_device_eval_batch_size = even_batch_size(trainer.args, games)
         metrics = trainer.evaluate(evaluation_rows(self.env, games))
         self.summary[name] = figures(metrics | trainer.state.log_history[-1], trainer.evaluated)
+        self.summary[name]["played_with"] = {  # An export has these figures only if it has these weights.
+            "vllm": bool(trainer.use_vllm),
+            "dtype": str(trainer.model.dtype).removeprefix("torch."),
+            "quantised": bool(getattr(trainer.model, "is_quantized", False)),
+        }
         if self._ranks.is_main_process:
             write_games(self.folder, name, trainer.evaluated)
         self._save_summary()

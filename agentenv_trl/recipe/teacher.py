@@ -51,7 +51,7 @@ class Teacher:
         self._options, self._config, self._identity, self._say = options, config, identity, say
         self.source = os.fspath(options.teacher or "")
         self.name: str = without_secrets(self.source)
-        self._is_served = self.source.lower().startswith(("http://", "https://"))
+        self.is_served = self.source.lower().startswith(("http://", "https://"))
         who = {"name": self.name, "weights": identity.teacher_weights}
         earlier = summary.get("teacher", {})
         if earlier.get("name") != self.name or identity.teacher_weights not in (None, earlier.get("weights")):
@@ -68,7 +68,7 @@ class Teacher:
         if self._options.teacher_weight and "why_not_distillable" not in self._record:
             self._record["why_not_distillable"] = self._why_not_distillable(env, tokenizer())
         why_not = self._record["why_not_distillable"] if self._options.teacher_weight else "--teacher_weight is 0"
-        if self._is_served:
+        if self.is_served:
             return TeacherUse(self.name, why_not)
         plays = may_play and self._options.warm_start_steps and self._options.teacher_games
         is_loaded = why_not is None and has_steps_left and not self._shares_the_students_weights()
@@ -77,7 +77,7 @@ class Teacher:
     def _why_not_distillable(self, env: AgentEnv, tokenizer: Any) -> str | None:
         from agentenv_trl.trl.distillation.loss import why_not_distillable  # This imports vLLM, so it comes late.
 
-        if self._is_served and any(map(declared_images, env.suites)):
+        if self.is_served and any(map(declared_images, env.suites)):
             return "a server cannot score a rollout's images"
         with self._explaining_errors():
             try:
@@ -125,7 +125,7 @@ class Teacher:
             suite.prepare(afresh=True)  # Workers are forked before the teacher's weights load.
         mine = jobs[ranks.process_index :: ranks.num_processes]
         at_once = _GAMES_AT_ONCE
-        if plan and not self._is_served:  # The plan counts its memory at the student's budget.
+        if plan and not self.is_served:  # The plan counts its memory at the student's budget.
             at_once = max(1, plan.teachers_batch * budget // sampling.max_completion_length)
         shown = ranks.is_main_process and not config.disable_tqdm
         with self._explaining_errors():
@@ -141,7 +141,7 @@ class Teacher:
         return self._with_kept(stored, key)
 
     def _player(self, sampling: SamplingSettings) -> Player:
-        if not self._is_served:
+        if not self.is_served:
             return choose_player(None, self.source, None, None, None, sampling, load=self._load)
         address, _, model = self.source.partition("#")
         # Those keywords are the student's. A provider that does not know them plays without.
@@ -156,7 +156,7 @@ class Teacher:
 
     def _key(self, player: Player, sampling: SamplingSettings) -> str:
         """It names this teacher in these worlds. Each trace names its own task, so the tasks may change."""
-        address = self.name.partition("#")[0].rstrip("/") if self._is_served else ""
+        address = self.name.partition("#")[0].rstrip("/") if self.is_served else ""
         # A server on this machine often gets another port at each start, so it is known by its model's name alone.
         who = self._identity.teacher_weights or [
             player.name,
@@ -181,7 +181,7 @@ class Teacher:
         try:
             yield
         except SetupError as error:
-            error.add_note(_HOW_TO_REACH if self._is_served else f"This concerns --teacher {self.name}.")
+            error.add_note(_HOW_TO_REACH if self.is_served else f"This concerns --teacher {self.name}.")
             raise
         except TooManyFaultsError as error:
             error.add_note("The teacher was playing. Its games so far are kept, so give the same command again.")

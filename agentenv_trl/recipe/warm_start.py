@@ -1,6 +1,5 @@
 """A run's warm start: its games, the supervised steps, and taking it from a run that has made the same."""
 
-import contextlib
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,27 +12,24 @@ from trl import SFTConfig
 
 from agentenv_trl.chat.vision import Vision
 from agentenv_trl.core.disk import drafting
-from agentenv_trl.core.errors import SetupError
 from agentenv_trl.core.shutdown import HeldSignals
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.recipe.best_games import TrainingTasks, best_games, read_games
 from agentenv_trl.recipe.checkpoints import load_without_training
-from agentenv_trl.recipe.folder import OUTPUTS, Say, warm_start_key
-from agentenv_trl.recipe.options import CHECKPOINTING, Options
+from agentenv_trl.recipe.folder import Say, starts_afresh, warm_start_key
+from agentenv_trl.recipe.options import CHECKPOINTING, SCRATCH, Options
 from agentenv_trl.recipe.plan import Plan, games_learned
-from agentenv_trl.recipe.policy import save_policy
+from agentenv_trl.recipe.policy import follow_moved_model, save_policy
 from agentenv_trl.recipe.progress import quieten
 from agentenv_trl.recipe.ranks import placed, sharding_of
+from agentenv_trl.recipe.reuse import WARM_START, made_before, model_content
 from agentenv_trl.recipe.scratch import play_at_random
 from agentenv_trl.recipe.teacher import Teacher
-from agentenv_trl.runs.identity import Identity
-from agentenv_trl.runs.summaries import read_summary
+from agentenv_trl.runs.identity import Identity, any_is_served
 from agentenv_trl.runs.user_code import digest
 from agentenv_trl.trl.checkpoints import last_whole_checkpoint, step_of
-from agentenv_trl.trl.distributed import on_any_rank
 from agentenv_trl.trl.warm_start import IMAGES, Demonstration, expert_games, sft_dataset
 
-WARM_START = "warm_start"
 _UNFINISHED = "warm_start_checkpoints"
 
 
@@ -50,6 +46,7 @@ class WarmStart:
     config: Any
     identity: Identity
     plan: Callable[[], Plan]
+    summary: dict[str, Any]
     save_summary: Callable[[], None]
     say: Say
 
@@ -65,30 +62,61 @@ class WarmStart:
     def is_needed(self) -> bool:
         if self.is_made or not self.options.warm_start_steps:
             return False
-        return bool(_made_before(self._key(self.plan())) or self.games)
+        return bool(self._reusable(self.plan()) or self.games)
 
-    def make(self, plan: Plan, describe: Policy, load: Policy) -> dict[str, Any]:
-        """Returns what the run's summary keeps of it."""
-        if found := _made_before(key := self._key(plan)):
-            return self._copy(*found)
+    def make(self, plan: Plan, describe: Policy, load: Policy) -> None:
+        if found := self._reusable(plan):
+            self._copy(*found)
+            return
         self.say(f"Warm start: {self.options.warm_start_steps} steps on {len(self.games)} games")
         model_config, tokenizer = describe()
         context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
         vision, budget = Vision(tokenizer, model_config), plan.config.max_completion_length
         dataset = sft_dataset(self.games, tokenizer, self.config.chat_template_kwargs, vision, budget, context)
-        loss = supervise(load, dataset, plan.options, self.config, self.path, key, self.say)
-        return {"games": len(dataset), "loss": loss, "key": key}
+        key = warm_start_key(self.identity, plan.options, plan.config, self._models(plan))
 
-    def _key(self, plan: Plan) -> str:
-        return warm_start_key(self.identity, plan.options, plan.config)
+        def record(loss: float) -> None:
+            self._record({"games": len(dataset), "loss": loss, "key": key})
 
-    def _copy(self, made: Path, record: dict[str, Any]) -> dict[str, Any]:
+        supervise(load, dataset, plan.options, self.config, self.path, key, self.say, record)
+
+    def _record(self, record: dict[str, Any]) -> None:
+        """This comes before the folder appears, so that no warm start is without its record."""
+        self.summary[WARM_START] = record
+        self.save_summary()
+
+    def _reusable(self, plan: Plan) -> tuple[Path, dict[str, Any]] | None:
+        if starts_afresh(self.config) or any(map(any_is_served, (self.identity.worlds, self.identity.warm_start))):
+            return None
+        if None in (models := self._models(plan)).values():
+            return None
+        return made_before(warm_start_key(self.identity, plan.options, plan.config, models))
+
+    def _models(self, plan: Plan) -> dict[str, str | None]:
+        teaches = self.teacher and plan.options.teacher_games
+        return {"model": self._models_content} | ({"teacher": self._teachers_content} if teaches else {})
+
+    @cached_property
+    def _models_content(self) -> str | None:
+        if self.options.from_scratch:  # This package makes it from the seed and the games.
+            return SCRATCH
+        revision = (self.config.model_init_kwargs or {}).get("revision")
+        return model_content(self.options.model_name_or_path, self.identity.weights, revision)
+
+    @cached_property
+    def _teachers_content(self) -> str | None:
+        if self.teacher is None or self.teacher.is_served:
+            return None
+        return model_content(self.teacher.source, self.identity.teacher_weights)
+
+    def _copy(self, made: Path, record: dict[str, Any]) -> None:
         self.say(f"Warm start: copying {made}, which was made in the same way")
+        self._record(record | {"copied_from": str(made)})
         if PartialState().is_main_process:
             with drafting(self.path) as draft:
                 shutil.copytree(made, draft, dirs_exist_ok=True)
+            follow_moved_model(self.path.parent, self.options.model_name_or_path)
         PartialState().wait_for_everyone()
-        return record | {"copied_from": str(made)}
 
     @cached_property
     def games(self) -> list[Demonstration]:
@@ -119,24 +147,22 @@ class WarmStart:
         return expert_games(self.expert_env, count, seed=self.config.seed, stand_in=stand_in)
 
 
-def _made_before(key: str) -> tuple[Path, dict[str, Any]] | None:
-    """The warm start with this key of a run in the default place, and its record. All ranks get the same answer."""
-    found = None
-    for made in Path(OUTPUTS).glob(f"*/{WARM_START}") if PartialState().is_main_process else ():
-        with contextlib.suppress(SetupError):  # Another program's folder may lie there too.
-            if (record := read_summary(made.parent).get(WARM_START, {})).get("key") == key:
-                found = made, record
-                break
-    return on_any_rank(found)
-
-
 def _collate_with_images(collate: Any, vision: Vision, rows: list[dict[str, Any]]) -> Any:
     batch = collate(rows)
     return batch | vision.inputs(batch["input_ids"], [row[IMAGES] for row in rows])
 
 
-def supervise(load: Policy, dataset: Any, options: Options, config: Any, save_to: Path, key: str, say: Say) -> float:
-    """Train the model and tokenizer that `load` gives on `dataset`, save to `save_to`, and return the last loss.
+def supervise(
+    load: Policy,
+    dataset: Any,
+    options: Options,
+    config: Any,
+    save_to: Path,
+    key: str,
+    say: Say,
+    record: Callable[[float], None],
+) -> None:
+    """Train the model and tokenizer that `load` gives on `dataset`, `record` the last loss, and save to `save_to`.
 
     It goes on from where it was stopped, if its `key` and its games are still the same.
     """
@@ -173,11 +199,12 @@ def supervise(load: Policy, dataset: Any, options: Options, config: Any, save_to
         load_without_training(trainer, checkpoint)
     else:
         trainer.train(checkpoint)
-    # The folder appears whole or not at all, since a later run takes it for a finished warm start.
-    with HeldSignals(), drafting(save_to, trainer.args.should_save) as draft:
-        save_policy(trainer, draft)
-    trainer.accelerator.wait_for_everyone()
-    if trainer.args.should_save:
-        shutil.rmtree(unfinished, ignore_errors=True)
+    with HeldSignals():
+        record(float([entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1]))
+        # The folder appears whole or not at all, since a later run takes it for a finished warm start.
+        with drafting(save_to, trainer.args.should_save) as draft:
+            save_policy(trainer, draft)
+        trainer.accelerator.wait_for_everyone()
+        if trainer.args.should_save:
+            shutil.rmtree(unfinished, ignore_errors=True)
     trainer.accelerator.free_memory()  # DeepSpeed's engine would otherwise keep the model.
-    return float([entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1])

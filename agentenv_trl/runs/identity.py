@@ -76,7 +76,7 @@ class Identity:
 
     def unseen_change(self, now: "Identity") -> str | None:
         """Why a world may have changed although `changes` finds nothing."""
-        if any(_SERVERS_TOOLS in parts for parts in now.worlds.values()):
+        if any_is_served(now.worlds):
             return "A server's code cannot be seen"
         return None if self.release == now.release else "Another release of agentenv_trl played the world"
 
@@ -88,6 +88,11 @@ class Identity:
             return {*worlds, *(value for name, value in parts if name.endswith("tasks") and value.startswith("#"))}
 
         return not marks(self.worlds).isdisjoint(marks(other.worlds))
+
+
+def any_is_served(worlds: Worlds) -> bool:
+    """Of such a world, only the tools' schemas and the tasks are known."""
+    return any(_SERVERS_TOOLS in parts for parts in worlds.values())
 
 
 def _changed_worlds(earlier: Worlds, now: Worlds, knows_every_part: bool) -> Iterator[str]:

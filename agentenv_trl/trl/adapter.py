@@ -505,6 +505,14 @@ class CheckpointAdapter(Trainer):  # type: ignore[misc]
     def _write_checkpoint(self, folder: Path, write: Callable[[], None]) -> None:
         raise NotImplementedError
 
+    def _after_regular_save(self) -> None:
+        """A step or an epoch has ended, and transformers has logged, evaluated and saved whatever was due."""
+        raise NotImplementedError
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._after_regular_save()
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         self._write_checkpoint(folder, partial(super()._save_checkpoint, model, trial))
@@ -512,6 +520,11 @@ class CheckpointAdapter(Trainer):  # type: ignore[misc]
     def save_checkpoint_now(self) -> None:
         """This is for the package's own modules, and no part of the API."""
         self._save_checkpoint(self.model_wrapped, trial=None)
+
+    def load_best_if_asked(self) -> None:
+        """As the end of training does. This is for the package's own modules, and no part of the API."""
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            self._load_best_model()
 
 
 class GRPOAdapter(GRPOTrainer):  # type: ignore[misc]

@@ -10,12 +10,11 @@ from safetensors import SafetensorError, safe_open
 from agentenv_trl.core.errors import SetupError
 
 STATE = "trainer_state.json"
-SAVE_MINUTES = 10.0
 
 
 def check_save_minutes(minutes: float) -> None:
     if not (isinstance(minutes, int | float) and minutes >= 0):
-        raise SetupError(f"`save_minutes` is the most time between checkpoints, or 0 for no limit, not {minutes!r}.")
+        raise SetupError(f"`save_minutes` is the time between checkpoints, or 0 for no such saves, not {minutes!r}.")
 
 
 def last_whole_checkpoint(output_dir: str | Path, say: Callable[[str], None] = lambda text: None) -> str | None:

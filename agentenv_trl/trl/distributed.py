@@ -40,11 +40,11 @@ def relaying(signals: HeldSignals) -> Iterator[None]:
 
     def relay() -> None:
         with suppress(RuntimeError):  # The store ends with its launcher.
-            while not (done.wait(_RELAY_SECONDS) or signals.number or store.check([key])):
+            while not (done.wait(_RELAY_SECONDS) or signals.error or store.check([key])):
                 pass
             if signals.number:
                 store.set(key, str(signals.number))
-            elif not done.is_set():
+            elif not (done.is_set() or signals.error):  # A rank that knows would take it for a second Ctrl-C.
                 _thread.interrupt_main(signal.Signals(int(store.get(key))))
 
     thread = threading.Thread(target=relay, name="agentenv-relay", daemon=True)

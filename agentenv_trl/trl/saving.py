@@ -5,18 +5,16 @@ rank decide alone, and ends as if training had finished.
 """
 
 import copy
-import io
 import random
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from transformers import TrainerCallback
+from transformers import ProgressCallback, TrainerCallback
 from transformers.trainer_utils import rotate_checkpoints
 
 from agentenv_trl.core.disk import NoRoomError, writing
@@ -29,6 +27,8 @@ from agentenv_trl.trl.distributed import on_any_rank, relaying
 from agentenv_trl.utils.attributes import replaced
 
 T = TypeVar("T")
+_WORK_PER_SAVE = 20
+"""The clock waits this many times as long as the last save took, so a slow disk costs at most a twentieth."""
 
 
 class _WholeStep:
@@ -55,14 +55,14 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def __init__(self, minutes: float, checkpoint: str | Path | None) -> None:
         self.signals = HeldSignals()
-        self.checkpoint = checkpoint and Path(checkpoint)
+        self.checkpoint = Path(checkpoint) if checkpoint else None
         """The last one that was saved or resumed."""
         self.unsaved: _WholeStep | None = None
         """The last step, while the weights are its own and no checkpoint holds it."""
-        self.is_by_time = False
         self.by_time: Path | None = None
         """The last checkpoint, if only the clock asked for it."""
-        self._minutes, self._saved_at = minutes, time.monotonic()
+        self.began_saving = time.monotonic()
+        self._seconds, self._due_at = 60 * minutes, time.monotonic() + 60 * minutes
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **parts: Any) -> None:
         # TRL's sampler shuffles anew each time that it is begun, so a resumed run would get the first epoch's order.
@@ -71,7 +71,7 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def stop_if_signalled(self, *args: Any, **parts: Any) -> None:
         if error := on_any_rank(self.signals.error):
-            self.signals.error = error
+            self.signals.hold(error)
             raise error
 
     on_step_begin = on_substep_end = stop_if_signalled
@@ -81,16 +81,18 @@ class _Training(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.unsaved = _WholeStep(state, args.device)
-        is_due = bool(self._minutes) and on_any_rank(time.monotonic() - self._saved_at >= 60 * self._minutes)
-        self.is_by_time = is_due and not control.should_save
-        control.should_save |= is_due
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
         self.unsaved = self.unsaved and _WholeStep(state, args.device)  # An evaluation draws random numbers too.
 
-    def saved(self, checkpoint: Path) -> None:
-        self.by_time = checkpoint if self.is_by_time else None
-        self.checkpoint, self.unsaved, self._saved_at, self.is_by_time = checkpoint, None, time.monotonic(), False
+    def on_save(self, *args: Any, **parts: Any) -> None:
+        """This callback comes last, so a tracker's upload counts as a part of the save."""
+        now = time.monotonic()
+        self._due_at = now + max(self._seconds, _WORK_PER_SAVE * (now - self.began_saving))
+
+    def is_due(self) -> bool:
+        """Every rank must call this."""
+        return bool(self._seconds and self.unsaved and on_any_rank(time.monotonic() >= self._due_at))
 
 
 class KeepsWork(CheckpointAdapter):
@@ -134,24 +136,29 @@ class KeepsWork(CheckpointAdapter):
     def _end_early(self, training: _Training, error: BaseException) -> None:
         """Saving may be a collective call, so it follows only the errors that all ranks raise together."""
         signalled = training.signals.error
-        # A Ctrl-C also ends the `tee` that the output goes to, so a print may fail before the trainer looks up.
-        follows_signal = signalled and self.args.world_size == 1 and isinstance(error, BrokenPipeError)
-        if not (error is signalled or follows_signal or isinstance(error, TeacherError | TooManyFaultsError)):
+        if not (error is signalled or isinstance(error, TeacherError | TooManyFaultsError)):
             return
+        for callback in self.callback_handler.callbacks:  # An open bar would run into the lines that follow.
+            if isinstance(callback, ProgressCallback) and callback.training_bar is not None:
+                callback.on_train_end(self.args, self.state, self.control)
         if training.unsaved:
             if signalled and self.is_world_process_zero():
                 logger.warning("Saving step %d. Another Ctrl-C stops without it.", self.state.global_step)
             training.unsaved.restore()
             self.model.zero_grad()
-            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-                self.save_checkpoint_now()
+            self.save_checkpoint_now()
         if training.checkpoint and self.is_world_process_zero():
-            (logger.warning if signalled else error.add_note)(_way_on(training.checkpoint))
-        if signalled and follows_signal:
-            raise signalled from None
+            (logger.warning if signalled else error.add_note)(_where_saved(training.checkpoint))
+
+    def _after_regular_save(self) -> None:
+        if (training := self._training) and training.is_due():
+            self.save_checkpoint_now()
+            training.by_time = training.checkpoint
+            self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _write_checkpoint(self, folder: Path, write: Callable[[], None]) -> None:
         training = self._training or _Training(0, None)
+        training.began_saving = time.monotonic()
         try:
             # transformers would delete old checkpoints while other ranks are still writing the new one.
             with writing(folder), replaced(self.args, save_total_limit=None):
@@ -161,7 +168,7 @@ class KeepsWork(CheckpointAdapter):
         except NoRoomError as error:
             shutil.rmtree(folder, ignore_errors=True)
             if training.checkpoint and (training.checkpoint / STATE).exists():
-                error.add_note(_way_on(training.checkpoint))
+                error.add_note(_where_saved(training.checkpoint))
             raise
         self.accelerator.wait_for_everyone()  # A rank that failed never comes, and its launcher ends the others.
         if self.args.should_save:
@@ -170,8 +177,8 @@ class KeepsWork(CheckpointAdapter):
                 shutil.rmtree(training.by_time, ignore_errors=True)  # With no `save_total_limit`, they would pile up.
             limit = self.args.save_total_limit
             rotate_checkpoints(str(folder.parent), save_total_limit=limit, best_model_checkpoint=best, use_mtime=True)
-        training.saved(folder)
+        training.checkpoint, training.unsaved, training.by_time = folder, None, None
 
 
-def _way_on(checkpoint: Path) -> str:
-    return f"Step {step_of(checkpoint)} is saved. To go on, resume from {checkpoint}."
+def _where_saved(checkpoint: Path) -> str:
+    return f"Step {step_of(checkpoint)} is saved in {checkpoint}."

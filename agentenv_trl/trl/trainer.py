@@ -38,7 +38,7 @@ from agentenv_trl.trl.adapter import (
 )
 from agentenv_trl.trl.advantages import Round, TurnRewards, by_turn, rank_rewards
 from agentenv_trl.trl.advice import Advisor, RolloutFacts
-from agentenv_trl.trl.checkpoints import SAVE_MINUTES, check_save_minutes
+from agentenv_trl.trl.checkpoints import check_save_minutes
 from agentenv_trl.trl.distillation.local import TEACHER_ADAPTER
 from agentenv_trl.trl.distillation.loss import Distiller
 from agentenv_trl.trl.distributed import generates_together, on_any_rank, own_rows
@@ -77,8 +77,8 @@ class AgentGRPOTrainer(KeepsWork, GRPOAdapter):
         teacher: A model with the student's tokens, its name or folder, or the URL of its vLLM server. The loss gains
             the reverse KL to it at each token that carries loss, so even a group that all fails teaches.
         teacher_weight: The weight of that divergence. With `world_weight=0`, it is the whole loss.
-        save_minutes: Also save once this long has passed without a checkpoint. 0 turns that off, as does
-            `save_strategy="no"`.
+        save_minutes: Also save once this long has passed without a checkpoint. The default, 0, never does, and nor
+            does `save_strategy="no"`.
     """
 
     reward_funcs: list[Any]
@@ -99,7 +99,7 @@ class AgentGRPOTrainer(KeepsWork, GRPOAdapter):
         turn_advantages: bool = False,
         teacher: Any = None,
         teacher_weight: float = 1.0,
-        save_minutes: float = SAVE_MINUTES,
+        save_minutes: float = 0,
         **kwargs: Any,
     ) -> None:
         check_trl()

@@ -79,6 +79,7 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(tiny, tmp_path, monkeypatch, 
     (tmp_path / "mine.py").write_text(MINE)
     monkeypatch.chdir(tmp_path)
     words = ["train", "mine.py:env", *flags(model=tiny, max_steps=4, max_completion_length=3, warm_start_steps=0)]
+    words += ["--disable_tqdm", "false"]
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     variables = os.environ | {"HANGS": "1", "PYTHONPATH": str(ROOT)}
     program = [sys.executable, "-m", "agentenv_trl", *words]
@@ -90,15 +91,74 @@ def test_ctrl_c_saves_and_the_same_command_goes_on(tiny, tmp_path, monkeypatch, 
         finally:
             process.kill()
     assert process.returncode == 130 and "Traceback" not in said
-    assert "Step 2 is saved" in said and "Run the same command again" in said
+    assert said.splitlines()[-2:] == [
+        "Step 2 is saved in outputs/train/checkpoint-2.",
+        "Stopped. Run the same command again to go on.",
+    ]
+    assert "\nSaving step 2." in said
     folder = tmp_path / "outputs/train"
     assert checkpoints(folder) == [2]
 
     assert command(*words) == 0
-    assert "resuming from outputs/train/checkpoint-2" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert said.index("Plan for") < said.index("resuming from outputs/train/checkpoint-2")
+    assert "agentenv-trl export outputs/train " in said
+    assert "huggingface.co/None" not in (folder / "README.md").read_text("utf-8")
     assert summary(folder)["steps"] == 4
     played = [trace for trace in read_traces(folder, superseded=True) if trace.phase == "train"]
     assert len(played) == 4 * summary(folder)["rollouts_per_step"]  # No step was played twice.
+
+
+# The first game after training interrupts the process whose id it finds, and never ends.
+STOPPED_IN_AN_EVALUATION = """
+import contextlib, os, signal, threading
+from pathlib import Path
+from agentenv_trl import AgentEnv, Task, World
+
+class Game(World):
+    def score(self, reply):
+        here = Path(__file__).parent
+        if (here / "outputs/train/trainer_state.json").exists():
+            with contextlib.suppress(FileNotFoundError):
+                os.kill(int((here / "pid").rename(here / "used").read_text()), signal.SIGINT)
+                threading.Event().wait()
+        return len(reply or "") % 2
+
+def env():
+    tasks = [Task(id=str(n), prompt=f"Say {n}.") for n in range(4)]
+    return AgentEnv.local(Game, tasks, runner="processes", score_timeout=None)
+"""
+
+
+def test_ctrl_c_waits_for_no_game_of_an_evaluation_and_the_same_command_finishes(tiny, tmp_path, monkeypatch, capsys):
+    (tmp_path / "evaluated.py").write_text(STOPPED_IN_AN_EVALUATION)
+    (tmp_path / "pid").write_text(str(os.getpid()))
+    monkeypatch.chdir(tmp_path)
+    sizes = flags(model=tiny, max_steps=1, max_completion_length=3, warm_start_steps=0, eval_games=2)
+    assert command("train", "evaluated.py:env", *sizes) == 130
+    assert "Run the same command again" in capsys.readouterr().err
+    assert "after" not in summary(folder := tmp_path / "outputs/train")
+    assert command("train", "evaluated.py:env", *sizes) == 0
+    assert "has all its steps" in capsys.readouterr().out and summary(folder)["after"]["games"] == 2
+
+
+def test_a_signal_in_the_warm_starts_last_save_leaves_it_finished(first_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save = warm_start.save_policy
+    monkeypatch.setattr(warm_start, "save_policy", lambda *both: (signal.raise_signal(signal.SIGTERM), save(*both)))
+    with pytest.raises(SystemExit, match="143"):
+        warmed_up()
+    folder = tmp_path / "outputs/game"
+    assert summary(folder)["warm_start"] == summary(first_run)["warm_start"]
+    assert [each.name for each in folder.iterdir() if each.is_dir()] == ["warm_start"]
+
+
+def test_a_run_saves_every_ten_minutes_and_says_once_that_it_borrows_a_template(tiny, tmp_path, caplog):
+    (tiny / "chat_template.jinja").unlink()
+    with started(model_name_or_path=str(tiny), output_dir=str(tmp_path / "run"), warm_start_steps=1) as run:
+        run.warm_start()
+        assert run.trainer.save_minutes == 10
+    assert caplog.text.count("has no chat template for tool calls") == 1
 
 
 @pytest.mark.parametrize("step", [2, SMALL["warm_start_steps"]])
@@ -162,11 +222,24 @@ def test_a_warm_start_is_the_same_unless_something_that_it_reads_differs(both, c
         (tmp_path / "games/episodes-rank0.jsonl").write_text(stored)
         options, config = configure("game", **SMALL | settings)
         with AgentEnv.local(world) as env:
-            return warm_start_key(identify(env, env, options, config), options, config)
+            models = {"model": "its content"} | (
+                {"teacher": "its"} if options.teacher and options.teacher_games else {}
+            )
+            return warm_start_key(identify(env, env, options, config), options, config, models)
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "games").mkdir()
     assert (key(**both) == key(**both | change)) == is_same
+
+
+def test_a_finished_run_keeps_its_best_model_when_it_is_run_again(tiny, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "step", "greater_is_better": False}
+    best |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "use_peft": False, "weight_decay": 1.0}
+    for _ in range(2):
+        with started(**best, model_name_or_path=str(tiny), output_dir=str(tmp_path / "run"), warm_start_steps=0) as run:
+            run.trainer.evaluate = lambda trainer=run.trainer, **_: {"eval_step": trainer.state.global_step}
+            run.train()
+        assert weights(run.folder) == weights(run.folder / "checkpoint-1") != weights(run.folder / "checkpoint-2")
 
 
 def test_a_full_disk_leaves_the_earlier_model_and_summary_whole(folder, monkeypatch):

@@ -1,7 +1,9 @@
 """Whatever stops training, going on gives the weights of a run that never stopped."""
 
 import contextlib
+import os
 import signal
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -50,7 +52,7 @@ def test_a_signal_saves_the_last_whole_step(event, step, number, saved, never_st
         assert list(map(signal.getsignal, signal.valid_signals())) == handlers
     assert getattr(stopped.value, "code", 130) == 128 + number
     assert checkpoints(tmp_path) == [saved]
-    assert f"Step {saved} is saved. To go on, resume from {tmp_path}/checkpoint-{saved}." in caplog.text
+    assert f"Step {saved} is saved in {tmp_path}/checkpoint-{saved}." in caplog.text
     assert torch.equal(resumed(tmp_path), never_stopped)
 
 
@@ -83,16 +85,22 @@ def test_a_second_ctrl_c_stops_at_once_unless_it_only_echoes_the_first(echo_seco
     assert checkpoints(tmp_path) == saved
 
 
-def test_a_ctrl_c_that_also_ends_the_reader_of_the_output_still_saves(tmp_path):
-    def print_to_nobody():
-        signal.raise_signal(signal.SIGINT)
-        raise BrokenPipeError
-
-    with Training(tmp_path) as training:
-        training.at("on_log", 1, print_to_nobody)
-        with pytest.raises(KeyboardInterrupt):
+@pytest.mark.parametrize(("connect", "number"), [(os.pipe, signal.SIGINT), (os.openpty, signal.SIGHUP)])
+def test_a_signal_that_takes_the_output_with_it_still_saves(connect, number, tmp_path, monkeypatch):
+    reader, writer = connect()
+    # Closing the file flushes it, as Python does at exit.
+    with (
+        open(writer, "w") as output,
+        Training(tmp_path, disable_tqdm=False) as training,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(sys, "stdout", output)
+        patch.setattr(sys, "stderr", output)
+        training.at("on_pre_optimizer_step", 1, lambda: (signal.raise_signal(number), os.close(reader)))
+        with pytest.raises((KeyboardInterrupt, SystemExit)):
             training.train()
-    assert checkpoints(tmp_path) == [1]
+        assert sys.stdout is sys.stderr is output
+    assert checkpoints(tmp_path) == [2]
 
 
 def test_a_programs_own_handler_still_decides_whether_it_ends(tmp_path):
@@ -125,12 +133,37 @@ def test_too_many_faults_save_the_last_step_too(tmp_path):
     ],
 )
 def test_it_saves_every_ten_minutes_and_those_do_not_pile_up(settings, saves, left, tmp_path, monkeypatch):
-    with Training(tmp_path, **settings) as training:
-        trainer, saved = training.trainer, []
-        monkeypatch.setattr(saving, "time", SimpleNamespace(monotonic=lambda: 360 * trainer.state.global_step))
-        monkeypatch.setattr(trainer, "create_model_card", lambda **_: saved.append(trainer.state.global_step))
-        training.train()
-    assert (saved, checkpoints(tmp_path)) == (saves, left)
+    with Training(tmp_path, {"save_minutes": 10}, **settings) as training:
+        assert (saves_of(training, monkeypatch), checkpoints(tmp_path)) == (saves, left)
+
+
+def saves_of(training, monkeypatch, seconds_to_save=0):
+    """The steps at which it saves, if each takes six minutes."""
+    trainer, saved = training.trainer, []
+    clock = SimpleNamespace(monotonic=lambda: 360 * trainer.state.global_step + seconds_to_save * len(saved))
+    monkeypatch.setattr(saving, "time", clock)
+    monkeypatch.setattr(trainer, "create_model_card", lambda **_: saved.append(trainer.state.global_step))
+    training.train()
+    return saved
+
+
+def test_the_trainer_saves_by_time_only_if_asked(tmp_path, monkeypatch):
+    with Training(tmp_path, steps=3, save_strategy="steps", save_steps=500) as training:
+        assert saves_of(training, monkeypatch) == [3]
+
+
+def test_a_slow_save_makes_the_clock_wait_twenty_times_as_long(tmp_path, monkeypatch):
+    with Training(tmp_path, {"save_minutes": 1}, save_strategy="steps", save_steps=500) as training:
+        assert saves_of(training, monkeypatch, seconds_to_save=50) == [1, 4, STEPS]
+
+
+def test_the_clock_saves_between_best_checkpoints_and_deletes_none_of_them(tmp_path, monkeypatch):
+    with Training(tmp_path, {"save_minutes": 1}, steps=4, save_strategy="steps") as training:
+        trainer, losses = training.trainer, {1: 3, 2: 2, 3: 1, 4: 5}
+        best = {"save_strategy": "best", "metric_for_best_model": "loss", "greater_is_better": False}
+        vars(trainer.args).update(best, eval_strategy="steps", eval_steps=1)
+        monkeypatch.setattr(trainer, "evaluate", lambda **_: {"eval_loss": losses[trainer.state.global_step]})
+        assert saves_of(training, monkeypatch) == checkpoints(tmp_path) == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("minutes", [-1, float("nan"), "5"])
