@@ -1,5 +1,6 @@
 """A run's evaluations: the games that they play, and the figures that are kept and printed of them."""
 
+import contextlib
 import itertools
 import math
 import random
@@ -69,7 +70,8 @@ def figures(logged: Mapping[str, Any], games: Sequence[Played]) -> dict[str, Any
         figure, _, world = name.partition("/")
         if tasks := values.get(world, {}).get(figure):
             kept[name], *intervals[name] = mean_estimate(list(tasks.values()))
-    return {"games": len(games), "solve_rate": None, **kept, "intervals": intervals}
+    counts = {"games": len(games), "tasks": len({game.task_id for game in games})}
+    return {**counts, "solve_rate": None, **kept, "intervals": intervals}
 
 
 def _by_task(games: Sequence[Played]) -> dict[str, dict[str, list[float]]]:
@@ -86,13 +88,26 @@ def describe(name: str, kept: Mapping[str, Any]) -> str:
                 rows.append(
                     (shown, Estimate(kept[key], *kept["intervals"][key]), NUMBER if figure == "reward" else SHARE)
                 )
-    return f"{_TITLES.get(name, name)} ({kept['games']} games):\n{estimates_table(rows)}"
+    return f"{_heading(_TITLES.get(name, name), kept)}\n{estimates_table(rows)}"
+
+
+def describe_in_run(name: str, kept: Mapping[str, Any], folder: Path) -> str:
+    """As `describe`, but the figures after GRPO stand beside those before it, if the run has both."""
+    if name == "after":
+        with contextlib.suppress(SetupError):
+            return f"{_heading('Before and after GRPO', kept)}\n{compare(folder).table}"
+    return describe(name, kept)
+
+
+def _heading(title: str, kept: Mapping[str, Any]) -> str:
+    """The number of tasks explains the intervals' width. An earlier release did not keep it."""
+    tasks = f" of {count:,} task{'s' * (count > 1)}" if (count := kept.get("tasks")) else ""
+    return f"{title} ({kept['games']:,} games{tasks}):"
 
 
 def conclusion(folder: Path) -> str:
     """What GRPO did, from the games that the run played both before and after it."""
     try:
-        comparison = compare(folder)
+        return compare(folder).sentence
     except SetupError as error:  # The model is trained and saved all the same.
         return f"There is no comparison of before and after. {error}"
-    return f"Before and after GRPO:\n{comparison.table}\n{comparison.sentence}"

@@ -9,33 +9,53 @@ from matplotlib.figure import Figure
 from tqdm.auto import tqdm
 from transformers import ProgressCallback, TrainerCallback
 from transformers.integrations import TensorBoardCallback, TrackioCallback
+from transformers.trainer_utils import has_length
 
 from agentenv_trl.recipe.evaluations import describe, figures
 from agentenv_trl.runs.stats import MISHAPS
 
-_SHOWN = (
-    "reward",
-    "solve_rate",
-    "unscored_rate",
-    "crash_rate",
-    "malformed_call_rate",
-    "teacher_kl",
-    "loss",
-    "grad_norm",
-    "world_wait_seconds",
-)
+_SHOWN = {
+    "reward": "reward {:.3f}",
+    "solve_rate": "solved {:.0%}",
+    "unscored_rate": "unscored {:.1%}",
+    "crash_rate": "crashed {:.1%}",
+    "malformed_call_rate": "malformed {:.1%}",
+    "teacher_kl": "teacher_kl {:.3f}",
+    "loss": "loss {:.3f}",
+    "grad_norm": "grad_norm {:.2f}",
+    "world_wait_seconds": "waited {:.0f} s",
+}
+
+
+def step_line(step: int, steps: int, logs: Mapping[str, Any]) -> str:
+    """It leaves out what did not happen, a wait of under a second, and GRPO's loss, which says nothing of progress."""
+    hidden = {name for name in MISHAPS if not logs.get(name)}
+    hidden |= {"loss"} if "reward" in logs else set()
+    hidden |= {"world_wait_seconds"} if (logs.get("world_wait_seconds") or 0) < 1 else set()
+    shown = (
+        form.format(logs[name]) for name, form in _SHOWN.items() if name not in hidden and logs.get(name) is not None
+    )
+    return f"  step {step:>4}/{steps}  {'  '.join(shown)}"
 
 
 class _Lines(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if state.is_world_process_zero and "loss" in logs:
-            names = (name for name in _SHOWN if logs.get(name) is not None and (logs[name] or name not in MISHAPS))
-            shown = "  ".join(f"{name} {logs[name]:.3f}" for name in names)
-            tqdm.write(f"  step {state.global_step:>4}/{state.max_steps}  {shown}")
+            tqdm.write(step_line(state.global_step, state.max_steps, logs))
 
 
 class _Bar(_Lines, ProgressCallback):  # type: ignore[misc]
-    pass
+    prediction_bar: Any
+
+    def on_prediction_step(
+        self, args: Any, state: Any, control: Any, eval_dataloader: Any = None, **kwargs: Any
+    ) -> None:
+        """An evaluation's bar gives way to its table. This is first called when a batch has been played already."""
+        if self.prediction_bar is not None:
+            self.prediction_bar.update()
+        elif state.is_world_process_zero:
+            total = len(eval_dataloader) if has_length(eval_dataloader) else None
+            self.prediction_bar = tqdm(desc="Evaluating", total=total, initial=1, unit="batch", leave=False)
 
 
 class _Evaluations(TrainerCallback):  # type: ignore[misc]

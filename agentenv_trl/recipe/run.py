@@ -30,7 +30,7 @@ from agentenv_trl.recipe.checkpoints import GivenSettings, checkpoint_to_resume,
 from agentenv_trl.recipe.engine import free_memory, rendezvous, stop_vllm, vllm_problem
 from agentenv_trl.recipe.evaluations import (
     conclusion,
-    describe,
+    describe_in_run,
     evaluation_rows,
     even_batch_size,
     figures,
@@ -195,7 +195,7 @@ class Run:
         """Play `eval_games` games, sampled as in training, and keep the figures under `name` in the summary."""
         finished = folder.is_finished(self.summary, self.config, self._checkpoint)
         if self._checkpoint and name in self.summary and (name == "before" or (name == "after" and finished)):
-            self.say(f"{describe(name, self.summary[name])}\n  These games were played earlier.")
+            self.say(f"{describe_in_run(name, self.summary[name], self.folder)}\n  These games were played earlier.")
         else:
             self._evaluate(self.trainer, name, self.options.eval_games)
         return dict(self.summary[name])
@@ -408,7 +408,7 @@ class Run:
         if self._ranks.is_main_process:
             write_games(self.folder, name, trainer.evaluated)
         self._save_summary()
-        self.say(describe(name, self.summary[name]))
+        self.say(describe_in_run(name, self.summary[name], self.folder))
 
     def _save_summary(self) -> None:
         if self._ranks.is_main_process:

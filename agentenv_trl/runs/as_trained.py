@@ -86,6 +86,12 @@ def over_trained(model: Any, **given: Any) -> dict[str, Any]:
     return settings | {template: {**trained.get(template, {}), **(given.get(template) or {})}}
 
 
+def known_to_a_server(folder: Path | None, sampling: SamplingSettings) -> list[str]:
+    """The sampling settings that a server may refuse, since it reads the same values from the export that it serves."""
+    exported = {} if run_of(folder) else as_trained(folder)
+    return [name for name in _SAMPLING if exported.get(name) == getattr(sampling, name)]
+
+
 def limits_of(suites: Iterable[Suite]) -> dict[str, dict[str, Any]]:
     """For a run's summary: the limits that each world was given."""
     return {suite.name: limits for suite in suites if (limits := _given_limits(suite))}

@@ -13,11 +13,12 @@ import pytest
 from agentenv_trl import AgentEnv, SetupError, check, compare, evaluate, read_traces, tool
 from agentenv_trl.chat.renderer import Renderer
 from agentenv_trl.recipe import Run, configure
+from agentenv_trl.recipe.progress import step_line
 from agentenv_trl.runs.as_trained import as_trained, keep_as_trained, limits_of, trained_limits
 from agentenv_trl.runs.games import read_games
 from agentenv_trl.runs.stats import rewards_by_task
 from agentenv_trl.sampling.transformers import Distribution
-from tests.support.chat_server import chat_server, completion
+from tests.support.chat_server import chat_server, completion, refusal
 from tests.support.recipes import SMALL
 from tests.support.training import tiny_model, tiny_tokenizer
 from tests.support.worlds import Counter, counter_tasks
@@ -61,9 +62,10 @@ def trained(tmp_path_factory):
     tiny_tokenizer().save_pretrained(root / "tiny")
     tiny_model(tiny_tokenizer()).save_pretrained(root / "tiny")
     settings = {"model_name_or_path": str(root / "tiny"), "output_dir": str(root / "run"), "lora_r": 2}
-    settings |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+    settings |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "disable_tqdm": False}
     with (
         contextlib.redirect_stdout(io.StringIO()) as printed,
+        contextlib.redirect_stderr(io.StringIO()) as bars,
         world(max_result_chars=40, trace_dir=root / "run/traces") as env,
         Run(env, *configure("figures", **SIZES | TRAINED | settings)) as run,
     ):
@@ -71,12 +73,14 @@ def trained(tmp_path_factory):
         run.train()
         run.evaluate("after")
         run.report()
-    return SimpleNamespace(folder=root / "run", base=root / "tiny", printed=printed.getvalue(), summary=run.summary)
+    shown = {"printed": printed.getvalue(), "bars": bars.getvalue()}
+    return SimpleNamespace(folder=root / "run", base=root / "tiny", summary=run.summary, **shown)
 
 
 def test_a_run_ends_with_a_table_and_the_paired_difference(trained):
     result = compare(trained.folder)
-    assert trained.printed.endswith(f"Before and after GRPO:\n{result.table}\n{result.sentence}\n")
+    assert f"Before and after GRPO (6 games of 4 tasks):\n{result.table}\n" in trained.printed
+    assert trained.printed.endswith(f"\n{result.sentence}\n") and trained.printed.count(result.table) == 1
     assert result.table.split()[:3] == ["before", "after", "difference"]
     assert re.fullmatch(
         r"With GRPO, the .* on the same 4 tasks: .* \(95% interval: -.* to \+.*chance\.", result.sentence
@@ -88,8 +92,8 @@ def test_a_run_ends_with_a_table_and_the_paired_difference(trained):
 
 
 def test_evaluations_between_steps_are_printed_under_the_consoles_numbers(trained):
-    headings = re.findall(r"(?m)^(Before GRPO|After GRPO|Evaluation at step \d) \(6 games\)", trained.printed)
-    assert headings == ["Before GRPO", "Evaluation at step 1", "Evaluation at step 2", "After GRPO"]
+    headings = re.findall(r"(?m)^(.*) \(6 games of 4 tasks\)", trained.printed)
+    assert headings == ["Before GRPO", "Evaluation at step 1", "Evaluation at step 2", "Before and after GRPO"]
     traces = read_traces(trained.folder)
     for number, logged in re.findall(r"step +(\d)/2  reward (\S+)", trained.printed):
         step = [trace.reward for trace in traces if (trace.phase, trace.step_number) == ("train", int(number))]
@@ -97,6 +101,18 @@ def test_evaluations_between_steps_are_printed_under_the_consoles_numbers(traine
     assert {trace.step_number for trace in traces if trace.phase == "train"} == {1, 2}
     rewards = [trace.reward for trace in traces if (trace.phase, trace.step_number) == ("eval", 1)]
     assert re.search(rf"at step 1 .*\n.*\n.*\n +reward +{sum(rewards) / 6:.3f} ", trained.printed)
+
+
+def test_a_usual_steps_line_fits_80_columns():
+    logs = {"reward": -0.1234, "solve_rate": 1, "unscored_rate": 0, "malformed_call_rate": 0.125, "loss": -0.01}
+    line = step_line(1000, 1000, logs | {"grad_norm": 12.345, "world_wait_seconds": 0.2})
+    assert line == "  step 1000/1000  reward -0.123  solved 100%  malformed 12.5%  grad_norm 12.35" and len(line) < 80
+    assert step_line(1, 2, logs | {"world_wait_seconds": 12.3}).endswith("waited 12 s")
+    assert step_line(1, 2, {"loss": 0.5}) == "  step    1/2  loss 0.500"
+
+
+def test_each_evaluations_bar_is_labelled(trained):
+    assert trained.bars.count("Evaluating") >= 4
 
 
 def test_compare_takes_runs_with_or_without_traces(trained, tmp_path):
@@ -167,6 +183,20 @@ def test_a_served_copy_keeps_the_settings_the_turns_and_the_worlds_limits(traine
     sent = TRAINED.keys() - {"max_completion_length", "max_tool_calling_iterations"}
     assert [server.requests[0][name] for name in (*sent, "max_tokens")] == [*map(TRAINED.get, sent), 16]
     assert 10 < server.requests[1]["messages"][-1]["content"].count("!") <= 40
+
+
+def test_a_server_may_refuse_only_the_settings_that_it_reads_from_the_export(trained, tmp_path):
+    def like_transformers_serve(request):
+        unexpected = request.keys() & {"top_k", "min_p", "repetition_penalty"}
+        return refusal(422, f"Unexpected fields in the request: {unexpected}") if unexpected else "Done."
+
+    keep_as_trained(trained.folder, tmp_path)
+    with world() as env, chat_server(like_transformers_serve) as server:
+        options = server.options | ONCE | {"model": str(tmp_path)}
+        assert evaluate(env, **options).summary.endings == {"reply": 1}
+        for other in ({"top_k": 5}, {"model": str(trained.folder)}):
+            with pytest.raises(SetupError, match="Unexpected fields"):
+                evaluate(env, **options | other)
 
 
 @pytest.mark.parametrize(("given", "played"), [({}, 4), *(({"max_turns": turns}, turns) for turns in (31, 32, None))])

@@ -23,7 +23,7 @@ from agentenv_trl.rollout.results import Result
 from agentenv_trl.rollout.served_policy import SamplingSettings
 from agentenv_trl.rollout.suite import Suite
 from agentenv_trl.runs import summaries
-from agentenv_trl.runs.as_trained import as_trained, over_trained, settings_folder, trained_limits
+from agentenv_trl.runs.as_trained import as_trained, known_to_a_server, over_trained, settings_folder, trained_limits
 from agentenv_trl.runs.identity import Identity, describe_world, listed, weights_digest
 from agentenv_trl.runs.stats import grouped
 from agentenv_trl.runs.trace_reader import Trace, read_traces, trace_files
@@ -109,7 +109,8 @@ def evaluate(
                 require_expert(suite)
         for suite in env.suites:
             suite.prepare(afresh=True)
-        player = choose_player(policy, model, tokenizer, base_url, api_key, sampling)
+        optional = known_to_a_server(trained, sampling)
+        player = choose_player(policy, model, tokenizer, base_url, api_key, sampling, optional=optional)
         mixed = list[str]()
         if path and writer:
             settings = {"policy": player.name, "split": split, "seed": seed} | ({} if policy else asdict(sampling))
