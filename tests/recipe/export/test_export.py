@@ -87,7 +87,7 @@ def card_of(export):
 
 def played_with(run, **changes):
     after = read(run / "summary.json")["after"]
-    edit(run / "summary.json", after=after | {"played_with": after.get("played_with", {}) | changes})
+    edit(run / "summary.json", after=after | {"played_with": after["played_with"] | changes})
 
 
 def scale_adapter(run, factor):
@@ -97,6 +97,8 @@ def scale_adapter(run, factor):
 
 
 def test_a_16_bit_merge_that_keeps_the_adapter_plays_as_the_run_did(exported, finished):
+    recorded = read(finished / "summary.json")["after"]["played_with"]
+    assert recorded == {"vllm": False, "dtype": "float32", "quantised": False}
     base, played = (logits(load_model(folder)) for folder in (finished.parent / "base", finished))
     assert (logits(load_model(exported)) - played).norm() < 0.02 * (base - played).norm()
     assert "(this model)" in card_of(exported) and "--dtype" not in card_of(exported)
