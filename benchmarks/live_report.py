@@ -1,67 +1,105 @@
-"""What the live report costs a run whose steps take half a second: python -m benchmarks.live_report
+"""What the live report costs a run as fast as the CPU demonstration: python -m benchmarks.live_report
 
-The figure is the writer's CPU time over the steps' time, between two of its pages. That is the most that it could take
-from a trainer on the same core. Here a step only writes its traces and sleeps, so the writer gets all that it asks for.
+A step writes the traces of real games of the demonstration's Wordle, and sleeps. The start is the CPU time of the
+trainer's own first page, and of the writer up to its first. The share is all the writer's CPU time from there on, over
+whole rounds of a page and the rest that follows it.
 """
 
 import itertools
+import json
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from agentenv_trl import AgentEnv
+from agentenv_trl import AgentEnv, evaluate
+from agentenv_trl.inspect.reports.live import TARGET
 from agentenv_trl.recipe.live_report import LiveReport
-from agentenv_trl.worlds.wordle import Wordle
+from agentenv_trl.runs.trace_reader import trace_files
+from agentenv_trl.worlds.wordle import Wordle, reduced_tasks
 from benchmarks.figures import report
-from benchmarks.report_size import made_up_records
 
-STEP_SECONDS, BATCH, LEAST_SECONDS = 0.5, 32, 45
-
-
-def writers_seconds() -> float:
-    (writer,) = psutil.Process().children()
-    return sum(writer.cpu_times()[:2])
+EPISODES_A_SECOND, BATCH, GROUP, MALFORMED_EVERY = 200, 64, 8, 40
+EPISODES, LONGEST_WAIT = 20_000, 30
 
 
-def measure(folder: Path, earlier_episodes: int) -> tuple[float, float]:
-    """The writer's share of the time, and the seconds from one page to the next."""
-    with AgentEnv.local(Wordle, trace_dir=folder / "traces") as env:
-        records, write = made_up_records(10**6, BATCH), env.suites[0].recorder
-        for record in itertools.islice(records, earlier_episodes):
-            write(record)
-        live = LiveReport(env, folder)
-        page = live.start()
+class Page(NamedTuple):
+    time: float
+    cpu_seconds: float
+    episodes: int
 
-        def train_until_the_next_page():
-            written = page.stat().st_mtime_ns
-            while page.stat().st_mtime_ns == written:
-                started = time.perf_counter()
-                for record in itertools.islice(records, BATCH):
-                    write(record)
-                time.sleep(max(0, started + STEP_SECONDS - time.perf_counter()))
 
+def real_games(folder: Path) -> list[dict]:
+    with AgentEnv.local(Wordle, reduced_tasks(), world_kwargs={"expert_lapses": 0.5}) as env:
+        evaluate(env, policy="expert", split="train", rollouts=4 * GROUP, output=folder, progress=False)
+    rows = [json.loads(line) for path in trace_files(folder) for line in path.read_bytes().splitlines()]
+    return sorted(rows, key=lambda row: row["task_id"])
+
+
+def steps_of(games: list[dict]) -> Iterator[str]:
+    """The lines of each training step. About as many games are marked malformed as in the demonstration."""
+    numbered = enumerate(itertools.cycle(games))
+    for step in itertools.count():
+        lines = []
+        for number, game in itertools.islice(numbered, BATCH):
+            ending = game["ending"] if number % MALFORMED_EVERY else "malformed"
+            place = {"phase": "train", "step": step, "group": str(number // GROUP), "attempt": "first"}
+            lines.append(json.dumps(game | place | {"ending": ending}) + "\n")
+        yield "".join(lines)
+
+
+def pages_of(folder: Path, games: list[dict], earlier_episodes: int, until: int) -> tuple[float, list[Page]]:
+    """The CPU time of the start, and the writer's pages up to the first that has `until` episodes."""
+    steps, pages = steps_of(games), list[Page]()
+    (folder / "traces").mkdir(parents=True)
+    with (
+        AgentEnv.local(Wordle, trace_dir=folder / "traces") as env,
+        (folder / "traces/episodes-rank0.jsonl").open("a", encoding="utf-8") as traces,
+    ):
+        traces.writelines(itertools.islice(steps, earlier_episodes // BATCH))
+        traces.flush()
+        live, before = LiveReport(env, folder), time.process_time()
+        path = live.start()
+        in_trainer, started, written = time.process_time() - before, time.perf_counter(), path.stat().st_mtime_ns
         try:
-            train_until_the_next_page()  # The writer starts, and reads the earlier episodes, once in a run.
-            started, spent, pages = time.perf_counter(), writers_seconds(), 0
-            while time.perf_counter() - started < LEAST_SECONDS:
-                train_until_the_next_page()
-                pages += 1
-            seconds = time.perf_counter() - started
-            return (writers_seconds() - spent) / seconds, seconds / pages
+            for done, step in enumerate(steps, 1):
+                traces.write(step)
+                traces.flush()
+                time.sleep(max(0, started + done * BATCH / EPISODES_A_SECOND - time.perf_counter()))
+                if written != (written := path.stat().st_mtime_ns):
+                    (writer,) = psutil.Process().children()
+                    pages.append(Page(written / 1e9, sum(writer.cpu_times()[:2]), earlier_episodes + done * BATCH))
+                    if pages[-1].episodes >= until:
+                        break
         finally:
             live.close()
+    return in_trainer + pages[0].cpu_seconds, pages
 
 
 def main() -> bool:
-    met = []
-    for episodes in (0, 20_000):
-        with tempfile.TemporaryDirectory() as folder:
-            share, seconds = measure(Path(folder), episodes)
-        figure = f"{share:.2%} of a step, a page every {seconds:.0f} s"
-        met.append(report(f"live report, after {episodes:,} episodes", figure, "< 2%", share < 0.02))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        games = real_games(folder / "games")
+        start, pages = pages_of(folder / "new", games, 0, until=EPISODES)
+        restart, _ = pages_of(folder / "resumed", games, EPISODES, until=0)
+    for earlier, page in itertools.pairwise(pages):
+        cost, wait = page.cpu_seconds - earlier.cpu_seconds, page.time - earlier.time
+        print(f"{page.episodes:>7,} episodes: after {wait:4.1f} s, a page for {cost:.2f} s of CPU")
+    print(
+        f"The start takes {start:.1f} s of CPU, and {restart:.1f} s in a run that resumes with {EPISODES:,} episodes."
+    )
+    # The last page only marks the end of the rest before it.
+    share = (pages[-2].cpu_seconds - pages[0].cpu_seconds) / (pages[-1].time - pages[0].time)
+    wait = max(page.time - earlier.time for earlier, page in itertools.pairwise(pages))
+    case = f"live report, up to {EPISODES:,} episodes"
+    met = [
+        report(f"{case}: share of a core", f"{share:.2%}", f"< {TARGET:.0%}", share < TARGET),
+        report(f"{case}: longest wait", f"{wait:.0f} s", f"< {LONGEST_WAIT} s", wait < LONGEST_WAIT),
+    ]
     return all(met)
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from agentenv_trl.core.errors import logger
 from agentenv_trl.env import AgentEnv
 from agentenv_trl.inspect.reports import report
-from agentenv_trl.inspect.reports.page import NAME, draft_path, write_page
-from agentenv_trl.runs.trace_reader import trace_files
+from agentenv_trl.inspect.reports.memo import Memo
+from agentenv_trl.inspect.reports.page import NAME, draft_path, write_live_page
+from agentenv_trl.runs.trace_reader import TraceFollower, trace_files
 
 _WRITER_DELAY = 3.0
 """Starting the writer takes a second of CPU, which a run that is over at once need not spend."""
@@ -34,7 +35,7 @@ class LiveReport:
         self._writer: subprocess.Popen[bytes] | None = None
 
     def start(self) -> Path | None:
-        """Write a page that fills itself in as the run goes. Only the call that wrote it returns its path."""
+        """Write a page of the episodes so far, which follows the run. Only the call that wrote it returns its path."""
         if self.folder is None or not self._writes or self._starter:
             return None
         self._starter = threading.Timer(_WRITER_DELAY, self._start_writer, [self.folder])
@@ -42,7 +43,7 @@ class LiveReport:
         self._starter.start()
         with self._only_warning():
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_page(self.folder, [], 0, is_live=True)
+            write_live_page(self.folder, TraceFollower(self.folder).read(), Memo(keeps=False))
             return self.folder / NAME
         return None
 

@@ -13,7 +13,10 @@ from agentenv_trl.core.content import defuse
 from agentenv_trl.inspect import reports
 from agentenv_trl.inspect.reports import report
 from agentenv_trl.inspect.reports.live import LiveWriter
-from agentenv_trl.inspect.reports.page import write_page
+from agentenv_trl.inspect.reports.memo import Memo
+from agentenv_trl.inspect.reports.page import write_live_page
+from agentenv_trl.runs import summaries
+from agentenv_trl.runs.identity import Identity
 from agentenv_trl.runs.trace_writer import TraceWriter
 from benchmarks.report_size import write_run
 from tests.inspect.browsers import BROWSERS, find_browser, launch
@@ -595,6 +598,11 @@ PLACE = """() => ({
 })"""
 
 
+def wait_for_total(page, episodes):
+    expect(page.locator("#totals")).to_contain_text(f"{episodes} episodes", timeout=60_000)
+    settled(page)
+
+
 def test_a_live_report_follows_its_run_and_keeps_the_readers_place(page, tmp_path):
     traces, live = TraceWriter(tmp_path / "traces"), LiveWriter(tmp_path)
 
@@ -602,12 +610,11 @@ def test_a_live_report_follows_its_run_and_keeps_the_readers_place(page, tmp_pat
         for step in steps:
             write_group(traces, [0.0, 1.0], step=step, calls=[Call("read", {}, "line\n" * 200)], **context)
 
-    def refresh(episodes, is_live=True):
-        live.refresh(is_live)
-        expect(page.locator("#totals")).to_contain_text(f"{episodes} episodes", timeout=60_000)
-        settled(page)
+    def refresh(episodes):
+        live.refresh()
+        wait_for_total(page, episodes)
 
-    write_page(tmp_path, [], 0, is_live=True)
+    write_live_page(tmp_path, [], Memo())
     assert show(page, tmp_path / "report.html") == "No groups"
     assert "Live" in page.inner_text("#live")
     train(range(30))
@@ -631,6 +638,75 @@ def test_a_live_report_follows_its_run_and_keeps_the_readers_place(page, tmp_pat
     refresh(79)
     assert (page.evaluate(PLACE), page.evaluate(TOPS)) == (place, tops) and settled(page).endswith("of 36 groups")
     train([35])
-    refresh(81, is_live=False)
+    report(tmp_path)
+    wait_for_total(page, 81)
     assert (page.evaluate(PLACE), page.evaluate(TOPS)) == (place, tops) and page.evaluate("window.isTheSamePage")
-    assert (page.locator("#live, iframe").count(), page.evaluate("isLive()")) == (0, False)
+    assert page.locator("#live").count() == 0
+    train([36])  # The run is resumed.
+    refresh(83)
+    assert "Live" in page.inner_text("#live") and page.evaluate(PLACE) == place
+
+
+LONG_CALL = Call("read", {}, "line\n" * 4000)
+"""A live page has room for about a dozen groups of two such rollouts, however well they compress."""
+
+
+def test_the_open_group_stays_when_a_live_pages_sample_drops_it(page, tmp_path):
+    traces, live = TraceWriter(tmp_path / "traces"), LiveWriter(tmp_path)
+    for step in range(4):
+        write_group(traces, [0.0, 1.0], step=step, calls=[LONG_CALL])
+    live.refresh()
+    show(page, tmp_path / "report.html")
+    page.locator("#groups button").nth(2).click()
+    expect(page.locator("#group h3")).to_contain_text("step 2")
+    page.evaluate("document.querySelector('.rollout').scrollTop = 300")
+    place = page.evaluate(PLACE)
+    for group in range(40):
+        write_group(traces, [0.0, 1.0], step=4, group=str(group), calls=[LONG_CALL])
+    live.refresh()
+    wait_for_total(page, 88)
+    assert page.evaluate(PLACE) == place and place["rollout"] == 300
+    page.reload()
+    settled(page)
+    steps = texts(page, "#groups button")
+    assert 5 < len(steps) < 20 and not any("step 2" in text for text in steps)
+
+
+def test_a_sample_holds_an_example_of_each_listed_error(page, tmp_path):
+    traces = TraceWriter(tmp_path / "traces")
+    for number in range(60):
+        fault = Fault("tool_error", "database down" if number % 15 else f"rare {number}")
+        traces(played(fault=fault, phase="train", step=0, group=str(number), calls=[LONG_CALL]))
+        traces(played(phase="train", step=1, group=str(number), calls=[LONG_CALL]))
+    LiveWriter(tmp_path).refresh()
+    show(page, tmp_path / "report.html")
+    assert "of 120 transcripts" in page.inner_text("#sample")
+    links = page.locator(".errors li", has_text="rare").locator("button").all()
+    assert len(links) == 4
+    for link in links:
+        link.dispatch_event("click")
+        assert settled(page).endswith("of 1 groups")
+
+
+def test_errors_that_all_differ_leave_room_for_the_last_step(page, tmp_path):
+    traces = TraceWriter(tmp_path / "traces")
+    for number in range(60):
+        fault = Fault("tool_error", f"request {number} failed")
+        traces(played(fault=fault, phase="train", step=0, group=str(number), calls=[LONG_CALL]))
+    for number in range(5):
+        traces(played(phase="train", step=1, group=str(number), calls=[LONG_CALL]))
+    LiveWriter(tmp_path).refresh()
+    show(page, tmp_path / "report.html")
+    assert "of 65 transcripts" in page.inner_text("#sample")
+    page.fill("#from", "2")
+    assert settled(page).endswith("of 5 groups")
+
+
+def test_runs_that_differ_in_length_alone_say_so_and_their_steps_add_up(page, tmp_path):
+    for name, steps in (("long", 3), ("short", 2)):
+        summaries.write_summary(tmp_path / name, summaries.as_stored(Identity({"seed": 1})))
+        for step in range(steps):
+            write_group(TraceWriter(tmp_path / name / "traces"), [0.0, 1.0], step=step, run=name, attempt=name)
+    show(page, report(tmp_path))
+    assert cells(page, "#overview .setting") == [["steps", "3", "2"]]
+    assert "5 training steps" in page.inner_text("#totals")

@@ -1,6 +1,7 @@
 """The writer's side of the live report. What a reader sees of it is in `tests/inspect/test_report.py`."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -8,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from agentenv_trl import AgentEnv, read_traces
+from agentenv_trl import AgentEnv, Fault, read_traces
 from agentenv_trl.cli import main
 from agentenv_trl.inspect.reports import live
 from agentenv_trl.recipe import live_report
@@ -72,10 +73,56 @@ def test_train_has_a_live_page_at_its_first_step(tmp_path, monkeypatch):
     assert IS_LIVE not in page_in(tmp_path) and "1 training step" in page_in(tmp_path)
 
 
-def test_the_writer_of_a_killed_run_ends_its_page_and_exits(tmp_path):
+def test_the_writer_of_a_killed_run_exits_and_leaves_the_next_runs_page_alone(tmp_path):
     write_step(tmp_path, 0)
-    subprocess.run([sys.executable, "-m", live.__name__, tmp_path], stdin=subprocess.DEVNULL, check=True, timeout=240)
-    assert IS_LIVE not in page_in(tmp_path) and "1 training step" in page_in(tmp_path)
+    with subprocess.Popen([sys.executable, "-m", live.__name__, tmp_path], stdin=subprocess.PIPE) as writer:
+        wait_for(tmp_path, "1 training step")
+        (tmp_path / "report.html").write_text("the next run's")
+        writer.communicate(timeout=240)
+    assert (writer.returncode, page_in(tmp_path)) == (0, "the next run's")
+
+
+def test_a_resumed_run_starts_with_its_episodes_so_far(env, tmp_path):
+    write_step(tmp_path, 0)
+    report = LiveReport(env, tmp_path)
+    report.start()
+    page = page_in(tmp_path)
+    report.close()
+    assert IS_LIVE in page and "1 training step" in page
+
+
+@pytest.mark.parametrize(("reading", "writing"), [(0.0, 0.3), (0.3, 0.3), (0.6, 0.3), (0.001, 0.001)])
+def test_a_rest_pays_for_reading_as_well_as_writing(reading, writing):
+    assert (reading + writing) / live.rest_after(reading, writing) < live.TARGET
+
+
+def test_rests_do_not_grow_for_ever_where_reading_alone_takes_the_share():
+    assert live.rest_after(10, 0.3) == live.rest_after(100, 0.3) < 90
+
+
+def test_a_live_page_reads_only_the_transcripts_of_new_steps(tmp_path, monkeypatch):
+    traces, writer, read = TraceWriter(tmp_path / "traces"), live.LiveWriter(tmp_path), set()
+    for step in range(20):
+        traces(played(fault=Fault("tool_error", f"error {step}"), phase="train", step=step, group=str(step)))
+    writer.refresh()
+    traces(played(phase="train", step=20, group="20"))
+    transcript = trace_reader.Trace.transcript
+    monkeypatch.setattr(trace_reader.Trace, "transcript", lambda trace: read.add(trace.step) or transcript(trace))
+    writer.refresh()
+    assert read == {20}
+
+
+def test_a_page_that_reuses_work_equals_one_that_does_not(tmp_path):
+    traces, writer = TraceWriter(tmp_path / "traces"), live.LiveWriter(tmp_path)
+    # The second batch adds to a group, and the third plays two steps again.
+    for attempt, steps, reward in (("a", range(4), 0.0), ("a", range(3, 6), 1.0), ("b", range(4, 7), 0.5)):
+        for step in steps:
+            traces(played(reward, phase="train", step=step, group=str(step), run="run", attempt=attempt))
+        pages = []
+        for each in (writer, live.LiveWriter(tmp_path)):
+            each.refresh()
+            pages.append(re.sub(r'data-written="\d+"', "", page_in(tmp_path)))
+        assert pages[0] == pages[1]
 
 
 def test_a_report_that_cannot_be_written_stops_nothing(env, tmp_path, caplog):

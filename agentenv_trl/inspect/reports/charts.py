@@ -1,5 +1,6 @@
 """Curves as inline SVG. No name from a trace is drawn: the page's own legend holds those."""
 
+import functools
 import itertools
 from bisect import bisect
 from collections import Counter
@@ -7,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from agentenv_trl.inspect.reports.series import Series
 from agentenv_trl.inspect.reports.svg import Plot, axis
-from agentenv_trl.inspect.reports.tables import Series
-from agentenv_trl.runs.stats import flat_share, grouped, is_flat, pass_rates, solvable_worlds, solved_share
+from agentenv_trl.runs.stats import flat_share, is_flat, pass_rates, solvable_worlds, solved_share
 from agentenv_trl.runs.trace_reader import Trace, read_teacher_kl
 
 COLOURS = ("#3b74d9", "#e0822b", "#2f9e77", "#a45fd0", "#d6537a", "#1ba3b8", "#9a8a2a", "#7d8799")
@@ -47,20 +48,27 @@ def _seconds(trace: Trace) -> float:
 
 
 def charts(series: Sequence[Series]) -> list[Chart]:
-    if any(trace.step is not None for each in series for trace in each.traces):
-        bins = [(_binned(each.phase("train")), _binned(each.phase("eval"))) for each in series]
-        has_solves = solvable_worlds(trace for each in series for trace in each.traces)
-        curves = [curve for curve in _CURVES if has_solves or solved_share not in curve]
-        curves += _teachers_curve(series)
-        return [Chart(title, _curve(bins, measure, is_share), True) for title, measure, is_share in curves]
+    if any(step is not None for each in series for _, step in each.batches):
+        bins = [(_binned(each.steps("train")), _binned(each.steps("eval"))) for each in series]
+        has_solves = any(solvable_worlds(batch) for each in series for batch in each.batches.values())
+        # Every series has the same memo.
+        curves = [
+            (title, functools.partial(series[0].memo, measure), is_share)
+            for title, measure, is_share in _CURVES
+            if has_solves or measure is not solved_share
+        ]
+        return [
+            Chart(title, _curve(bins, measure, is_share), True)
+            for title, measure, is_share in [*curves, *_teachers_curve(series)]
+        ]
     return list(_histograms(series))
 
 
 def _teachers_curve(series: Sequence[Series]) -> Iterator[tuple[str, Measure, bool]]:
     """A folder keeps one figure for each step, which is that of its last run."""
-    trained = grouped((trace for each in series for trace in each.phase("train")), lambda trace: trace.path.parent)
-    divergences = {folder: read_teacher_kl(folder) for folder in trained}
-    last_run = {folder: max(trace.run_number for trace in traces) for folder, traces in trained.items()}
+    trained = sorted((each.run_number, each.folder) for each in series if each.steps("train"))
+    last_run = {folder: number for number, folder in trained}
+    divergences = {folder: read_teacher_kl(folder) for folder in last_run}
 
     def measure(traces: list[Trace]) -> float | None:
         folder = traces[0].path.parent
@@ -72,11 +80,10 @@ def _teachers_curve(series: Sequence[Series]) -> Iterator[tuple[str, Measure, bo
         yield "Divergence from the teacher, per token", measure, False
 
 
-def _binned(traces: list[Trace]) -> dict[float, list[Trace]]:
-    """Episodes by step. In a long run, neighbouring steps share a point."""
-    by_step = grouped((trace for trace in traces if trace.step is not None), lambda trace: trace.step_number or 0)
-    steps = sorted(by_step)
-    width = max(1, -(-len(steps) // _MAX_POINTS))
+def _binned(by_step: dict[int, list[Trace]]) -> dict[float, list[Trace]]:
+    """In a long run, neighbouring steps share a point. Their number doubles, so that most points stay as they were."""
+    steps = list(by_step)
+    width = 2 ** (max(0, len(steps) - 1) // _MAX_POINTS).bit_length()
     spans = [steps[start : start + width] for start in range(0, len(steps), width)]
     return {fmean(span): [trace for step in span for trace in by_step[step]] for span in spans}
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from agentenv_trl.core.errors import SetupError
-from agentenv_trl.inspect.reports.tables import Series
+from agentenv_trl.inspect.reports.series import Series
 from agentenv_trl.runs import summaries
 from agentenv_trl.runs.identity import Identity, listed
 from agentenv_trl.runs.stats import grouped
@@ -18,7 +18,7 @@ def overview(series: Sequence[Series]) -> dict[str, Any] | None:
     runs = dict(sorted(grouped(series, lambda each: each.run).items()))
     if len(runs) < 2:
         return None
-    known = {run: identity for run, its in runs.items() if (identity := _identity(its[0], series))}
+    known = {run: identity for run, its in runs.items() if (identity := _identity(its, series))}
     differing = {name for a, b in itertools.permutations(known.values(), 2) for name in a.other_settings(b)}
     return {
         "runs": list(runs),
@@ -30,20 +30,21 @@ def overview(series: Sequence[Series]) -> dict[str, Any] | None:
     }
 
 
-def _identity(series: Series, everything: Sequence[Series]) -> Identity | None:
-    """A folder keeps the settings of its last run alone."""
-    first = series.traces[0]
-    neighbours = (each.traces[0] for each in everything if each.world == series.world)
-    if any(each.path.parent == first.path.parent and each.run_number > first.run_number for each in neighbours):
+def _identity(run: Sequence[Series], everything: Sequence[Series]) -> Identity | None:
+    """A folder keeps the settings of its last run alone. Those leave out `max_steps`, since a run may be extended."""
+    first = run[0]
+    neighbours = (each for each in everything if (each.folder, each.world) == (first.folder, first.world))
+    if any(each.run_number > first.run_number for each in neighbours):
         return None
-    folder = first.path.parent
-    folder = folder.parent if folder.name == summaries.TRACES else folder
+    folder = first.folder.parent if first.folder.name == summaries.TRACES else first.folder
     try:
         if (folder / summaries.EVALUATION).exists():
             return summaries.identity_in(summaries.read_evaluation(folder, ""))
-        return summaries.identity_in(summaries.read_summary(folder))
+        identity = summaries.identity_in(summaries.read_summary(folder))
     except (SetupError, LookupError, TypeError):  # Traces are worth showing with or without their settings.
         return None
+    steps = max((step for each in run for step in each.steps("train")), default=0)
+    return replace(identity, settings=identity.settings | {"steps": steps})
 
 
 def _shown(identity: Identity | None, name: str) -> str:

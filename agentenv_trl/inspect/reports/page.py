@@ -11,18 +11,33 @@ from pathlib import Path
 from typing import Any
 
 from agentenv_trl.inspect.reports.charts import COLOURS, charts
+from agentenv_trl.inspect.reports.memo import Memo
 from agentenv_trl.inspect.reports.overview import overview
-from agentenv_trl.inspect.reports.tables import split_series, tables
-from agentenv_trl.inspect.reports.transcripts import pack
+from agentenv_trl.inspect.reports.series import split_series
+from agentenv_trl.inspect.reports.tables import tables
+from agentenv_trl.inspect.reports.transcripts import Room, pack
 from agentenv_trl.runs.trace_reader import Trace
 
 NAME = "report.html"
+_LIVE_ROOM = Room(characters=600_000)
+"""About 400 short games."""
 _SCRIPTS = ("common.js", "filters.js", "group.js", "list.js", "live.js", "start.js")
 
 
-def write_page(root: Path, traces: Sequence[Trace], max_bytes: int, is_live: bool = False) -> None:
-    """A page that `is_live` looks for a newer one in its place, until it finds one that is not."""
-    series = split_series(traces, root)
+def write_page(root: Path, traces: Sequence[Trace], max_bytes: int) -> None:
+    _write(root, traces, Room(compressed_bytes=max_bytes), Memo(keeps=False), is_live=False)
+
+
+def write_live_page(root: Path, traces: Sequence[Trace], memo: Memo) -> None:
+    """Once opened, it keeps looking for a newer page in its place."""
+    _write(root, traces, _LIVE_ROOM, memo, is_live=True)
+    memo.turn_page()
+
+
+def _write(root: Path, traces: Sequence[Trace], room: Room, memo: Memo, is_live: bool) -> None:
+    series = split_series(traces, root, memo)
+    figures = tables(series)
+    listed_errors = {(row["key"], message) for row in figures["outcomes"] for message, _ in row["errors"]}
     page = template().render(
         title=root.resolve().name,
         written=time.time_ns() // 1000,
@@ -30,8 +45,8 @@ def write_page(root: Path, traces: Sequence[Trace], max_bytes: int, is_live: boo
         series=series,
         overview=overview(series),
         charts=charts(series),
-        chunks=pack(series, max_bytes),
-        **tables(series),
+        chunks=pack(series, listed_errors, room),
+        **figures,
     )
     # Every rank may write the report, and a reader must never get half of one.
     draft = draft_path(root, os.getpid())

@@ -1,18 +1,20 @@
 """The figures of a report. They count every episode, whether or not its transcript fits."""
 
-import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from operator import itemgetter
 from statistics import fmean, median
-from typing import Any
+from typing import Any, TypeVar
 
-from agentenv_trl.inspect.reports.errors import headline_of
+from agentenv_trl.inspect.reports.errors import outcome_of
+from agentenv_trl.inspect.reports.series import Series
 from agentenv_trl.runs.stats import Summary, grouped, solved_share, summarize
-from agentenv_trl.runs.summaries import TRACES
 from agentenv_trl.runs.trace_reader import Trace, read_step_seconds
 from agentenv_trl.runs.trace_writer import PHASES_OF_WAITING
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 ENDINGS = {
     "finished": "The world or the agent ended it",
@@ -31,19 +33,6 @@ _STEP_PHASES = ("Generation", "Waiting for worlds", "Learning")
 
 
 @dataclass(frozen=True)
-class Series:
-    """One world in one folder of traces."""
-
-    name: str
-    world: str
-    run: str
-    traces: list[Trace]
-
-    def phase(self, name: str) -> list[Trace]:
-        return [trace for trace in self.traces if trace.phase == name]
-
-
-@dataclass(frozen=True)
 class Period:
     label: str
     phase: str
@@ -52,46 +41,48 @@ class Period:
     """Those that list its episodes."""
 
 
-def split_series(traces: Sequence[Trace], root: Path) -> list[Series]:
-    """Runs are never averaged together, whether they are in different folders or in one."""
-    folders = _folder_names({trace.path for trace in traces}, root)
-    several = len(set(folders.values())) > 1
-    rerun = {(folders[trace.path], trace.world) for trace in traces if trace.run_number > 1}
-    rerun_folders = {folder for folder, _ in rerun}
-    series = []
-    by_run = grouped(traces, lambda trace: (folders[trace.path], trace.world, trace.run_number))
-    for (folder, world, number), its in by_run.items():
-        where, run = [folder] * several, [f"run {number}"]
-        told_apart = ", ".join(where + run * ((folder, world) in rerun))
-        name = f"{world} ({told_apart})" if told_apart else world
-        series.append(Series(name, world, ", ".join(where + run * (folder in rerun_folders)), its))
-    return sorted(series, key=lambda each: each.name)
-
-
-def _folder_names(files: set[Path], root: Path) -> dict[Path, str]:
-    """The traces in `base/traces` are called `base`, unless that folder has traces too."""
-    folders = {file.parent for file in files}
-    runs = {each: each.parent for each in folders - {root} if each.name == TRACES and each.parent not in folders}
-    return {file: os.path.relpath(runs.get(file.parent, file.parent), root) for file in files}
-
-
 def tables(series: Sequence[Series]) -> dict[str, Any]:
-    traces = [trace for each in series for trace in each.traces]
-    with_steps = {trace.phase for trace in traces if trace.step is not None}
-    stepless = {trace.phase for trace in traces if trace.step is None}
+    batches = [(phase, step, its) for each in series for (phase, step), its in each.batches.items()]
+    with_steps = {phase for phase, step, _ in batches if step is not None}
+    stepless = {phase for phase, step, _ in batches if step is None}
+    phases = {phase: sum(len(its) for _, _, its in same) for phase, same in grouped(batches, itemgetter(0)).items()}
+    episodes, seconds = sum(phases.values()), _merged(series, _seconds_by_stage)
+    outcomes = _outcomes(series, episodes)
     return {
-        "episodes": len(traces),
-        "unscored": sum(trace.fault is not None for trace in traces),
-        "phases": Counter(trace.phase for trace in traces),
+        "episodes": episodes,
+        "unscored": sum(row["count"] for row in outcomes if not row["scored"]),
+        "phases": phases,
         "partly_stepless": [f"{phase}, no step" for phase in sorted(with_steps & stepless)],
-        "steps": len({trace.step for trace in traces if trace.phase == "train"}),
+        "steps": len({(each.folder, each.run_number, step) for each in series for step in each.steps("train")}),
         "results": [_result(each) for each in series],
-        "outcomes": _outcomes(traces),
-        "step_times": _step_times(traces),
-        "waits": _shares({_WAITS[name]: [trace.seconds[name] for trace in traces] for name in PHASES_OF_WAITING}),
-        "waited": sum(trace.seconds["waited"] for trace in traces),
+        "outcomes": outcomes,
+        "step_times": _step_times(series),
+        "waits": _shares({_WAITS[name]: seconds[name] for name in PHASES_OF_WAITING}),
+        "waited": sum(seconds["waited"]),
         "tools": _tools(series),
     }
+
+
+def _merged(series: Sequence[Series], split: Callable[[list[Trace]], dict[K, list[T]]]) -> dict[K, list[T]]:
+    """What `split` would give for all the episodes, put together from what it gives for each batch."""
+    merged: dict[K, list[T]] = defaultdict(list)
+    for each in series:
+        for batch in each.batches.values():
+            for key, items in each.memo(split, batch).items():
+                merged[key] += items
+    return merged
+
+
+def _seconds_by_stage(traces: list[Trace]) -> dict[str, list[float]]:
+    return {name: [trace.seconds[name] for trace in traces] for name in (*PHASES_OF_WAITING, "waited")}
+
+
+def _by_outcome(traces: list[Trace]) -> dict[str, list[Trace]]:
+    return grouped(traces, outcome_of)
+
+
+def _timings_by_tool(traces: list[Trace]) -> dict[str, list[tuple[str, float, bool]]]:
+    return grouped((timing for trace in traces for timing in trace.timings), itemgetter(0))
 
 
 def _result(series: Series) -> dict[str, Any]:
@@ -110,38 +101,35 @@ def _result(series: Series) -> dict[str, Any]:
 
 def _periods(series: Series) -> Iterator[Period]:
     """The start and the end of training and of its evaluations, then whatever has no step."""
-    for phase, traces in grouped(series.traces, lambda trace: trace.phase).items():
-        steps = sorted({trace.step_number for trace in traces if trace.step_number is not None})
+    for phase in dict.fromkeys(phase for phase, _ in series.batches):
+        by_step = series.steps(phase)
+        steps = list(by_step)
         width = max(1, len(steps) // 10) if phase == "train" else 1
         for first, last in dict.fromkeys([(steps[0], steps[width - 1]), (steps[-width], steps[-1])] if steps else []):
-            within = [trace for trace in traces if trace.step_number is not None and first <= trace.step_number <= last]
+            within = [trace for step in steps if first <= step <= last for trace in by_step[step]]
             label = f"step {first}" if first == last else f"steps {first} to {last}"
             filters = {"series": series.name, "phase": phase, "from": first, "to": last}
-            yield Period(f"{phase}, {label}", phase, summarize(within), filters)
-        if stepless := [trace for trace in traces if trace.step is None]:
+            yield Period(f"{phase}, {label}", phase, series.memo(summarize, within), filters)
+        if stepless := series.batches.get((phase, None)):
             filters = {"series": series.name, "phase": f"{phase}, no step" if steps else phase}
-            yield Period(phase, f"{phase} alone", summarize(stepless), filters)
+            yield Period(phase, f"{phase} alone", series.memo(summarize, stepless), filters)
 
 
-def outcome_of(trace: Trace) -> str:
-    """A row of the table of outcomes, and the value of the filter that lists its episodes."""
-    if trace.fault is None:
-        return f"crashed: {trace.crash}" if trace.crash else trace.ending
-    return f"unscored: {trace.fault}" + (f" in {trace.fault_tool}" if trace.fault_tool else "")
-
-
-def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
-    rows = []
-    for outcome, its in grouped(traces, outcome_of).items():
+def _outcomes(series: Sequence[Series], episodes: int) -> list[dict[str, Any]]:
+    rows, counts = [], Counter[tuple[str, str]]()
+    for group in (group for each in series for group in each.groups if group.errors):
+        counts.update(group.errors)
+    commonest_first = counts.most_common()
+    for outcome, its in _merged(series, _by_outcome).items():
         scored = its[0].fault is None
-        errors = Counter(filter(None, map(headline_of, its))).most_common()
+        errors = [(message, count) for (its_outcome, message), count in commonest_first if its_outcome == outcome]
         rows.append(
             {
                 "key": outcome,
                 "label": ENDINGS.get(outcome, outcome[0].upper() + outcome[1:]),
                 "scored": scored,
                 "count": len(its),
-                "share": len(its) / len(traces),
+                "share": len(its) / episodes,
                 "solved": solved_share(its),
                 "reward": fmean(trace.reward or 0 for trace in its) if scored else None,
                 "errors": errors[:_MAX_ERRORS],
@@ -151,8 +139,8 @@ def _outcomes(traces: Sequence[Trace]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (not row["scored"], -row["count"]))
 
 
-def _step_times(traces: Sequence[Trace]) -> list[dict[str, Any]]:
-    played = {(trace.path.parent, trace.step) for trace in traces if trace.phase == "train"}
+def _step_times(series: Sequence[Series]) -> list[dict[str, Any]]:
+    played = {(each.folder, step) for each in series for phase, step in each.batches if phase == "train"}
     timed = {folder: read_step_seconds(folder) for folder in {folder for folder, _ in played}}
     steps = [seconds for folder, its in timed.items() for step, seconds in its.items() if (folder, step) in played]
     return _shares(dict(zip(_STEP_PHASES, zip(*steps, strict=True), strict=False)))
@@ -169,9 +157,8 @@ def _tools(series: Sequence[Series]) -> list[dict[str, Any]]:
     rows = []
     for each in series:
         faults = Counter(trace.fault_tool for trace in each.traces)
-        by_name = grouped((timing for trace in each.traces for timing in trace.timings), lambda timing: timing[0])
-        for name, timings in by_name.items():
-            _, seconds, mistakes = zip(*timings, strict=True)
+        for name, timings in _merged([each], _timings_by_tool).items():
+            seconds, mistakes = (list(map(itemgetter(column), timings)) for column in (1, 2))
             counts = {"mistakes": fmean(mistakes), "faults": faults[name]}
             rows.append({"world": each.name, "label": name[:MAX_TOOL_NAME], **counts, **_spread(seconds)})
     return sorted(rows, key=lambda row: -row["total"])

@@ -1,15 +1,16 @@
 """Packs transcripts into compressed chunks, which the page unpacks only when they are read.
 
-Groups stay whole. Rare outcomes and the last step come first, and the rest is shuffled, so the first chunks are always
-a useful sample.
+Groups stay whole. Rare outcomes, error messages and the last step come first, and the rest is shuffled, so the first
+chunks are always a useful sample.
 """
 
 import base64
 import gzip
-import hashlib
+import itertools
 import json
+import math
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from agentenv_trl.agent.history import FOLLOWS
@@ -18,18 +19,16 @@ from agentenv_trl.chat.turns import is_too_deep
 from agentenv_trl.core.content import as_text, shorten
 from agentenv_trl.core.episode import OVER
 from agentenv_trl.core.tools import END_TURN
-from agentenv_trl.inspect.reports.errors import error_of, flaw_in, headline_of, last_turn
-from agentenv_trl.inspect.reports.tables import MAX_TOOL_NAME, Series, outcome_of
-from agentenv_trl.runs.stats import grouped, is_flat
+from agentenv_trl.inspect.reports.errors import error_of, flaw_in, headline_of, last_turn, outcome_of
+from agentenv_trl.inspect.reports.series import Group, Series
+from agentenv_trl.inspect.reports.tables import MAX_TOOL_NAME
+from agentenv_trl.runs.stats import is_flat
 from agentenv_trl.runs.trace_reader import Trace, Transcript
 
 _CHUNK_CHARS = 500_000
 _EXAMPLES_OF_EACH_KIND = 5
 _MAX_TEXT = 50_000
 _IMAGE = "image"
-
-Group = tuple[str, list[Trace]]
-"""The name of a series, and the rollouts."""
 
 
 class Chunk(NamedTuple):
@@ -38,65 +37,87 @@ class Chunk(NamedTuple):
     body: str
 
 
-def pack(series: Sequence[Series], max_bytes: int) -> list[Chunk]:
+class Room(NamedTuple):
+    """How many transcripts a page takes. The first chunk always fits, and so does the first group."""
+
+    compressed_bytes: float = math.inf
+    characters: float = math.inf
+    """Before compression. The work of packing goes by these."""
+
+
+class _Packed(NamedTuple):
+    line: dict[str, Any]
+    body: str
+
+
+def pack(series: Sequence[Series], listed_errors: Collection[tuple[str, str]], room: Room) -> list[Chunk]:
     chunks: list[Chunk] = []
-    for chunk in _chunks(_by_priority(series), min(_CHUNK_CHARS, max_bytes)):
-        max_bytes -= len(chunk.listing) + len(chunk.body)
-        if max_bytes < 0 and chunks:
+    groups = _packed(_by_priority(series, listed_errors), room.characters)
+    left = room.compressed_bytes
+    for chunk in _chunks(groups, min(_CHUNK_CHARS, left)):
+        left -= len(chunk.listing) + len(chunk.body)
+        if left < 0 and chunks:
             break
         chunks.append(chunk)
     return chunks
 
 
-def _by_priority(series: Sequence[Series]) -> list[Group]:
-    groups = [(each.name, traces) for each in series for traces in grouped(each.traces, _group_key).values()]
+def _by_priority(series: Sequence[Series], listed_errors: Collection[tuple[str, str]]) -> list[tuple[Series, Group]]:
+    """An example of each outcome comes first. The last step and the errors then take turns, as either may be huge."""
     # A group keeps its place in this order as the run grows, so a live report's sample changes little.
-    groups.sort(key=lambda group: _id_of(group[1][0]))
-    last_steps = {each.name: max((trace.step or 0 for trace in each.phase("train")), default=-1) for each in series}
-    seen: Counter[tuple[Any, ...]] = Counter()
+    groups = sorted(((each, group) for each in series for group in each.groups), key=lambda pair: pair[1].id)
+    last_steps = {each.name: max(each.steps("train"), default=-1) for each in series}
+    seen: dict[str, Counter[tuple[Any, ...]]] = {each.name: Counter() for each in series}
+    unseen_errors, turns_of_errors, turns_of_latest = set(listed_errors), itertools.count(), itertools.count()
 
-    def priority(group: Group) -> tuple[bool, ...]:
-        name, traces = group
-        kinds = {(name, t.phase, outcome_of(t), t.solved) for t in traces}
-        seen.update(kinds)
-        rarest = min(seen[kind] for kind in kinds)
-        is_latest = (traces[0].phase, traces[0].step) == ("train", last_steps[name])
-        return rarest == 1, is_latest, rarest <= _EXAMPLES_OF_EACH_KIND
+    def priority(pair: tuple[Series, Group]) -> tuple[float, ...]:
+        each, group = pair
+        counts, first, turn = seen[each.name], group.traces[0], math.inf
+        for kind in group.kinds:
+            counts[kind] += 1
+        rarest = min(map(counts.__getitem__, group.kinds))
+        if first.step_number == last_steps[each.name] and first.phase == "train":
+            turn = next(turns_of_latest)
+        if not unseen_errors.isdisjoint(group.errors):
+            unseen_errors.difference_update(group.errors)
+            turn = min(turn, next(turns_of_errors))
+        return rarest > 1, turn, rarest > _EXAMPLES_OF_EACH_KIND
 
-    return sorted(groups, key=priority, reverse=True)
-
-
-def _id_of(trace: Trace) -> str:
-    """It names the trace's group in every report of the folder."""
-    return hashlib.blake2b(ascii((trace.world, *_group_key(trace))).encode(), digest_size=6).hexdigest()
-
-
-def _group_key(trace: Trace) -> tuple[Any, ...]:
-    if trace.group is None:
-        return trace.path.name, trace.offset
-    return trace.phase, trace.step, trace.task_id, trace.group
+    return sorted(groups, key=priority)
 
 
-def _chunks(groups: Sequence[Group], chars: int) -> Iterator[Chunk]:
-    lines, bodies, size = [], [], 0
-    for number, (series, traces) in enumerate(groups, 1):
-        lines.append(_line(series, traces))
-        bodies.append(json.dumps([_rollout(trace) for trace in traces], ensure_ascii=False))
-        size += len(bodies[-1])
-        if size >= chars or number == len(groups):
-            yield Chunk(_compressed(json.dumps(lines)), _compressed(f"[{','.join(bodies)}]"))
-            lines, bodies, size = [], [], 0
+def _packed(groups: Iterable[tuple[Series, Group]], characters: float) -> Iterator[_Packed]:
+    for series, group in groups:
+        line, body = series.memo(_pack_group, group.traces)
+        yield _Packed({"id": group.id, "series": series.name, **line}, body)
+        if (characters := characters - len(body)) <= 0:
+            return
+
+
+def _pack_group(traces: list[Trace]) -> _Packed:
+    return _Packed(_line(traces), json.dumps([_rollout(trace) for trace in traces], ensure_ascii=False))
+
+
+def _chunks(groups: Iterator[_Packed], chars: float) -> Iterator[Chunk]:
+    while True:
+        lines, bodies, size = [], [], 0
+        for line, body in groups:
+            lines.append(line)
+            bodies.append(body)
+            if (size := size + len(body)) >= chars:
+                break
+        if not lines:
+            return
+        yield Chunk(_compressed(json.dumps(lines)), _compressed(f"[{','.join(bodies)}]"))
 
 
 def _compressed(text: str) -> str:
     return base64.b64encode(gzip.compress(text.encode(errors="replace"), 6, mtime=0)).decode()
 
 
-def _line(series: str, traces: list[Trace]) -> dict[str, Any]:
+def _line(traces: list[Trace]) -> dict[str, Any]:
     first = traces[0]
     return {
-        "id": _id_of(first),
-        "series": series,
         "phase": first.phase,
         "step": first.step_number,
         "task": first.task_id,

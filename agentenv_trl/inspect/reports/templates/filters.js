@@ -118,7 +118,7 @@ function useGroups(held) {
   isSample = episodes < total;
   byId("sample").hidden = !isSample;
   byId("sample").textContent =
-    `This page holds ${count(episodes)} of ${count(total)} transcripts: examples of each outcome, the last step, then ` +
+    `This page holds ${count(episodes)} of ${count(total)} transcripts: examples of each outcome and error, the last step, then ` +
     `whole groups drawn evenly from the run. The figures above count every episode. ${more}`;
 }
 

@@ -37,8 +37,10 @@ const isInUse = () =>
   document.querySelector("button:active, summary:active") !== null ||
   (!getSelection().isCollapsed && byId("figures").contains(getSelection().anchorNode));
 
+// A tab that was opened on a live page never stops looking, since a run that has stopped may be resumed.
 async function follow() {
-  while (isLive() && hasAddress) {
+  if (!isLive() || !hasAddress) return;
+  for (;;) {
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
     const newer = !document.hidden && !isInUse() && (await newerPage());
     if (newer) await takeOver(newer);
@@ -112,5 +114,5 @@ function updateList() {
 
 function showStatus() {
   const time = new Date(root.dataset.written / 1000).toLocaleString();
-  byId("live")?.replaceChildren(`Live. This page updates itself, and was last written at ${time}.`);
+  byId("live")?.replaceChildren(`Live as of ${time}. This page updates itself while the run goes on.`);
 }
