@@ -90,7 +90,7 @@ def main() -> bool:
         cost, wait = page.cpu_seconds - earlier.cpu_seconds, page.time - earlier.time
         print(f"{page.episodes:>7,} episodes: after {wait:4.1f} s, a page for {cost:.2f} s of CPU")
     print(
-        f"The start takes {start:.1f} s of CPU, and {restart:.1f} s in a run that resumes with {EPISODES:,} episodes."
+        f"The start takes {start:.1f} s of CPU, and {restart:.1f} s on resuming with {EPISODES:,} episodes."
     )
     # The last page only marks the end of the rest before it.
     share = (pages[-2].cpu_seconds - pages[0].cpu_seconds) / (pages[-1].time - pages[0].time)

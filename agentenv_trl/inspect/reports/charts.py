@@ -52,7 +52,7 @@ def charts(series: Sequence[Series]) -> list[Chart]:
         bins = [(_binned(each.steps("train")), _binned(each.steps("eval"))) for each in series]
         has_solves = any(solvable_worlds(batch) for each in series for batch in each.batches.values())
         # Every series has the same memo.
-        curves = [
+        curves: list[tuple[str, Measure, bool]] = [
             (title, functools.partial(series[0].memo, measure), is_share)
             for title, measure, is_share in _CURVES
             if has_solves or measure is not solved_share
