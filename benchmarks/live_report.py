@@ -89,9 +89,7 @@ def main() -> bool:
     for earlier, page in itertools.pairwise(pages):
         cost, wait = page.cpu_seconds - earlier.cpu_seconds, page.time - earlier.time
         print(f"{page.episodes:>7,} episodes: after {wait:4.1f} s, a page for {cost:.2f} s of CPU")
-    print(
-        f"The start takes {start:.1f} s of CPU, and {restart:.1f} s on resuming with {EPISODES:,} episodes."
-    )
+    print(f"The start takes {start:.1f} s of CPU, and {restart:.1f} s on resuming with {EPISODES:,} episodes.")
     # The last page only marks the end of the rest before it.
     share = (pages[-2].cpu_seconds - pages[0].cpu_seconds) / (pages[-1].time - pages[0].time)
     wait = max(page.time - earlier.time for earlier, page in itertools.pairwise(pages))
