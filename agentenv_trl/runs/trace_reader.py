@@ -15,7 +15,7 @@ from agentenv_trl.core.content import Messages
 from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.rollout.results import unscored_cause
 from agentenv_trl.runs import migrations
-from agentenv_trl.runs.trace_writer import FILES, NO_STEP, STEP_PHASES, STEPS_FILE, TEACHER_GAMES, TEACHER_KL
+from agentenv_trl.runs.trace_writer import FILES, NO_STEP, STEP_PHASES, STEPS_FILE, TEACHER_GAMES, TEACHER_KL, is_torn
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,8 +150,7 @@ def _read(path: Path, offset: int = 0) -> Iterator[Trace]:
         file.seek(offset)
         for line in file:
             try:
-                # A line without its end is being written, or was torn by a kill.
-                trace = _parse(line, path, offset) if line.endswith(b"\n") and line.strip() else None
+                trace = _parse(line, path, offset) if line.strip() and not is_torn(line) else None
             except SetupError:
                 raise
             except (ValueError, LookupError, TypeError, RecursionError):

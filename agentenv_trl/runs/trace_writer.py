@@ -218,6 +218,17 @@ def _drop_torn_line(file: BinaryIO) -> int:
         end, block = start + newline + 1, _BLOCK
         if newline >= 0:
             break
-    if end < size:
-        file.truncate(end)
-    return end
+    if end == size:
+        return size
+    file.seek(end)
+    return file.truncate(end) if is_torn(file.read()) else size + file.write(b"\n")
+
+
+def is_torn(line: bytes) -> bool:
+    """Whether a line is still being written, or was cut by a kill. An editor may only have dropped its newline."""
+    if not line.endswith(b"\n"):
+        try:
+            json.loads(line)
+        except (ValueError, RecursionError):
+            return True
+    return False

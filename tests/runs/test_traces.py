@@ -85,6 +85,14 @@ def test_a_torn_line_is_ignored_and_then_removed(tmp_path, whole, torn):
     assert len([json.loads(line) for line in (tmp_path / FILE).read_text().splitlines()]) == whole + 1
 
 
+def test_a_whole_last_line_that_an_editor_left_without_its_newline_is_read_and_kept(tmp_path):
+    TraceWriter(tmp_path)(played())
+    (tmp_path / FILE).write_text((tmp_path / FILE).read_text().rstrip())
+    assert len(read_traces(tmp_path)) == 1
+    TraceWriter(tmp_path)(played())
+    assert len(read_traces(tmp_path)) == 2
+
+
 def test_a_full_disk_is_reported_and_costs_no_reward(tmp_path):
     script = f"""
 import resource
