@@ -49,7 +49,7 @@ def fit_teacher(open_env, folder, steps):
 
 
 def teacher_for(name, open_env, steps):
-    folder = FOLDER.with_name(f"{name}_teacher")
+    folder = FOLDER.with_name(f"{name}_teacher_{steps}")
     if not (folder / "warm_start").exists():
         started = time.perf_counter()
         apart(fit_teacher, open_env, folder, steps)

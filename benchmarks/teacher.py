@@ -1,14 +1,13 @@
 """The Wordle demonstration with a teacher, beside GRPO alone: rollouts and seconds until a solve rate of 0.85.
 
-Both start from the demonstration's warm start, and the teacher is its finished policy. Each tries the same learning
-rates, sizes of a step and sizes of a group on one seed, and its best setting then runs on three others. The teacher
-is tuned twice: beside the world's reward, as by default, and alone. The solve rate is that of 512 games, played
-whenever the rollouts have grown by a quarter. Those games are not timed.
+Both start from the demonstration's warm start, and the teacher is its finished policy. On one seed, each tunes the
+learning rate, then the size of a step, then the size of a group, among the same values. Its best setting then runs on
+three other seeds. The teacher is tuned twice: beside the world's reward, as by default, and alone. The solve rate is
+that of 512 games, played whenever the rollouts have grown by a quarter. Those games are not timed.
 """
 
 import contextlib
 import io
-import itertools
 import math
 import statistics
 import tempfile
@@ -26,8 +25,8 @@ from benchmarks.figures import report
 
 GOAL, GAMES, MOST_ROLLOUTS = 0.85, 512, 4800
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
-SETTINGS = list(itertools.product((1e-3, 5e-4, 2e-3), (64, 16), (8, 2)))
-"""Learning rates, rollouts in a step, and rollouts in a group."""
+CHOICES = {"learning_rate": (1e-3, 5e-4, 2e-3), "size": (64, 16, 128), "group": (8, 2, 16)}
+"""Tuning starts from the first of each, which lies between the others."""
 QUIET = {"model_name_or_path": "scratch", "disable_tqdm": True, "save_strategy": "no"}
 
 
@@ -74,12 +73,14 @@ def cost_of(env, folder, teaching, setting, seed, most_rollouts=MOST_ROLLOUTS):
 
 
 def tuned_cost(name, env, folder, **teaching):
-    tried = {}
-    for setting in SETTINGS:  # A setting is given up once it has taken more rollouts than the best.
-        most = min([MOST_ROLLOUTS, *(cost.rollouts for cost in tried.values())])
-        tried[setting] = cost_of(env, folder, teaching, setting, TUNING_SEED, most)
-        print(f"{name}, tuning {setting}: {tried[setting].rollouts} rollouts", flush=True)
-    best = min(tried, key=tried.get)
+    tried, best = {}, tuple(values[0] for values in CHOICES.values())
+    for place, values in enumerate(CHOICES.values()):
+        for setting in ((*best[:place], value, *best[place + 1 :]) for value in values):
+            if setting not in tried:  # It is given up once it has taken more rollouts than the best.
+                most = min([MOST_ROLLOUTS, *(cost.rollouts for cost in tried.values())])
+                tried[setting] = cost_of(env, folder, teaching, setting, TUNING_SEED, most)
+                print(f"{name}, tuning {setting}: {tried[setting].rollouts} rollouts", flush=True)
+        best = min(tried, key=tried.get)
     costs = [cost_of(env, folder, teaching, best, seed) for seed in SEEDS]
     print(f"{name}, {best}: " + ", ".join(f"{each.rollouts} in {each.seconds:.1f} s" for each in costs), flush=True)
     return Cost(*map(statistics.median, zip(*costs, strict=True)))
@@ -109,7 +110,7 @@ def main():
     for way, cost in costs.items():
         for measure, mine, theirs, target in zip(Cost._fields, cost, alone, (0.2, 0.33), strict=True):
             figure = f"{mine:.4g} beside {theirs:.4g} = {mine / theirs:.2f}"
-            met.append(report(f"{way}: {measure} until {GOAL}", figure, f"<= {target}", mine / theirs <= target))
+            met.append(report(f"{way}: {measure} until {GOAL}", figure, f"<= {target}", 0 < mine / theirs <= target))
     return all(met)
 
 

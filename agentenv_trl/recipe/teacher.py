@@ -189,17 +189,18 @@ class Teacher:
 
 
 def _missing(tasks: TrainingTasks, games: int, played: Sequence[Trace], writer: TraceWriter, seed: int) -> list[Job]:
-    """The tasks take turns, and a game that any run played out stands for one. Such turns come first in each round."""
+    """The tasks take turns, and a turn that any run played out is not played again. Those come first in a round."""
     if not (rows := list(tasks)):
         raise SetupError("Every training task is also a held-out task, so the teacher has none to play. Split them.")
-    have = Counter((trace.world, trace.task_digest) for trace in played if is_played_out(trace))
+    have = {((trace.world, trace.task_digest), trace.rollout) for trace in played if is_played_out(trace)}
     recording = {suite: suite.renamed(suite.prefix, writer) for suite in tasks.env.suites}
     jobs, turns = list[Job](), Counter[tuple[str, str]]()
     for left in range(games, 0, -len(rows)):
         unplayed = []
         for suite, task, task_key in rows:
-            turns[key := (suite.name, task_key)] += 1
-            if turns[key] > have[key]:
-                unplayed.append(Job(recording[suite], task, seed_of(f"{seed}-{key}-{turns[key]}")))
+            number = turns[key := (suite.name, task_key)]
+            turns[key] += 1
+            if (key, number) not in have:
+                unplayed.append(Job(recording[suite], task, seed_of(f"{seed}-{key}-{number + 1}"), number))
         jobs += unplayed[: max(0, left - (len(rows) - len(unplayed)))]
     return jobs

@@ -86,8 +86,10 @@ class Comparison:
 
     @property
     def sentence(self) -> str:
-        """The difference in the solve rate if all tasks have one, else in the reward, and whether it may be chance."""
+        """The difference in the solve rate if that tells games apart, else in the reward, and if it may be chance."""
         solve_rate = None if self._solve_rate_is_in else self.solve_rate
+        if solve_rate and solve_rate.a == solve_rate.b and solve_rate.a in (0, 1):
+            solve_rate = None  # Where rewards are graded, all games may fall short of a win, or all may reach it.
         a, b, difference = solve_rate or self.reward
         value, low, high = ((each or 0) * (100 if solve_rate else 1) for each in difference)
         if solve_rate:

@@ -20,7 +20,7 @@ class Job(NamedTuple):
     task: Task
     seed: int
     number: int | None = None
-    """Which of its task's rollouts in an evaluation this is."""
+    """Which of its task's rollouts this is."""
 
 
 def seed_of(text: str) -> int:
