@@ -116,6 +116,12 @@ def test_the_sentence_takes_the_reward_unless_every_task_has_a_solve_rate(tmp_pa
     assert "solve rate in a 0.0% 100.0%" in " ".join(result.table.split())
 
 
+@pytest.mark.parametrize(("before", "after", "solved"), [(0.1, 0.9, False), (5, 80, True)])
+def test_the_sentence_takes_the_reward_if_no_game_or_every_game_is_solved(before, after, solved, tmp_path):
+    run = finished_run(tmp_path, games("a", 30, before, solved), games("a", 30, after, solved), {"a": {}})
+    assert agentenv_trl.compare(run).sentence.startswith(f"With GRPO, the reward rose from {before:.3f} to {after:.3f}")
+
+
 def test_a_world_that_gave_a_verdict_on_one_side_has_a_solve_rate_on_both(tmp_path):
     always = games("b", 50, 1, True)
     run = finished_run(tmp_path, games("a", 50, 0, None) + always, games("a", 50, 1, True) + always, {"a": {}, "b": {}})

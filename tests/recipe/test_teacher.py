@@ -129,6 +129,18 @@ def games_for(env, **settings):
         return run._warm_start.games
 
 
+def test_a_game_that_was_cut_off_is_played_with_its_own_seed_although_later_ones_had_ended(tmp_path):
+    with chat_server(provider) as server:
+        settings = {"teacher": url_of(server), "teacher_games": 4, "output_dir": str(tmp_path)}
+        games_for(table(train=[100]), **settings)
+        (file,) = tmp_path.glob("teacher_games/*/*.jsonl")
+        kept = [line for line in file.read_text().splitlines(keepends=True) if json.loads(line)["rollout"] >= 2]
+        file.write_text("".join(kept))
+        games_for(table(train=[100]), **settings)
+    assert sorted(json.loads(line)["rollout"] for line in file.read_text().splitlines()) == [0, 1, 2, 3]
+    assert len(games_in(server)) == 6
+
+
 @pytest.mark.parametrize("runner", ["threads", "processes"])
 def test_a_new_row_or_another_seed_pays_for_no_game_again(runner, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
