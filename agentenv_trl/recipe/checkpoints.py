@@ -12,10 +12,14 @@ from agentenv_trl.core.errors import SetupError, logger
 from agentenv_trl.trl.checkpoints import damage_to, last_whole_checkpoint
 
 
+def named_checkpoint(config: Any) -> str | None:
+    named = str(config.resume_from_checkpoint)
+    return None if named.lower() in ("none", "false", "true", "last", "latest") else named
+
+
 def checkpoint_to_resume(config: Any, say: Callable[[str], None] = lambda text: None) -> str | None:
     """The checkpoint that was named, or else the folder's last whole one."""
-    named = str(config.resume_from_checkpoint)
-    if named.lower() not in ("none", "false", "true", "last", "latest"):
+    if named := named_checkpoint(config):
         if damage := damage_to(Path(named)):
             raise SetupError(
                 f"{named} is not a checkpoint that can be resumed: {damage}. Name a folder such as "

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shlex
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +20,7 @@ from trl import GRPOConfig
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.data.streams import SAMPLE
 from agentenv_trl.env import AgentEnv
+from agentenv_trl.recipe.checkpoints import named_checkpoint
 from agentenv_trl.runs.digests import files_digest
 from agentenv_trl.runs.identity import Identity, describe_worlds, listed, weights_digest
 from agentenv_trl.runs.summaries import EVALUATION, as_stored, identity_in, read_summary
@@ -54,6 +56,7 @@ _NOT_DEFINING = (
 _MADE_THE_WEIGHTS = re.compile(r"model_name_or_path|use_peft|lora_r|warm_start_.*|teacher_games")
 _READ_BY_GRPO_ALONE = {*_LEARNING, *_OUR_LEARNING, "eval_games"} - {"teacher"}
 _SHAPE_A_MODELS_GAMES = {*_PLAYING} - {"seed", "chat_template_kwargs"}
+_WITHOUT_RESUME = "without --resume_from_checkpoint"
 _FIGURES = ("base", "before", "after")
 
 Say = Callable[[str], None]
@@ -122,6 +125,15 @@ def starts_afresh(config: Any) -> bool:
     return str(config.resume_from_checkpoint).lower() == "false"
 
 
+def how_to_go_on(config: Any) -> str:
+    """After a stop. `resume_from_checkpoint` may send the same command back to where this one began."""
+    folder = Path(config.output_dir)
+    would_go_back = named_checkpoint(config) and any(folder.glob("checkpoint-*"))
+    if would_go_back or (starts_afresh(config) and _holds_work(folder)):
+        return f"To go on, run the same command {_WITHOUT_RESUME}, and with --output_dir {shlex.quote(str(folder))}"
+    return "Run the same command again to go on."
+
+
 def claim_folder(options: Any, config: Any, identity: Identity | None = None) -> None:
     """Keep `output_dir` if it is free or holds this run. A default folder that holds another gets a number.
 
@@ -137,7 +149,8 @@ def claim_folder(options: Any, config: Any, identity: Identity | None = None) ->
     changed = _obstacles(first, compared, afresh and not identity)
     if changed and (afresh or not options.allow_changes):
         problem = f"{first} holds another run ({listed(changed)})."
-        way_on = f"To go on from it all the same, pass --output_dir {first} --allow_changes true."
+        how = f"run the same command {_WITHOUT_RESUME}, and pass" if afresh else "pass"
+        way_on = f"To go on from it all the same, {how} --output_dir {first} --allow_changes true."
         if resume not in ("none", "false") or not _is_default(options, first):
             raise SetupError(f"{problem} Choose another --output_dir. {way_on}")
         stem = options.defaults_used["output_dir"]
@@ -168,12 +181,17 @@ def move_traces(env: AgentEnv, options: Any, folder: Path) -> None:
                 break
 
 
+def _holds_work(folder: Path) -> bool:
+    """A run that failed before its warm start ended has left nothing to lose."""
+    saved = [*folder.glob("warm_start"), *folder.glob("checkpoint-*")]
+    return bool({"before", "steps"} & read_summary(folder).keys() or saved)
+
+
 def _obstacles(folder: Path, now: Identity, afresh: bool) -> list[str]:
     """Why this run cannot simply go on in the folder."""
-    summary = read_summary(folder)
-    # A run that failed before its warm start ended has left nothing to lose.
-    if not ({"before", "steps"} & summary.keys() or any([*folder.glob("warm_start"), *folder.glob("checkpoint-*")])):
+    if not _holds_work(folder):
         return []
+    summary = read_summary(folder)
     return (identity_in(summary).changes(now) if summary else []) + ["resume_from_checkpoint is false"] * afresh
 
 

@@ -81,6 +81,7 @@ class Run:
         self._checkpoint = checkpoint_to_resume(config, self.say)
         self.summary = folder.open_summary(options, config, identity, self._checkpoint, self.say)
         self.summary |= {"plan": None, "limits": limits_of(env.suites)}
+        self.summary["training_splits"] = {suite.name: suite.settings.split for suite in env.suites}
         self._teacher = Teacher(options, config, identity, self.summary, self.say) if options.teacher else None
         self._warm_start = WarmStart(
             env,
@@ -124,7 +125,7 @@ class Run:
         """Let go of the model and of vLLM, so that a notebook's next cell has the GPU."""
         is_signal = isinstance(error, SystemExit) and isinstance(error.code, int) and error.code > 128
         if (is_signal or isinstance(error, KeyboardInterrupt)) and self._ranks.is_main_process:
-            logger.warning("Stopped. Run the same command again to go on.")
+            logger.warning("Stopped. %s", folder.how_to_go_on(self.config))
         if isinstance(error, KeyboardInterrupt | torch.OutOfMemoryError):
             traceback.clear_frames(frames)  # A notebook keeps its last traceback, whose frames hold the model.
         if trainer := vars(self).pop("trainer", None):
@@ -219,8 +220,12 @@ class Run:
             save_policy(trainer, draft)
             if self._ranks.is_main_process:
                 trainer.state.save_to_json(str(draft / STATE))
-        self.summary["steps"] = trainer.state.global_step
+        steps = trainer.state.global_step
+        best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
+        self.summary |= {"steps": steps, "result_step": step_of(best) if best else steps}
         self._save_summary()
+        with writing(self.folder / "README.md"):  # An adapter came with peft's blank card, which replaced TRL's.
+            trainer.create_model_card(model_name=self.folder.resolve().name)
 
     @property
     def _has_all_steps(self) -> bool:
@@ -381,8 +386,6 @@ class Run:
             save_minutes=self.options.save_minutes,
         )
         trainer.run_id = self.summary["run_id"]
-        if self._start_from == SCRATCH or os.path.isdir(self._start_from):
-            trainer.create_model_card = lambda **_: None  # TRL's would name None as the base. An export has its own.
         trainer.add_callback(GivenSettings())
         quieten(trainer)
         return trainer

@@ -26,11 +26,20 @@ def _is_current(stored: Stored, current: int, path: Path) -> bool:
 
 
 def run_summary(stored: Stored, path: Path, traced_worlds: Callable[[], Iterable[str]]) -> Stored:
-    """A run's `summary.json`. The first release named the worlds only in the traces, and kept no intervals."""
+    """A run's `summary.json`."""
     # A setting that a summary lacks matches any value, so a teacher would otherwise join an older run unnoticed.
     stored = stored | {"settings": _WITHOUT_A_TEACHER | stored.get("settings", {})}
-    if _is_current(stored, RUN_VERSION, path):
-        return stored
+    if not _is_current(stored, RUN_VERSION, path):
+        stored = _first_run_summary(stored, traced_worlds)
+    # Before the splits had a key of their own, they were only in these words.
+    worlds = stored.get("made_from", {}).get("worlds", {})
+    datasets = {world: parts.get("the dataset", "") for world, parts in worlds.items()}
+    splits = {world: dataset.partition(" rows of ")[2] or "train" for world, dataset in datasets.items()}
+    return {"training_splits": splits} | stored
+
+
+def _first_run_summary(stored: Stored, traced_worlds: Callable[[], Iterable[str]]) -> Stored:
+    """The first release named the worlds only in the traces, and kept no intervals."""
     no_intervals = {"intervals": dict.fromkeys(("solve_rate", "reward"), (None, None))}
     figures: Stored = {name: no_intervals | stored[name] for name in ("base", "before", "after") if name in stored}
     made_from = stored.get("made_from") or {"worlds": {world: {} for world in traced_worlds()}}

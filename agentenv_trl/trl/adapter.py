@@ -21,6 +21,7 @@ from types import CodeType
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
+import transformers
 from transformers import Trainer
 from trl import GRPOTrainer
 
@@ -89,20 +90,58 @@ VLLM_ATTRIBUTES = (
     *("_llm_weights_sleeping", "sync_weights", "llm", "vllm_client", "generation_kwargs", "max_completion_length"),
     *("return_sampling_mask", "structured_outputs_regex"),
 )
+TESTED_TRANSFORMERS = "5.27.1"
+TRAINER_METHODS = {
+    "_prepare_inputs": None,
+    "_maybe_log_save_evaluate": None,
+    "_save_checkpoint": "model trial",
+    "_get_output_dir": "trial",
+    "_load_best_model": "",
+}
+"""The private methods of transformers' `Trainer` that we override or call, and the arguments that we give, if we do."""
 
 
 def check_trl() -> None:
-    """Refuse a TRL that breaks the contract, before any weights load."""
+    """Refuse a TRL, or a transformers below it, that breaks the contract, before any weights load."""
+    _check_transformers()
     for name in trl_helpers.HELPERS:
         trl_helpers.load(name)
     trl_helpers.check_get_reward()
     changes = [f"`{name}` {change}" for name, method in METHODS.items() if (change := _change_in(name, method))]
     for cls, attributes in ((GRPOTrainer, ATTRIBUTES), (trl_helpers.load("VLLMGeneration"), VLLM_ATTRIBUTES)):
-        methods = [inspect.unwrap(member) for member in vars(cls).values() if inspect.isfunction(member)]
-        known = set(vars(cls)).union(*(_names_in(method.__code__) for method in methods))
+        known = set(vars(cls)) | _names_used_by(cls)
         changes += [f"`{cls.__name__}.{name}` is gone" for name in attributes if name not in known]
     if changes:
         raise unsupported(" and ".join(changes))
+
+
+def _check_transformers() -> None:
+    used, changes = _names_used_by(Trainer), []
+    for name, arguments in TRAINER_METHODS.items():
+        if name not in vars(Trainer):
+            changes.append(f"`Trainer.{name}` is gone")
+        elif name not in used:
+            changes.append(f"`Trainer.{name}` is never called")
+        elif arguments is not None and not _accepts(getattr(Trainer, name), arguments.split()):
+            changes.append(f"`Trainer.{name}` takes other arguments")
+    if changes:
+        raise SetupError(
+            f"agentenv_trl does not support this transformers ({transformers.__version__}), in which "
+            f"{' and '.join(changes)}. Run `pip install transformers=={TESTED_TRANSFORMERS}`."
+        )
+
+
+def _accepts(method: Any, arguments: list[str]) -> bool:
+    try:
+        inspect.signature(method).bind("self", *arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _names_used_by(cls: type) -> set[str]:
+    methods = [inspect.unwrap(member) for member in vars(cls).values() if inspect.isfunction(member)]
+    return {name for method in methods for name in _names_in(method.__code__)}
 
 
 def _change_in(name: str, expected: Method) -> str | None:

@@ -9,11 +9,12 @@ from trl import SFTTrainer
 from agentenv_trl.core.errors import logger
 from agentenv_trl.trl.adapter import TokenScores, score_targets
 from agentenv_trl.trl.learning.loss_tokens import LossTokenScorer, choose_scorer
+from agentenv_trl.trl.model_cards import HidesLocalBase
 from agentenv_trl.trl.saving import KeepsWork
 from agentenv_trl.trl.warm_start import NO_LOSS
 
 
-class PlainWarmStartTrainer(KeepsWork, SFTTrainer):  # type: ignore[misc]
+class PlainWarmStartTrainer(KeepsWork, HidesLocalBase, SFTTrainer):  # type: ignore[misc]
     """It learns as `SFTTrainer` does."""
 
 

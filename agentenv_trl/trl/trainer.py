@@ -47,6 +47,7 @@ from agentenv_trl.trl.learning.layout import Layout, RowImages, Scorers, as_row,
 from agentenv_trl.trl.learning.loss_tokens import ALL_OFF, LossTokenScorer, choose_scorer
 from agentenv_trl.trl.learning.regrouping import regroup, why_every_rollout_counts, why_rollouts_must_stay
 from agentenv_trl.trl.metrics import RunLog, Timing
+from agentenv_trl.trl.model_cards import HidesLocalBase
 from agentenv_trl.trl.rollouts import Rollout, defer_judging, group_size, judge_groups, play_batch
 from agentenv_trl.trl.saving import KeepsWork
 from agentenv_trl.trl.task_selection import TaskSelector
@@ -60,7 +61,7 @@ class _ImagesForVllmError(Exception):
     """The batch met an image, which only TRL's own generation can send to vLLM."""
 
 
-class AgentGRPOTrainer(KeepsWork, GRPOAdapter):
+class AgentGRPOTrainer(KeepsWork, HidesLocalBase, GRPOAdapter):
     """`GRPOTrainer`, with the same arguments, in which no rollout waits for another.
 
     Args:

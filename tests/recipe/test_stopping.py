@@ -182,6 +182,34 @@ def test_a_stopped_warm_start_goes_on_to_the_same_weights(step, first_run, tmp_p
     assert sorted(each.name for each in folder.iterdir() if each.is_dir()) == ["warm_start"]
 
 
+@pytest.mark.parametrize("resume", ["false", "outputs/game/checkpoint-2"])
+def test_a_run_that_was_told_where_to_begin_says_how_to_go_on_from_its_stop(resume, folder, capsys, caplog):
+    with pytest.raises(KeyboardInterrupt), started(resume_from_checkpoint=resume, max_steps=3) as run:
+        run.warm_start()
+        run.train()
+        raise KeyboardInterrupt
+    advice, _, place = caplog.messages[-1].partition(", and with --output_dir ")
+    assert advice == "Stopped. To go on, run the same command without --resume_from_checkpoint"
+    assert place == ("outputs/game-2" if resume == "false" else "outputs/game")
+    way_on = "without --resume_from_checkpoint, and pass --output_dir outputs/game --allow_changes true"
+    assert (way_on in capsys.readouterr().out) == (resume == "false")
+    with started(output_dir=place, max_steps=3) as run:
+        run.train()
+    assert f"{place}/checkpoint-3 has all its steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("resume", ["false", "outputs/game/checkpoint-2"])
+def test_such_a_run_keeps_its_command_until_it_has_saved_something(resume, folder, caplog):
+    with pytest.raises(KeyboardInterrupt), started(resume_from_checkpoint=resume, output_dir="new"):
+        raise KeyboardInterrupt
+    assert caplog.messages[-1] == "Stopped. Run the same command again to go on."
+
+
+def test_a_model_from_scratch_has_trls_card_with_no_base(first_run):
+    card = (first_run / "README.md").read_text("utf-8")
+    assert "trained with GRPO" in card and "base_model" not in card and "[None]" not in card
+
+
 def test_another_learning_rate_takes_the_same_warm_start(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(warm_start, "supervise", None)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import trl
+from transformers import Trainer
 from trl import GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 
@@ -74,6 +75,31 @@ def test_a_method_that_has_changed_is_refused_at_start_up(method, old, new, chan
     alter(method, old, new)
     with probe_env() as env, refused(change):
         make_trainer(env, None)
+
+
+def refused_transformers(change):
+    pin = f"transformers=={adapter.TESTED_TRANSFORMERS}"
+    assert pin in (ROOT / "constraints.txt").read_text("utf-8").split()
+    return pytest.raises(SetupError, match=f"this transformers .*{change}.*pip install {re.escape(pin)}")
+
+
+@pytest.mark.parametrize("name", adapter.TRAINER_METHODS)
+def test_a_method_that_transformers_has_dropped_is_refused(name, monkeypatch):
+    monkeypatch.delattr(Trainer, name)
+    with refused_transformers(f"`Trainer.{name}` is gone"):
+        adapter.check_trl()
+
+
+def test_a_method_that_transformers_has_changed_or_no_longer_calls_is_refused(alter):
+    alter("_load_best_model", "(self)", "(self, checkpoint)", Trainer)
+    alter("_run_epoch", "_maybe_log_save_evaluate", "_after_step", Trainer)
+    with refused_transformers("_evaluate` is never called and `Trainer._load_best_model` takes other arguments"):
+        adapter.check_trl()
+
+
+def test_every_private_method_of_transformers_that_the_adapter_names_is_checked():
+    named = {node.attr for node in ast.walk(ast.parse(inspect.getsource(adapter))) if isinstance(node, ast.Attribute)}
+    assert {name for name in named & vars(Trainer).keys() if re.match("_[a-z]", name)} == adapter.TRAINER_METHODS.keys()
 
 
 def test_an_attribute_that_is_gone_is_refused(alter):

@@ -188,7 +188,8 @@ def _of_run(folder: Path, name: str) -> _Side:
             "finish it, or measure a checkpoint with `eval SOURCE --model CHECKPOINT --output DIR`."
         )
     identity, split = summaries.identity_in(summary), summary.get("eval_split", "eval")
-    worlds = {world: _evaluated_parts(parts) for world, parts in identity.worlds.items()}
+    trained = summary["training_splits"]
+    worlds = {world: _evaluated_parts(parts, trained.get(world, "train")) for world, parts in identity.worlds.items()}
     as_played = Identity(_sampling(identity.settings) | as_trained(folder), worlds=worlds, release=identity.release)
     return _Side(f"{folder} ({name} GRPO)", split, identity, as_played, read_games(folder, name), [])
 
@@ -199,9 +200,8 @@ def _sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: usual[name] if settings[name] is None else settings[name] for name in usual if name in settings}
 
 
-def _evaluated_parts(parts: Mapping[str, str]) -> dict[str, str]:
+def _evaluated_parts(parts: Mapping[str, str], trained: str) -> dict[str, str]:
     """A run's world without its dataset, and with only the split that its evaluations play."""
-    trained = parts.get("the dataset", "").partition(" rows of ")[2] or "train"
     held_out = (name for name in HELD_OUT_SPLITS if name != trained and f"the number of {name} tasks" in parts)
     played = f" {next(held_out, trained)} tasks"
     others = {name for name in parts if name.endswith(" tasks") and not name.endswith(played)}

@@ -48,8 +48,8 @@ def export_run(
 
     Args:
         output: A folder that is new or empty. It appears whole or not at all.
-        dtype: By default, that of an adapter's base, or of the weights as the run saved them. It is float32 where
-            the run played an adapter unmerged, and rounding would lose more than a tenth of its change.
+        dtype: By default, that in which the run played. An adapter that was played unmerged leaves in float32 if
+            that dtype would lose over a tenth of it.
         base: Where an adapter's base model is, if it has moved.
         traces: A folder of traces to take the tools and the prompt from, in place of the run's.
         push: A repository on the Hub that also gets the model. It is private unless `public`.
@@ -65,9 +65,8 @@ def export_run(
     settings = as_trained(weights.folder)
     template_settings = settings.get("chat_template_kwargs", {})
     print(f"Exporting {weights.folder}, from {f'step {weights.step}' if weights.step else 'before GRPO'}", flush=True)
-    merged = load_merged(weights, base, dtype, trust_remote_code)
-    model, doubts = merged.model, [*[_UNCHECKED_BASE] * (not is_own_base), *filter(None, [merged.difference])]
-    notes += filter(None, [merged.why_float32])
+    model, doubts = load_merged(weights, base, dtype, trust_remote_code)
+    doubts += [_UNCHECKED_BASE] * (not is_own_base)
     notes += [
         f"These may not be the weights that the run played, so the card claims no figures. {each}" for each in doubts
     ]

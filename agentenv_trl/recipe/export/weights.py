@@ -21,7 +21,8 @@ class PlayedWith(NamedTuple):
     """The form in which an evaluation played the weights. The defaults stand in where the run has no record."""
 
     vllm: bool = False
-    dtype: str = "float32"
+    dtype: str = "auto"
+    """`auto` is the one in which the weights, or an adapter's base, are stored."""
     quantised: bool = False
 
 
@@ -54,8 +55,7 @@ class Weights:
         return PlayedWith(**figures.get("played_with", {}))
 
     def training_split(self, world: str) -> str:
-        dataset = identity_in(self.summary).worlds.get(world, {}).get("the dataset", "")
-        return dataset.partition(" rows of ")[2] or "train"
+        return str(self.summary["training_splits"].get(world, "train"))
 
 
 def find_weights(given: str | os.PathLike[str]) -> Weights:
@@ -68,7 +68,8 @@ def find_weights(given: str | os.PathLike[str]) -> Weights:
     summary = read_summary(run)
     folder, step = _folder_and_step(Path(given).resolve(), run, summary)
     # The run's result is what `after` played. It need not be the last step's, as with `load_best_model_at_end`.
-    stage = "before" if folder == run / "warm_start" else "after" if _is_result(folder, run) else None
+    is_result = folder == run or step == summary.get("result_step")
+    stage = "before" if folder == run / "warm_start" else "after" if is_result else None
     return Weights(folder, step, run, summary, stage if stage in summary else None)
 
 
@@ -84,15 +85,10 @@ def _folder_and_step(folder: Path, run: Path, summary: dict[str, Any]) -> tuple[
     step = step_of(checkpoint) if checkpoint else 0
     # A run that was made longer and then stopped still holds its earlier result, but no longer that result's figures.
     if "steps" in summary and ("after" in summary or summary["steps"] >= step):
-        latest_first = range(summary["steps"], 0, -1)
-        return run, next((n for n in latest_first if _is_result(run / f"checkpoint-{n}", run)), summary["steps"])
+        return run, summary.get("result_step", summary["steps"])
     if not (checkpoint or warm_start.is_dir()):
         raise SetupError(f"The run in {run} has saved no weights yet. Give its `train` command again.")
     return Path(checkpoint or warm_start), step
-
-
-def _is_result(folder: Path, run: Path) -> bool:
-    return folder == run or ((digest := weights_digest(folder)) is not None and digest == weights_digest(run))
 
 
 def moved_base(weights: Weights, given: str | None) -> tuple[str | None, bool]:

@@ -11,7 +11,13 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
 from agentenv_trl import AgentEnv, SetupError, Task, compare, evaluate
 from agentenv_trl.chat.models import base_model, load_model
@@ -71,13 +77,11 @@ def test_the_command_merges_the_adapter_leaves_the_run_alone_and_says_how_to_ser
     ]
 
 
-def test_it_keeps_the_dtype_of_the_base_and_anyone_who_may_read_its_config_may_read_its_weights(exported, finished):
-    weights = load_file(exported / "model.safetensors")
-    exact = load_model(finished).merge_and_unload().state_dict()
-    assert {weight.dtype for weight in weights.values()} == {torch.bfloat16}
-    for name, weight in weights.items():  # The adapter's part is rounded to 8 bits of precision, and then the sum is.
-        assert (weight - exact[name]).abs().max() <= exact[name].abs().max() / 128
-    assert (read(exported / "config.json")["dtype"], read(exported / "config.json")["use_cache"]) == ("bfloat16", True)
+def test_it_has_the_dtype_of_the_run_and_anyone_who_may_read_its_config_may_read_its_weights(exported, finished):
+    recorded = read(finished / "summary.json")["after"]["played_with"]
+    assert recorded == {"vllm": False, "dtype": "float32", "quantised": False}
+    assert has_weights_of(exported, finished) and "(this model)" in card_of(exported)
+    assert (read(exported / "config.json")["dtype"], read(exported / "config.json")["use_cache"]) == ("float32", True)
     assert len({stat.S_IMODE(path.stat().st_mode) for path in exported.iterdir()}) == 1
 
 
@@ -96,30 +100,37 @@ def scale_adapter(run, factor):
     save_file(scaled, run / "adapter_model.safetensors", {"format": "pt"})
 
 
-def test_a_16_bit_merge_that_keeps_the_adapter_plays_as_the_run_did(exported, finished):
-    recorded = read(finished / "summary.json")["after"]["played_with"]
-    assert recorded == {"vllm": False, "dtype": "float32", "quantised": False}
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", None])
+def test_a_16_bit_merge_that_keeps_the_adapter_plays_as_the_run_did(dtype, finished, run, tmp_path):
+    if dtype:
+        played_with(run, dtype=dtype)
+    else:  # Earlier releases kept no record, so the base's dtype stands in.
+        after = read(run / "summary.json")["after"]
+        edit(run / "summary.json", after={name: value for name, value in after.items() if name != "played_with"})
+    export = export_run(run, tmp_path / "out")
+    assert read(export / "config.json")["dtype"] == (dtype or "bfloat16")
     base, played = (logits(load_model(folder)) for folder in (finished.parent / "base", finished))
-    assert (logits(load_model(exported)) - played).norm() < 0.02 * (base - played).norm()
-    assert "(this model)" in card_of(exported) and "--dtype" not in card_of(exported)
+    assert (logits(load_model(export)) - played).norm() < 0.02 * (base - played).norm()
+    assert "(this model)" in card_of(export) and "--dtype" not in card_of(export)
 
 
 @pytest.mark.parametrize(
-    ("vllm_in", "dtype", "written", "is_measured"),
+    ("vllm", "played_in", "dtype", "written", "is_measured"),
     [
-        (None, None, "float32", True),
-        (None, "bfloat16", "bfloat16", False),
-        ("bfloat16", None, "bfloat16", True),
-        ("bfloat16", "float32", "float32", False),
-        ("float16", None, "bfloat16", False),
+        (False, "bfloat16", None, "float32", True),
+        (False, "bfloat16", "float32", "float32", True),
+        (False, "bfloat16", "bfloat16", "bfloat16", False),
+        (True, "bfloat16", None, "bfloat16", True),
+        (True, "bfloat16", "float32", "float32", False),
+        (True, "float16", None, "float16", True),
+        (True, "float16", "bfloat16", "bfloat16", False),
     ],
 )
 def test_an_adapter_that_16_bits_round_away_leaves_as_it_was_measured_or_claims_no_figures(
-    vllm_in, dtype, written, is_measured, run, tmp_path, capsys
+    vllm, played_in, dtype, written, is_measured, run, tmp_path, capsys
 ):
     scale_adapter(run, 1e-3)
-    if vllm_in:
-        played_with(run, vllm=True, dtype=vllm_in)
+    played_with(run, vllm=vllm, dtype=played_in)
     export = export_run(run, tmp_path / "out", dtype=dtype)
     printed, card = capsys.readouterr().out, card_of(export)
     assert {weight.dtype for weight in load_file(export / "model.safetensors").values()} == {getattr(torch, written)}
@@ -127,11 +138,23 @@ def test_an_adapter_that_16_bits_round_away_leaves_as_it_was_measured_or_claims_
         torch, written
     )  # As `transformers serve` does.
     base, unmerged = (logits(load_model(folder)) for folder in (base_model(str(run)), run))
-    is_exact = (logits(load_model(export)) - unmerged).norm() < 0.1 * (base - unmerged).norm()
+    assert written != "float32" or (logits(load_model(export)) - unmerged).norm() < 0.1 * (base - unmerged).norm()
     keeps_float32 = [bool(re.search(r"vllm serve .* --dtype float32", text)) for text in (printed, card)]
-    assert [bool(is_exact), *keeps_float32] == [written == "float32"] * 3
-    assert ("So the export is in float32" in printed) == (not vllm_in and not dtype)
+    assert keeps_float32 == [written == "float32"] * 2
+    assert ("So the export is in float32" in printed) == (not vllm and not dtype)
     assert ["After GRPO" in card, "not evaluated" not in card, "claims no figures" not in printed] == [is_measured] * 3
+
+
+def test_the_way_round_float32_is_named_before_its_memory_is_taken(run, tmp_path, monkeypatch, capsys):
+    def run_out_of_memory(model):
+        raise MemoryError
+
+    scale_adapter(run, 1e-3)
+    played_with(run, dtype="bfloat16")
+    monkeypatch.setattr(PreTrainedModel, "float", run_out_of_memory)
+    with pytest.raises(MemoryError):
+        export_run(run, tmp_path / "out")
+    assert "GB of memory. To round it all the same, pass --dtype bfloat16." in capsys.readouterr().out
 
 
 def test_an_adapter_that_played_on_a_quantised_copy_of_its_base_claims_no_figures(run, tmp_path):
@@ -175,6 +198,12 @@ def tasks_of(split, count, system):
 def test_nothing_of_a_held_out_task_leaves_and_a_training_split_may_have_any_name(finished, tmp_path, capsys):
     tasks = tasks_of("easy", 2, "Open") + tasks_of("eval", 6, "HELD-OUT")
     run = train(tmp_path / "run", finished.parent / "base", tasks=tasks, split="easy", eval_games=6, warm_start_steps=0)
+    summary = read(run / "summary.json")
+    assert summary["training_splits"] == {"Tally": "easy"}
+    edit(run / "summary.json", training_splits=None)  # As the second release stored it.
+    assert files_in(export_run(run, tmp_path / "released"))["system_prompt.txt"] == b"Open"
+    summary["made_from"]["worlds"]["Tally"]["the dataset"] = "in other words"
+    edit(run / "summary.json", **summary)
     files = files_in(export_run(run, tmp_path / "out"))
     assert files["system_prompt.txt"] == b"Open" and "tools.json" in files
     with AgentEnv.local(Tally, tasks) as env:
@@ -267,6 +296,7 @@ def test_the_figures_go_with_the_best_checkpoint_where_the_run_ended_on_that(fin
     best = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     best |= {"metric_for_best_model": "unscored_rate", "greater_is_better": False}  # No later step beats the first's 0.
     run = train(tmp_path / "run", finished.parent / "base", **best)
+    shutil.copy(run / "adapter_model.safetensors", run / "checkpoint-2")  # Equal weights do not make it the result.
     result, first, last = (
         card_of(export_run(run / part, tmp_path / f"out-{part}")) for part in ("", "checkpoint-1", "checkpoint-2")
     )

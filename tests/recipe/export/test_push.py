@@ -7,10 +7,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from huggingface_hub import ModelCard
 
 from agentenv_trl import AgentEnv, SetupError, evaluate
 from agentenv_trl.recipe import export_run, save_run
+from agentenv_trl.recipe.policy import load_policy
 from agentenv_trl.runs.as_trained import as_trained
+from tests.recipe.export.conftest import train
 from tests.recipe.export.test_export import files_in
 from tests.support.chat_server import chat_server, completion
 from tests.support.hub import Repository
@@ -79,6 +82,26 @@ def test_a_failed_upload_leaves_the_export_and_names_a_command_that_makes_the_sa
     stand_in |= {f"HF_HUB_DISABLE_{name}": "1" for name in ("XET", "UPDATE_CHECK", "TELEMETRY")}
     subprocess.run([Path(sys.executable).with_name(program), *words], env=os.environ | stand_in, check=True)
     assert hub.repositories["me/tally"] == Repository(True, files_in(tmp_path / "my model"))
+
+
+def test_no_card_of_a_run_on_a_local_base_has_its_path_or_calls_it_none(hub, finished):
+    save_run(finished, hub_repo="me/tally")
+    sent = hub.repositories["me/tally"].files["README.md"].decode()
+    assert "trained with GRPO" in sent and "More Information Needed" not in sent
+    cards = [sent, *(path.read_text("utf-8") for path in finished.glob("*/README.md"))]
+    assert len(cards) == 4  # The warm start and each checkpoint have one too.
+    assert [word for card in cards for word in (str(finished.parent), "base_model", "[None]") if word in card] == []
+
+
+def test_the_card_of_a_warm_started_run_credits_a_base_on_the_hub(finished, tmp_path, monkeypatch):
+    def as_if_from_the_hub(*arguments):
+        model = load_policy(*arguments)
+        model.config.name_or_path = "Qwen/Qwen3-1.7B"
+        return model
+
+    monkeypatch.setattr("agentenv_trl.recipe.run.load_policy", as_if_from_the_hub)
+    card = ModelCard.load(train(tmp_path / "run", finished.parent / "base", max_steps=1) / "README.md")
+    assert card.data.base_model == "Qwen/Qwen3-1.7B" and "fine-tuned version of [Qwen/Qwen3-1.7B]" in card.text
 
 
 def test_save_run_sends_no_transcript_and_never_to_a_public_repository(hub, finished):
