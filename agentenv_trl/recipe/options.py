@@ -84,6 +84,7 @@ _EVERYWHERE = {
     "logging_steps": 5,
     "save_steps": 25,
     "save_total_limit": 2,
+    "hub_private_repo": True,  # `push_to_hub` uploads the whole folder, with the games of held-out tasks.
 }
 _CPU = {"use_cpu": True, "bf16": False, "pad_to_multiple_of": None, CHECKPOINTING: False}
 _SCRATCH = {

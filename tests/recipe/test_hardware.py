@@ -29,6 +29,12 @@ def nvidia_smi(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
+def test_a_pushed_folder_is_private_unless_the_user_says_otherwise(tmp_path):
+    settings = {"use_cpu": True, "push_to_hub": True, "output_dir": str(tmp_path)}
+    assert configure("test", **settings)[1].hub_private_repo
+    assert not configure("test", hub_private_repo=False, **settings)[1].hub_private_repo
+
+
 @pytest.mark.parametrize(
     ("cuda", "available", "error"),
     [
