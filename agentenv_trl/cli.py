@@ -10,7 +10,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,18 +39,27 @@ _STYLES = {"passed": "green", "warning": "yellow", "failed": "bold red", "skippe
 
 
 def _train(words: list[str]) -> int:
+    from agentenv_trl.env import demo
     from agentenv_trl.recipe import Run, SourceOptions, parse_command_line
     from agentenv_trl.worlds.wordle import reduced_tasks
 
+    def is_wordle(given: Mapping[str, Any]) -> bool:
+        return given.get("source") == "wordle" and not given.get("tasks")
+
     is_own_command = sys.argv[1:] == ["train", *words]  # A program that calls `main` must not be started again.
     options, config = parse_command_line(
-        "train", SourceOptions, argv=words, prog=f"{_PROGRAM} train", on_every_card=is_own_command
+        "train",
+        SourceOptions,
+        scratch=lambda given: demo.SETTINGS if is_wordle(given) else {},
+        argv=words,
+        prog=f"{_PROGRAM} train",
+        on_every_card=is_own_command,
     )
     if not options.source:
         raise SetupError(f"Name what to train on, as in `{_PROGRAM} train wordle`.\n{SOURCE_HELP}")
     keywords: dict[str, Any] = {"tasks": options.tasks, "trace_dir": f"{config.output_dir}/traces"}
     # The tiny policy can learn only a reduced Wordle. Its expert often errs, so that GRPO has something to improve.
-    if reduced := options.from_scratch and options.source == "wordle" and not options.tasks:
+    if reduced := options.from_scratch and is_wordle(vars(options)):
         keywords |= {"tasks": reduced_tasks(), "world_kwargs": {"expert_lapses": 0.5}}
     with AgentEnv.open(options.source, **options.env_keywords(**keywords)) as env, Run(env, options, config) as run:
         run.all_steps(skip_checks=["splits"] if reduced else [])

@@ -8,6 +8,8 @@ instead of the tool `bash`.
 
 The held-out tasks come from the same ten families as the training tasks, with the same wording, commands and images.
 Only the file that they name is new. So a gain shows that the model applies these ten commands, and no wider skill.
+Expect SmolLM2-135M to go from 0 to over 0.95 with a teacher, at the sizes in benchmarks/taught_smollm.py. Its own
+defaults on a CPU only try the path.
 """
 
 import subprocess

@@ -4,12 +4,13 @@
 
 With a GPU: the full game, Qwen3-1.7B, LoRA and colocated vLLM (`--vllm_mode server` uses a vLLM server).
 Without one: a demonstration, in which a tiny policy learns a reduced game from scratch. Expect its solve rate to
-go from about 0.57 to 0.91.
+go from about 0.59 to 0.95.
 """
 
 from dataclasses import dataclass, field
 
 from agentenv_trl import AgentEnv
+from agentenv_trl.env import demo
 from agentenv_trl.recipe import Options, Run, parse_command_line
 from agentenv_trl.textarena import connect_wordle
 from agentenv_trl.worlds.wordle import reduced_tasks
@@ -21,7 +22,7 @@ class WordleOptions(Options):
 
 
 def main() -> None:
-    options, config = parse_command_line("wordle", WordleOptions)
+    options, config = parse_command_line("wordle", WordleOptions, scratch=demo.SETTINGS)
     settings = {"trace_dir": f"{config.output_dir}/traces"}
     if options.from_scratch and not options.env_url:
         # 16 words and 3 guesses. This expert often ignores the feedback, which leaves GRPO something to learn.

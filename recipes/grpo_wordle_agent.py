@@ -11,6 +11,7 @@ from functools import cache
 from openai import AsyncOpenAI
 
 from agentenv_trl import AgentEnv, Endpoint, Score, Task, ToolError
+from agentenv_trl.env import demo
 from agentenv_trl.recipe import Options, Run, parse_command_line
 from agentenv_trl.worlds.wordle import MAX_INVALID, Wordle, reduced_tasks
 
@@ -55,7 +56,7 @@ async def play_wordle(task: Task, endpoint: Endpoint) -> Score:
 
 
 def main() -> None:
-    options, config = parse_command_line("wordle_agent", Options)
+    options, config = parse_command_line("wordle_agent", Options, scratch=demo.SETTINGS)
     tasks = reduced_tasks() if options.from_scratch else list(Wordle.default_tasks())
     env = AgentEnv.agent(play_wordle, tasks, **options.env_keywords(trace_dir=f"{config.output_dir}/traces"))
     with_expert = AgentEnv.local(Wordle, tasks, world_kwargs={"expert_lapses": 0.5 * options.from_scratch})

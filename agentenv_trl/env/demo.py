@@ -6,6 +6,8 @@ from agentenv_trl.env import AgentEnv
 from agentenv_trl.worlds.wordle import reduced_tasks
 
 SOURCE = "agentenv_trl.env.demo:wordle"
+SETTINGS = {"learning_rate": 1e-3, "max_steps": 50, "logging_steps": 5}
+"""For the tiny policy on this game. At this rate it learns nothing in the support world, so other worlds get less."""
 
 
 def wordle(**options: Any) -> AgentEnv:

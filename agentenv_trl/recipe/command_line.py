@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from trl import GRPOConfig, TrlParser
 from agentenv_trl.core.errors import SetupError
 from agentenv_trl.env.sources import SOURCE_HELP
 from agentenv_trl.recipe.cards import processes_wanted, start_again
-from agentenv_trl.recipe.options import Options, settle
+from agentenv_trl.recipe.options import Options, Settings, settle
 from agentenv_trl.utils.flags import FlagParser
 from agentenv_trl.utils.keywords import did_you_mean
 
@@ -43,8 +43,8 @@ def parse_command_line(
     name: str,
     options_type: type[AnyOptions],
     *,
-    scratch: Mapping[str, Any] | None = None,
-    pretrained: Mapping[str, Any] | None = None,
+    scratch: Settings | Callable[[Settings], Settings] | None = None,
+    pretrained: Settings | None = None,
     argv: Sequence[str] | None = None,
     prog: str | None = None,
     model: str = "",
@@ -52,6 +52,7 @@ def parse_command_line(
 ) -> tuple[AnyOptions, GRPOConfig]:
     """Flags and `--config FILE`. `scratch` and `pretrained` are the recipe's defaults for either kind of model.
 
+    `scratch` may be a function of the settings that the user gave.
     `model` is the recipe's default model, in place of the one that suits the hardware. With `on_every_card`, a
     process that sees several GPUs runs its own command once for each, and then exits.
     """
@@ -76,7 +77,9 @@ def parse_command_line(
         given["model_name_or_path"] = given.get("model_name_or_path") or model
         if on_every_card and (processes := processes_wanted(given)) > 1:
             parser.exit(start_again(processes, uses_server=given.get("vllm_mode") == "server"))
-        return settle(name, options_type, given, scratch or {}, pretrained or {})
+        return settle(
+            name, options_type, given, scratch(given) if callable(scratch) else scratch or {}, pretrained or {}
+        )
     except ValueError as error:
         parser.error(str(error))
 
