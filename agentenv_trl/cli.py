@@ -170,7 +170,7 @@ def _export(words: list[str]) -> int:
     parser.add_argument("run", metavar="RUN", help="A run's folder, or one of its checkpoints.")
     parser.add_argument("--output", required=True, metavar="FOLDER", help="A folder that is new or empty.")
     parser.add_argument(
-        "--dtype", help="bfloat16, float16 or float32. By default the weights' own, unless it rounds an adapter away."
+        "--dtype", help="bfloat16, float16 or float32. By default the run's, unless it rounds an adapter away."
     )
     parser.add_argument("--base", metavar="MODEL", help="Where an adapter's base model is, if it has moved.")
     parser.add_argument("--traces", metavar="DIR", help="Take the tools and the prompt from these, not the run's.")

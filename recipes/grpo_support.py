@@ -3,8 +3,8 @@
     accelerate launch recipes/grpo_support.py [--model NAME] [any flag of GRPOConfig]
 
 Without a GPU, a tiny policy learns from scratch. The expert often ignores the policy, and GRPO teaches it when to
-refuse. The evaluations use orders that no training task has. Expect it to solve about 0.54 of them before GRPO, and
-0.76 after it.
+refuse. The evaluations use orders that no training task has. Expect it to solve about 0.55 of them before GRPO, and
+0.73 to 0.83 after it.
 """
 
 from agentenv_trl import AgentEnv

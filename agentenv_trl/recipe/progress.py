@@ -112,9 +112,9 @@ def plot_rewards(history: Sequence[Mapping[str, Any]], summary: Mapping[str, Any
         label = f"solve rate (evaluation, {summary['after']['games']} games)"
         axes.scatter(*zip(*ends, strict=True), color="black", zorder=3, label=label)
     for step, rate in ends:
-        axes.annotate(f"{rate:.2f}", (step, rate), xytext=(0, -14), textcoords="offset points", ha="center")
+        axes.annotate(f"{rate:.2f}", (step, rate), xytext=(7, -3), textcoords="offset points")
     axes.set_xlabel("GRPO step")
-    axes.margins(y=0.15)
+    axes.margins(x=0.08, y=0.15)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     axes.spines[["top", "right"]].set_visible(False)

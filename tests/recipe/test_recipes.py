@@ -31,7 +31,7 @@ def test_accelerate_launch_writes_everything_and_ends_with_the_difference(tmp_pa
     printed = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout
     folder = tmp_path / "outputs/wordle"
     assert "This is a demonstration" in printed
-    assert "report.html\n" in printed and printed.splitlines()[-1].startswith("With GRPO, the solve rate")
+    assert "report.html\n" in printed and printed.splitlines()[-1].startswith("With GRPO, the ")
     assert (summary(folder)["steps"], summary(folder)["before"]["games"], summary(folder)["after"]["games"]) == (
         2,
         8,

@@ -15,6 +15,7 @@ from pathlib import Path
 from agentenv_trl.core.errors import logger
 from agentenv_trl.inspect.reports.memo import Memo
 from agentenv_trl.inspect.reports.page import write_live_page
+from agentenv_trl.inspect.reports.svg import axis
 from agentenv_trl.runs.trace_reader import TraceFollower, trace_files
 from agentenv_trl.runs.trace_writer import STEPS_FILE
 
@@ -65,6 +66,7 @@ class LiveWriter:
 def follow(root: Path) -> None:
     parent = threading.Thread(target=os.read, args=(sys.stdin.fileno(), 1), daemon=True)
     parent.start()
+    axis([])  # This loads Matplotlib, which must not count as the work of a page.
     writer = LiveWriter(root)
     # The first page reads all that an earlier attempt left. That is part of the start, and no rest pays for it.
     for page in itertools.count():

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from matplotlib.ticker import MaxNLocator
-
 _WIDTH, _HEIGHT = 360, 200
 _TOP, _RIGHT, _BOTTOM = 10, 346, 164
 _CHARACTER_WIDTH = 6.6
@@ -21,6 +19,8 @@ class Axis(NamedTuple):
 
 def axis(values: Sequence[float], whole: bool = False, label: Callable[[float], str] = "{:z.10g}".format) -> Axis:
     """An axis that holds the values with a little room to spare. With `whole`, its ticks are integers."""
+    from matplotlib.ticker import MaxNLocator  # It is slow to load, and `--help` loads this module.
+
     low, high = min(values, default=0), max(values, default=1)
     is_one_value = high - low <= 1e-9 * max(1e-3, abs(low))
     margin = max(0.5, abs(low) / 100) if is_one_value else 0.05 * (high - low)
