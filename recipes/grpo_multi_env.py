@@ -39,7 +39,7 @@ def main() -> None:
     options, config = parse_command_line(
         "multi_env",
         MixOptions,
-        scratch={"warm_start_steps": 1000, "learning_rate": 1e-4, "max_steps": 80, "eval_games": 512},
+        scratch={"warm_start_steps": 1000, "max_steps": 200, "eval_games": 512},
         pretrained={"max_completion_length": 1536},
     )
     keywords = options.env_keywords()  # `-o NAME=VALUE` goes to every world that takes it

@@ -62,7 +62,9 @@ def _quick_collections():
 
 @pytest.fixture
 def ctrl_c():
-    """A shell starts a job in the background with SIGINT ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    """A shell starts a job in the background with SIGINT ignored, and `nohup` ignores SIGHUP."""
+    usual = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}
+    before = {number: signal.signal(number, handler) for number, handler in usual.items()}
     yield
-    signal.signal(signal.SIGINT, before)
+    for number, handler in before.items():
+        signal.signal(number, handler)
