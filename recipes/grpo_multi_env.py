@@ -3,7 +3,8 @@
     accelerate launch recipes/grpo_multi_env.py [--env_url URL ...] [--model NAME] [any flag of GRPOConfig]
 
 The worlds' tools differ, so `env.factory` is a dict of classes, and each row's `environment` names its own.
-Without a GPU, a tiny policy learns small versions of the games from scratch, as a demonstration.
+Without a GPU, a tiny policy learns small versions of the games from scratch, as a demonstration. Expect its solve
+rate to go from about 0.6 to 0.7.
 """
 
 from dataclasses import dataclass, field

@@ -2,7 +2,7 @@
 
     accelerate launch recipes/grpo_wordle_agent.py [--model NAME] [--config FILE] [any flag of GRPOConfig]
 
-The sizes, the warm start and the game are those of `grpo_wordle.py`, so the two runs can be compared.
+The sizes, the warm start and the game are those of `grpo_wordle.py`, so compare the result with the scores that it states.
 """
 
 import json
