@@ -2,7 +2,7 @@
 
     accelerate launch recipes/grpo_wordle_agent.py [--model NAME] [--config FILE] [any flag of GRPOConfig]
 
-The sizes, the warm start and the game are those of `grpo_wordle.py`, so compare the result with the scores that it states.
+The sizes, the warm start and the game are those of `grpo_wordle.py`, which states the score to compare with.
 """
 
 import json
