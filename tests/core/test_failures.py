@@ -176,7 +176,8 @@ def test_a_reward_that_gives_none_counts_as_a_loss_in_the_figures(tmp_path):
     assert (summary.solve_rate.value, summary.unscored, summary.crashes) == (0.125, {}, {"no_reward": 7})
     assert "no_reward 7" in repr(evaluation)
     assert json.loads((tmp_path / "summary.json").read_text())["crashes"] == {"no_reward": 7}
-    assert [trace.crash for trace in read(tmp_path)] == [None, *["no_reward"] * 7]
+    traces = sorted(read(tmp_path), key=lambda trace: trace.task_id)
+    assert [trace.crash for trace in traces] == [None, *["no_reward"] * 7]
 
 
 def test_only_the_first_reward_says_what_is_solved():

@@ -49,7 +49,7 @@ def tokenizer():
 def first_episode(tmp_path, play):
     with AgentEnv.local(Listens, counter_tasks(), trace_dir=tmp_path) as env:
         play(env)
-    trace = read_traces(tmp_path)[0]
+    trace = min(read_traces(tmp_path), key=lambda each: each.rollout or 0)  # An evaluation writes each as it ends.
     calls = [(each["name"], each["arguments"], each["result"]) for each in trace.transcript().calls]
     return {"ending": trace.ending, "reward": trace.reward, "calls": calls}, trace.transcript().completion
 
